@@ -1,0 +1,5 @@
+// The one extension module. It takes plain buffers, so it does not link libtorch.
+
+#include <pybind11/pybind11.h>
+
+PYBIND11_MODULE(_native, module) { module.doc() = "CPU kernels and index builders."; }

@@ -1,0 +1,46 @@
+"""The `megatron` command. A subcommand is a module here with a `run(argv)`."""
+
+import difflib
+import importlib
+import sys
+from collections.abc import Sequence
+
+from megatron import __version__
+from megatron.config.errors import UserError, describe
+
+COMMANDS = {
+    "demo": "Go from raw text to a trained checkpoint, showing each command",
+    "train-tokenizer": "Train a tokenizer on a corpus",
+    "preprocess": "Turn a corpus into .bin and .idx files",
+    "pretrain": "Train a GPT",
+}
+_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Run a command line. A user's mistake ends in one message and no traceback."""
+    try:
+        _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except (UserError, OSError) as error:
+        sys.exit(f"megatron: error: {describe(error)}")
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
+
+
+def _dispatch(argv: list[str]) -> None:
+    command, *flags = argv or ["--help"]
+    if command in ("-h", "--help"):
+        print(_overview())
+    elif command == "--version":
+        print(f"megatron3d {__version__}")
+    elif command in COMMANDS:
+        importlib.import_module(f"{__name__}.{command.replace('-', '_')}").run(flags)
+    else:
+        nearest = difflib.get_close_matches(command, COMMANDS, n=1)
+        fix = f"Did you mean {nearest[0]}?" if nearest else f"Use one of: {', '.join(COMMANDS)}."
+        raise UserError(f"there is no command {command!r}. {fix}")
+
+
+def _overview() -> str:
+    rows = "\n".join(f"  {name:<18}{summary}" for name, summary in COMMANDS.items())
+    return f"usage: megatron COMMAND [FLAGS]\n\n{rows}\n\n`megatron COMMAND --help` lists its flags."

@@ -1,0 +1,1 @@
+"""Frozen settings, and the flags generated from them. Nothing here imports torch."""

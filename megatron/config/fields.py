@@ -1,0 +1,102 @@
+"""A setting is declared once, as a dataclass field: its type, default, limits and help."""
+
+import dataclasses
+import math
+import types
+import typing
+from collections.abc import Iterator
+from dataclasses import MISSING, dataclass
+from typing import Any, Literal
+
+from megatron.config.errors import UserError
+
+
+@dataclass(frozen=True)
+class Flag:
+    """What a field's annotation and default do not already say about its flag."""
+
+    help: str
+    aliases: tuple[str, ...] = ()
+    metavar: str | tuple[str, ...] | None = None
+    at_least: float | None = None
+    above: float | None = None
+    at_most: float | None = None
+    below: float | None = None
+
+
+def flag(help: str, default: Any = MISSING, **details: Any) -> Any:
+    """Declare a field `some_name` as the flag `--some-name`. Without a default it is required."""
+    return dataclasses.field(default=default, metadata={"flag": Flag(help, **details)})
+
+
+def flag_name(field_name: str) -> str:
+    return "--" + field_name.replace("_", "-")
+
+
+def without_none(annotation: Any) -> Any:
+    """`int` for `int | None`."""
+    if typing.get_origin(annotation) in (types.UnionType, typing.Union):
+        return next(part for part in typing.get_args(annotation) if part is not type(None))
+    return annotation
+
+
+def choices(annotation: Any) -> tuple[Any, ...]:
+    annotation = without_none(annotation)
+    return typing.get_args(annotation) if typing.get_origin(annotation) is Literal else ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """A group of flags. A field that is itself a Config is a section of `--help`.
+
+    Values are checked on construction, so Python callers get the errors that flags get.
+    """
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if "flag" in field.metadata and value is not None:
+                _check_value(field, value)
+        self.check()
+
+    def check(self) -> None:
+        """Refuse combinations of values that cannot work."""
+
+    def at_most_one(self, *names: str) -> None:
+        given = [flag_name(name) for name in names if self.is_set(name)]
+        if len(given) > 1:
+            raise UserError(f"{' and '.join(given)} exclude each other. Keep one of them.")
+
+    def is_set(self, name: str) -> bool:
+        """Whether a field differs from its default."""
+        return getattr(self, name) != self.__dataclass_fields__[name].default
+
+    def flags(self) -> Iterator[tuple[str, Any]]:
+        """Every (field name, value), those of sections included."""
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if isinstance(value, Config):
+                yield from value.flags()
+            else:
+                yield field.name, value
+
+
+def _check_value(field: dataclasses.Field[Any], value: Any) -> None:
+    if wanted := _unmet_limit(field.metadata["flag"], choices(field.type), value):
+        raise UserError(f"{flag_name(field.name)} is {value}, but must be {wanted}.")
+
+
+def _unmet_limit(limits: Flag, allowed: tuple[Any, ...], value: Any) -> str | None:
+    if allowed and value not in allowed:
+        return f"one of {', '.join(map(str, allowed))}"
+    if isinstance(value, float) and not math.isfinite(value):
+        return "a finite number"
+    if limits.at_least is not None and value < limits.at_least:
+        return f"at least {limits.at_least}"
+    if limits.above is not None and value <= limits.above:
+        return f"above {limits.above}"
+    if limits.at_most is not None and value > limits.at_most:
+        return f"at most {limits.at_most}"
+    if limits.below is not None and value >= limits.below:
+        return f"below {limits.below}"
+    return None

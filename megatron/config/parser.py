@@ -1,0 +1,119 @@
+"""Turns a Config class into command-line flags, and a command line into that Config."""
+
+import argparse
+import dataclasses
+import difflib
+import inspect
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import MISSING
+from typing import Any, NoReturn, TypeVar
+
+from megatron.config.errors import UserError
+from megatron.config.fields import Config, Flag, choices, flag_name, without_none
+
+C = TypeVar("C", bound=Config)
+
+
+class FlagParser(argparse.ArgumentParser):
+    """A parser whose result holds only the flags that were typed."""
+
+    def __init__(self, command: str, config: type[Config], *, allow_abbrev: bool = False) -> None:
+        super().__init__(
+            prog=f"megatron {command}",
+            usage="%(prog)s [FLAGS]",
+            description=inspect.getdoc(config),
+            allow_abbrev=allow_abbrev,
+            argument_default=argparse.SUPPRESS,
+        )
+        self._add_fields(config, self)
+
+    def given(self, argv: Sequence[str]) -> dict[str, Any]:
+        """The typed flags' values, by field name."""
+        namespace, leftovers = self.parse_known_args(argv)
+        if leftovers:
+            self.error(self._explain_unknown(leftovers[0]))
+        return {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in vars(namespace).items()
+        }
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(message)
+
+    def _add_fields(self, config: type[Config], section: argparse._ActionsContainer) -> None:
+        for field in dataclasses.fields(config):
+            if inner := _section(field):
+                title = (inspect.getdoc(inner) or field.name).splitlines()[0].rstrip(".")
+                self._add_fields(inner, self.add_argument_group(title))
+            else:
+                declared: Flag = field.metadata["flag"]
+                names = flag_name(field.name), *declared.aliases
+                section.add_argument(*names, dest=field.name, **_argument(field, declared))
+
+    def _explain_unknown(self, word: str) -> str:
+        if not word.startswith("-"):
+            return f"{word!r} belongs to no flag. Remove it, or quote a value that has spaces."
+        name = word.partition("=")[0]
+        nearest = difflib.get_close_matches(name.lower(), self._option_string_actions, n=1)
+        fix = f"Did you mean {nearest[0]}?" if nearest else f"See `{self.prog} --help`."
+        return f"there is no flag {name}. {fix}"
+
+
+def parse_flags(
+    command: str, config: type[C], argv: Sequence[str], *, allow_abbrev: bool = False
+) -> C:
+    return build_config(config, FlagParser(command, config, allow_abbrev=allow_abbrev).given(argv))
+
+
+def build_config(config: type[C], given: Mapping[str, Any]) -> C:
+    """Make a Config, sections included, from one flat mapping of field names."""
+    if missing := [flag_name(name) for name in _required(config) if name not in given]:
+        raise UserError(f"add the required {', '.join(missing)}.")
+    values = {}
+    for field in dataclasses.fields(config):
+        if inner := _section(field):
+            values[field.name] = build_config(inner, given)
+        elif field.name in given:
+            values[field.name] = given[field.name]
+    return config(**values)
+
+
+def _required(config: type[Config]) -> list[str]:
+    names = []
+    for field in dataclasses.fields(config):
+        if inner := _section(field):
+            names += _required(inner)
+        elif field.default is MISSING:
+            names.append(field.name)
+    return names
+
+
+def _section(field: dataclasses.Field[Any]) -> type[Config] | None:
+    return None if "flag" in field.metadata else typing.cast(type[Config], field.type)
+
+
+def _argument(field: dataclasses.Field[Any], declared: Flag) -> dict[str, Any]:
+    kind = without_none(field.type)
+    text = declared.help.replace("%", "%%")
+    if kind is bool:
+        return {"action": "store_true", "help": text}
+    if field.default is MISSING:
+        text += " (required)"
+    elif field.default not in (None, ()):
+        shown = " ".join(field.default) if isinstance(field.default, tuple) else field.default
+        text += f" (default: {shown})"
+    options: dict[str, Any] = {"help": text}
+    if typing.get_origin(kind) is tuple:
+        parts = typing.get_args(kind)
+        kind, options["nargs"] = parts[0], "+" if parts[-1] is ... else len(parts)
+    if allowed := choices(kind):
+        return options | {"type": _choice(allowed), "metavar": "|".join(map(str, allowed))}
+    metavar = declared.metavar or {int: "N", float: "X", str: "TEXT"}.get(kind, "PATH")
+    return options | {"type": kind, "metavar": metavar}
+
+
+def _choice(allowed: Sequence[Any]) -> Callable[[str], Any]:
+    """Reads a choice in any letter case. What is no choice is left for the Config to refuse."""
+    by_spelling = {str(choice).lower(): choice for choice in allowed}
+    return lambda text: by_spelling.get(text.lower(), text)

@@ -1,0 +1,1 @@
+"""Corpora, tokenizers and the order of samples."""

@@ -1,0 +1,1 @@
+"""Flat buckets, ZeRO, update rules, loss scale and learning rate."""

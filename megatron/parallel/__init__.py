@@ -1,0 +1,1 @@
+"""Process groups, collectives and tensor-parallel layers."""

@@ -1,0 +1,1 @@
+"""Partition, schedules as data, their simulator and their executor."""

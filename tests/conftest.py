@@ -1,0 +1,24 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def megatron_data():
+    """The public dataset that Megatron-DeepSpeed wrote, and golden values from its code."""
+    folder = Path(__file__).parents[2] / "shared/data/megatron"
+    if not folder.is_dir():
+        pytest.skip("../shared/data/megatron is absent")
+    return folder
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
