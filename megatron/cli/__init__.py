@@ -43,4 +43,6 @@ def _dispatch(argv: list[str]) -> None:
 
 def _overview() -> str:
     rows = "\n".join(f"  {name:<18}{summary}" for name, summary in COMMANDS.items())
-    return f"usage: megatron COMMAND [FLAGS]\n\n{rows}\n\n`megatron COMMAND --help` lists its flags."
+    return (
+        f"usage: megatron COMMAND [FLAGS]\n\n{rows}\n\n`megatron COMMAND --help` lists its flags."
+    )

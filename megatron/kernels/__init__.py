@@ -1,1 +1,25 @@
-"""Fused operations."""
+"""Fused operations. Each is one differentiable function with a body for every kind of device."""
+
+from megatron.kernels.activation import bias_activation
+from megatron.kernels.attention import attention
+from megatron.kernels.dispatch import body
+from megatron.kernels.dropout import bias_dropout_add
+from megatron.kernels.norm import norm_and_skip
+from megatron.kernels.philox import Dropout, random_key
+from megatron.kernels.rotary import rotary, rotary_tables
+from megatron.kernels.specs import Activation, AdamStep, Scores
+
+__all__ = [
+    "Activation",
+    "AdamStep",
+    "Dropout",
+    "Scores",
+    "attention",
+    "bias_activation",
+    "bias_dropout_add",
+    "body",
+    "norm_and_skip",
+    "random_key",
+    "rotary",
+    "rotary_tables",
+]

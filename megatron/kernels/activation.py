@@ -1,0 +1,32 @@
+"""The MLP's bias and nonlinearity in one pass."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron.kernels.dispatch import body
+from megatron.kernels.gradients import gradient_sum, hand_over
+from megatron.kernels.specs import Activation
+
+
+def bias_activation(x: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
+    """activation(x + bias). A gated activation halves the last axis."""
+    return _BiasActivation.apply(x.contiguous(), bias, activation)
+
+
+class _BiasActivation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.bias, ctx.activation = bias, activation
+        return body(x).activation_forward(x, bias, activation)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (x,) = ctx.saved_tensors
+        bias_sum = gradient_sum(ctx.bias)
+        grad_x = body(x).activation_backward(
+            grad.contiguous(), x, ctx.bias, ctx.activation, bias_sum
+        )
+        return grad_x, hand_over(ctx.bias, bias_sum), None

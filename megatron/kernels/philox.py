@@ -1,0 +1,85 @@
+"""Random numbers as a pure function of a key and a counter: Philox4x32-10 (Salmon et al., 2011).
+
+A counter names an element of the global, unsharded run. Each rank draws only the elements that it
+holds, every layout draws the same values, and there is no generator state to track or save.
+"""
+
+import hashlib
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_WORD = 0xFFFFFFFF
+_MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
+_KEY_STEPS = 0x9E3779B9, 0xBB67AE85
+
+
+def random_key(seed: int, name: str) -> int:
+    """The 63-bit key of a named weight or dropout site."""
+    digest = hashlib.blake2b(f"{seed}/{name}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+class Dropout(NamedTuple):
+    """One site's dropout for one micro-batch, whose rows are consecutive samples of the stream.
+
+    Element (sample, head, row, column) is kept if word `column % 4` of the block at counter
+    (column // 4, row, head, sample) reaches `threshold`. No tensor size enters the counter.
+    Hidden states count as head 0, with positions for rows and channels for columns.
+    """
+
+    probability: float
+    key: int
+    first_sample: int
+
+    @property
+    def threshold(self) -> int:
+        return int(self.probability * 2**32)
+
+    @property
+    def gain(self) -> float:
+        return 1 / (1 - self.probability)
+
+
+def philox(key: int, *counter: Tensor) -> Tensor:
+    """Four random 32-bit words, on a new last axis, for four int64 counters that broadcast."""
+    c0, c1, c2, c3 = (word & _WORD for word in torch.broadcast_tensors(*counter))
+    k0, k1 = key & _WORD, key >> 32
+    for _ in range(10):
+        # A product may wrap in int64, which leaves its 64 bits intact.
+        p0, p1 = c0 * _MULTIPLIERS[0], c2 * _MULTIPLIERS[1]
+        c0, c2 = ((p1 >> 32) & _WORD) ^ c1 ^ k0, ((p0 >> 32) & _WORD) ^ c3 ^ k1
+        c1, c3 = p1 & _WORD, p0 & _WORD
+        k0, k1 = (k0 + _KEY_STEPS[0]) & _WORD, (k1 + _KEY_STEPS[1]) & _WORD
+    return torch.stack([c0, c1, c2, c3], dim=-1)
+
+
+def keep_mask(dropout: Dropout, like: Tensor, first_head: int = 0, first_row: int = 0) -> Tensor:
+    """Which elements of a [sample, head, row, column] tensor survive."""
+    samples, heads, rows, columns = like.shape
+
+    def count(first: int, size: int) -> Tensor:
+        return torch.arange(first, first + size, device=like.device)
+
+    words = philox(
+        dropout.key,
+        count(0, (columns + 3) // 4),
+        count(first_row, rows).view(-1, 1),
+        count(first_head, heads).view(-1, 1, 1),
+        count(dropout.first_sample, samples).view(-1, 1, 1, 1),
+    )
+    return words.flatten(-2)[..., :columns] >= dropout.threshold
+
+
+def standard_normal(key: int, index: Tensor) -> Tensor:
+    """Value number `index` of a key's N(0, 1) stream.
+
+    Box-Muller makes the block at counter `index // 4` into four values: the cosine and the sine
+    of words 0 and 1, then those of words 2 and 3. A uniform is a word's top 23 bits, centred.
+    """
+    block, zero = index >> 2, torch.zeros_like(index)
+    uniform = ((philox(key, block, block >> 32, zero, zero) >> 9).float() + 0.5) / 2**23
+    pair = torch.where((index & 2 == 0).unsqueeze(-1), uniform[..., :2], uniform[..., 2:])
+    radius, angle = (-2 * pair[..., 0].log()).sqrt(), 2 * torch.pi * pair[..., 1]
+    return radius * torch.where(index & 1 == 0, angle.cos(), angle.sin())

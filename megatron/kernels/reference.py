@@ -1,0 +1,213 @@
+"""Every kernel in plain PyTorch: the definition that the C++ and Triton bodies must match.
+
+Tensors are contiguous unless noted, and maths is in float32 whatever their dtype. An argument named
+`*_sum` is a float32 gradient buffer that the kernel adds to. Results repeat bit for bit, or
+weights replicated over tensor-parallel ranks would drift apart.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron.kernels.philox import Dropout, keep_mask, standard_normal
+from megatron.kernels.specs import Activation, AdamStep, Scores
+
+_NORMALS_AT_ONCE = 1 << 22
+
+_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "gelu_erf": F.gelu,
+    "relu": F.relu,
+    "silu": F.silu,
+    "identity": lambda x: x,
+}
+
+
+def fill_normal(out: Tensor, key: int, std: float, first_index: int, row_stride: int) -> None:
+    """Set out[r, c] to value `first_index + r * row_stride + c` of the key's N(0, std²) stream."""
+    rows, columns = out.shape
+    column = torch.arange(columns, device=out.device)
+    step = max(1, _NORMALS_AT_ONCE // columns)
+    for first in range(0, rows, step):
+        row = torch.arange(first, min(first + step, rows), device=out.device).unsqueeze(1)
+        out[first : first + step] = std * standard_normal(
+            key, first_index + row * row_stride + column
+        )
+
+
+def add_column_sums(column_sum: Tensor, x: Tensor) -> None:
+    """Add up the rows of x [..., column]."""
+    column_sum += x.reshape(-1, x.shape[-1]).sum(0, dtype=torch.float32)
+
+
+def norm_forward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """LayerNorm over the last axis, or RMSNorm without `centre`.
+
+    Returns the result in the weight's dtype, and each row's mean and inverse deviation.
+    """
+    mean = x.float().mean(-1) if centre else None
+    centred = x.float() if mean is None else x - mean.unsqueeze(-1)
+    rstd = (centred.square().mean(-1) + eps).rsqrt()
+    y = _biased(centred * rstd.unsqueeze(-1) * weight, bias)
+    return y.to(weight.dtype), mean, rstd
+
+
+def norm_backward(
+    grad: Tensor,
+    grad_skip: Tensor | None,
+    x: Tensor,
+    weight: Tensor,
+    mean: Tensor | None,
+    rstd: Tensor,
+    weight_sum: Tensor,
+    bias_sum: Tensor | None,
+) -> Tensor:
+    """The gradient of x, plus `grad_skip`, which came round the norm. Both have x's dtype."""
+    rstd = rstd.unsqueeze(-1)
+    normed = (x if mean is None else x - mean.unsqueeze(-1)) * rstd
+    add_column_sums(weight_sum, grad * normed)
+    if bias_sum is not None:
+        add_column_sums(bias_sum, grad)
+    scaled = grad.float() * weight
+    grad_x = scaled - normed * (scaled * normed).mean(-1, keepdim=True)
+    if mean is not None:
+        grad_x -= scaled.mean(-1, keepdim=True)
+    return _biased(grad_x * rstd, grad_skip).to(x.dtype)
+
+
+def activation_forward(x: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
+    return _activate(_biased(x, bias), activation).to(x.dtype)
+
+
+def activation_backward(
+    grad: Tensor, x: Tensor, bias: Tensor | None, activation: Activation, bias_sum: Tensor | None
+) -> Tensor:
+    biased = _biased(x, bias).detach().requires_grad_()
+    with torch.enable_grad():
+        (grad_x,) = torch.autograd.grad(_activate(biased, activation), biased, grad.float())
+    if bias_sum is not None:
+        add_column_sums(bias_sum, grad_x)
+    return grad_x.to(x.dtype)
+
+
+def dropout_add_forward(
+    x: Tensor, bias: Tensor | None, residual: Tensor | None, dropout: Dropout | None
+) -> Tensor:
+    """residual + dropout(x + bias) for x [sample, position, channel], in the residual's dtype."""
+    y = _drop(_biased(x, bias).unsqueeze(1), dropout).squeeze(1)
+    return y.to(x.dtype) if residual is None else (y + residual).to(residual.dtype)
+
+
+def dropout_add_backward(
+    grad: Tensor, dropout: Dropout | None, dtype: torch.dtype, bias_sum: Tensor | None
+) -> Tensor:
+    """The gradient of x, in x's `dtype`. It may be `grad` itself."""
+    grad_x = _drop(grad.float().unsqueeze(1), dropout).squeeze(1)
+    if bias_sum is not None:
+        add_column_sums(bias_sum, grad_x)
+    return grad_x.to(dtype)
+
+
+def softmax_forward(products: Tensor, scores: Scores, first_query: int) -> tuple[Tensor, Tensor]:
+    """Attention probabilities before and after dropout. May overwrite `products`.
+
+    `products` is [sample, head, query, key], for queries from `first_query` and keys from 0.
+    """
+    queries, keys = products.shape[-2:]
+    query = torch.arange(first_query, first_query + queries, device=products.device).unsqueeze(1)
+    key = torch.arange(keys, device=products.device)
+    logits = products.float() * scores.scale
+    if scores.alibi_slopes is not None:
+        logits -= scores.alibi_slopes.view(-1, 1, 1) * (query - key)
+    hidden = key > query
+    if scores.document_start is not None:
+        start = scores.document_start[:, None, first_query : first_query + queries, None]
+        hidden = hidden | (key < start)
+    probabilities = logits.masked_fill(hidden, -math.inf).softmax(-1)
+    dropped = _drop(probabilities, scores.dropout, scores.first_head, first_query)
+    return probabilities.to(products.dtype), dropped.to(products.dtype)
+
+
+def softmax_backward(
+    grad: Tensor, probabilities: Tensor, scores: Scores, first_query: int
+) -> tuple[Tensor, Tensor]:
+    """The gradient of the products, and the dropped probabilities anew. May overwrite `grad`."""
+    where = scores.dropout, scores.first_head, first_query
+    weighted = _drop(grad.float(), *where) * probabilities
+    grad_products = (weighted - probabilities * weighted.sum(-1, keepdim=True)) * scores.scale
+    return grad_products.to(grad.dtype), _drop(probabilities.float(), *where).to(grad.dtype)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, backwards: bool) -> Tensor:
+    """Turn channel pairs (i, i + n) of a strided x [sample, position, head, channel].
+
+    The float32 tables are [position, n]. Channels from 2n on pass through.
+    """
+    pairs = cos.shape[-1]
+    first, second, rest = x.float().split([pairs, pairs, x.shape[-1] - 2 * pairs], dim=-1)
+    cos, sin = cos.unsqueeze(1), (-sin if backwards else sin).unsqueeze(1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(x.dtype)
+
+
+def log_sum_exp(logits: Tensor, columns: int) -> Tensor:
+    """float32 [row], over the first `columns` of logits [row, column]; -inf if there are none."""
+    return logits[:, :columns].float().logsumexp(-1)
+
+
+def cross_entropy_backward(
+    logits: Tensor, columns: int, log_total: Tensor, targets: Tensor, grad: Tensor
+) -> None:
+    """Overwrite logits with (exp(logits - log_total) - one_hot(targets)) * grad, row by row.
+
+    A target outside [0, columns) is another rank's. Columns from `columns` on become zero.
+    """
+    column = torch.arange(logits.shape[1], device=logits.device)
+    error = (logits - log_total.unsqueeze(1)).exp() - (column == targets.unsqueeze(1)).float()
+    logits.copy_(torch.where(column < columns, error * grad.unsqueeze(1), 0))
+
+
+def sum_of_squares(x: Tensor) -> Tensor:
+    """A float64 scalar for a flat x; not finite if any element is not."""
+    return x.float().square().sum(dtype=torch.float64)
+
+
+def adamw(
+    master: Tensor,
+    grad: Tensor,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
+    rounded: Tensor | None,
+    step: AdamStep,
+) -> None:
+    """Update flat float32 state in place, and write a 16-bit copy of the weights to `rounded`.
+
+    An element's result does not depend on its place in the range, which ZeRO moves.
+    """
+    grad = grad.float() * step.grad_factor
+    exp_avg.lerp_(grad, 1 - step.beta1)
+    exp_avg_sq.mul_(step.beta2).addcmul_(grad, grad, value=1 - step.beta2)
+    deviation = exp_avg_sq.sqrt() / math.sqrt(1 - step.beta2**step.number) + step.eps
+    master.mul_(1 - step.lr * step.weight_decay)
+    master.addcdiv_(exp_avg, deviation, value=-step.lr / (1 - step.beta1**step.number))
+    if rounded is not None:
+        rounded.copy_(master)
+
+
+def _biased(x: Tensor, bias: Tensor | None) -> Tensor:
+    return x.float() if bias is None else x.float() + bias
+
+
+def _activate(x: Tensor, activation: Activation) -> Tensor:
+    function = _FUNCTIONS[activation.function]
+    return function(x[..., 0::2]) * x[..., 1::2] if activation.gated else function(x)
+
+
+def _drop(x: Tensor, dropout: Dropout | None, first_head: int = 0, first_row: int = 0) -> Tensor:
+    if dropout is None:
+        return x
+    return torch.where(keep_mask(dropout, x, first_head, first_row), x * dropout.gain, 0)
