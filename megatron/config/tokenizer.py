@@ -1,0 +1,86 @@
+"""Which tokenizer to use, and where its files are."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from megatron.config.errors import UserError
+from megatron.config.fields import Config, flag, flag_name
+
+TokenizerType = Literal[
+    "GPT2BPETokenizer",
+    "GPTSentencePieceTokenizer",
+    "Llama2Tokenizer",
+    "HuggingFaceTokenizer",
+    "PretrainedFromHF",
+    "NullTokenizer",
+]
+
+_NEEDS: dict[TokenizerType, tuple[str, ...]] = {
+    "GPT2BPETokenizer": ("vocab_file", "merge_file"),
+    "GPTSentencePieceTokenizer": ("tokenizer_model",),
+    "Llama2Tokenizer": ("tokenizer_model",),
+    "HuggingFaceTokenizer": ("tokenizer_model",),
+    "PretrainedFromHF": ("tokenizer_name_or_path",),
+    "NullTokenizer": ("vocab_size",),
+}
+_FILES = ("vocab_file", "merge_file", "tokenizer_model", "tokenizer_name_or_path")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizerConfig(Config):
+    """Tokenizer."""
+
+    tokenizer_type: TokenizerType | None = flag(
+        "Default: GPT2BPETokenizer, or NullTokenizer if only --vocab-size is given", None
+    )
+    vocab_file: Path | None = flag("vocab.json of GPT2BPETokenizer", None, aliases=("--vocab",))
+    merge_file: Path | None = flag("merges.txt of GPT2BPETokenizer", None)
+    tokenizer_model: str | None = flag(
+        "SentencePiece model; for HuggingFaceTokenizer, a folder or Hub name", None, metavar="PATH"
+    )
+    tokenizer_name_or_path: str | None = flag(
+        "Folder or Hub name of PretrainedFromHF", None, metavar="PATH"
+    )
+    vocab_size: int | None = flag(
+        "Number of ids of NullTokenizer; the last ends a document", None, at_least=2, below=2**31
+    )
+    vocab_extra_ids: int = flag(
+        "Add this many <extra_id_N> tokens to a Hugging Face tokenizer",
+        0,
+        at_least=0,
+        at_most=100_000,
+    )
+
+    def __post_init__(self) -> None:
+        if str(self.tokenizer_type).lower().startswith("bert"):
+            raise UserError(
+                f"--tokenizer-type {self.tokenizer_type} is not supported: BERT's tokenizers have "
+                f"no end-of-document token. Use one of {', '.join(_NEEDS)}."
+            )
+        super().__post_init__()
+
+    @property
+    def chosen_type(self) -> TokenizerType:
+        if self.tokenizer_type:
+            return self.tokenizer_type
+        only_size = self.is_set("vocab_size") and not any(map(self.is_set, _FILES))
+        return "NullTokenizer" if only_size else "GPT2BPETokenizer"
+
+    def require_inputs(self) -> None:
+        """Refuse a type that lacks the flags it reads. Only those who load it need them."""
+        missing = [flag_name(name) for name in _NEEDS[self.chosen_type] if not self.is_set(name)]
+        if missing:
+            raise UserError(
+                f"{self.chosen_type} needs {' and '.join(missing)}. Add what is missing, or choose "
+                "another --tokenizer-type (for ready-made ids, NullTokenizer with --vocab-size)."
+            )
+
+    def unused_flags(self) -> list[str]:
+        """The flags that are set but that the chosen type does not read."""
+        read = {"tokenizer_type", *_NEEDS[self.chosen_type]}
+        if self.chosen_type in ("HuggingFaceTokenizer", "PretrainedFromHF"):
+            read.add("vocab_extra_ids")
+        return [
+            flag_name(name) for name, _ in self.flags() if name not in read and self.is_set(name)
+        ]

@@ -1,0 +1,60 @@
+"""File plumbing that the rest of the floor shares."""
+
+import fcntl
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import IO, Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatron import _native
+from megatron.config.errors import UserError
+
+JSON: TypeAlias = Any
+
+
+def with_ending(prefix: Path, ending: str) -> Path:
+    """Unlike `with_suffix`, this keeps the dots that a prefix has."""
+    return Path(f"{prefix}{ending}")
+
+
+def digest(value: JSON) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def map_bytes(path: Path) -> NDArray[np.uint8]:
+    with path.open("rb") as file:
+        return _native.map_file(file.fileno(), os.fstat(file.fileno()).st_size)
+
+
+def read_json_object(path: Path) -> dict[str, JSON]:
+    try:
+        value = json.loads(path.read_text(encoding="utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not UTF-8 JSON ({error}). Restore the file.") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} must hold a JSON object. Check that it is the right file.")
+    return value
+
+
+def flush_to_disk(file: IO[bytes]) -> None:
+    """Without this, a crash can leave a renamed file with nothing in it."""
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def lock(file: IO[bytes], *, wait: bool) -> bool:
+    """Hold `file` until it is closed or this process dies. False if locks are unsupported.
+
+    Raises BlockingIOError if another holds it and `wait` is off.
+    """
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        raise
+    except OSError:  # Lustre and NFS can be mounted without locks.
+        return False
+    return True

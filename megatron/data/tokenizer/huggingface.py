@@ -1,0 +1,82 @@
+"""Tokenizers that the `tokenizers` library runs, each defined by a tokenizer.json."""
+
+import json
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+from megatron.config.errors import UserError
+from megatron.data.files import JSON, digest
+from megatron.data.tokenizer.base import Tokenizer
+
+DEFINITION_FILE = "tokenizer.json"
+# Version 1 encodes with a compiled tokenizer, hands out arrays, and sets threads by a call.
+_VERSION_1 = hasattr(tokenizers, "CompiledTokenizer")
+
+
+class HuggingFaceTokenizer(Tokenizer):
+    """`eod` is a token or its id. `extra_ids` are added on top, and keep the fingerprint."""
+
+    kind = "huggingface"
+
+    def __init__(
+        self, definition: dict[str, JSON], origin: Path, *, eod: str | int, extra_ids: int = 0
+    ) -> None:
+        # Some published tokenizers would cut every document to a model's context length.
+        self._definition = json.dumps(definition | {"truncation": None, "padding": None})
+        self._extra_ids = extra_ids
+        self._engine = _build_engine(self._definition, origin, extra_ids=0)
+        self._vocabulary: dict[str, int] = self._engine.get_vocab()
+        self.vocab_size = max(self._vocabulary.values(), default=-1) + 1
+        self.eod = self._vocabulary.get(eod, -1) if isinstance(eod, str) else eod
+        if not 0 <= self.eod < self.vocab_size:
+            raise UserError(f"{origin} has no token {eod} to end documents with. Add it there.")
+        if extra_ids:
+            self._engine = _build_engine(self._definition, origin, extra_ids=extra_ids)
+            self.vocab_size = max(self._engine.get_vocab().values()) + 1
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest([self._vocabulary, self.eod])
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        encode = self._engine.encode_batch if _VERSION_1 else self._engine.encode_batch_fast
+        return [encoding.ids for encoding in encode(list(texts))]
+
+    def encode_joined(self, texts: Sequence[str]) -> tuple[NDArray[np.integer], list[int]]:
+        if not _VERSION_1 or not texts:
+            return super().encode_joined(texts)
+        rows = [np.from_dlpack(row.ids_dlpack) for row in self._engine.encode_batch(texts)]
+        return np.concatenate(rows), list(map(len, rows))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._engine.decode(list(map(int, ids)), skip_special_tokens=False)
+
+    def use_one_thread(self) -> None:
+        if _VERSION_1:
+            tokenizers.set_max_threads(1)
+        else:
+            os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+    def files(self) -> dict[str, bytes]:
+        return {DEFINITION_FILE: self._definition.encode()}
+
+    def description(self) -> dict[str, JSON]:
+        return super().description() | {"extra_ids": self._extra_ids}
+
+
+def _build_engine(definition: str, origin: Path, *, extra_ids: int) -> Any:
+    try:
+        engine = tokenizers.Tokenizer.from_str(definition)
+        engine.add_special_tokens([f"<extra_id_{number}>" for number in range(extra_ids)])
+        return engine.compile() if _VERSION_1 else engine
+    except Exception as error:  # Before version 1 the library raises nothing narrower.
+        raise UserError(
+            f"{origin} does not define a tokenizer ({error}). Check that its files belong together."
+        ) from None

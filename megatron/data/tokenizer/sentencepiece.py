@@ -1,0 +1,58 @@
+"""SentencePiece models."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+from sentencepiece import SentencePieceProcessor
+
+from megatron.config.errors import UserError
+from megatron.data.files import JSON, digest
+from megatron.data.tokenizer.base import Tokenizer
+
+MODEL_FILE = "tokenizer.model"
+
+
+class SentencePieceTokenizer(Tokenizer):
+    """Its end-of-sentence token ends a document. Llama also starts each with its own token."""
+
+    kind = "sentencepiece"
+
+    def __init__(self, path: Path, *, add_bos: bool) -> None:
+        self._model = path.read_bytes()
+        self._processor = SentencePieceProcessor()
+        self._add_bos = add_bos
+        self._threads = -1
+        try:
+            self._processor.LoadFromSerializedProto(self._model)
+        except (RuntimeError, ValueError, OSError):
+            raise UserError(
+                f"{path} is not a SentencePiece model. Give the .model file, or for a "
+                "tokenizer.json use --tokenizer-type HuggingFaceTokenizer."
+            ) from None
+        self.vocab_size = self._processor.vocab_size()
+        self.eod = self._processor.eos_id()
+        if self.eod < 0 or (add_bos and self._processor.bos_id() < 0):
+            raise UserError(
+                f"{path} has no {'</s>' if self.eod < 0 else '<s>'} token to mark documents with. "
+                "Use a model that has one, such as those of `megatron train-tokenizer`."
+            )
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest([self._processor.id_to_piece(list(range(self.vocab_size))), self.eod])
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        return self._processor.encode(list(texts), add_bos=self._add_bos, num_threads=self._threads)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._processor.decode(list(map(int, ids))) if len(ids) else ""
+
+    def use_one_thread(self) -> None:
+        self._threads = 1
+
+    def files(self) -> dict[str, bytes]:
+        return {MODEL_FILE: self._model}
+
+    def description(self) -> dict[str, JSON]:
+        return super().description() | {"add_bos": self._add_bos}
