@@ -2,4 +2,11 @@
 
 #include <pybind11/pybind11.h>
 
-PYBIND11_MODULE(_native, module) { module.doc() = "CPU kernels and index builders."; }
+#include "indexes.h"
+#include "mapped_file.h"
+
+PYBIND11_MODULE(_native, module) {
+  module.doc() = "CPU kernels and index builders.";
+  bind_indexes(module);
+  bind_mapped_file(module);
+}

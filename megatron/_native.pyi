@@ -1,0 +1,19 @@
+import numpy as np
+from numpy.typing import NDArray
+
+# csrc/indexes.cpp
+def packed_size(
+    lengths: NDArray[np.int32], offsets: NDArray[np.int64], token_bytes: int, /
+) -> int: ...
+def fill_sample_starts(
+    lengths: NDArray[np.int32],
+    document_order: NDArray[np.uint32],
+    seq_length: int,
+    starts: NDArray[np.uint32],
+) -> None: ...
+def deal_blend(
+    weights: NDArray[np.float64], taken: NDArray[np.int64], first: int, count: int
+) -> NDArray[np.int64]: ...
+
+# csrc/mapped_file.cpp
+def map_file(descriptor: int, size: int, /) -> NDArray[np.uint8]: ...

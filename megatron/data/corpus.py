@@ -1,0 +1,177 @@
+"""From data flags to the streams that a run trains and evaluates on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import NamedTuple
+
+from megatron.config.blends import SPLITS, Ingredient, Split, parse_split
+from megatron.config.data import DataConfig
+from megatron.config.errors import UserError
+from megatron.data.cache import IndexCache
+from megatron.data.files import JSON
+from megatron.data.history import History
+from megatron.data.indexed import IndexedDataset
+from megatron.data.mock import MockStream
+from megatron.data.source import Sampling
+from megatron.data.stream import BlendedStream, Part, SampleStream
+from megatron.data.summary import describe_resume, describe_stream
+from megatron.data.tokenizer import NullTokenizer, Tokenizer
+
+__all__ = ["Corpus", "SampleStream", "Targets", "open_corpus"]
+
+_BLEND_MARGIN = 1.005
+
+
+class Targets(NamedTuple):
+    """How many samples a whole run needs of each split, counting those before a resume."""
+
+    train: int
+    valid: int
+    test: int
+
+
+@dataclass
+class Corpus:
+    """A run's streams. Validation and test have one for each group, or none."""
+
+    _past: History
+    train: SampleStream | None = None
+    valid: dict[str, SampleStream] = field(default_factory=dict)
+    test: dict[str, SampleStream] = field(default_factory=dict)
+    _summary: list[str] = field(default_factory=list)
+
+    def describe(self) -> list[str]:
+        """A few lines for the start-up summary."""
+        return list(self._summary)
+
+    def history(self, consumed_train: int) -> JSON:
+        """What `open_corpus` needs to continue after that many training samples."""
+        if isinstance(self.train, BlendedStream):
+            return self.train.history(consumed_train).to_json()
+        return replace(self._past, consumed=consumed_train).to_json()
+
+    def _add(self, split: Split, name: str, stream: SampleStream) -> None:
+        if split == "train":
+            self.train = stream
+        else:
+            getattr(self, split)[name] = stream
+
+
+def open_corpus(
+    config: DataConfig,
+    tokenizer: Tokenizer,
+    *,
+    seq_length: int,
+    seed: int,
+    targets: Targets,
+    history: JSON | None = None,
+) -> Corpus:
+    """Check the data and build or find its indexes. Each rank does so alone."""
+    if not 0 <= seed < 2**32:
+        raise UserError(f"--seed is {seed}, but the data order needs one from 0 to {2**32 - 1}.")
+    fresh = History(seed, seq_length, config.dataloader_type)
+    past = fresh if history is None else History.from_json(history)
+    if targets.train and past.sources:
+        past.require_same_order(fresh)
+    elif targets.train:
+        past = replace(fresh, consumed=past.consumed)
+    corpus = Corpus(past)
+    if config.mock_data:
+        _add_mock_streams(corpus, config, tokenizer, targets, fresh)
+    elif config.given_paths():
+        _add_file_streams(corpus, config, tokenizer, targets, fresh)
+    else:
+        raise UserError("no data given. Add --data-path PREFIX, or --mock-data to try things out.")
+    if targets.train and corpus.train is None:
+        raise UserError(
+            "no documents are left to train on. Give training a larger share of --split, or add "
+            "--train-data-path or --train-weighted-split-paths."
+        )
+    return corpus
+
+
+def _add_mock_streams(
+    corpus: Corpus, config: DataConfig, tokenizer: Tokenizer, targets: Targets, fresh: History
+) -> None:
+    if targets.train and corpus._past.sources:
+        raise UserError(
+            "the checkpoint was trained on real data, and would lose its place in it. Remove "
+            "--mock-data, or add --finetune."
+        )
+    for number, (split, share) in enumerate(zip(SPLITS, parse_split(config.split), strict=True)):
+        if share and targets[number]:
+            shape = fresh.seq_length, tokenizer.vocab_size, tokenizer.eod
+            corpus._add(split, split, MockStream(fresh.seed, number, targets[number], *shape))
+    corpus._summary.append(f"mock data with {tokenizer.vocab_size:,} token ids")
+
+
+def _add_file_streams(
+    corpus: Corpus, config: DataConfig, tokenizer: Tokenizer, targets: Targets, fresh: History
+) -> None:
+    open_dataset = cache(IndexedDataset)
+    indexes = IndexCache(config.data_cache_path)
+    sampling = Sampling(fresh.seq_length, fresh.seed, tokenizer.vocab_size, indexes)
+    # Open every file first: a misspelt one should not wait for the others' indexes.
+    groups = [
+        (split, name, target, ingredients, [open_dataset(each.prefix) for each in ingredients])
+        for split, target in zip(SPLITS, targets, strict=True)
+        if target
+        for name, ingredients in config.groups(split).items()
+    ]
+    for *_, datasets in groups:
+        for dataset in datasets:
+            _require_tokenizer(dataset, tokenizer)
+
+    for split, name, target, ingredients, datasets in groups:
+        label = split if name == split else f"{split} {name}"
+        parts, empty = _cut_parts(ingredients, datasets)
+        if empty and split == "train":
+            raise UserError(
+                f"{empty[0].prefix} has no tokens to train on among its {len(empty[0]):,} "
+                "documents. Give training a larger share of them, or leave the prefix out."
+            )
+        if not parts:
+            corpus._summary.append(f"{label}: no documents, so it is skipped")
+            continue
+        # Megatron takes a lone prefix for a blend if --data-path gives it a weight.
+        margin = _BLEND_MARGIN if max(len(ingredients), len(config.data_path)) > 1 else 1.0
+        past = corpus._past if split == "train" else fresh
+        stream = BlendedStream(parts, target, margin, sampling, past)
+        corpus._add(split, name, stream)
+        corpus._summary += describe_stream(label, stream, target, fresh.seq_length, len(empty))
+        corpus._summary += describe_resume(stream, past)
+    corpus._summary.append(indexes.describe())
+
+
+def _cut_parts(
+    ingredients: Sequence[Ingredient], datasets: Sequence[IndexedDataset]
+) -> tuple[list[Part], list[IndexedDataset]]:
+    """The parts that have weight and tokens, and the datasets that have only weight."""
+    parts, empty = [], []
+    for ingredient, dataset in zip(ingredients, datasets, strict=True):
+        if ingredient.weight == 0:
+            continue
+        documents = ingredient.portion.documents(len(dataset))
+        if tokens := dataset.count_tokens(documents):
+            parts.append(Part(dataset, documents, ingredient.weight or tokens))
+        else:
+            empty.append(dataset)
+    return parts, empty
+
+
+def _require_tokenizer(dataset: IndexedDataset, tokenizer: Tokenizer) -> None:
+    made_by = dataset.metadata.get("tokenizer")
+    if not made_by or made_by["fingerprint"] == tokenizer.fingerprint:
+        return
+    # NullTokenizer gives ids no meaning, so it agrees with any other of its size and end token.
+    same_shape = (made_by["vocab_size"], made_by["eod"]) == (tokenizer.vocab_size, tokenizer.eod)
+    if not (same_shape and NullTokenizer.kind in (made_by["kind"], tokenizer.kind)):
+        raise UserError(
+            f"{dataset.prefix} was made with another tokenizer ({_identify(made_by)}) than this "
+            f"run's ({_identify(tokenizer.description())}). Use that one, or preprocess again."
+        )
+
+
+def _identify(tokenizer: dict[str, JSON]) -> str:
+    return "{kind}, {vocab_size:,} ids, end {eod}, fingerprint {fingerprint:.8}".format(**tokenizer)

@@ -1,0 +1,80 @@
+"""What a checkpoint keeps about the training data: enough to continue it, and to replay it."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Self
+
+from megatron.config.errors import UserError
+from megatron.config.fields import flag_name
+from megatron.data.files import JSON
+from megatron.data.order import Epochs
+
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class SourceRecord:
+    """A source is known by its fingerprint and documents. Its prefix is where it was last seen."""
+
+    prefix: str
+    fingerprint: str
+    first_document: int
+    end_document: int
+    indexes: list[Epochs]
+    position: int  # samples consumed
+
+    @property
+    def documents(self) -> range:
+        return range(self.first_document, self.end_document)
+
+
+@dataclass(frozen=True)
+class Phase:
+    """From item `start` until the next phase, the stream is this blend."""
+
+    start: int
+    sources: list[int]  # positions in `History.sources`
+    shares: list[float]
+    offsets: list[int]  # each source's position when the phase starts
+
+
+@dataclass(frozen=True)
+class History:
+    seed: int
+    seq_length: int
+    dataloader_type: str
+    consumed: int = 0
+    length: int = 0
+    sources: list[SourceRecord] = field(default_factory=list)
+    phases: list[Phase] = field(default_factory=list)
+
+    def to_json(self) -> JSON:
+        return {"version": _VERSION, **asdict(self)}
+
+    @classmethod
+    def from_json(cls, stored: JSON) -> Self:
+        fields = dict(stored)
+        if fields.pop("version") > _VERSION:
+            raise UserError("a newer megatron3d wrote this checkpoint. Upgrade to resume it.")
+        fields["phases"] = [Phase(**phase) for phase in stored["phases"]]
+        fields["sources"] = [
+            SourceRecord(**source | {"indexes": [Epochs(**each) for each in source["indexes"]]})
+            for source in stored["sources"]
+        ]
+        return cls(**fields)
+
+    def require_same_order(self, current: "History") -> None:
+        """Positions mean nothing once samples are cut or shuffled another way."""
+        for name in ("seed", "seq_length", "dataloader_type"):
+            before, now = getattr(self, name), getattr(current, name)
+            if before != now:
+                raise cannot_continue(
+                    f"{flag_name(name)} is {now}, but the checkpoint read its data with {before}",
+                    f"Use {flag_name(name)} {before}",
+                )
+
+
+def cannot_continue(cause: str, fix: str) -> UserError:
+    return UserError(
+        f"{cause}, so samples would be repeated or missed. {fix}, or add --finetune to keep the "
+        "weights and start the data afresh."
+    )

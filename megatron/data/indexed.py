@@ -1,0 +1,231 @@
+"""Megatron's token files.
+
+PREFIX.bin is all ids back to back. PREFIX.idx is a header, each sequence's length (int32) and
+byte offset (int64), then the sequence count at each document's end (int64, after a 0).
+PREFIX.meta.json is ours, and optional: it says which tokenizer made the ids.
+"""
+
+import hashlib
+import json
+import shutil
+import struct
+import tempfile
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from megatron import _native
+from megatron.config.errors import UserError, describe
+from megatron.data.files import JSON, flush_to_disk, lock, map_bytes, read_json_object, with_ending
+
+_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, documents + 1
+_MAGIC = b"MMIDIDX\0\0"
+_LAZY_MAGIC = b"TNTIDX\0\0"
+_DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
+_METADATA = ".meta.json"
+_METADATA_VERSION = 1
+_CHUNK = 1 << 18  # elements held in memory while copying
+_PROBES, _PROBE_LENGTH = 32, 128
+
+
+def token_dtype(vocab_size: int) -> np.dtype[Any]:
+    return np.dtype(np.uint16 if vocab_size < 65500 else np.int32)
+
+
+def bare_prefix(path: Path) -> Path:
+    """Shell completion and globs give PREFIX.bin or PREFIX.idx for PREFIX."""
+    names_file = path.suffix in (".bin", ".idx") and not with_ending(path, ".idx").exists()
+    return path.with_suffix("") if names_file else path
+
+
+class IndexedDataset:
+    """A checked, memory-mapped pair of files."""
+
+    def __init__(self, prefix: Path) -> None:
+        self.prefix = bare_prefix(prefix)
+        index, data = self._map(".idx"), self._map(".bin")
+        dtype, sequences, bounds = self._read_header(index)
+        offsets_at = _HEADER.size + 4 * sequences
+        bounds_at = offsets_at + 8 * sequences
+        end = bounds_at + 8 * bounds
+        if len(index) not in (end, end + sequences):  # Multimodal files add a byte a sequence.
+            raise self._damaged(f".idx has {len(index):,} bytes, but its header implies {end:,}")
+        self.is_multimodal = len(index) > end
+        self.lengths = index[_HEADER.size : offsets_at].view(np.int32)
+        self.offsets = index[offsets_at:bounds_at].view(np.int64)
+        self.document_ends = index[bounds_at:end].view(np.int64)[1:]
+
+        size = _native.packed_size(self.lengths, self.offsets, dtype.itemsize)
+        if size < 0:
+            raise self._damaged(".idx has offsets that do not follow from its lengths")
+        if size != len(data):
+            raise self._damaged(f".bin has {len(data):,} bytes, but its .idx describes {size:,}")
+        self.tokens: NDArray[np.integer] = data.view(dtype)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, sequence: int) -> NDArray[np.integer]:
+        start = self.offsets[sequence] // self.tokens.itemsize
+        return self.tokens[start : start + self.lengths[sequence]]
+
+    def count_tokens(self, sequences: range) -> int:
+        if not sequences:
+            return 0
+        span = int(self.offsets[sequences[-1]] - self.offsets[sequences[0]])
+        return span // self.tokens.itemsize + int(self.lengths[sequences[-1]])
+
+    @cached_property
+    def probe(self) -> NDArray[np.int64]:
+        """A few runs of tokens from all over the file, which may be too large to read."""
+        starts = [len(self.tokens) * number // _PROBES for number in range(_PROBES)]
+        runs = [self.tokens[start : start + _PROBE_LENGTH] for start in starts]
+        return np.concatenate(runs).astype(np.int64)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Identifies the data wherever it is stored: every length, and the probe."""
+        state = hashlib.sha256(self.lengths.view(np.uint8).data)
+        state.update(self.probe.data)
+        return state.hexdigest()[:32]
+
+    @cached_property
+    def metadata(self) -> dict[str, JSON]:
+        """Empty if there is none, or if another tool has since rewritten the data."""
+        path = with_ending(self.prefix, _METADATA)
+        metadata = read_json_object(path) if path.exists() else {}
+        if metadata.get("version", 0) > _METADATA_VERSION:
+            raise UserError(f"a newer megatron3d wrote {path}. Upgrade to read it.")
+        counts = metadata.get("sequences"), metadata.get("tokens")
+        return metadata if counts == (len(self), len(self.tokens)) else {}
+
+    def _map(self, ending: str) -> NDArray[np.uint8]:
+        try:
+            return map_bytes(with_ending(self.prefix, ending))
+        except OSError as error:
+            fix = "Give the path of a .bin and .idx pair, which `megatron preprocess` makes."
+            if with_ending(self.prefix, "_text_document.idx").exists():
+                fix = f"Did you mean {self.prefix}_text_document?"
+            raise UserError(f"{describe(error)}. {fix}") from None
+
+    def _read_header(self, index: NDArray[np.uint8]) -> tuple[np.dtype[Any], int, int]:
+        header = index[: _HEADER.size].tobytes()
+        if header.startswith(_LAZY_MAGIC):
+            raise self._damaged(".idx is in the old lazy format, which GPT training cannot use")
+        if len(header) < _HEADER.size or not header.startswith(_MAGIC):
+            raise self._damaged(".idx is not a Megatron index")
+        _, version, code, sequences, bounds = _HEADER.unpack(header)
+        if version != 1:
+            raise self._damaged(f".idx has version {version}, and only 1 is known")
+        if code not in _DTYPES:
+            raise self._damaged(f".idx has dtype code {code}, which is no type of token ids")
+        return np.dtype(_DTYPES[code]), sequences, bounds
+
+    def _damaged(self, fault: str) -> UserError:
+        return UserError(f"{self.prefix}{fault}. Copy both files again, or preprocess again.")
+
+
+class IndexedWriter:
+    """Writes a dataset in constant memory. Nothing at the prefix changes before `commit`."""
+
+    def __init__(self, prefix: Path, dtype: DTypeLike) -> None:
+        self.prefix = prefix
+        self.dtype = np.dtype(dtype)
+        self.sequences = self.documents = self.tokens = 0
+
+    def __enter__(self) -> Self:
+        self.prefix.parent.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as stack:
+            self._index = self._open_partial(".idx", stack)
+            self._data = self._open_partial(".bin", stack)
+            self._metadata = self._open_partial(_METADATA, stack)
+            self._ends = stack.enter_context(tempfile.TemporaryFile(dir=self.prefix.parent))
+            self._index.write(bytes(_HEADER.size))
+            self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def add(self, tokens: NDArray[np.integer], lengths: ArrayLike) -> None:
+        """Append documents of one sequence each, given back to back."""
+        lengths = np.asarray(lengths)
+        self._append(tokens, lengths, np.arange(1, len(lengths) + 1))
+
+    def add_dataset(self, dataset: IndexedDataset) -> None:
+        self._append(dataset.tokens, dataset.lengths, dataset.document_ends)
+
+    def commit(self, **metadata: JSON) -> None:
+        self._finish_index()
+        counts = {"sequences": self.sequences, "tokens": self.tokens}
+        record = {"version": _METADATA_VERSION, **counts, **metadata}
+        self._metadata.write(json.dumps(record, indent=2).encode() + b"\n")
+        for file in (self._data, self._metadata, self._index):
+            flush_to_disk(file)
+        # Without an index the other files are no dataset, so it goes first and comes back last.
+        with_ending(self.prefix, ".idx").unlink(missing_ok=True)
+        for ending in (".bin", _METADATA, ".idx"):
+            self._partial(ending).replace(with_ending(self.prefix, ending))
+
+    def _append(self, tokens: NDArray[Any], lengths: NDArray[Any], ends: NDArray[Any]) -> None:
+        for start in range(0, len(ends), _CHUNK):
+            self._ends.write((ends[start : start + _CHUNK] + self.sequences).data)
+        _write_as(self._index, lengths, np.dtype(np.int32))
+        _write_as(self._data, tokens, self.dtype)
+        self.sequences += len(lengths)
+        self.documents += len(ends)
+        self.tokens += len(tokens)
+
+    def _finish_index(self) -> None:
+        index, end = self._index, 0
+        for first in range(0, self.sequences, _CHUNK):
+            index.seek(_HEADER.size + 4 * first)
+            lengths = np.frombuffer(index.read(4 * min(_CHUNK, self.sequences - first)), np.int32)
+            sizes = lengths.astype(np.int64) * self.dtype.itemsize
+            index.seek(_HEADER.size + 4 * self.sequences + 8 * first)
+            index.write((end + np.cumsum(sizes) - sizes).data)
+            end += int(sizes.sum())
+        index.write(bytes(8))
+        self._ends.seek(0)
+        shutil.copyfileobj(self._ends, index)
+        code = next(code for code, name in _DTYPES.items() if name == self.dtype.name)
+        index.seek(0)
+        index.write(_HEADER.pack(_MAGIC, 1, code, self.sequences, self.documents + 1))
+
+    def _partial(self, ending: str) -> Path:
+        return with_ending(self.prefix, f"{ending}.partial")
+
+    def _open_partial(self, ending: str, stack: ExitStack) -> IO[bytes]:
+        """The name is fixed, so that a rerun takes over what a killed job left."""
+        path = self._partial(ending)
+        path.touch()
+        file = stack.enter_context(path.open("r+b"))
+        try:
+            lock(file, wait=False)
+        except BlockingIOError:
+            raise UserError(
+                f"another job is writing {self.prefix}. Wait, or use another --output-prefix."
+            ) from None
+        stack.callback(path.unlink, missing_ok=True)
+        file.truncate()
+        return file
+
+
+def write_dataset(
+    prefix: Path, documents: Iterable[Sequence[int]], dtype: DTypeLike = np.uint16, **metadata: JSON
+) -> None:
+    """Write documents that are already ids."""
+    with IndexedWriter(prefix, dtype) as writer:
+        for document in documents:
+            writer.add(np.array(document, dtype), [len(document)])
+        writer.commit(**metadata)
+
+
+def _write_as(file: IO[bytes], values: NDArray[Any], dtype: np.dtype[Any]) -> None:
+    for start in range(0, len(values), _CHUNK):
+        file.write(values[start : start + _CHUNK].astype(dtype, copy=False).view(np.uint8).data)

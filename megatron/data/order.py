@@ -1,0 +1,123 @@
+"""Megatron's sample order: shuffle the documents, cut them into samples, shuffle those."""
+
+from dataclasses import asdict, dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatron import _native
+from megatron.config.errors import UserError
+from megatron.data.cache import IndexCache
+from megatron.data.indexed import IndexedDataset
+
+MAX_ENTRIES = 2**32 - 1  # of documents and of samples in one index, which is uint32
+_NEARLY_WHOLE_EPOCH = 0.95
+
+
+def count_samples(tokens: int, seq_length: int) -> int:
+    """Samples have seq_length + 1 tokens, and neighbours share one."""
+    return (tokens - 1) // seq_length
+
+
+@dataclass(frozen=True)
+class Epochs:
+    """How many passes over the documents an index holds.
+
+    A last pass that is only partly used is shuffled on its own, so the others are used in full.
+    """
+
+    count: int
+    separate_last: bool
+
+    @classmethod
+    def covering(cls, samples: int, tokens: int, seq_length: int) -> Self:
+        """The fewest passes over `tokens` that give `samples`."""
+        count = -(-(samples * seq_length + 1) // tokens)
+        from_last = samples - count_samples((count - 1) * tokens, seq_length)
+        nearly_whole = int(_NEARLY_WHOLE_EPOCH * count_samples(tokens, seq_length))
+        return cls(count, count > 1 and from_last < nearly_whole)
+
+
+class SampleIndex:
+    """The samples of some epochs over a range of documents, in training order."""
+
+    def __init__(
+        self,
+        dataset: IndexedDataset,
+        documents: range,
+        epochs: Epochs,
+        *,
+        seq_length: int,
+        seed: int | list[int],
+        cache: IndexCache,
+    ) -> None:
+        self._dataset, self._documents, self._epochs = dataset, documents, epochs
+        self._seq_length, self._seed = seq_length, seed
+        self._epoch_tokens = dataset.count_tokens(documents)
+        self._samples = count_samples(epochs.count * self._epoch_tokens, seq_length)
+        self._visits = epochs.count * len(documents)
+        if max(self._visits, self._samples, documents.stop) > MAX_ENTRIES:
+            raise UserError(
+                f"{dataset.prefix} would need {epochs.count:,} epochs with {self._visits:,} "
+                f"documents and {self._samples:,} samples, and an index holds {MAX_ENTRIES:,}. "
+                "Give it more data or less weight, or blend it as several prefixes."
+            )
+        self._entries = self._visits + 2 * (self._samples + 1) + self._samples
+        key = dataset.fingerprint, documents.start, documents.stop, asdict(epochs), seq_length, seed
+        content = cache.fetch("samples", key, 4 * self._entries, self._build)
+        self.document_order, self.starts, self.shuffle = self._arrays(content.view(np.uint32))
+
+    def __len__(self) -> int:
+        return self._samples
+
+    def read(self, numbers: NDArray[np.int64]) -> NDArray[np.integer]:
+        """The tokens of the given samples: [len(numbers), seq_length + 1]."""
+        cuts = self.shuffle[numbers].astype(np.int64)
+        first_document, first_token = self.starts[cuts].astype(np.int64).T
+        last_document, last_token = self.starts[cuts + 1].astype(np.int64).T
+
+        # Each sample is a run of documents, of which it takes the first and the last in part.
+        counts = last_document - first_document + 1
+        documents = self.document_order[_join_ranges(first_document, counts)]
+        tails = np.cumsum(counts) - 1
+        heads = tails - counts + 1
+        starts = self._dataset.offsets[documents] // self._dataset.tokens.itemsize
+        lengths = self._dataset.lengths[documents].astype(np.int64)
+        lengths[tails] = last_token + 1
+        lengths[heads] -= first_token
+        starts[heads] += first_token
+        return self._dataset.tokens[_join_ranges(starts, lengths)].reshape(-1, self._seq_length + 1)
+
+    def _arrays(self, entries: NDArray[np.uint32]) -> tuple[NDArray[np.uint32], ...]:
+        order, starts, shuffle = np.split(entries, [self._visits, self._entries - self._samples])
+        return order, starts.reshape(-1, 2), shuffle
+
+    def _build(self) -> NDArray[np.uint32]:
+        entries = np.empty(self._entries, np.uint32)
+        order, starts, shuffle = self._arrays(entries)
+        random = np.random.RandomState(self._seed)
+        together = self._epochs.count - self._epochs.separate_last
+
+        documents = self._documents
+        order.reshape(-1, len(documents))[:] = np.arange(
+            documents.start, documents.stop, dtype="u4"
+        )
+        for part in np.split(order, [together * len(documents)]):
+            random.shuffle(part)
+
+        _native.fill_sample_starts(self._dataset.lengths, order, self._seq_length, starts)
+
+        shuffle[:] = np.arange(self._samples, dtype="u4")
+        for part in np.split(
+            shuffle, [count_samples(together * self._epoch_tokens, self._seq_length)]
+        ):
+            random.shuffle(part)
+        return entries
+
+
+def _join_ranges(starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+    """`range(start, start + length)` for each pair, end to end."""
+    joined = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+    joined += np.arange(len(joined))
+    return joined
