@@ -12,6 +12,7 @@ COMMANDS = {
     "demo": "Go from raw text to a trained checkpoint, showing each command",
     "train-tokenizer": "Train a tokenizer on a corpus",
     "preprocess": "Turn a corpus into .bin and .idx files",
+    "merge": "Join datasets, such as the shards of a job array",
     "pretrain": "Train a GPT",
 }
 _INTERRUPTED = 130

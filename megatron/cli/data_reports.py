@@ -1,0 +1,25 @@
+"""What the commands that prepare data print."""
+
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from megatron.data.indexed import IndexedDataset
+from megatron.data.text.documents import describe_skipped
+
+
+def report_unused(flags: Sequence[str]) -> None:
+    if flags:
+        print(f"These flags have no effect: {' '.join(flags)}", file=sys.stderr)
+
+
+def report_skipped(skipped: Counter[str]) -> None:
+    if skipped:
+        print(f"Records {describe_skipped(skipped)}")
+
+
+def report_dataset(verb: str, prefix: Path) -> None:
+    dataset = IndexedDataset(prefix)
+    documents, tokens = len(dataset.document_ends), len(dataset.tokens)
+    print(f"{verb} {prefix}.bin and .idx: {documents:,} documents, {tokens:,} tokens")

@@ -1,0 +1,1 @@
+"""Reads raw corpora: finds the files, cuts them into chunks, and parses those into documents."""

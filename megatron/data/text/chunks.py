@@ -1,0 +1,143 @@
+"""Cuts input files into chunks of whole records, without parsing them."""
+
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+from megatron.config.errors import UserError
+from megatron.data.text.compression import decompressed, import_extra
+from megatron.data.text.inputs import InputFile
+
+CHUNK_BYTES = 1 << 19
+MAX_RECORD_BYTES = 256 << 20
+_PARQUET_ROWS = 64
+
+Row = tuple[bytes | None, ...]
+
+
+@dataclass(frozen=True)
+class Chunk:
+    file: InputFile
+    content: bytes | list[Row]
+    size: int
+    disk_bytes: int  # how much of the file it used up, for progress
+    first_record: int = 1
+    lines_from: int = 0  # the offset at which counting began, as a shard starts inside a file
+
+    def locate(self, record: int) -> str:
+        """Where a record of this chunk is, for a message. This may read much of the file."""
+        number = self.first_record + record
+        if self.file.format == "parquet":
+            return f"{self.file.path}, row {number}"
+        if not self.file.by_line:
+            return str(self.file.path)
+        if self.lines_from:
+            with self.file.path.open("rb") as raw:
+                for start in range(0, self.lines_from, CHUNK_BYTES):
+                    number += raw.read(min(CHUNK_BYTES, self.lines_from - start)).count(b"\n")
+        return f"{self.file.path}:{number}"
+
+
+def read_batches(files: Iterable[InputFile], keys: Sequence[str]) -> Iterator[list[Chunk]]:
+    """The files' chunks in order, with small ones gathered so that each batch is worth sending."""
+    batch: list[Chunk] = []
+    size = 0
+    for file in files:
+        for chunk in _read_parquet(file, keys) if file.format == "parquet" else _read_bytes(file):
+            batch.append(chunk)
+            size += chunk.size
+            if size >= CHUNK_BYTES:
+                yield batch
+                batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _read_bytes(file: InputFile) -> Iterator[Chunk]:
+    with file.path.open("rb") as raw, decompressed(file, raw) as stream:
+        if file.by_line:
+            yield from _read_lines(file, raw, stream)
+            return
+        content = b"".join(_read_at_most(stream, MAX_RECORD_BYTES + 1))
+        if len(content) > MAX_RECORD_BYTES:
+            raise _too_large(str(file.path), "Split the file, or add --text-unit line.")
+        yield Chunk(file, content, len(content), file.size)
+
+
+def _read_at_most(stream: io.BufferedIOBase, limit: int) -> Iterator[bytes]:
+    while block := stream.read(min(CHUNK_BYTES, limit)):
+        limit -= len(block)
+        yield block
+
+
+def _read_lines(
+    file: InputFile, raw: io.BufferedIOBase, stream: io.BufferedIOBase
+) -> Iterator[Chunk]:
+    if file.span.start:
+        raw.seek(file.span.start - 1)
+        raw.readline(MAX_RECORD_BYTES)  # The rest of this line is the previous shard's.
+    origin = position = raw.tell() if raw.seekable() else 0
+    ends_early = file.span.stop < file.size
+    line = 1
+    while True:
+        wanted = min(CHUNK_BYTES, max(file.span.stop - position, 0)) if ends_early else CHUNK_BYTES
+        if not (block := stream.read(wanted)):
+            return
+        rest = b"" if block.endswith(b"\n") else stream.readline(MAX_RECORD_BYTES)
+        previous, position = position, raw.tell() if raw.seekable() else 0
+        chunk = Chunk(file, block + rest, len(block) + len(rest), position - previous, line, origin)
+        lines = block.count(b"\n")
+        if len(rest) == MAX_RECORD_BYTES:
+            raise _too_large(chunk.locate(lines), "Put each document on a line of its own.")
+        yield chunk
+        line += lines + bool(rest)
+
+
+def _too_large(place: str, fix: str) -> UserError:
+    return UserError(f"{place} is a document of over {MAX_RECORD_BYTES >> 20} MiB. {fix}")
+
+
+def _read_parquet(file: InputFile, keys: Sequence[str]) -> Iterator[Chunk]:
+    arrow, parquet = import_extra("pyarrow"), import_extra("pyarrow.parquet")
+    try:
+        with parquet.ParquetFile(file.path, buffer_size=CHUNK_BYTES, pre_buffer=False) as table:
+            columns = [_text_column(file, table.schema_arrow, key) for key in keys]
+            sizes = [table.metadata.row_group(n).num_rows for n in range(table.num_row_groups)]
+            total = sum(sizes) or 1
+            for group, row in enumerate(accumulate(sizes[:-1], initial=0)):
+                # For sharding, rows count as spread evenly over the file's bytes.
+                if not sizes or row * file.size // total not in file.span:
+                    continue
+                for batch in table.iter_batches(_PARQUET_ROWS, [group], columns, use_threads=False):
+                    texts = [batch[name].cast(arrow.large_binary()).to_pylist() for name in columns]
+                    rows = list(zip(*texts, strict=True))
+                    yield Chunk(file, rows, batch.nbytes, len(rows) * file.size // total, row + 1)
+                    row += len(rows)
+    except (arrow.ArrowException, OSError) as error:
+        cause = " ".join(str(error).split())
+        raise UserError(f"{file.path} is not readable Parquet ({cause}) Fetch it again.") from None
+
+
+def find_key(names: Iterable[str], key: str) -> str | None:
+    """The key itself, or else its one spelling in other letter case."""
+    spellings = [name for name in names if name.lower() == key.lower()]
+    if key in spellings:
+        return key
+    return spellings[0] if len(spellings) == 1 else None
+
+
+def _text_column(file: InputFile, schema: Any, key: str) -> str:
+    texts = [
+        column.name
+        for column in schema
+        if "string" in str(column.type) or "binary" in str(column.type)
+        if not column.type.num_fields
+    ]
+    if name := find_key(texts, key):
+        return name
+    raise UserError(
+        f"{file.path} has no text column {key!r}. Set --json-keys to one of: "
+        f"{', '.join(texts) or '(it has none)'}."
+    )
