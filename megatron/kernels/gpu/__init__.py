@@ -1,0 +1,33 @@
+"""The kernels of `reference` in Triton. They run on the current CUDA device and stream.
+
+A model's widths are compile-time constants, so loads are 16 bytes wide and needless masks vanish.
+Numbers that change during a run are never specialised on, so nothing compiles after step one.
+"""
+
+from megatron.kernels.gpu.activation import activation_backward, activation_forward
+from megatron.kernels.gpu.column_sums import add_column_sums
+from megatron.kernels.gpu.cross_entropy import cross_entropy_backward, log_sum_exp
+from megatron.kernels.gpu.dropout import dropout_add_backward, dropout_add_forward
+from megatron.kernels.gpu.norm import norm_backward, norm_forward
+from megatron.kernels.gpu.optimizer import adamw, sum_of_squares
+from megatron.kernels.gpu.philox import fill_normal
+from megatron.kernels.gpu.rotary import rotate
+from megatron.kernels.gpu.softmax import softmax_backward, softmax_forward
+
+__all__ = [
+    "activation_backward",
+    "activation_forward",
+    "adamw",
+    "add_column_sums",
+    "cross_entropy_backward",
+    "dropout_add_backward",
+    "dropout_add_forward",
+    "fill_normal",
+    "log_sum_exp",
+    "norm_backward",
+    "norm_forward",
+    "rotate",
+    "softmax_backward",
+    "softmax_forward",
+    "sum_of_squares",
+]

@@ -1,0 +1,83 @@
+"""The two passes of cross-entropy over this rank's share of the vocabulary."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from megatron.kernels.gpu.tiles import (
+    Tile,
+    band_and_columns,
+    launcher,
+    load_tile,
+    load_vector,
+    rows_from,
+    store_tile,
+)
+
+#: A stretch of one row, folded so that each thread holds one row of the tile.
+_FOLDED_TILE = Tile(rows=512, columns=8, warps=8)
+_BACKWARD_TILE = Tile(rows=1, columns=2048, warps=4)
+
+
+def log_sum_exp(logits: Tensor, columns: int) -> Tensor:
+    rows, width = logits.shape
+    out = logits.new_empty(rows, dtype=torch.float32)
+    lanes, run, warps = _FOLDED_TILE
+    launcher(_log_sum_exp, rows, warps)(logits, out, min(columns, width), width, lanes, run)
+    return out
+
+
+def cross_entropy_backward(
+    logits: Tensor, columns: int, log_total: Tensor, targets: Tensor, grad: Tensor
+) -> None:
+    rows, width = logits.shape
+    _BACKWARD_TILE.cover(_cross_entropy_backward, rows, width)(
+        logits, log_total, targets, grad, rows, columns, width
+    )
+
+
+@triton.jit(do_not_specialize=["columns"])
+def _log_sum_exp(
+    logits: tl.tensor,
+    out: tl.tensor,
+    columns: int,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+    RUN: tl.constexpr,
+) -> None:
+    """Each lane keeps its own running peak, so threads meet only once, after the last load."""
+    logits += tl.program_id(0).to(tl.int64) * WIDTH
+    offset = tl.arange(0, LANES)[:, None] * RUN + tl.arange(0, RUN)[None, :]
+    peak = tl.full((LANES,), -1e38, tl.float32)  # Finite, for lanes that never see a logit.
+    total = tl.zeros((LANES,), tl.float32)
+    for first in range(0, columns, LANES * RUN):
+        column = first + offset
+        # A mask at the odd `columns` would split the load into single elements.
+        z = tl.load(logits + column, column < WIDTH).to(tl.float32)
+        z = tl.where(column < columns, z, -float("inf"))
+        higher = tl.maximum(peak, tl.max(z, 1))
+        total = total * tl.exp(peak - higher) + tl.sum(tl.exp(z - higher[:, None]), 1)
+        peak = higher
+    highest = tl.max(peak)
+    tl.store(out + tl.program_id(0), highest + tl.log(tl.sum(total * tl.exp(peak - highest))))
+
+
+@triton.jit(do_not_specialize=["log_totals", "targets", "grad", "rows", "columns"])
+def _cross_entropy_backward(
+    logits: tl.tensor,
+    log_totals: tl.tensor,
+    targets: tl.tensor,
+    grad: tl.tensor,
+    rows: int,
+    columns: int,
+    WIDTH: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+) -> None:
+    band, column = band_and_columns(WIDTH, TILE_COLUMNS)
+    row = rows_from(band * TILE_ROWS, TILE_ROWS)
+    p = tl.exp(load_tile(logits, row, column, rows, WIDTH) - load_vector(log_totals, row, rows))
+    error = tl.where(column == tl.load(targets + row, row < rows), p - 1, p)
+    grad_logits = tl.where(column < columns, error * load_vector(grad, row, rows), 0.0)
+    store_tile(logits, row, column, rows, WIDTH, grad_logits)

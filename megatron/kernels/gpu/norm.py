@@ -1,0 +1,192 @@
+"""LayerNorm and RMSNorm."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from megatron.kernels.gpu.column_sums import add_band_sums, empty_band_sums, store_band_sums
+from megatron.kernels.gpu.tiles import (
+    Tile,
+    band_and_columns,
+    load_tile,
+    load_vector,
+    rows_from,
+    store_tile,
+    whole_rows,
+)
+
+#: Backward keeps five values a column in registers. Wider rows than this take two passes.
+_WIDEST_HELD_ROW = 8192
+_WIDE_TILE = Tile(rows=2, columns=1024, warps=4)
+_BACKWARD_PROGRAMS = 512
+
+
+def _forward_tile(columns: int) -> Tile:
+    return whole_rows(columns, elements=2048, per_thread=16)
+
+
+def _backward_tile(columns: int) -> Tile:
+    return whole_rows(columns, elements=2048, per_thread=16)
+
+
+def norm_forward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    out = torch.empty_like(x, dtype=weight.dtype)
+    rstd = x.new_empty(x.shape[:-1], dtype=torch.float32)
+    mean = torch.empty_like(rstd) if centre else None
+    rows, columns = rstd.numel(), x.shape[-1]
+    _forward_tile(columns).cover(_norm_forward, rows, columns)(
+        x, weight, bias, out, mean, rstd, rows, float(eps), columns
+    )
+    return out, mean, rstd
+
+
+def norm_backward(
+    grad: Tensor,
+    grad_skip: Tensor | None,
+    x: Tensor,
+    weight: Tensor,
+    mean: Tensor | None,
+    rstd: Tensor,
+    weight_sum: Tensor,
+    bias_sum: Tensor | None,
+) -> Tensor:
+    rows, columns = rstd.numel(), x.shape[-1]
+    inputs = grad, x, weight, mean, rstd
+    if columns <= _WIDEST_HELD_ROW:
+        tile, row_sums = _backward_tile(columns), None
+    else:
+        tile, row_sums = _WIDE_TILE, rstd.new_empty(rows, 2)
+        tile.cover(_sum_wide_rows, rows, 1)(*inputs, row_sums, rows, columns)
+    band_rows = tile.band_rows(rows, columns, _BACKWARD_PROGRAMS)
+    grad_x = torch.empty_like(x)
+    weight_bands = empty_band_sums(weight_sum, rows, band_rows)
+    bias_bands = empty_band_sums(bias_sum, rows, band_rows)
+    tile.cover(_norm_backward, rows, columns, band_rows)(
+        *inputs, row_sums, grad_skip, grad_x, weight_bands, bias_bands, rows, band_rows, columns
+    )
+    add_band_sums(weight_sum, weight_bands)
+    add_band_sums(bias_sum, bias_bands)
+    return grad_x
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _norm_forward(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    means: tl.tensor,
+    rstds: tl.tensor,
+    rows: int,
+    eps: float,
+    COLUMNS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+) -> None:
+    band, column = band_and_columns(COLUMNS, TILE_COLUMNS)
+    row = rows_from(band * TILE_ROWS, TILE_ROWS)
+    centred = load_tile(x, row, column, rows, COLUMNS)
+    if means is not None:
+        mean = tl.sum(centred, 1, keep_dims=True) / COLUMNS
+        centred = tl.where(column < COLUMNS, centred - mean, 0.0)
+    rstd = tl.rsqrt(tl.sum(centred * centred, 1, keep_dims=True) / COLUMNS + eps)
+    y = centred * rstd * load_vector(weight, column, COLUMNS)
+    if bias is not None:
+        y += load_vector(bias, column, COLUMNS)
+    store_tile(out, row, column, rows, COLUMNS, y)
+    tl.store(rstds + row, rstd, row < rows)
+    if means is not None:
+        tl.store(means + row, mean, row < rows)
+
+
+@triton.jit(do_not_specialize=["rows", "band_rows"])
+def _norm_backward(
+    grad: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    means: tl.tensor,
+    rstds: tl.tensor,
+    row_sums: tl.tensor,
+    grad_skip: tl.tensor,
+    grad_x: tl.tensor,
+    weight_bands: tl.tensor,
+    bias_bands: tl.tensor,
+    rows: int,
+    band_rows: int,
+    COLUMNS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+) -> None:
+    band, column = band_and_columns(COLUMNS, TILE_COLUMNS)
+    gain = load_vector(weight, column, COLUMNS)
+    weight_total = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
+    bias_total = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
+    for first in range(band * band_rows, (band + 1) * band_rows, TILE_ROWS):
+        row = rows_from(first, TILE_ROWS)
+        dy = load_tile(grad, row, column, rows, COLUMNS)
+        # Asked for before the row sums, so that all three reads are in flight together.
+        skip = 0.0 if grad_skip is None else load_tile(grad_skip, row, column, rows, COLUMNS)
+        normed, rstd = _normed(x, means, rstds, row, column, rows, COLUMNS)
+        scaled = dy * gain
+        if row_sums is None:
+            along_normed = tl.sum(scaled * normed, 1, keep_dims=True)
+            along_ones = tl.sum(scaled, 1, keep_dims=True)
+        else:
+            along_normed = load_vector(row_sums, 2 * row, 2 * rows)
+            along_ones = load_vector(row_sums, 2 * row + 1, 2 * rows)
+        dx = scaled - normed * (along_normed / COLUMNS)
+        if means is not None:
+            dx -= along_ones / COLUMNS
+        store_tile(grad_x, row, column, rows, COLUMNS, dx * rstd + skip)
+        weight_total += dy * normed
+        bias_total += dy
+    store_band_sums(weight_bands, band, column, COLUMNS, weight_total)
+    if bias_bands is not None:
+        store_band_sums(bias_bands, band, column, COLUMNS, bias_total)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _sum_wide_rows(
+    grad: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    means: tl.tensor,
+    rstds: tl.tensor,
+    row_sums: tl.tensor,
+    rows: int,
+    COLUMNS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+) -> None:
+    row = rows_from(tl.program_id(0) * TILE_ROWS, TILE_ROWS)
+    along_normed = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
+    along_ones = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
+    for first in range(0, COLUMNS, TILE_COLUMNS):
+        column = first + tl.arange(0, TILE_COLUMNS)[None, :]
+        scaled = load_tile(grad, row, column, rows, COLUMNS) * load_vector(weight, column, COLUMNS)
+        along_normed += scaled * _normed(x, means, rstds, row, column, rows, COLUMNS)[0]
+        along_ones += scaled
+    tl.store(row_sums + 2 * row, tl.sum(along_normed, 1, keep_dims=True), row < rows)
+    tl.store(row_sums + 2 * row + 1, tl.sum(along_ones, 1, keep_dims=True), row < rows)
+
+
+@triton.jit
+def _normed(
+    x: tl.tensor,
+    means: tl.tensor,
+    rstds: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    rows: tl.tensor,
+    COLUMNS: tl.constexpr,
+) -> Any:
+    centred = load_tile(x, row, column, rows, COLUMNS)
+    if means is not None:
+        centred -= load_vector(means, row, rows)
+    rstd = load_vector(rstds, row, rows)
+    return centred * rstd, rstd

@@ -1,0 +1,69 @@
+"""Calls of every kernel, at sizes that cross the edges of Triton's tiles, stripes and bands."""
+
+import torch
+
+from megatron.kernels import Activation, AdamStep, Dropout, Scores
+
+DROPOUT = Dropout(0.3, key=0x7EDCBA9876543210, first_sample=2**32 - 1)
+
+
+def calls(dtype, device):
+    """{label: (function name, arguments)}. The label of a variant has a slash."""
+    generator = torch.Generator().manual_seed(0)
+
+    def narrow(*shape):
+        return wide(*shape).to(dtype)
+
+    def wide(*shape):
+        return torch.randn(shape, generator=generator).to(device)
+
+    def norm_backward(rows, columns, stream, centre):
+        x = stream(rows, columns)
+        mean, rstd = x.float().mean(-1) if centre else None, 1 / x.float().std(-1)
+        skip, bias_sum = (stream(rows, columns), wide(columns)) if centre else (None, None)
+        return narrow(rows, columns), skip, x, narrow(columns), mean, rstd, wide(columns), bias_sum
+
+    def activation(function, gated, biased):
+        x, bias = narrow(11, 528), narrow(528) if biased else None
+        grad, bias_sum = narrow(11, 264 if gated else 528), wide(528) if biased else None
+        label = "" if function == "gelu_tanh" else f"/{function}"
+        kind = Activation(function, gated)
+        return {
+            f"activation_forward{label}": (x, bias, kind),
+            f"activation_backward{label}": (grad, x, bias, kind, bias_sum),
+        }
+
+    starts = (torch.arange(48, dtype=torch.int32) // torch.tensor([[7], [30]]) * 7).int().to(device)
+    masked = Scores(0.7, DROPOUT, first_head=5, document_start=starts, alibi_slopes=wide(3) / 9)
+    probabilities = narrow(2, 3, 21, 48).abs().tril(16) / 20
+    targets = torch.tensor([0, 4100, 4101, -1, 9000], device=device)
+    state = wide(2512), narrow(2512), wide(2512), wide(2512).square(), narrow(2512)
+    arguments = {
+        "fill_normal": (narrow(3, 101), DROPOUT.key, 0.5, 2**35 + 3, 1001),
+        "add_column_sums": (wide(304), narrow(2, 35, 304)),
+        "norm_forward": (narrow(9, 608), narrow(608), narrow(608), 1e-5, True),
+        "norm_forward/rms": (wide(3, 20480), narrow(20480), None, 1e-5, False),
+        "norm_backward": norm_backward(9, 608, narrow, centre=True),
+        "norm_backward/rms": norm_backward(9, 608, narrow, centre=False),
+        "norm_backward/wide": norm_backward(3, 8200, wide, centre=True),
+        **activation("gelu_tanh", gated=False, biased=True),
+        **activation("silu", gated=True, biased=False),
+        **activation("gelu_erf", gated=True, biased=True),
+        **activation("relu", gated=False, biased=False),
+        **activation("identity", gated=True, biased=True),
+        "dropout_add_forward": (narrow(3, 5, 528), narrow(528), wide(3, 5, 528), DROPOUT),
+        "dropout_add_forward/bias": (narrow(3, 5, 528), narrow(528), None, None),
+        "dropout_add_backward": (wide(3, 5, 528), DROPOUT, dtype, wide(528)),
+        "dropout_add_backward/cast": (wide(3, 5, 528), None, dtype, None),
+        "softmax_forward": (narrow(2, 3, 21, 48), masked, 16),
+        "softmax_forward/causal": (narrow(1, 2, 48, 48), Scores(0.7), 0),
+        "softmax_backward": (narrow(2, 3, 21, 48), probabilities, masked, 16),
+        "softmax_backward/causal": (narrow(2, 3, 21, 48), probabilities, Scores(0.7), 16),
+        "rotate": (narrow(2, 23, 3, 3, 48)[:, :, :, 1], wide(23, 16), wide(23, 16), True),
+        "log_sum_exp": (narrow(5, 4160) * 9, 4101),
+        "log_sum_exp/none": (narrow(2, 16), 0),
+        "cross_entropy_backward": (narrow(5, 4160), 4101, wide(5) + 5, targets, wide(5)),
+        "sum_of_squares": (narrow(9008),),
+        "adamw": (*state, AdamStep(3, 0.1, 0.9, 0.95, 1e-8, 0.1, 0.5)),
+    }
+    return {label: (label.partition("/")[0], values) for label, values in arguments.items()}

@@ -1,0 +1,46 @@
+"""Compiles kernels for GPUs that are not here, and prints each one's name.
+
+It needs a process of its own, because Triton decides at import whether it interprets or compiles.
+"""
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from megatron.kernels import gpu
+from tests.kernels.triton_calls import calls
+
+
+class AbsentGpu:
+    """As much of a Triton driver as compiling needs."""
+
+    def __init__(self, capability):
+        self.capability = capability
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_current_device(self):
+        return self.capability
+
+    def get_current_stream(self, device):
+        return None
+
+
+def compile_only(kernel, grid):
+    def launch(*arguments, **options):
+        compiled = kernel.warmup(*arguments, grid=grid, **options)
+        assert compiled.asm["cubin"]
+        print(compiled.metadata.target.arch, compiled.name)
+
+    return launch
+
+
+if __name__ == "__main__":
+    triton.JITFunction.__getitem__ = compile_only
+    for capability in 80, 90:
+        triton.runtime.driver.set_active(AbsentGpu(capability))
+        for dtype in torch.float32, torch.bfloat16, torch.float16:
+            for label, (name, arguments) in calls(dtype, "cpu").items():
+                if "/" not in label:
+                    getattr(gpu, name)(*arguments)
