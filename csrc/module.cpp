@@ -4,9 +4,11 @@
 
 #include "indexes.h"
 #include "mapped_file.h"
+#include "targets/targets.h"
 
 PYBIND11_MODULE(_native, module) {
   module.doc() = "CPU kernels and index builders.";
   bind_indexes(module);
   bind_mapped_file(module);
+  megatron::bind_kernels(module);
 }

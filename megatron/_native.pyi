@@ -1,3 +1,5 @@
+from types import ModuleType
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,3 +19,8 @@ def deal_blend(
 
 # csrc/mapped_file.cpp
 def map_file(descriptor: int, size: int, /) -> NDArray[np.uint8]: ...
+
+# csrc/targets/targets.cpp
+instruction_sets: dict[str, ModuleType]
+
+def set_threads(threads: int, /) -> None: ...

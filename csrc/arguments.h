@@ -1,0 +1,48 @@
+// What Python hands to a kernel. It has checked shapes, dtypes and contiguity already.
+
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+namespace megatron {
+
+// megatron/kernels/native.py numbers the dtypes in this order.
+enum class Dtype { kAbsent, kFloat32, kBfloat16, kFloat16, kFloat64, kInt32, kInt64 };
+
+// A tensor's memory. An absent one (None) reads as zeros and ignores writes.
+struct Buffer {
+  char* data = nullptr;
+  Dtype dtype = Dtype::kAbsent;
+
+  explicit operator bool() const { return dtype != Dtype::kAbsent; }
+
+  Buffer operator+(int64_t elements) const {
+    static constexpr int kBytes[] = {0, 4, 2, 2, 8, 4, 8};
+    return {data + elements * kBytes[static_cast<int>(dtype)], dtype};
+  }
+
+  template <class T>
+  T* as() const {
+    return reinterpret_cast<T*>(data);
+  }
+};
+
+using Shape = std::array<int64_t, 4>;
+
+// As in megatron/kernels/philox.py. None keeps every element.
+struct Dropout {
+  uint32_t threshold = 0;
+  float gain = 1;
+  uint64_t key = 0;
+  int64_t first_sample = 0;
+
+  explicit operator bool() const { return threshold != 0; }
+};
+
+// As in megatron/kernels/specs.py.
+struct AdamStep {
+  double number, lr, beta1, beta2, eps, weight_decay, grad_factor;
+};
+
+}  // namespace megatron

@@ -1,0 +1,41 @@
+// The two passes over logits [row, width], of which the first `columns` are real tokens.
+
+#pragma once
+
+#include "../simd/functions.h"
+#include "../simd/loops.h"
+
+namespace megatron::TARGET {
+
+inline void log_sum_exp(Buffer out, Buffer logits, int64_t rows, int64_t width, int64_t columns) {
+  parallel_for(rows, columns, [=](int64_t row) {
+    const Buffer in = logits + row * width;
+    Floats peaks = splat(-kInfinity);
+    for_each_span(0, columns,
+                  [&](Span span) { peaks = max(peaks, pad(load(in, span), span, -kInfinity)); });
+    // Taking an infinite peak from itself would give NaN.
+    const float peak = max_lanes(peaks), shift = std::isfinite(peak) ? peak : 0;
+    LongSum sum;
+    for_each_span(0, columns,
+                  [&](Span span) { sum.add(pad(exp(load(in, span) - shift), span, 0)); });
+    out.as<float>()[row] = shift + std::log(sum.value());
+  });
+}
+
+inline void cross_entropy_backward(Buffer logits, Buffer log_totals, Buffer targets, Buffer grad,
+                                   int64_t rows, int64_t width, int64_t columns) {
+  parallel_for(rows, width, [=](int64_t row) {
+    const Buffer values = logits + row * width;
+    const float log_total = log_totals.as<float>()[row], weight = grad.as<float>()[row];
+    const int32_t target = std::clamp<int64_t>(targets.as<int64_t>()[row], -1, columns);
+    Ints column = lane_numbers<Ints>();
+    for_each_span(0, columns, [&](Span span) {
+      const Floats probability = exp(load(values, span) - log_total);
+      store(values, span, (column == target ? probability - 1.f : probability) * weight);
+      column += kLanes;
+    });
+    clear(values, columns, width);
+  });
+}
+
+}  // namespace megatron::TARGET

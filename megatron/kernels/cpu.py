@@ -1,0 +1,228 @@
+"""The C++ bodies, which `reference` defines. Here they are checked, given memory and launched."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from megatron.kernels.native import expect, launch
+from megatron.kernels.philox import Dropout
+from megatron.kernels.specs import Activation, AdamStep, Scores
+
+_FLOAT32 = (torch.float32,)
+
+# A sum is split into chunks by its size alone, so the thread count cannot change its rounding.
+_ROWS_A_CHUNK = 32
+_ELEMENTS_A_CHUNK = 1 << 14
+_MOST_CHUNKS = 256
+
+
+def fill_normal(out: Tensor, key: int, std: float, first_index: int, row_stride: int) -> None:
+    rows, columns = out.shape
+    expect(out.shape, out)
+    if first_index < 0 or row_stride < 0:
+        raise ValueError(f"a stream starts at 0, got index {first_index} and stride {row_stride}")
+    launch("fill_normal", out, rows, columns, key, std, first_index, row_stride)
+
+
+def add_column_sums(column_sum: Tensor, x: Tensor) -> None:
+    x = x.contiguous()
+    rows, columns = _as_matrix(x)
+    expect((columns,), column_sum)
+    launch("add_column_sums", column_sum, x, rows, columns, *_partials(x, rows, columns))
+
+
+def norm_forward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    rows, columns = _as_matrix(x)
+    expect((columns,), weight, bias)
+    y = torch.empty_like(x, dtype=weight.dtype)
+    rstd = x.new_empty(x.shape[:-1], dtype=torch.float32)
+    mean = torch.empty_like(rstd) if centre else None
+    launch("norm_forward", y, mean, rstd, x, weight, bias, rows, columns, eps)
+    return y, mean, rstd
+
+
+def norm_backward(
+    grad: Tensor,
+    grad_skip: Tensor | None,
+    x: Tensor,
+    weight: Tensor,
+    mean: Tensor | None,
+    rstd: Tensor,
+    weight_sum: Tensor,
+    bias_sum: Tensor | None,
+) -> Tensor:
+    rows, columns = _as_matrix(x)
+    expect(x.shape, grad, grad_skip)
+    expect((columns,), weight, weight_sum, bias_sum)
+    expect(x.shape[:-1], mean, rstd, dtypes=_FLOAT32)
+    grad_x = torch.empty_like(x)
+    inputs = grad, grad_skip, x, weight, mean, rstd
+    partials = _partials(x, rows, 2 * columns)
+    launch("norm_backward", grad_x, weight_sum, bias_sum, *inputs, rows, columns, *partials)
+    return grad_x
+
+
+def activation_forward(x: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
+    rows, columns = _as_matrix(x)
+    expect((columns,), bias)
+    outputs = _activation_outputs(columns, activation)
+    y = x.new_empty((*x.shape[:-1], outputs))
+    launch("activation_forward", y, x, bias, rows, outputs, *activation)
+    return y
+
+
+def activation_backward(
+    grad: Tensor, x: Tensor, bias: Tensor | None, activation: Activation, bias_sum: Tensor | None
+) -> Tensor:
+    rows, columns = _as_matrix(x)
+    outputs = _activation_outputs(columns, activation)
+    expect((columns,), bias, bias_sum)
+    expect((*x.shape[:-1], outputs), grad)
+    grad_x = torch.empty_like(x)
+    partials = _partials(x, rows, columns, wanted=bias_sum is not None)
+    tensors = grad_x, bias_sum, grad, x, bias
+    launch("activation_backward", *tensors, rows, outputs, *activation, *partials)
+    return grad_x
+
+
+def dropout_add_forward(
+    x: Tensor, bias: Tensor | None, residual: Tensor | None, dropout: Dropout | None
+) -> Tensor:
+    samples, positions, columns = x.shape
+    expect(x.shape, x, residual)
+    expect((columns,), bias)
+    y = torch.empty_like(x if residual is None else residual)
+    launch("dropout_add_forward", y, x, bias, residual, samples, positions, columns, dropout)
+    return y
+
+
+def dropout_add_backward(
+    grad: Tensor, dropout: Dropout | None, dtype: torch.dtype, bias_sum: Tensor | None
+) -> Tensor:
+    if dropout is None and dtype == grad.dtype:
+        if bias_sum is not None:
+            add_column_sums(bias_sum, grad)
+        return grad
+    samples, positions, columns = grad.shape
+    grad_x = torch.empty_like(grad, dtype=dtype)
+    expect(grad.shape, grad, grad_x)
+    expect((columns,), bias_sum)
+    partials = _partials(grad, samples * positions, columns, wanted=bias_sum is not None)
+    launch("dropout_add_backward", grad_x, bias_sum, grad, *grad.shape, dropout, *partials)
+    return grad_x
+
+
+def softmax_forward(products: Tensor, scores: Scores, first_query: int) -> tuple[Tensor, Tensor]:
+    expect(products.shape, products)
+    expect(products.shape[1:2], scores.alibi_slopes, dtypes=_FLOAT32)
+    dropped = None if scores.dropout is None else torch.empty_like(products)
+    masks = _softmax_masks(products, scores, first_query)
+    launch("softmax_forward", products, dropped, scores.alibi_slopes, *masks)
+    return products, products if dropped is None else dropped
+
+
+def softmax_backward(
+    grad: Tensor, probabilities: Tensor, scores: Scores, first_query: int
+) -> tuple[Tensor, Tensor]:
+    expect(grad.shape, grad, probabilities)
+    dropped = None if scores.dropout is None else torch.empty_like(grad)
+    masks = _softmax_masks(grad, scores, first_query)
+    launch("softmax_backward", grad, dropped, probabilities, *masks)
+    return grad, probabilities.to(grad.dtype) if dropped is None else dropped
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, backwards: bool) -> Tensor:
+    _, positions, _, channels = x.shape
+    pairs = cos.shape[-1]
+    if 2 * pairs > channels:
+        raise ValueError(f"cannot turn {pairs} pairs of {channels} channels")
+    x = x if x.stride(-1) == 1 else x.contiguous()
+    expect(x.shape, x, strided=True)
+    expect((positions, pairs), cos, sin)
+    y = x.new_empty(x.shape)
+    launch("rotate", y, x, cos, sin, x.shape, x.stride(), pairs, backwards)
+    return y
+
+
+def log_sum_exp(logits: Tensor, columns: int) -> Tensor:
+    rows, width, columns = _logit_sizes(logits, columns)
+    out = logits.new_empty(rows, dtype=torch.float32)
+    launch("log_sum_exp", out, logits, rows, width, columns)
+    return out
+
+
+def cross_entropy_backward(
+    logits: Tensor, columns: int, log_total: Tensor, targets: Tensor, grad: Tensor
+) -> None:
+    rows, width, columns = _logit_sizes(logits, columns)
+    # The gradient of a sum is one value, expanded.
+    targets, grad = targets.long().contiguous(), grad.float().contiguous()
+    expect((rows,), log_total, grad, dtypes=_FLOAT32)
+    expect((rows,), targets, dtypes=(torch.int64,))
+    launch("cross_entropy_backward", logits, log_total, targets, grad, rows, width, columns)
+
+
+def sum_of_squares(x: Tensor) -> Tensor:
+    expect(x.shape, x)
+    partials = x.new_empty(_chunks(x.numel(), _ELEMENTS_A_CHUNK), dtype=torch.float64)
+    launch("sum_of_squares", partials, len(partials), x, x.numel())
+    return partials.sum()
+
+
+def adamw(
+    master: Tensor,
+    grad: Tensor,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
+    rounded: Tensor | None,
+    step: AdamStep,
+) -> None:
+    expect(master.shape, master, exp_avg, exp_avg_sq, dtypes=_FLOAT32)
+    expect(master.shape, grad, rounded)
+    launch("adamw", master, grad, exp_avg, exp_avg_sq, rounded, master.numel(), step)
+
+
+def _as_matrix(x: Tensor) -> tuple[int, int]:
+    expect(x.shape, x)
+    return math.prod(x.shape[:-1]), x.shape[-1]
+
+
+def _chunks(size: int, chunk_size: int) -> int:
+    return min(max(size // chunk_size, 1), _MOST_CHUNKS)
+
+
+def _partials(
+    like: Tensor, rows: int, columns: int, wanted: bool = True
+) -> tuple[Tensor | None, int]:
+    """Room for the column sums of each chunk of rows, and the number of chunks."""
+    chunks = _chunks(rows, _ROWS_A_CHUNK)
+    return like.new_empty((chunks, columns), dtype=torch.float32) if wanted else None, chunks
+
+
+def _activation_outputs(columns: int, activation: Activation) -> int:
+    if activation.gated and columns % 2:
+        raise ValueError(f"a gated activation needs pairs of columns, got {columns}")
+    return columns // 2 if activation.gated else columns
+
+
+def _softmax_masks(block: Tensor, scores: Scores, first_query: int) -> tuple[object, ...]:
+    """The last arguments of both softmax kernels."""
+    samples, _, queries, _ = block.shape
+    if first_query < 0:
+        raise ValueError(f"queries start at 0, got {first_query}")
+    start = scores.document_start
+    if start is not None:
+        start = start[:, first_query : first_query + queries].contiguous()
+        expect((samples, queries), start, dtypes=(torch.int32,))
+    return start, block.shape, scores.first_head, first_query, scores.scale, scores.dropout
+
+
+def _logit_sizes(logits: Tensor, columns: int) -> tuple[int, int, int]:
+    rows, width = logits.shape
+    expect(logits.shape, logits)
+    if columns < 0:
+        raise ValueError(f"cannot use {columns} columns")
+    return rows, width, min(columns, width)

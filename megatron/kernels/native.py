@@ -1,0 +1,89 @@
+"""Hands tensors to the C++ kernels, which see only addresses and trust them."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+
+from megatron.config.errors import UserError
+
+FLOATS = torch.float32, torch.bfloat16, torch.float16
+
+# In the order of `Dtype` in csrc/arguments.h.
+_DTYPE_NUMBERS = {
+    dtype: number
+    for number, dtype in enumerate([*FLOATS, torch.float64, torch.int32, torch.int64], start=1)
+}
+
+_chosen_set: str | None = None
+
+
+def instruction_sets() -> list[str]:
+    """Those that both this build and this CPU have. Kernels use the first, which is the fastest."""
+    return list(_extension().instruction_sets)
+
+
+@contextlib.contextmanager
+def instruction_set(name: str) -> Iterator[None]:
+    """Run the kernels with another of `instruction_sets`."""
+    global _chosen_set
+    if name not in instruction_sets():
+        raise ValueError(f"this CPU has {', '.join(instruction_sets())}, but not {name}")
+    previous, _chosen_set = _chosen_set, name
+    try:
+        yield
+    finally:
+        _chosen_set = previous
+
+
+def expect(
+    shape: Sequence[int],
+    *tensors: Tensor | None,
+    dtypes: Sequence[torch.dtype] = FLOATS,
+    strided: bool = False,
+) -> None:
+    """Refuse any tensor that a kernel would misread."""
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if tensor.shape != shape:
+            raise ValueError(f"expected shape {tuple(shape)}, got {tuple(tensor.shape)}")
+        if tensor.dtype not in dtypes:
+            raise ValueError(f"expected {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
+        if not (strided or tensor.is_contiguous()):
+            raise ValueError(f"expected a contiguous tensor, got strides {tensor.stride()}")
+
+
+def launch(kernel: str, *arguments: object) -> None:
+    """Run a kernel on torch's number of threads, unless its tensors are only being traced."""
+    plain = list(arguments)
+    for place, argument in enumerate(arguments):
+        if isinstance(argument, Tensor):
+            if isinstance(argument, FakeTensor) or argument.is_meta:
+                return
+            if not argument.is_cpu:
+                raise ValueError(f"expected a CPU tensor, got one on {argument.device}")
+            plain[place] = argument.data_ptr(), _DTYPE_NUMBERS[argument.dtype]
+    extension = _extension()
+    sets = extension.instruction_sets
+    extension.set_threads(torch.get_num_threads())
+    getattr(sets[_chosen_set or next(iter(sets))], kernel)(*plain)
+
+
+@functools.cache
+def _extension() -> ModuleType:
+    try:
+        # After torch, so that both use the OpenMP runtime that torch has loaded.
+        from megatron import _native
+
+        _ = _native.instruction_sets  # A build from before a `git pull` may lack it.
+    except (ImportError, AttributeError) as error:
+        raise UserError(
+            f"the C++ kernels are not built for this Python ({error}); "
+            "run `python setup.py build_ext --inplace` in the checkout"
+        ) from error
+    return _native

@@ -1,0 +1,99 @@
+import math
+
+import pytest
+import torch
+
+from megatron.kernels import Dropout, Scores, random_key
+from megatron.kernels.softmax_attention import softmax_attention
+from tests.kernels.compare import assert_rounded, assert_same_function, dropped, exact, randn
+
+FEATURES = ["", "dropout", "documents", "alibi", "dropout documents alibi"]
+
+
+def make_scores(features, samples, heads, positions, device):
+    scores = Scores(scale=0.3, first_head=3)
+    if "dropout" in features:
+        scores = scores._replace(dropout=Dropout(0.2, random_key(5, "attention"), first_sample=9))
+    if "documents" in features:
+        starts = torch.arange(positions) * (torch.rand(samples, positions) < 0.04)
+        scores = scores._replace(document_start=starts.cummax(1).values.to(device, torch.int32))
+    if "alibi" in features:
+        scores = scores._replace(alibi_slopes=0.5 ** torch.arange(1.0, heads + 1, device=device))
+    return scores
+
+
+def exact_probabilities(products, scores, first_query=0):
+    """Before and after dropout."""
+    samples, _, queries, keys = products.shape
+    bias = torch.full_like(products, -math.inf)
+    slopes = 0 if scores.alibi_slopes is None else exact(scores.alibi_slopes).unsqueeze(1)
+    starts = None if scores.document_start is None else scores.document_start.tolist()
+    for sample in range(samples):
+        for row, query in enumerate(range(first_query, first_query + queries)):
+            seen = torch.arange(starts[sample][query] if starts else 0, min(query + 1, keys))
+            bias[sample, :, row, seen] = slopes * (seen - query).double()
+    probabilities = (products * scores.scale + bias).softmax(-1)
+    return probabilities, dropped(probabilities, scores.dropout, scores.first_head, first_query)
+
+
+@pytest.mark.parametrize("features", FEATURES)
+@pytest.mark.parametrize(
+    ("first_query", "queries", "keys"), [(0, 1, 1), (0, 37, 37), (70, 19, 131)]
+)
+def test_softmax_and_its_gradient(backend, dtype, features, first_query, queries, keys):
+    body, device = backend
+    scores = make_scores(features, 2, 3, keys, device)
+    products = randn(2, 3, queries, keys, dtype=dtype, device=device, scale=5)
+    grad = randn(2, 3, queries, keys, dtype=dtype, device=device)
+    leaf = exact(products).requires_grad_()
+    expected, expected_dropped = exact_probabilities(leaf, scores, first_query)
+    expected_dropped.backward(exact(grad))
+
+    probabilities, after_dropout = body.softmax_forward(products, scores, first_query)
+    assert_rounded(probabilities, expected)
+    assert_rounded(after_dropout, expected_dropped)
+    assert not probabilities.cpu()[expected == 0].any()
+
+    grad_products, drawn_again = body.softmax_backward(grad, probabilities, scores, first_query)
+    assert_rounded(grad_products, leaf.grad, roundings=4)
+    assert_rounded(drawn_again, expected_dropped, roundings=2)
+
+
+def test_softmax_takes_huge_products_and_ignores_hidden_ones(backend):
+    body, device = backend
+    products, scores = randn(1, 2, 21, 21, scale=1e4), Scores(scale=0.25)
+    expected, _ = exact_probabilities(exact(products), scores)
+    products += torch.full((21, 21), math.nan).triu(1)
+    assert_rounded(body.softmax_forward(products.to(device), scores, 0)[0], expected)
+
+
+@pytest.mark.parametrize("bad", [math.inf, math.nan])
+def test_softmax_keeps_overflow_visible(backend, dtype, bad):
+    body, device = backend
+    products = randn(1, 1, 20, 20, dtype=dtype, device=device)
+    products[0, 0, 18, 17] = bad
+    probabilities, _ = body.softmax_forward(products, Scores(scale=1), 0)
+    assert probabilities[0, 0].isnan().any(-1).tolist() == [row == 18 for row in range(20)]
+
+
+@pytest.mark.parametrize("features", [FEATURES[0], FEATURES[-1]])
+@pytest.mark.parametrize(("samples", "groups", "sharing"), [(1, 3, 1), (2, 2, 2), (2, 1, 3)])
+def test_attention_and_its_gradients(device, dtype, features, samples, groups, sharing):
+    positions, heads = 41, groups * sharing
+    scores = make_scores(features, samples, heads, positions, device)
+
+    def split(fused):
+        query, key, value = fused.split([sharing, 1, 1], dim=3)
+        return query.flatten(2, 3), key.squeeze(3), value.squeeze(3)
+
+    def oracle(fused):
+        query, key, value = split(fused)
+        group = torch.arange(heads) // sharing
+        products = torch.einsum("bqhc,bkhc->bhqk", query, key[:, :, group])
+        _, weights = exact_probabilities(products, scores)
+        return torch.einsum("bhqk,bkhc->bqhc", weights, value[:, :, group])
+
+    fused = randn(samples, positions, groups, sharing + 2, 10, dtype=dtype, device=device)
+    assert_same_function(
+        lambda fused: softmax_attention(*split(fused), scores), oracle, fused, roundings=5
+    )

@@ -1,0 +1,61 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from megatron.kernels import norm_and_skip
+from tests.kernels.compare import assert_rounded, assert_same_function, exact, randn
+
+EPS = 1e-5
+
+
+def check_norm(x, weight, bias, centre):
+    def oracle(x, weight, bias):
+        y = (F.layer_norm if centre else F.rms_norm)(x, weight.shape, weight, eps=EPS)
+        return y if bias is None else y + bias, x + 0
+
+    return assert_same_function(
+        lambda *inputs: norm_and_skip(*inputs, EPS, centre=centre), oracle, x, weight, bias
+    )
+
+
+@pytest.mark.parametrize("shape", [(3, 5), (2, 37, 83), (3, 64), (2, 1031)], ids=str)
+@pytest.mark.parametrize(("centre", "biased"), [(True, True), (True, False), (False, False)])
+def test_norm_and_its_gradients(device, dtype, shape, centre, biased):
+    x = randn(*shape, dtype=dtype, device=device) + 1
+    weight, bias = (randn(shape[-1], dtype=dtype, device=device) for _ in range(2))
+    check_norm(x, weight, bias if biased else None, centre)
+
+
+def test_a_float32_stream_comes_out_in_the_weights_dtype(device, dtype):
+    weight, bias = (randn(45, dtype=dtype, device=device) for _ in range(2))
+    y, skip = check_norm(randn(7, 45, device=device), weight, bias, centre=True)
+    assert (y.dtype, skip.dtype) == (dtype, torch.float32)
+
+
+def test_a_large_mean_does_not_swamp_the_variance(backend):
+    body, device = backend
+    x = randn(4, 100, device=device) + 1000
+    _, _, rstd = body.norm_forward(x, torch.ones(100, device=device), None, EPS, True)
+    assert_rounded(rstd, (exact(x).var(-1, correction=0) + EPS).rsqrt())
+
+
+def test_weight_gradients_add_to_the_flat_buffer(device, dtype):
+    x, grad = randn(70, 19, dtype=dtype, device=device), randn(70, 19, dtype=dtype, device=device)
+    weight, bias = (randn(19, dtype=dtype, device=device).requires_grad_() for _ in range(2))
+    weight.main_grad = torch.ones(19, device=device)
+    bias.main_grad = torch.ones(19, device=device, dtype=dtype)
+    norm_and_skip(x, weight, bias, EPS)[0].backward(grad)
+    normed = F.layer_norm(exact(x), [19], eps=EPS)
+    assert_rounded(weight.main_grad, 1 + (exact(grad) * normed).sum(0))
+    assert_rounded(bias.main_grad, 1 + exact(grad).sum(0))
+    assert weight.grad is None
+    assert bias.grad is None
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (3, 67, 301), (9001, 3)], ids=str)
+def test_column_sums(backend, dtype, shape):
+    body, device = backend
+    x, total = randn(*shape, dtype=dtype, device=device), randn(shape[-1], device=device)
+    expected = exact(total) + exact(x).flatten(0, -2).sum(0)
+    body.add_column_sums(total, x)
+    assert_rounded(total, expected)

@@ -1,0 +1,59 @@
+import math
+
+import pytest
+import torch
+
+from megatron.kernels import AdamStep
+from tests.kernels.compare import assert_rounded, exact, randn
+
+STEP = AdamStep(1, lr=0.01, beta1=0.9, beta2=0.95, eps=1e-3, weight_decay=0.1, grad_factor=0.25)
+
+
+@pytest.mark.parametrize("size", [1, 31, 70_001])
+def test_sum_of_squares(backend, dtype, size):
+    body, device = backend
+    x = randn(size, dtype=dtype, device=device, scale=300)  # The squares overflow float16.
+    total = body.sum_of_squares(x)
+    assert (total.dtype, total.shape) == (torch.float64, ())
+    assert total.item() == pytest.approx(exact(x).square().sum().item(), rel=2e-7)
+
+
+@pytest.mark.parametrize("bad", [math.inf, -math.inf, math.nan])
+@pytest.mark.parametrize("place", [0, 100])
+def test_sum_of_squares_reveals_overflow(backend, dtype, bad, place):
+    body, device = backend
+    x = randn(101, dtype=dtype, device=device)
+    x[place] = bad
+    assert not body.sum_of_squares(x).isfinite()
+
+
+@pytest.mark.parametrize("size", [3, 4133])
+def test_adamw_follows_torch(backend, dtype, size):
+    body, device = backend
+    master = randn(size, device=device)
+    exp_avg, exp_avg_sq = torch.zeros_like(master), torch.zeros_like(master)
+    rounded = None if dtype == torch.float32 else torch.empty_like(master, dtype=dtype)
+    weight = exact(master)
+    oracle = torch.optim.AdamW(
+        [weight], STEP.lr, (STEP.beta1, STEP.beta2), STEP.eps, STEP.weight_decay
+    )
+    for number in range(1, 5):
+        grad = randn(size, dtype=dtype, device=device)
+        body.adamw(master, grad, exp_avg, exp_avg_sq, rounded, STEP._replace(number=number))
+        weight.grad = exact(grad) * STEP.grad_factor
+        oracle.step()
+    assert_rounded(master, weight)
+    assert_rounded(exp_avg, oracle.state[weight]["exp_avg"])
+    assert_rounded(exp_avg_sq, oracle.state[weight]["exp_avg_sq"])
+    if rounded is not None:
+        assert torch.equal(rounded, master.to(dtype))
+
+
+def test_adamw_gives_an_element_the_same_bits_in_any_shard(backend):
+    body, device = backend
+    whole = [randn(1000, device=device) for _ in range(3)] + [torch.rand(1000).to(device)]
+    sharded = [tensor.clone() for tensor in whole]
+    body.adamw(*whole, None, STEP)
+    for shard in zip(*(tensor.split(37) for tensor in sharded), strict=True):
+        body.adamw(*shard, None, STEP)
+    assert all(map(torch.equal, whole, sharded))
