@@ -28,7 +28,28 @@ struct Buffer {
   }
 };
 
+struct Matrix {
+  Buffer data;
+  int64_t row_stride = 0, column_stride = 1;
+
+  Matrix transposed() const { return {data, column_stride, row_stride}; }
+
+  Matrix at(int64_t row, int64_t column) const {
+    return {data + (row * row_stride + column * column_stride), row_stride, column_stride};
+  }
+};
+
 using Shape = std::array<int64_t, 4>;
+
+// A strided [sample, position, head, channel] tensor.
+struct Heads {
+  Buffer data;
+  Shape strides;
+
+  Matrix matrix(int64_t sample, int64_t head) const {
+    return {data + (sample * strides[0] + head * strides[2]), strides[1]};
+  }
+};
 
 // As in megatron/kernels/philox.py. None keeps every element.
 struct Dropout {
@@ -38,6 +59,14 @@ struct Dropout {
   int64_t first_sample = 0;
 
   explicit operator bool() const { return threshold != 0; }
+};
+
+// As in megatron/kernels/tiled_attention.py. The queries are the last of the `keys` positions.
+struct Attention {
+  int64_t samples, queries, keys, heads, groups, channels, first_head;
+  float scale;
+  Dropout dropout;
+  Buffer document_start, alibi_slopes;
 };
 
 // As in megatron/kernels/specs.py.

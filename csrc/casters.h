@@ -9,14 +9,38 @@
 
 namespace pybind11::detail {
 
+// A tensor arrives as (address, dtype, strides), from `describe` in megatron/kernels/native.py.
 template <>
 struct type_caster<megatron::Buffer> {
-  PYBIND11_TYPE_CASTER(megatron::Buffer, const_name("tuple[int, int] | None"));
+  PYBIND11_TYPE_CASTER(megatron::Buffer, const_name("Memory | None"));
 
   bool load(handle source, bool) {
     if (source.is_none()) return true;
-    const auto [address, dtype] = source.cast<std::pair<uintptr_t, int>>();
-    value = {reinterpret_cast<char*>(address), static_cast<megatron::Dtype>(dtype)};
+    const auto memory = source.cast<tuple>();
+    value = {reinterpret_cast<char*>(memory[0].cast<uintptr_t>()),
+             static_cast<megatron::Dtype>(memory[1].cast<int>())};
+    return true;
+  }
+};
+
+template <>
+struct type_caster<megatron::Matrix> {
+  PYBIND11_TYPE_CASTER(megatron::Matrix, const_name("Memory | None"));
+
+  bool load(handle source, bool) {
+    if (source.is_none()) return true;
+    const auto [rows, columns] = source.cast<tuple>()[2].cast<std::array<int64_t, 2>>();
+    value = {source.cast<megatron::Buffer>(), rows, columns};
+    return true;
+  }
+};
+
+template <>
+struct type_caster<megatron::Heads> {
+  PYBIND11_TYPE_CASTER(megatron::Heads, const_name("Memory"));
+
+  bool load(handle source, bool) {
+    value = {source.cast<megatron::Buffer>(), source.cast<tuple>()[2].cast<megatron::Shape>()};
     return true;
   }
 };
@@ -29,6 +53,30 @@ struct type_caster<megatron::Dropout> {
     if (source.is_none()) return true;
     value = {source.attr("threshold").cast<uint32_t>(), source.attr("gain").cast<float>(),
              source.attr("key").cast<uint64_t>(), source.attr("first_sample").cast<int64_t>()};
+    return true;
+  }
+};
+
+template <>
+struct type_caster<megatron::Attention> {
+  PYBIND11_TYPE_CASTER(megatron::Attention, const_name("Attention"));
+
+  bool load(handle source, bool) {
+    const auto count = [&](const char* name) { return source.attr(name).cast<int64_t>(); };
+    const auto buffer = [&](const char* name) {
+      return source.attr(name).cast<megatron::Buffer>();
+    };
+    value = {count("samples"),
+             count("queries"),
+             count("keys"),
+             count("heads"),
+             count("groups"),
+             count("channels"),
+             count("first_head"),
+             source.attr("scale").cast<float>(),
+             source.attr("dropout").cast<megatron::Dropout>(),
+             buffer("document_start"),
+             buffer("alibi_slopes")};
     return true;
   }
 };

@@ -2,12 +2,14 @@
 
 #include <pybind11/pybind11.h>
 
+#include "heap.h"
 #include "indexes.h"
 #include "mapped_file.h"
 #include "targets/targets.h"
 
 PYBIND11_MODULE(_native, module) {
   module.doc() = "CPU kernels and index builders.";
+  bind_heap(module);
   bind_indexes(module);
   bind_mapped_file(module);
   megatron::bind_kernels(module);

@@ -22,5 +22,10 @@ def map_file(descriptor: int, size: int, /) -> NDArray[np.uint8]: ...
 
 # csrc/targets/targets.cpp
 instruction_sets: dict[str, ModuleType]
+cpu_is_intel: bool
+cpu_has_bfloat16: bool
 
 def set_threads(threads: int, /) -> None: ...
+
+# csrc/heap.cpp
+def keep_freed_memory() -> bool: ...

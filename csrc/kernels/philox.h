@@ -13,10 +13,10 @@ struct Counters {
 
 constexpr int kBlocksAtOnce = kLanes / 2;
 
-// Writes two vectors of words for each set of counters, block after block. A round is one long
-// chain of dependencies, so several sets at once take little longer than one.
+// Turns counters into random words. A round is one long chain of dependencies, so several sets at
+// once take little longer than one.
 template <int sets>
-inline void philox(uint64_t key, Counters (&counters)[sets], Words (&words)[2 * sets]) {
+inline void scramble(uint64_t key, Counters (&counters)[sets]) {
   uint64_t k0 = key, k1 = key >> 32;
 #pragma GCC unroll 10
   for (int round = 0; round < 10; ++round, k0 += 0x9E3779B9, k1 += 0xBB67AE85) {
@@ -25,10 +25,18 @@ inline void philox(uint64_t key, Counters (&counters)[sets], Words (&words)[2 * 
       c = {(p1 >> 32) ^ c.c1 ^ k0, p1, (p0 >> 32) ^ c.c3 ^ k1, p0};
     }
   }
+}
+
+// Lanes take turns between the low words of `even` and of `odd`.
+inline Words interleave(Longs even, Longs odd) { return Words((even & 0xFFFFFFFF) | odd << 32); }
+
+// Writes two vectors of words for each set of counters, block after block.
+template <int sets>
+inline void philox(uint64_t key, Counters (&counters)[sets], Words (&words)[2 * sets]) {
+  scramble(key, counters);
   for (int set = 0; set < sets; ++set) {
     const Counters& c = counters[set];
-    const Longs front = (c.c0 & 0xFFFFFFFF) | c.c1 << 32, back = (c.c2 & 0xFFFFFFFF) | c.c3 << 32;
-    const Pair blocks = zip<2>(Floats(front), Floats(back));
+    const Pair blocks = zip<2>(Floats(interleave(c.c0, c.c1)), Floats(interleave(c.c2, c.c3)));
     words[2 * set] = Words(blocks.first);
     words[2 * set + 1] = Words(blocks.second);
   }
@@ -65,5 +73,33 @@ class RowDropout {
   uint64_t sample_, head_, row_, window_ = UINT64_MAX;
   Words words_[kVectors];
 };
+
+// What dropout multiplies by, a vector for each column, with a row in each lane. Columns come in
+// eights: `first_column` is a multiple of 8, and `gains` has room to round `columns` up to one.
+[[gnu::noinline, gnu::flatten]] inline void draw_column_gains(Dropout dropout, int64_t sample,
+                                                              int64_t head, int64_t first_row,
+                                                              int64_t first_column, int64_t columns,
+                                                              Floats* gains) {
+  const Longs even_rows = 2 * lane_numbers<Longs>() + first_row;
+  const Longs heads = Longs{} + head, samples = Longs{} + (dropout.first_sample + sample);
+  const auto gain = [&](Longs even, Longs odd) {
+    return interleave(even, odd) >= dropout.threshold ? splat(dropout.gain) : Floats{};
+  };
+  for (int64_t column = 0; column < columns; column += 8) {
+    const Longs block = Longs{} + (first_column + column) / 4;
+    Counters counters[] = {{block, even_rows, heads, samples},
+                           {block, even_rows + 1, heads, samples},
+                           {block + 1, even_rows, heads, samples},
+                           {block + 1, even_rows + 1, heads, samples}};
+    scramble(dropout.key, counters);
+    for (int set = 0; set < 4; set += 2) {
+      const Counters &even = counters[set], &odd = counters[set + 1];
+      *gains++ = gain(even.c0, odd.c0);
+      *gains++ = gain(even.c1, odd.c1);
+      *gains++ = gain(even.c2, odd.c2);
+      *gains++ = gain(even.c3, odd.c3);
+    }
+  }
+}
 
 }  // namespace megatron::TARGET

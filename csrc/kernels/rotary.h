@@ -6,14 +6,14 @@
 
 namespace megatron::TARGET {
 
-inline void rotate(Buffer y, Buffer x, Buffer cosines, Buffer sines, Shape shape, Shape strides,
-                   int64_t pairs, bool backwards) {
+inline void rotate(Buffer y, Heads x, Buffer cosines, Buffer sines, Shape shape, int64_t pairs,
+                   bool backwards) {
   const int64_t samples = shape[0], positions = shape[1], heads = shape[2], channels = shape[3];
   parallel_for(samples * positions, heads * channels, [=](int64_t token) {
     const int64_t sample = token / positions, position = token % positions;
     const Buffer cos_row = cosines + position * pairs, sin_row = sines + position * pairs;
     for (int64_t head = 0; head < heads; ++head) {
-      const Buffer in = x + sample * strides[0] + position * strides[1] + head * strides[2];
+      const Buffer in = x.matrix(sample, head).at(position, 0).data;
       const Buffer out = y + (token * heads + head) * channels;
       for_each_span(0, pairs, [&](Span span) {
         const Floats first = load(in, span), second = load(in + pairs, span);

@@ -28,12 +28,12 @@ inline void for_each_query(Shape shape, int64_t first_query, Buffer document_sta
   parallel_for(samples * heads * tiles, kTile * keys, [=](int64_t item) {
     const int64_t matrix = item / tiles, sample = matrix / heads, head = matrix % heads;
     const int64_t begin = item % tiles * kTile, end = std::min(begin + kTile, queries);
-    float* const scratch = scratch_row(keys);
+    float* const room = scratch(round_up(keys, kLanes));
     for (int64_t i = begin; i < end; ++i) {
       const int64_t position = first_query + i, row = (matrix * queries + i) * keys;
       const int64_t start = starts ? std::clamp<int64_t>(starts[sample * queries + i], 0, keys) : 0;
       const int64_t last = std::min(position / kLanes * kLanes + kLanes, keys);
-      body(Query{sample, head, position, row, start, start / kLanes * kLanes, last}, scratch);
+      body(Query{sample, head, position, row, start, start / kLanes * kLanes, last}, room);
     }
   });
 }

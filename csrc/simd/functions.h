@@ -18,15 +18,15 @@ inline Floats polynomial(Floats x, float highest, Lower... lower) {
 constexpr float kRounder = 0x1.8p23f;
 constexpr float kLn2 = 0.693147181f;
 
-// NaN stays NaN. Results near the subnormals, which are slow to compute with, become zero.
-inline Floats exp(Floats x) {
+// NaN stays NaN. Below `least` the result is zero, since subnormals are slow to compute with.
+inline Floats exp(Floats x, float least = -87) {
   // exp(x) = 2^n exp(r). ln 2 comes in two parts, so that r is exact to its last place.
   const Floats rounded = fma(x, 1.44269504f, kRounder), n = rounded - kRounder;
   const Floats r = fma(n, -1.42860682e-6f, fma(n, -0.693145752f, x));
   const Floats series =
       polynomial(r, 1.f / 5040, 1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f);
   const Floats y = series * Floats((Words(rounded) + 127) << 23);
-  return x < -87.f ? Floats{} : x > 88.3f ? splat(kInfinity) : y;
+  return x < least ? Floats{} : x > 88.3f ? splat(kInfinity) : y;
 }
 
 inline Floats sigmoid(Floats x) { return 1.f / (1.f + exp(-x)); }

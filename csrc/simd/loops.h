@@ -7,6 +7,7 @@
 namespace megatron::TARGET {
 
 inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+inline int64_t round_up(int64_t a, int64_t unit) { return divide_up(a, unit) * unit; }
 
 template <class Body>
 [[gnu::flatten]] void run_range(const void* context, int64_t first, int64_t last) {
@@ -25,6 +26,10 @@ struct Span {
   int64_t first;
   int count;
 };
+
+inline Span span_from(int64_t first, int64_t last) {
+  return {first, static_cast<int>(std::min<int64_t>(last - first, kLanes))};
+}
 
 template <class Body>
 [[gnu::flatten]] inline void for_each_span(int64_t first, int64_t last, const Body& body) {
@@ -46,6 +51,9 @@ inline void write(Element* elements, Span span, Vector x) {
 
 inline Floats load(const float* values, Span span) { return read<Floats>(values, span); }
 inline void store(float* values, Span span, Floats x) { write(values, span, x); }
+
+inline Floats load(const float* values) { return load(values, {0, kLanes}); }
+inline void store(float* values, Floats x) { store(values, {0, kLanes}, x); }
 
 // Lanes past the span are zero. The dtype is a branch that always goes the same way, not a template
 // parameter: that costs next to nothing, and every mix of dtypes is one piece of code.

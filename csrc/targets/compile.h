@@ -11,6 +11,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <initializer_list>
 #include <limits>
 #include <stdexcept>
 #include <string>
@@ -44,9 +45,12 @@ PRAGMA(GCC target(FEATURES))
 #endif
 
 #include "../kernels/activation.h"
+#include "../kernels/attention/backward.h"
+#include "../kernels/attention/forward.h"
 #include "../kernels/column_sums.h"
 #include "../kernels/cross_entropy.h"
 #include "../kernels/dropout.h"
+#include "../kernels/gemm.h"
 #include "../kernels/norm.h"
 #include "../kernels/normal.h"
 #include "../kernels/optimizer.h"
@@ -65,10 +69,13 @@ void megatron::TARGET::bind(pybind11::module_ module) {
   module.def("activation_forward", activation_forward, without_gil);
   module.def("adamw", adamw, without_gil);
   module.def("add_column_sums", add_column_sums, without_gil);
+  module.def("attention_backward", attention_backward, without_gil);
+  module.def("attention_forward", attention_forward, without_gil);
   module.def("cross_entropy_backward", cross_entropy_backward, without_gil);
   module.def("dropout_add_backward", dropout_add_backward, without_gil);
   module.def("dropout_add_forward", dropout_add_forward, without_gil);
   module.def("fill_normal", fill_normal, without_gil);
+  module.def("gemm", gemm, without_gil);
   module.def("log_sum_exp", log_sum_exp, without_gil);
   module.def("norm_backward", norm_backward, without_gil);
   module.def("norm_forward", norm_forward, without_gil);

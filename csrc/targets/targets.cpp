@@ -9,7 +9,10 @@ void megatron::bind_kernels(pybind11::module_& module) {
     bind(kernels);
     sets[name] = kernels;
   };
+  bool is_intel = false, has_bfloat16 = false;
 #ifdef __x86_64__
+  is_intel = __builtin_cpu_is("intel");
+  has_bfloat16 = __builtin_cpu_supports("avx512bf16");
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     add("avx512", avx512::bind);
@@ -19,5 +22,7 @@ void megatron::bind_kernels(pybind11::module_& module) {
 #endif
   add("baseline", baseline::bind);
   module.attr("instruction_sets") = sets;
+  module.attr("cpu_is_intel") = is_intel;
+  module.attr("cpu_has_bfloat16") = has_bfloat16;
   module.def("set_threads", set_threads);
 }

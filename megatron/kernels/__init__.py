@@ -4,6 +4,7 @@ from megatron.kernels.activation import bias_activation
 from megatron.kernels.attention import attention
 from megatron.kernels.dispatch import body
 from megatron.kernels.dropout import bias_dropout_add
+from megatron.kernels.heap import keep_freed_memory
 from megatron.kernels.norm import norm_and_skip
 from megatron.kernels.philox import Dropout, random_key
 from megatron.kernels.rotary import rotary, rotary_tables
@@ -18,6 +19,7 @@ __all__ = [
     "bias_activation",
     "bias_dropout_add",
     "body",
+    "keep_freed_memory",
     "norm_and_skip",
     "random_key",
     "rotary",

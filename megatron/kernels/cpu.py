@@ -143,7 +143,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, backwards: bool) -> Tensor:
     expect(x.shape, x, strided=True)
     expect((positions, pairs), cos, sin)
     y = x.new_empty(x.shape)
-    launch("rotate", y, x, cos, sin, x.shape, x.stride(), pairs, backwards)
+    launch("rotate", y, x, cos, sin, x.shape, pairs, backwards)
     return y
 
 

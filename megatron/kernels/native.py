@@ -13,6 +13,9 @@ from megatron.config.errors import UserError
 
 FLOATS = torch.float32, torch.bfloat16, torch.float16
 
+#: Address, dtype and strides.
+Memory = tuple[int, int, tuple[int, ...]]
+
 # In the order of `Dtype` in csrc/arguments.h.
 _DTYPE_NUMBERS = {
     dtype: number
@@ -24,7 +27,7 @@ _chosen_set: str | None = None
 
 def instruction_sets() -> list[str]:
     """Those that both this build and this CPU have. Kernels use the first, which is the fastest."""
-    return list(_extension().instruction_sets)
+    return list(extension().instruction_sets)
 
 
 @contextlib.contextmanager
@@ -58,29 +61,35 @@ def expect(
             raise ValueError(f"expected a contiguous tensor, got strides {tensor.stride()}")
 
 
+def describe(tensor: Tensor | None) -> Memory | None:
+    """The tensor as C++ takes it. One that is only being traced has no memory."""
+    if tensor is None or isinstance(tensor, FakeTensor) or tensor.is_meta:
+        return None
+    if not tensor.is_cpu:
+        raise ValueError(f"expected a CPU tensor, got one on {tensor.device}")
+    return tensor.data_ptr(), _DTYPE_NUMBERS[tensor.dtype], tensor.stride()
+
+
 def launch(kernel: str, *arguments: object) -> None:
     """Run a kernel on torch's number of threads, unless its tensors are only being traced."""
     plain = list(arguments)
     for place, argument in enumerate(arguments):
         if isinstance(argument, Tensor):
-            if isinstance(argument, FakeTensor) or argument.is_meta:
+            plain[place] = describe(argument)
+            if plain[place] is None:
                 return
-            if not argument.is_cpu:
-                raise ValueError(f"expected a CPU tensor, got one on {argument.device}")
-            plain[place] = argument.data_ptr(), _DTYPE_NUMBERS[argument.dtype]
-    extension = _extension()
-    sets = extension.instruction_sets
-    extension.set_threads(torch.get_num_threads())
+    sets = extension().instruction_sets
+    extension().set_threads(torch.get_num_threads())
     getattr(sets[_chosen_set or next(iter(sets))], kernel)(*plain)
 
 
 @functools.cache
-def _extension() -> ModuleType:
+def extension() -> ModuleType:
     try:
         # After torch, so that both use the OpenMP runtime that torch has loaded.
         from megatron import _native
 
-        _ = _native.instruction_sets  # A build from before a `git pull` may lack it.
+        _ = _native.keep_freed_memory  # A build from before a `git pull` may lack it.
     except (ImportError, AttributeError) as error:
         raise UserError(
             f"the C++ kernels are not built for this Python ({error}); "

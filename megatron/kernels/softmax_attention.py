@@ -20,15 +20,18 @@ def softmax_attention(query: Tensor, key: Tensor, value: Tensor, scores: Scores)
 class _SoftmaxAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
-        probabilities, dropped = body(query).softmax_forward(matmul(query, key.mT), scores, 0)
+        first_query = key.shape[2] - query.shape[2]
+        probabilities, dropped = body(query).softmax_forward(
+            matmul(query, key.mT), scores, first_query
+        )
         ctx.save_for_backward(query, key, value, probabilities)
-        ctx.scores = scores
+        ctx.scores, ctx.first_query = scores, first_query
         return matmul(dropped, value)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         query, key, value, probabilities = ctx.saved_tensors
         products, dropped = body(query).softmax_backward(
-            matmul(grad, value.mT), probabilities, ctx.scores, 0
+            matmul(grad, value.mT), probabilities, ctx.scores, ctx.first_query
         )
         return matmul(products, key), matmul(products.mT, query), matmul(dropped.mT, grad), None

@@ -142,6 +142,6 @@ def test_a_missing_instruction_set_is_refused():
 def test_a_missing_build_names_the_command(monkeypatch):
     monkeypatch.delattr(megatron, "_native")
     monkeypatch.setitem(sys.modules, "megatron._native", None)
-    native._extension.cache_clear()
+    native.extension.cache_clear()
     with pytest.raises(UserError, match=r"python setup\.py build_ext --inplace"):
         cpu.sum_of_squares(torch.ones(1))

@@ -1,0 +1,165 @@
+import math
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+from megatron.kernels import Scores, attention, native
+from tests.kernels.compare import assert_rounded, assert_same_function, exact, randn
+from tests.kernels.test_attention import FEATURES, exact_probabilities, make_scores
+
+
+@pytest.fixture(params=native.instruction_sets())
+def each_set(request):
+    with native.instruction_set(request.param):
+        yield
+
+
+def exact_attention(query, key, value, scores):
+    group = torch.arange(query.shape[2]) // (query.shape[2] // key.shape[2])
+    products = torch.einsum("bqhc,bkhc->bhqk", query, key[:, :, group])
+    _, weights = exact_probabilities(products, scores, key.shape[1] - query.shape[1])
+    return torch.einsum("bhqk,bkhc->bqhc", weights, value[:, :, group])
+
+
+def make_inputs(samples, queries, keys, heads, groups, channels, dtype=torch.float32):
+    query = randn(samples, queries, heads, channels, dtype=dtype)
+    return query, *(randn(samples, keys, groups, channels, dtype=dtype) for _ in range(2))
+
+
+def check_attention(inputs, scores, backend="auto"):
+    assert_same_function(
+        lambda *inputs: attention(*inputs, scores, backend),
+        lambda *inputs: exact_attention(*inputs, scores),
+        *inputs,
+        roundings=4,
+    )
+
+
+def results(inputs, scores, grad):
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    out = attention(*leaves, scores, "auto")
+    return out.detach(), *torch.autograd.grad(out, leaves, grad)
+
+
+@pytest.mark.parametrize("features", FEATURES)
+def test_every_mask(each_set, dtype, features):
+    scores = make_scores(features, 2, 4, 151, "cpu")
+    check_attention(make_inputs(2, 151, 151, 4, 2, 10, dtype), scores)
+
+
+@pytest.mark.parametrize("features", [FEATURES[0], FEATURES[-1]])
+@pytest.mark.parametrize(
+    ("positions", "channels"), [(2, 3), (33, 1), (64, 64), (65, 17), (97, 131), (256, 16)]
+)
+def test_any_length_and_head_size(each_set, features, positions, channels):
+    scores = make_scores(features, 1, 2, positions, "cpu")._replace(scale=channels**-0.5)
+    check_attention(make_inputs(1, positions, positions, 2, 2, channels), scores)
+
+
+@pytest.mark.parametrize("features", [FEATURES[0], FEATURES[-1]])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 70), (5, 66), (64, 128), (71, 190)])
+@pytest.mark.parametrize("backend", ["auto", "softmax"])
+def test_fewer_queries_are_the_last_positions(each_set, backend, features, queries, keys):
+    scores = make_scores(features, 2, 3, keys, "cpu")
+    check_attention(make_inputs(2, queries, keys, 3, 1, 12), scores, backend)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        lambda x: torch.stack([x, x, x], 3)[:, :, :, 1],
+        lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
+        lambda x: x.mT.contiguous().mT,
+    ],
+    ids=["fused", "heads_first", "channels_apart"],
+)
+def test_strides_change_no_bit(layout):
+    inputs, grad = make_inputs(2, 70, 70, 4, 2, 20), randn(2, 70, 4, 20)
+    actual = results(map(layout, inputs), Scores(0.3), layout(grad))
+    assert all(map(torch.equal, actual, results(inputs, Scores(0.3), grad)))
+
+
+@pytest.mark.parametrize(("groups", "threads"), [(1, 2), (1, 4), (3, 2)])
+@pytest.mark.parametrize("queries", [333, 270])
+def test_the_thread_count_changes_no_bit(each_set, groups, threads, queries):
+    scores = make_scores(FEATURES[-1], 1, 3, 333, "cpu")
+    inputs, grad = make_inputs(1, queries, 333, 3, groups, 9), randn(1, queries, 3, 9)
+    alone = results(inputs, scores, grad)
+    torch.set_num_threads(threads)
+    assert all(map(torch.equal, results(inputs, scores, grad), alone))
+
+
+def test_a_shard_of_samples_and_heads_has_the_bits_of_the_whole(each_set):
+    scores = make_scores(FEATURES[-1], 2, 4, 100, "cpu")
+    inputs, grad = make_inputs(2, 100, 100, 4, 4, 8), randn(2, 100, 4, 8)
+    shard = slice(1, 2), slice(None), slice(2, 4)
+    shard_scores = scores._replace(
+        dropout=scores.dropout._replace(first_sample=scores.dropout.first_sample + 1),
+        first_head=scores.first_head + 2,
+        document_start=scores.document_start[1:],
+        alibi_slopes=scores.alibi_slopes[2:],
+    )
+    actual = results([x[shard] for x in inputs], shard_scores, grad[shard])
+    assert all(map(torch.equal, actual, [x[shard] for x in results(inputs, scores, grad)]))
+
+
+def test_tiles_outside_the_document_are_never_read(each_set):
+    query, key, value = make_inputs(1, 192, 192, 1, 1, 8)
+    scores = Scores(0.3, document_start=(torch.arange(192).int() // 64 * 64).unsqueeze(0))
+    expected = exact_attention(*map(exact, (query, key, value)), scores)
+    value[:, :64] = value[:, 128:] = math.nan
+    assert_rounded(attention(query, key, value, scores, "auto")[:, 64:128], expected[:, 64:128])
+
+
+def test_huge_scores_pick_one_key(each_set):
+    inputs, scores = make_inputs(1, 140, 140, 1, 1, 4), Scores(scale=1e6)
+    assert_rounded(attention(*inputs, scores, "auto"), exact_attention(*map(exact, inputs), scores))
+
+
+@pytest.mark.parametrize("bad", [math.inf, math.nan])
+def test_overflow_stays_visible_and_does_not_linger(each_set, dtype, bad):
+    inputs, grad = make_inputs(1, 70, 70, 1, 1, 5, dtype), randn(1, 70, 1, 5, dtype=dtype)
+    before = results(inputs, Scores(1), grad)
+    query = inputs[0].clone()
+    query[0, 40, 0, 2] = bad
+    out, *grads = results([query, *inputs[1:]], Scores(1), grad)
+    assert out[0, :, 0].isnan().any(-1).tolist() == [row == 40 for row in range(70)]
+    assert all(grad.isnan().any() for grad in grads)
+    assert all(map(torch.equal, results(inputs, Scores(1), grad), before))
+
+
+def test_backward_keeps_no_scores():
+    inputs = [x.requires_grad_() for x in make_inputs(1, 200, 200, 1, 1, 4)]
+    out = attention(*inputs, make_scores(FEATURES[-1], 1, 1, 200, "cpu"), "auto")
+    assert sum(x.numel() for x in out.grad_fn.saved_tensors) == 200 * (4 * 4 + 1)
+
+
+def test_no_queries_give_keys_no_gradient():
+    out, _, *grads = results(make_inputs(1, 0, 9, 2, 2, 4), Scores(1), randn(1, 0, 2, 4))
+    assert out.shape == (1, 0, 2, 4)
+    assert not any(grad.any() for grad in grads)
+
+
+def test_traced_tensors_get_their_outputs_without_a_launch():
+    with FakeTensorMode():
+        inputs, scores = make_inputs(2, 9, 9, 4, 2, 8), make_scores(FEATURES[-1], 2, 4, 9, "cpu")
+        _, *grads = results(inputs, scores, inputs[0])
+    assert [grad.shape for grad in grads] == [x.shape for x in inputs]
+
+
+@pytest.mark.parametrize(
+    ("key_shape", "scores", "message"),
+    [
+        ((1, 5, 4, 8), Scores(1), "6 queries cannot be the last of 5"),
+        ((1, 6, 3, 8), Scores(1), "4 query heads cannot share 3"),
+        ((1, 6, 4, 7), Scores(1), r"shape \(1, 6, 4, 8\)"),
+        ((1, 6, 4, 8), Scores(1, alibi_slopes=torch.ones(2)), r"shape \(4,\)"),
+        ((1, 6, 4, 8), Scores(1, document_start=torch.zeros(1, 5).int()), r"shape \(1, 6\)"),
+        ((1, 6, 4, 8), Scores(1, document_start=torch.zeros(1, 6).long()), "got torch.int64"),
+    ],
+)
+def test_what_the_kernel_would_misread_is_refused(key_shape, scores, message):
+    key = torch.ones(key_shape)
+    with pytest.raises(ValueError, match=message):
+        attention(torch.ones(1, 6, 4, 8), key, key, scores, "auto")
