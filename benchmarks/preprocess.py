@@ -1,0 +1,158 @@
+"""Times `megatron preprocess` beside its tokenizer's batch encoding on the same cores.
+
+The command is timed whole, from starting Python to the files being on disk. The tokenizer is timed
+only inside its batch call, on texts that are already in memory.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import cycle
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+VOCAB_SIZE = 16_000
+BATCH_BYTES = 8 << 20
+DOCUMENT_CHARACTERS = 4000  # about a web page
+
+
+class Cost(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    peak_megabytes: float = 0
+
+
+def standard_library() -> list[str]:
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    text = "".join(file.read_text(encoding="utf-8") for file in files)
+    return [text[at : at + DOCUMENT_CHARACTERS] for at in range(0, len(text), DOCUMENT_CHARACTERS)]
+
+
+def write_corpus(path: Path, sample: Path | None, megabytes: float) -> Path:
+    if sample:
+        texts = [json.loads(line)["text"] for line in sample.read_bytes().splitlines()]
+    else:
+        texts = standard_library()
+    size = 0
+    with path.open("w") as file:
+        for text in cycle(texts):
+            if size >= megabytes * 1e6:
+                break
+            print(json.dumps({"text": text}), file=file)
+            size += len(text.encode())
+    return path
+
+
+def megatron(*words: object) -> Cost:
+    """Its peak memory is that of its largest process."""
+    started = time.perf_counter()
+    command = [sys.executable, "-m", "megatron", *map(str, words)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"failed: {' '.join(command)}")
+    cpu_seconds = usage.ru_utime + usage.ru_stime
+    return Cost(time.perf_counter() - started, cpu_seconds, usage.ru_maxrss / 1e3)
+
+
+def open_sentencepiece(prefix: Path, threads: int) -> Callable[[list[str]], object]:
+    from sentencepiece import SentencePieceProcessor
+
+    return partial(SentencePieceProcessor(f"{prefix}.model").encode, num_threads=threads)
+
+
+def open_gpt2(prefix: Path, threads: int) -> Callable[[list[str]], object]:
+    import tokenizers
+
+    from megatron.data.tokenizer.gpt2 import read_definition
+
+    definition = read_definition(Path(f"{prefix}-vocab.json"), Path(f"{prefix}-merges.txt"))
+    tokenizers.set_max_threads(threads)
+    return tokenizers.Tokenizer.from_str(json.dumps(definition)).compile().encode_batch
+
+
+def open_gpt2_lists(prefix: Path, threads: int) -> Callable[[list[str]], object]:
+    """Also takes the ids out of the library's objects, as SentencePiece's call does."""
+    encode = open_gpt2(prefix, threads)
+    return lambda texts: [encoding.ids for encoding in encode(texts)]
+
+
+BASELINES = {
+    "sentencepiece": {"encode": open_sentencepiece},
+    "gpt2": {"encode_batch": open_gpt2, "encode_batch, ids": open_gpt2_lists},
+}
+
+
+def time_baseline(kind: str, name: str, prefix: Path, corpus: Path, threads: int) -> Cost:
+    encode = BASELINES[kind][name](prefix, threads)
+    seconds = cpu_seconds = 0.0
+    with corpus.open("rb") as file:
+        while texts := [json.loads(line)["text"] for line in file.readlines(BATCH_BYTES)]:
+            wall, cpu = time.perf_counter(), time.process_time()
+            encode(texts)
+            seconds += time.perf_counter() - wall
+            cpu_seconds += time.process_time() - cpu
+    return Cost(seconds, cpu_seconds)
+
+
+def apart(function: Callable, *arguments: object):
+    """Run it in a new process. A child's peak memory starts at its parent's, so we stay small."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, arguments)
+
+
+def compare(kind: str, small: Path, large: Path, flags: argparse.Namespace) -> None:
+    prefix = small.with_name(kind)
+    training = ["--output-format", kind, "--vocab-size", VOCAB_SIZE, "--sample-size", 5_000_000]
+    megatron("train-tokenizer", "--input", small, "--output-prefix", prefix, *training)
+    tokenizer = ["--vocab-file", f"{prefix}-vocab.json", "--merge-file", f"{prefix}-merges.txt"]
+    if kind == "sentencepiece":
+        tokenizer = ["--tokenizer-type", "GPTSentencePieceTokenizer"]
+        tokenizer += ["--tokenizer-model", f"{prefix}.model"]
+    settings = ["--output-prefix", prefix, "--append-eod", "--workers", flags.workers, *tokenizer]
+    preprocess = partial(megatron, "preprocess", *settings, "--input")
+
+    jobs = {"preprocess": partial(preprocess, large)}
+    for name in BASELINES[kind]:
+        jobs[name] = partial(apart, time_baseline, kind, name, prefix, large, flags.workers)
+    rounds = [{name: job() for name, job in jobs.items()} for _ in range(flags.rounds)]
+
+    for name in jobs:
+        seconds, cpu_seconds, peak = map(median, zip(*(each[name] for each in rounds), strict=True))
+        if name == "preprocess":
+            remark = f"peak {peak:.0f} MB; {preprocess(small).peak_megabytes:.0f} MB on a tenth"
+        else:
+            ratio = median(each[name].seconds / each["preprocess"].seconds for each in rounds)
+            remark = f"preprocess runs at {ratio:.2f} of it"
+        print(f"{kind:<15}{name:<19}{flags.megabytes / seconds:>7.1f}{cpu_seconds:>8.2f}  {remark}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--megabytes", type=float, default=500, help="of text")
+    parser.add_argument("--workers", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--tokenizers", nargs="+", choices=BASELINES, default=list(BASELINES))
+    parser.add_argument("--sample", type=Path, help="JSONL to repeat, in place of Python's library")
+    flags = parser.parse_args()
+
+    print(f"{flags.megabytes:g} MB, {flags.workers} cores, median of {flags.rounds} rounds")
+    print(f"{'':<34}{'MB/s':>7}{'CPU s':>8}")
+    with tempfile.TemporaryDirectory() as folder:
+        small = apart(write_corpus, Path(folder, "small.jsonl"), flags.sample, flags.megabytes / 10)
+        large = apart(write_corpus, Path(folder, "large.jsonl"), flags.sample, flags.megabytes)
+        for kind in flags.tokenizers:
+            compare(kind, small, large, flags)
+
+
+if __name__ == "__main__":
+    main()
