@@ -49,6 +49,36 @@ int64_t packed_size(const Array<int32_t>& lengths, const Array<int64_t>& offsets
   return end;
 }
 
+// The start of NumPy's `bitgen_t`, which a BitGenerator's capsule holds.
+struct BitGenerator {
+  void* state;
+  uint64_t (*next_uint64)(void*);
+  uint32_t (*next_uint32)(void*);
+};
+
+// `numpy.random.RandomState.shuffle`, draw for draw. NumPy waits for memory at every swap; here a
+// block of partners is drawn and prefetched first.
+void shuffle(Array<uint32_t> values, const py::capsule& bit_generator) {
+  constexpr int kBlock = 128;
+  const BitGenerator* bits = bit_generator.get_pointer<BitGenerator>();
+  uint32_t* value = values.mutable_data();
+  int64_t last = values.size() - 1;
+  py::gil_scoped_release released;
+
+  while (last > 0) {
+    const int count = std::min<int64_t>(last, kBlock);
+    uint32_t partners[kBlock];
+    for (int drawn = 0; drawn < count;) {
+      const uint32_t limit = last - drawn;
+      const uint32_t draw = bits->next_uint32(bits->state) & (~0u >> __builtin_clz(limit));
+      partners[drawn] = draw;
+      __builtin_prefetch(value + std::min(draw, limit));
+      drawn += draw <= limit;  // A draw past the limit is overwritten by the next.
+    }
+    for (int i = 0; i < count; ++i) std::swap(value[last--], value[partners[i]]);
+  }
+}
+
 // Row j of `starts` locates token j * seq_length of the documents joined in `document_order`,
 // as (position in that order, offset in that document).
 void fill_sample_starts(const Array<int32_t>& lengths, const Array<uint32_t>& document_order,
@@ -109,8 +139,9 @@ Array<int64_t> deal_blend(const Array<double>& weights, Array<int64_t> taken, in
 }  // namespace
 
 void bind_indexes(py::module_& module) {
-  // An output that pybind11 converted would be a copy, and the result would be lost.
   module.def("packed_size", &packed_size);
+  // An output that pybind11 converted would be a copy, and the result would be lost.
+  module.def("shuffle", &shuffle, py::arg("values").noconvert(), py::arg("bit_generator"));
   module.def("fill_sample_starts", &fill_sample_starts, py::arg("lengths"),
              py::arg("document_order"), py::arg("seq_length"), py::arg("starts").noconvert());
   module.def("deal_blend", &deal_blend, py::arg("weights"), py::arg("taken").noconvert(),

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 def packed_size(
     lengths: NDArray[np.int32], offsets: NDArray[np.int64], token_bytes: int, /
 ) -> int: ...
+def shuffle(values: NDArray[np.uint32], bit_generator: object) -> None: ...
 def fill_sample_starts(
     lengths: NDArray[np.int32],
     document_order: NDArray[np.uint32],

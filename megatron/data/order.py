@@ -1,7 +1,7 @@
 """Megatron's sample order: shuffle the documents, cut them into samples, shuffle those."""
 
 from dataclasses import asdict, dataclass
-from typing import Self
+from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -96,23 +96,21 @@ class SampleIndex:
     def _build(self) -> NDArray[np.uint32]:
         entries = np.empty(self._entries, np.uint32)
         order, starts, shuffle = self._arrays(entries)
-        random = np.random.RandomState(self._seed)
+        bits = np.random.MT19937()
+        bits.state = cast(Any, np.random.RandomState(self._seed).get_state(legacy=False))
         together = self._epochs.count - self._epochs.separate_last
 
-        documents = self._documents
-        order.reshape(-1, len(documents))[:] = np.arange(
-            documents.start, documents.stop, dtype="u4"
-        )
-        for part in np.split(order, [together * len(documents)]):
-            random.shuffle(part)
+        first, end = self._documents.start, self._documents.stop
+        order.reshape(-1, end - first)[:] = np.arange(first, end, dtype=np.uint32)
+        for part in np.split(order, [together * (end - first)]):
+            _native.shuffle(part, bits.capsule)
 
         _native.fill_sample_starts(self._dataset.lengths, order, self._seq_length, starts)
 
-        shuffle[:] = np.arange(self._samples, dtype="u4")
-        for part in np.split(
-            shuffle, [count_samples(together * self._epoch_tokens, self._seq_length)]
-        ):
-            random.shuffle(part)
+        shuffle[:] = np.arange(self._samples, dtype=np.uint32)
+        samples_together = count_samples(together * self._epoch_tokens, self._seq_length)
+        for part in np.split(shuffle, [samples_together]):
+            _native.shuffle(part, bits.capsule)
         return entries
 
 
