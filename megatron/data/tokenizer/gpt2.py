@@ -19,6 +19,9 @@ def read_definition(vocab_file: Path, merge_file: Path) -> dict[str, JSON]:
     vocabulary = read_json_object(vocab_file)
     if not all(type(value) is int and 0 <= value < 2**31 for value in vocabulary.values()):
         raise UserError(f"{vocab_file} must map each token to an id. Give GPT-2's vocab.json.")
+    # A byte that the vocabulary lacks becomes id 0. Without this it would vanish.
+    unknown = next((token for token, number in vocabulary.items() if number == 0), None)
+    merges = _merges(merge_file, vocabulary)
     return {
         "version": "1.0",
         "added_tokens": [],
@@ -26,7 +29,7 @@ def read_definition(vocab_file: Path, merge_file: Path) -> dict[str, JSON]:
         "pre_tokenizer": _BYTE_LEVEL,
         "post_processor": None,
         "decoder": _BYTE_LEVEL,
-        "model": {"type": "BPE", "vocab": vocabulary, "merges": _merges(merge_file, vocabulary)},
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": merges, "unk_token": unknown},
     }
 
 
@@ -43,4 +46,6 @@ def _merges(path: Path, vocabulary: dict[str, int]) -> list[list[str]]:
                 "a third. Give the UTF-8 merges.txt that belongs to the vocab.json."
             )
         merges.append(pair)
+    if not merges and any(len(token) == 2 for token in vocabulary):
+        raise UserError(f"{path} is empty. Give the merges.txt that belongs to the vocab.json.")
     return merges

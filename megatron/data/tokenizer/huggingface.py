@@ -46,13 +46,12 @@ class HuggingFaceTokenizer(Tokenizer):
         return digest([self._vocabulary, self.eod])
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        encode = self._engine.encode_batch if _VERSION_1 else self._engine.encode_batch_fast
-        return [encoding.ids for encoding in encode(list(texts))]
+        return [encoding.ids for encoding in self._encodings(texts)]
 
     def encode_joined(self, texts: Sequence[str]) -> tuple[NDArray[np.integer], list[int]]:
         if not _VERSION_1 or not texts:
             return super().encode_joined(texts)
-        rows = [np.from_dlpack(row.ids_dlpack) for row in self._engine.encode_batch(texts)]
+        rows = [np.from_dlpack(row.ids_dlpack) for row in self._encodings(texts)]
         return np.concatenate(rows), list(map(len, rows))
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -69,6 +68,13 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def description(self) -> dict[str, JSON]:
         return super().description() | {"extra_ids": self._extra_ids}
+
+    def _encodings(self, texts: Sequence[str]) -> list[Any]:
+        encode = self._engine.encode_batch if _VERSION_1 else self._engine.encode_batch_fast
+        try:
+            return encode(list(texts))
+        except Exception as error:  # A word that it does not know, if it has no token for those.
+            raise UserError(f"the tokenizer cannot encode the text: {error}") from None
 
 
 def _build_engine(definition: str, origin: Path, *, extra_ids: int) -> Any:

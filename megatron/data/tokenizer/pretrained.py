@@ -23,6 +23,7 @@ def load_pretrained(name: str, extra_ids: int) -> HuggingFaceTokenizer:
             settings |= {k: v for k, v in read_json_object(folder / file).items() if v is not None}
     _add_listed_tokens(definition, settings)
     eod = _end_token(settings, folder)
+    _make_special(definition, eod)
     return HuggingFaceTokenizer(definition, path, eod=eod, extra_ids=extra_ids)
 
 
@@ -66,6 +67,14 @@ def _add_listed_tokens(definition: dict[str, JSON], settings: dict[str, JSON]) -
         if token["content"] not in known:
             options = {option: token.get(option, False) for option in _MATCH_OPTIONS}
             added.append({"id": int(number), "content": token["content"], **options})
+
+
+def _make_special(definition: dict[str, JSON], token: str | int) -> None:
+    """transformers reads the end token in a text as itself, listed as an added token or not."""
+    match definition:
+        case {"model": {"vocab": dict(vocabulary)}} if token in vocabulary:
+            listed = {vocabulary[token]: {"content": token, "special": True}}
+            _add_listed_tokens(definition, {"added_tokens_decoder": listed})
 
 
 def _end_token(settings: dict[str, JSON], folder: Path) -> str | int:

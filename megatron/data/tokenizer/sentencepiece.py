@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 
 from sentencepiece import SentencePieceProcessor
@@ -46,7 +47,12 @@ class SentencePieceTokenizer(Tokenizer):
         return self._processor.encode(list(texts), add_bos=self._add_bos, num_threads=self._threads)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._processor.decode(list(map(int, ids))) if len(ids) else ""
+        # The library drops <s> and </s>, which would hide where documents end.
+        model = self._processor
+        return "".join(
+            "".join(map(model.id_to_piece, run)) if is_control else model.decode(list(run))
+            for is_control, run in groupby(map(int, ids), model.is_control)
+        )
 
     def use_one_thread(self) -> None:
         self._threads = 1
