@@ -63,12 +63,19 @@ def parse_split(text: str) -> tuple[float, ...]:
     return train / total, valid / total, test / total
 
 
+def without_companions(words: Sequence[str]) -> list[str]:
+    """A shell's `*` names each dataset by all its files, of which the .bin is enough."""
+    data = {word.removesuffix(".bin") for word in words if word.endswith(".bin")}
+    companions = {prefix + ending for prefix in data for ending in (".idx", ".meta.json")}
+    return [word for word in words if word not in companions]
+
+
 def parse_prefixes(
     flag: str, words: Sequence[str], portion: SplitShare | Interval
 ) -> list[Ingredient]:
     """`PREFIX...` or `WEIGHT PREFIX WEIGHT PREFIX...`."""
     if len(words) == 1 or not any(map(_is_number, words)):
-        return [Ingredient(Path(word), portion) for word in words]
+        return [Ingredient(Path(word), portion) for word in without_companions(words)]
     if len(words) % 2:
         raise UserError(
             f"{flag} has {len(words)} words, some of them weights. Give every prefix a weight "

@@ -24,7 +24,7 @@ class InputConfig(Config):
     input: tuple[str, ...] = flag(
         "Files or globs: .jsonl, .json or .txt (each also .gz or .zst), or .parquet", metavar="FILE"
     )
-    input_format: InputFormat | None = flag("Format of files with other endings", None)
+    input_format: InputFormat | None = flag("Their format, whatever their endings say", None)
     json_keys: tuple[str, ...] = flag("Keys or columns that hold text", ("text",), metavar="KEY")
     text_unit: Literal["file", "line"] = flag("What a document is in plain text", "file")
     skip_bad_lines: bool = flag("Skip and count what cannot be read, instead of stopping", False)

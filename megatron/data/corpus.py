@@ -1,7 +1,7 @@
 """From data flags to the streams that a run trains and evaluates on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -31,15 +31,16 @@ class Targets(NamedTuple):
     test: int
 
 
-@dataclass
+Streams = dict[Split, dict[str, SampleStream]]  # by split, then by group
+
+
 class Corpus:
     """A run's streams. Validation and test have one for each group, or none."""
 
-    _past: History
-    train: SampleStream | None = None
-    valid: dict[str, SampleStream] = field(default_factory=dict)
-    test: dict[str, SampleStream] = field(default_factory=dict)
-    _summary: list[str] = field(default_factory=list)
+    def __init__(self, streams: Streams, summary: list[str], past: History) -> None:
+        self.train: SampleStream | None = next(iter(streams["train"].values()), None)
+        self.valid, self.test = streams["valid"], streams["test"]
+        self._summary, self._past = summary, past
 
     def describe(self) -> list[str]:
         """A few lines for the start-up summary."""
@@ -50,12 +51,6 @@ class Corpus:
         if isinstance(self.train, BlendedStream):
             return self.train.history(consumed_train).to_json()
         return replace(self._past, consumed=consumed_train).to_json()
-
-    def _add(self, split: Split, name: str, stream: SampleStream) -> None:
-        if split == "train":
-            self.train = stream
-        else:
-            getattr(self, split)[name] = stream
 
 
 def open_corpus(
@@ -76,11 +71,10 @@ def open_corpus(
         past.require_same_order(fresh)
     elif targets.train:
         past = replace(fresh, consumed=past.consumed)
-    corpus = Corpus(past)
     if config.mock_data:
-        _add_mock_streams(corpus, config, tokenizer, targets, fresh)
+        corpus = _open_mock(config, tokenizer, targets, fresh, past)
     elif config.given_paths():
-        _add_file_streams(corpus, config, tokenizer, targets, fresh)
+        corpus = _open_files(config, tokenizer, targets, fresh, past)
     else:
         raise UserError("no data given. Add --data-path PREFIX, or --mock-data to try things out.")
     if targets.train and corpus.train is None:
@@ -91,24 +85,25 @@ def open_corpus(
     return corpus
 
 
-def _add_mock_streams(
-    corpus: Corpus, config: DataConfig, tokenizer: Tokenizer, targets: Targets, fresh: History
-) -> None:
-    if targets.train and corpus._past.sources:
+def _open_mock(
+    config: DataConfig, tokenizer: Tokenizer, targets: Targets, fresh: History, past: History
+) -> Corpus:
+    if targets.train and past.sources:
         raise UserError(
             "the checkpoint was trained on real data, and would lose its place in it. Remove "
             "--mock-data, or add --finetune."
         )
+    streams: Streams = {split: {} for split in SPLITS}
     for number, (split, share) in enumerate(zip(SPLITS, parse_split(config.split), strict=True)):
         if share and targets[number]:
             shape = fresh.seq_length, tokenizer.vocab_size, tokenizer.eod
-            corpus._add(split, split, MockStream(fresh.seed, number, targets[number], *shape))
-    corpus._summary.append(f"mock data with {tokenizer.vocab_size:,} token ids")
+            streams[split][split] = MockStream(fresh.seed, number, targets[number], *shape)
+    return Corpus(streams, [f"mock data with {tokenizer.vocab_size:,} token ids"], past)
 
 
-def _add_file_streams(
-    corpus: Corpus, config: DataConfig, tokenizer: Tokenizer, targets: Targets, fresh: History
-) -> None:
+def _open_files(
+    config: DataConfig, tokenizer: Tokenizer, targets: Targets, fresh: History, past: History
+) -> Corpus:
     open_dataset = cache(IndexedDataset)
     indexes = IndexCache(config.data_cache_path)
     sampling = Sampling(fresh.seq_length, fresh.seed, tokenizer.vocab_size, indexes)
@@ -123,6 +118,8 @@ def _add_file_streams(
         for dataset in datasets:
             _require_tokenizer(dataset, tokenizer)
 
+    streams: Streams = {split: {} for split in SPLITS}
+    summary = []
     for split, name, target, ingredients, datasets in groups:
         label = split if name == split else f"{split} {name}"
         parts, empty = _cut_parts(ingredients, datasets)
@@ -132,16 +129,16 @@ def _add_file_streams(
                 "documents. Give training a larger share of them, or leave the prefix out."
             )
         if not parts:
-            corpus._summary.append(f"{label}: no documents, so it is skipped")
+            summary.append(f"{label}: no documents, so it is skipped")
             continue
         # Megatron takes a lone prefix for a blend if --data-path gives it a weight.
-        margin = _BLEND_MARGIN if max(len(ingredients), len(config.data_path)) > 1 else 1.0
-        past = corpus._past if split == "train" else fresh
-        stream = BlendedStream(parts, target, margin, sampling, past)
-        corpus._add(split, name, stream)
-        corpus._summary += describe_stream(label, stream, target, fresh.seq_length, len(empty))
-        corpus._summary += describe_resume(stream, past)
-    corpus._summary.append(indexes.describe())
+        is_blend = len(ingredients) > 1 or (config.data_path and ingredients[0].weight)
+        margin = _BLEND_MARGIN if is_blend else 1.0
+        continued = past if split == "train" else fresh
+        streams[split][name] = stream = BlendedStream(parts, target, margin, sampling, continued)
+        summary += describe_stream(label, stream, target, fresh.seq_length, len(empty))
+        summary += describe_resume(stream, continued)
+    return Corpus(streams, [*summary, indexes.describe()], past)
 
 
 def _cut_parts(

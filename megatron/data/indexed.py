@@ -28,7 +28,7 @@ _MAGIC = b"MMIDIDX\0\0"
 _LAZY_MAGIC = b"TNTIDX\0\0"
 _DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
 _METADATA = ".meta.json"
-_METADATA_VERSION = 1
+_VERSION_KEY, _METADATA_VERSION = "megatron3d_format", 1
 _CHUNK = 1 << 18  # elements held in memory while copying
 _PROBES, _PROBE_LENGTH = 32, 128
 
@@ -96,13 +96,14 @@ class IndexedDataset:
 
     @cached_property
     def metadata(self) -> dict[str, JSON]:
-        """Empty if there is none, or if another tool has since rewritten the data."""
+        """Empty if there is none, if it is another tool's, or if the data was since rewritten."""
         path = with_ending(self.prefix, _METADATA)
         metadata = read_json_object(path) if path.exists() else {}
-        if metadata.get("version", 0) > _METADATA_VERSION:
+        if metadata.get(_VERSION_KEY, 0) > _METADATA_VERSION:
             raise UserError(f"a newer megatron3d wrote {path}. Upgrade to read it.")
         counts = metadata.get("sequences"), metadata.get("tokens")
-        return metadata if counts == (len(self), len(self.tokens)) else {}
+        is_current = _VERSION_KEY in metadata and counts == (len(self), len(self.tokens))
+        return metadata if is_current else {}
 
     def _map(self, ending: str) -> NDArray[np.uint8]:
         try:
@@ -163,7 +164,7 @@ class IndexedWriter:
     def commit(self, **metadata: JSON) -> None:
         self._finish_index()
         counts = {"sequences": self.sequences, "tokens": self.tokens}
-        record = {"version": _METADATA_VERSION, **counts, **metadata}
+        record = {_VERSION_KEY: _METADATA_VERSION, **counts, **metadata}
         self._metadata.write(json.dumps(record, indent=2).encode() + b"\n")
         for file in (self._data, self._metadata, self._index):
             flush_to_disk(file)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from megatron.config.blends import without_companions
 from megatron.config.errors import UserError
 from megatron.config.preprocess import MergeConfig
 from megatron.data.files import JSON, with_ending
@@ -37,7 +38,7 @@ def _find_prefixes(config: MergeConfig, output: Path) -> list[Path]:
     if config.input:
         return _matches(f"{glob.escape(str(config.input))}/*", output)
     prefixes: list[Path] = []
-    for name in config.datasets:
+    for name in without_companions(config.datasets):
         path = Path(name)
         if glob.escape(name) != name and not with_ending(path, ".idx").exists():
             prefixes += _matches(str(bare_prefix(path)), output)
@@ -78,6 +79,13 @@ def _require_all_shards(datasets: Sequence[IndexedDataset]) -> None:
                     "once with --datasets, and merge one key at a time."
                 )
             found[shard["number"]] = dataset.prefix
+    totals: dict[str, int] = {}
+    for (job, total), found in jobs.items():
+        if totals.setdefault(job, total) != total:
+            raise UserError(
+                f"the same input is here in {totals[job]} shards and in {total}, as "
+                f"{min(found.values())}. Merge one of the two sets."
+            )
     for (_, total), found in jobs.items():
         if missing := [str(number) for number in range(total) if number not in found]:
             raise UserError(

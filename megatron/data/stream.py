@@ -58,6 +58,7 @@ class BlendedStream:
         else:
             self._length = max(target, past.consumed + 1)
             self._grow_sources(margin)
+        self._current_blend = self._blend(len(self._phases) - 1)
 
     def __len__(self) -> int:
         return self._length
@@ -79,7 +80,7 @@ class BlendedStream:
     def positions(self, consumed: int) -> list[int]:
         """How far each current source is once `consumed` items are read."""
         items = min(consumed, self._length) - self.phase.start
-        taken = self._blend(len(self._phases) - 1).taken(items)
+        taken = self._current_blend.taken(items)
         return [offset + count for offset, count in zip(self.phase.offsets, taken, strict=True)]
 
     def history(self, consumed: int) -> History:
@@ -126,15 +127,13 @@ class BlendedStream:
         return [*earlier, Phase(past.consumed, sources, shares, offsets)]
 
     def _grow_sources(self, margin: float) -> None:
+        """A blend deals only to a source that is not ahead, so none exceeds its rounded share."""
         phase = self.phase
         items = self._length - phase.start
         for source, share, offset in zip(self.sources, phase.shares, phase.offsets, strict=True):
             source.grow_to(offset + math.ceil(items * share * margin))
         if len(self.sources) == 1:
             self._length = phase.start + len(self.sources[0]) - phase.offsets[0]
-        # A source with a small weight can be dealt more than the margin allows for.
-        for source, needed in zip(self.sources, self.positions(self._length), strict=True):
-            source.grow_to(needed)
 
     def _blend(self, number: int) -> Blend:
         if number not in self._blends:

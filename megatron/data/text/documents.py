@@ -4,6 +4,7 @@ import io
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from megatron.config.errors import UserError
@@ -49,13 +50,26 @@ class DocumentParser:
     def _records(self, chunk: Chunk) -> tuple[Sequence[Any], Callable[[Any], Texts]]:
         if isinstance(chunk.content, list):
             return chunk.content, self._parse_row
+        if chunk.file.format == "text" and not self._config.input_format:
+            self._refuse_json_lines(chunk, chunk.content)
         if not chunk.file.by_line:
             return [chunk.content], _parse_text_file
         parse = self._parse_json if chunk.file.format == "jsonl" else _parse_text_line
         return chunk.content.splitlines(), parse
 
+    def _refuse_json_lines(self, chunk: Chunk, content: bytes) -> None:
+        """Megatron reads a file of any name as JSON lines, so its users have such .txt files."""
+        if chunk.first_record > 1 or chunk.lines_from:
+            return
+        with suppress(BadRecordError, UnicodeDecodeError):
+            if self._parse_json(io.BytesIO(content).readline()):
+                raise UserError(
+                    f"{chunk.file.path} is named as plain text, but starts with a JSON record. "
+                    "Add --input-format jsonl, or --input-format text."
+                )
+
     def _parse_json(self, line: bytes) -> Texts:
-        source = line.decode("utf-8-sig")
+        source = _decode_line(line)
         if not source or source.isspace():
             return []
         try:
@@ -90,8 +104,13 @@ def _json_text(record: dict[str, Any], key: str) -> str:
     return text
 
 
+def _decode_line(line: bytes) -> str:
+    """Any line can start with a byte-order mark, since people join files with `cat`."""
+    return line.decode().removeprefix("\ufeff")
+
+
 def _parse_text_line(line: bytes) -> Texts:
-    text = line.decode("utf-8-sig")
+    text = _decode_line(line)
     return [text] if text.strip() else []
 
 

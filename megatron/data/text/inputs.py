@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megatron.config.errors import UserError
-from megatron.config.fields import flag_name
 from megatron.config.preprocess import InputConfig, InputFormat, Shard
 
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
@@ -46,19 +45,16 @@ def find_inputs(config: InputConfig) -> list[InputFile]:
 
 def unused_input_flags(config: InputConfig) -> list[str]:
     """The flags that are set but that none of the files' formats reads."""
-    files = find_inputs(config)
-    used = {
-        "text_unit": any(file.format == "text" for file in files),
-        "input_format": any(_named_format(file.path) is None for file in files),
-    }
-    return [flag_name(name) for name in used if config.is_set(name) and not used[name]]
+    has_text = any(file.format == "text" for file in find_inputs(config))
+    return ["--text-unit"] if config.is_set("text_unit") and not has_text else []
 
 
 def take_shard(files: list[InputFile], shard: Shard) -> Iterator[InputFile]:
     """An equal part of the files laid end to end. A file read whole goes where it starts."""
     if pipe := next((file.path for file in files if not file.path.is_file()), None):
         raise UserError(f"--shard cannot divide {pipe}, which has no size. Save it to a file.")
-    total = sum(file.size for file in files)
+    if not (total := sum(file.size for file in files)):
+        raise UserError("the input files are empty. Check --input.")
     start, end = (total * number // shard.total for number in (shard.number, shard.number + 1))
     for file in files:
         if file.divisible:
@@ -86,7 +82,7 @@ def _named_format(path: Path) -> InputFormat | None:
 
 def _inspect(path: Path, config: InputConfig) -> InputFile:
     compression = _COMPRESSIONS.get(path.suffix.lower())
-    format = _named_format(path) or config.input_format
+    format = config.input_format or _named_format(path)
     if format is None:
         raise UserError(
             f"the name of {path} does not tell its format. Use .jsonl, .txt or .parquet files, "
