@@ -12,6 +12,7 @@ from megatron.config.tokenizer import TokenizerConfig
 from megatron.data.corpus import Targets, open_corpus
 from megatron.data.indexed import IndexedDataset, write_dataset
 from megatron.data.sampler import rank_items
+from megatron.data.source import Source
 from megatron.data.tokenizer import load_tokenizer
 
 
@@ -110,8 +111,21 @@ def facts(source):
     }
 
 
+@pytest.fixture
+def first_demands(monkeypatch):
+    """How many samples each source's first index was built for."""
+    demands, grow_to = {}, Source.grow_to
+
+    def record(source, samples):
+        demands.setdefault(source, samples)
+        grow_to(source, samples)
+
+    monkeypatch.setattr(Source, "grow_to", record)
+    return demands
+
+
 @pytest.mark.parametrize("number", range(3))
-def test_sample_order(golden, dataset, tail400, tokenizer, number):
+def test_sample_order(golden, dataset, tail400, tokenizer, first_demands, number):
     case = golden["cases"][number]
     settings, targets = case["settings"], Targets(*case["target_samples"])
     paths = {dataset.prefix.name: str(dataset.prefix), "tail400": str(tail400)}
@@ -131,10 +145,10 @@ def test_sample_order(golden, dataset, tail400, tokenizer, number):
         assert sha256(samples[:200]) == expected["sha256_first_200"]
         assert sha256(samples) == expected["sha256_all_target"]
         assert sum(map(len, stream.sources)) == expected["length"]
-        for source, part in zip(
-            stream.sources, expected.get("components", [expected]), strict=True
-        ):
+        parts = expected.get("components", [expected])
+        for source, part in zip(stream.sources, parts, strict=True):
             assert facts(source).items() <= part.items()
+            assert part["target_samples"] == first_demands[source]
         if "components" in expected:
             dealt = np.diff([stream.positions(count) for count in range(21)], axis=0)
             assert dealt.argmax(axis=1).tolist() == expected["component_of_first_20"]
