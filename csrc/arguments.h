@@ -57,6 +57,7 @@ struct Dropout {
   float gain = 1;
   uint64_t key = 0;
   int64_t first_sample = 0;
+  int64_t first_position = 0;
 
   explicit operator bool() const { return threshold != 0; }
 };

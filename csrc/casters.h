@@ -52,7 +52,8 @@ struct type_caster<megatron::Dropout> {
   bool load(handle source, bool) {
     if (source.is_none()) return true;
     value = {source.attr("threshold").cast<uint32_t>(), source.attr("gain").cast<float>(),
-             source.attr("key").cast<uint64_t>(), source.attr("first_sample").cast<int64_t>()};
+             source.attr("key").cast<uint64_t>(), source.attr("first_sample").cast<int64_t>(),
+             source.attr("first_position").cast<int64_t>()};
     return true;
   }
 };

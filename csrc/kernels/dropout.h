@@ -11,7 +11,7 @@ inline void dropout_add_forward(Buffer y, Buffer x, Buffer bias, Buffer residual
                                 int64_t positions, int64_t columns, Dropout dropout) {
   parallel_for(samples * positions, columns, [=](int64_t row) {
     const Buffer in = x + row * columns, skip = residual + row * columns, out = y + row * columns;
-    RowDropout mask(dropout, row / positions, 0, row % positions);
+    RowDropout mask(dropout, row / positions, 0, dropout.first_position + row % positions);
     for_each_span(0, columns, [&](Span span) {
       store(out, span, mask.apply(load(in, span) + load(bias, span), span) + load(skip, span));
     });
@@ -24,7 +24,7 @@ inline void dropout_add_backward(Buffer grad_x, Buffer bias_sum, Buffer grad, in
   const int64_t rows = samples * positions;
   for_rows_in_chunks(rows, columns, partials, chunks, [=](int64_t row, Buffer partial) {
     const Buffer grad_out = grad + row * columns, grad_in = grad_x + row * columns;
-    RowDropout mask(dropout, row / positions, 0, row % positions);
+    RowDropout mask(dropout, row / positions, 0, dropout.first_position + row % positions);
     for_each_span(0, columns, [&](Span span) {
       const Floats gradient = mask.apply(load(grad_out, span), span);
       store(grad_in, span, gradient);

@@ -32,6 +32,8 @@ class Dropout(NamedTuple):
     probability: float
     key: int
     first_sample: int
+    #: For hidden states, of which a rank may hold only some positions. Attention sees them all.
+    first_position: int = 0
 
     @property
     def threshold(self) -> int:

@@ -99,7 +99,7 @@ def dropout_add_forward(
     x: Tensor, bias: Tensor | None, residual: Tensor | None, dropout: Dropout | None
 ) -> Tensor:
     """residual + dropout(x + bias) for x [sample, position, channel], in the residual's dtype."""
-    y = _drop(_biased(x, bias).unsqueeze(1), dropout).squeeze(1)
+    y = _drop_hidden(_biased(x, bias), dropout)
     return y.to(x.dtype) if residual is None else (y + residual).to(residual.dtype)
 
 
@@ -107,7 +107,7 @@ def dropout_add_backward(
     grad: Tensor, dropout: Dropout | None, dtype: torch.dtype, bias_sum: Tensor | None
 ) -> Tensor:
     """The gradient of x, in x's `dtype`. It may be `grad` itself."""
-    grad_x = _drop(grad.float().unsqueeze(1), dropout).squeeze(1)
+    grad_x = _drop_hidden(grad.float(), dropout)
     if bias_sum is not None:
         add_column_sums(bias_sum, grad_x)
     return grad_x.to(dtype)
@@ -205,6 +205,10 @@ def _biased(x: Tensor, bias: Tensor | None) -> Tensor:
 def _activate(x: Tensor, activation: Activation) -> Tensor:
     function = _FUNCTIONS[activation.function]
     return function(x[..., 0::2]) * x[..., 1::2] if activation.gated else function(x)
+
+
+def _drop_hidden(x: Tensor, dropout: Dropout | None) -> Tensor:
+    return _drop(x.unsqueeze(1), dropout, 0, dropout.first_position if dropout else 0).squeeze(1)
 
 
 def _drop(x: Tensor, dropout: Dropout | None, first_head: int = 0, first_row: int = 0) -> Tensor:

@@ -42,3 +42,12 @@ def test_masks_are_the_same_bits_in_every_body(backend, columns, probability):
     mask = keep_mask(dropout, ones.unsqueeze(1)).squeeze(1)
     assert torch.equal(body.dropout_add_forward(ones, None, None, dropout) != 0, mask)
     assert torch.equal(body.dropout_add_backward(ones, dropout, ones.dtype, None) != 0, mask)
+
+
+def test_later_positions_alone_get_the_masks_that_they_have_in_the_whole(backend):
+    body, device = backend
+    ones = torch.ones(2, 9, 20, device=device)
+    whole = body.dropout_add_forward(ones, None, None, DROPOUT)
+    part, later = ones[:, 5:].contiguous(), DROPOUT._replace(first_position=5)
+    assert torch.equal(body.dropout_add_forward(part, None, None, later), whole[:, 5:])
+    assert torch.equal(body.dropout_add_backward(part, later, part.dtype, None), whole[:, 5:])

@@ -35,7 +35,7 @@ def dropout_add_forward(
     rows = samples * positions
     out = torch.empty_like(x if residual is None else residual)
     _FORWARD_TILE.cover(_dropout_add_forward, rows, columns)(
-        x, bias, residual, out, rows, positions, *dropout_arguments(dropout), columns
+        x, bias, residual, out, rows, positions, *_mask_arguments(dropout), columns
     )
     return out
 
@@ -53,13 +53,17 @@ def dropout_add_backward(
     grad_x = torch.empty_like(grad, dtype=dtype)
     band_sums = empty_band_sums(bias_sum, rows, band_rows)
     _BACKWARD_TILE.cover(_dropout_add_backward, rows, columns, band_rows)(
-        grad, grad_x, band_sums, rows, band_rows, positions, *dropout_arguments(dropout), columns
+        grad, grad_x, band_sums, rows, band_rows, positions, *_mask_arguments(dropout), columns
     )
     add_band_sums(bias_sum, band_sums)
     return grad_x
 
 
-@triton.jit(do_not_specialize=["rows", "positions", *DROPOUT_NUMBERS])
+def _mask_arguments(dropout: Dropout | None) -> tuple[object, ...]:
+    return dropout.first_position if dropout else 0, *dropout_arguments(dropout)
+
+
+@triton.jit(do_not_specialize=["rows", "positions", "first_position", *DROPOUT_NUMBERS])
 def _dropout_add_forward(
     x: tl.tensor,
     bias: tl.tensor,
@@ -67,6 +71,7 @@ def _dropout_add_forward(
     out: tl.tensor,
     rows: int,
     positions: int,
+    first_position: int,
     key: tl.int64,
     threshold: tl.int64,
     first_sample: tl.int64,
@@ -84,14 +89,18 @@ def _dropout_add_forward(
     if bias is not None:
         y += load_vector(bias, column, COLUMNS)
     if DROPS:
-        keep = _keep(key, threshold, first_sample, row, positions, COLUMNS, TILE_COLUMNS)
+        keep = _keep(
+            key, threshold, first_sample, first_position, row, positions, COLUMNS, TILE_COLUMNS
+        )
         y = tl.where(keep, y * gain, 0.0)
     if residual is not None:
         y += skip
     store_tile(out, row, column, rows, COLUMNS, y)
 
 
-@triton.jit(do_not_specialize=["rows", "band_rows", "positions", *DROPOUT_NUMBERS])
+@triton.jit(
+    do_not_specialize=["rows", "band_rows", "positions", "first_position", *DROPOUT_NUMBERS]
+)
 def _dropout_add_backward(
     grad: tl.tensor,
     grad_x: tl.tensor,
@@ -99,6 +108,7 @@ def _dropout_add_backward(
     rows: int,
     band_rows: int,
     positions: int,
+    first_position: int,
     key: tl.int64,
     threshold: tl.int64,
     first_sample: tl.int64,
@@ -114,7 +124,9 @@ def _dropout_add_backward(
         row = rows_from(first, TILE_ROWS)
         dx = load_tile(grad, row, column, rows, COLUMNS)
         if DROPS:
-            keep = _keep(key, threshold, first_sample, row, positions, COLUMNS, TILE_COLUMNS)
+            keep = _keep(
+                key, threshold, first_sample, first_position, row, positions, COLUMNS, TILE_COLUMNS
+            )
             dx = tl.where(keep, dx * gain, 0.0)
         store_tile(grad_x, row, column, rows, COLUMNS, dx)
         total += dx
@@ -127,11 +139,12 @@ def _keep(
     key: tl.tensor,
     threshold: tl.tensor,
     first_sample: tl.tensor,
+    first_position: tl.tensor,
     row: tl.tensor,
     positions: tl.tensor,
     COLUMNS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    sample, position = first_sample + row // positions, row % positions
+    sample, position = first_sample + row // positions, first_position + row % positions
     first = first_column(COLUMNS, TILE_COLUMNS)
     return keep_mask(key, threshold, sample, 0, position, first, TILE_COLUMNS)
