@@ -18,6 +18,10 @@ class Flag:
     help: str
     aliases: tuple[str, ...] = ()
     metavar: str | tuple[str, ...] | None = None
+    #: A switch that Megatron users follow with a word, as in `--eval-only true`.
+    takes_word: bool = False
+    #: What the flag means without a value, if it may stand alone.
+    bare: Any = None
     at_least: float | None = None
     above: float | None = None
     at_most: float | None = None
@@ -62,9 +66,15 @@ class Config:
     def check(self) -> None:
         """Refuse combinations of values that cannot work."""
 
+    def unused_flags(self) -> list[str]:
+        """The flags that were set, but that the other settings leave without effect."""
+        return []
+
+    def set_flags(self, *names: str) -> list[str]:
+        return [flag_name(name) for name in names if self.is_set(name)]
+
     def at_most_one(self, *names: str) -> None:
-        given = [flag_name(name) for name in names if self.is_set(name)]
-        if len(given) > 1:
+        if len(given := self.set_flags(*names)) > 1:
             raise UserError(f"{' and '.join(given)} exclude each other. Keep one of them.")
 
     def is_set(self, name: str) -> bool:

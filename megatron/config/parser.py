@@ -96,6 +96,8 @@ def _section(field: dataclasses.Field[Any]) -> type[Config] | None:
 def _argument(field: dataclasses.Field[Any], declared: Flag) -> dict[str, Any]:
     kind = without_none(field.type)
     text = declared.help.replace("%", "%%")
+    if declared.takes_word:
+        return {"nargs": "?", "const": True, "type": _affirmative, "metavar": "true", "help": text}
     if kind is bool:
         return {"action": "store_true", "help": text}
     if field.default is MISSING:
@@ -104,6 +106,12 @@ def _argument(field: dataclasses.Field[Any], declared: Flag) -> dict[str, Any]:
         shown = " ".join(field.default) if isinstance(field.default, tuple) else field.default
         text += f" (default: {shown})"
     options: dict[str, Any] = {"help": text}
+    if declared.bare is not None:
+        options |= {
+            "nargs": "?",
+            "const": declared.bare,
+            "help": f"{text} (alone: {declared.bare})",
+        }
     if typing.get_origin(kind) is tuple:
         parts = typing.get_args(kind)
         kind, options["nargs"] = parts[0], "+" if parts[-1] is ... else len(parts)
@@ -117,3 +125,12 @@ def _choice(allowed: Sequence[Any]) -> Callable[[str], Any]:
     """Reads a choice in any letter case. What is no choice is left for the Config to refuse."""
     by_spelling = {str(choice).lower(): choice for choice in allowed}
     return lambda text: by_spelling.get(text.lower(), text)
+
+
+def _affirmative(word: str) -> bool:
+    if word.lower() in ("", "0", "false", "no", "off"):
+        raise argparse.ArgumentTypeError(
+            f"{word!r} is ambiguous, since Megatron reads any word here as true. "
+            "Write true, or drop the flag."
+        )
+    return True

@@ -1,0 +1,124 @@
+"""Batch sizes and the length of the run."""
+
+import re
+from dataclasses import dataclass
+
+from megatron.config.divisors import nearest_divisor, round_up
+from megatron.config.errors import UserError
+from megatron.config.fields import Config, flag
+
+_LONGEST_RUN = 1 << 50
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchConfig(Config):
+    """Batches and run length."""
+
+    seq_length: int = flag(
+        "Tokens in a sample.", aliases=("--encoder-seq-length",), at_least=1, at_most=1 << 24
+    )
+    micro_batch_size: int = flag("Samples that a rank runs at once.", at_least=1, at_most=1 << 24)
+    global_batch_size: int | None = flag(
+        "Samples in an update. Unset: one micro-batch for each DP rank.",
+        None,
+        at_least=1,
+        at_most=1 << 24,
+    )
+    rampup_batch_size: tuple[int, int, int] | None = flag(
+        "Grow the batch from START in steps of STEP, over SAMPLES samples.",
+        None,
+        metavar=("START", "STEP", "SAMPLES"),
+    )
+    train_iters: int | None = flag("Length in updates.", None, at_least=0, at_most=_LONGEST_RUN)
+    train_samples: int | None = flag("Length in samples.", None, at_least=0, at_most=_LONGEST_RUN)
+    train_tokens: int | None = flag(
+        "Length in tokens. Beside one of the two above, it only stops the run early.",
+        None,
+        at_least=0,
+        at_most=_LONGEST_RUN << 10,
+    )
+    skip_train_iteration_range: tuple[str, ...] = flag(
+        "Drop the data of these iterations, counted from 1.", (), metavar="FIRST-LAST"
+    )
+
+    @property
+    def full_size(self) -> int:
+        assert self.global_batch_size, "TrainConfig.on() fills it in"
+        return self.global_batch_size
+
+    @property
+    def run_samples(self) -> int:
+        """The length that the data order and the learning rate are laid out for."""
+        if self.train_iters is not None:
+            return self.train_iters * self.full_size
+        if self.train_samples is not None:
+            return self.train_samples
+        return (self.train_tokens or 0) // self.seq_length
+
+    def size_after(self, consumed_samples: int) -> int:
+        """The global batch size at this point of the run."""
+        if self.rampup_batch_size is None:
+            return self.full_size
+        start, step, samples = self.rampup_batch_size
+        if consumed_samples >= samples or start == self.full_size:
+            return self.full_size
+        samples_per_step = samples / ((self.full_size - start) // step)
+        return start + step * int(consumed_samples / samples_per_step)
+
+    def skip_ranges(self) -> list[tuple[int, int]]:
+        """In order, with overlapping ones merged."""
+        merged: list[tuple[int, int]] = []
+        for first, last in sorted(map(_iteration_range, self.skip_train_iteration_range)):
+            if merged and first <= merged[-1][1]:
+                first, previous_last = merged.pop()
+                last = max(last, previous_last)
+            merged.append((first, last))
+        return merged
+
+    def check(self) -> None:
+        self.at_most_one("train_iters", "train_samples")
+        self.skip_ranges()
+        if self.rampup_batch_size is None:
+            return
+        start, step, samples = self.rampup_batch_size
+        if self.train_iters is not None or self.global_batch_size is None:
+            raise UserError(
+                "--rampup-batch-size needs --global-batch-size, and --train-samples in place of "
+                "--train-iters."
+            )
+        growth = self.global_batch_size - start
+        if min(start, step) < 1 or min(samples, growth) < 0 or growth % step:
+            raise UserError(
+                f"--rampup-batch-size {start} {step} {samples} does not lead to "
+                f"--global-batch-size {self.global_batch_size}. START plus a whole number of STEPs "
+                "must equal it."
+            )
+
+    def check_split(self, data_size: int) -> None:
+        """Refuse a batch that the data-parallel ranks cannot share in whole micro-batches."""
+        sizes = {"--global-batch-size": self.full_size}
+        if self.rampup_batch_size and self.rampup_batch_size[0] < self.full_size:
+            sizes["the START of --rampup-batch-size"] = self.rampup_batch_size[0]
+            sizes["the STEP of --rampup-batch-size"] = self.rampup_batch_size[1]
+        micro = self.micro_batch_size
+        for name, size in sizes.items():
+            if size % (micro * data_size):
+                fix = f"Make it {round_up(size, micro * data_size)}"
+                if size % data_size == 0:
+                    fix += (
+                        f", or use --micro-batch-size {nearest_divisor(size // data_size, micro)}"
+                    )
+                raise UserError(
+                    f"{name} is {size}, which is no multiple of --micro-batch-size {micro} x "
+                    f"{data_size} data-parallel ranks. {fix}."
+                )
+
+
+def _iteration_range(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*(\d{1,15})\s*-\s*(\d{1,15})\s*", text.replace("_", ""))
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise UserError(
+            f"--skip-train-iteration-range {text!r} is not FIRST-LAST with 1 <= FIRST <= LAST. "
+            "Write ranges like 100-120 300-300."
+        )
+    return int(match[1]), int(match[2])

@@ -1,0 +1,79 @@
+"""Megatron's flags that have no field here: those without effect, and those that we refuse."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any
+
+from megatron.config.errors import UserError
+
+#: Flags that cannot change a GPT's results, by the number of values that they take.
+WITHOUT_EFFECT: dict[int | str, str] = {
+    0: """
+        --abort-on-unmet-fused-kernel-constraints --adlr-autoresume --attention-softmax-in-fp32
+        --bert-no-binary-head --biencoder-shared-query-context-model --checkpoint-in-cpu
+        --contigious-checkpointing --cpu-optimizer --cpu_torch_adam
+        --deepspeed-activation-checkpointing --deepspeed_mpi --distribute-checkpointed-activations
+        --fp16-lm-cross-entropy --init-method-xavier-uniform --loss-on-targets-only
+        --memory-centric-tiled-linear --mmap-warmup --no-bias-dropout-fusion --no-load-rng
+        --no-masked-softmax-fusion --no-query-key-layer-scaling --no-save-rng
+        --no-scatter-gather-tensors-in-pipeline --overlap-grad-reduce --overlap-param-gather
+        --partition-activations --profile-backward --retriever-score-scaling
+        --reweight-loss-based-on-position-frequency --scattered-embeddings
+        --split-transformers --sync-tp-duplicated-parameters --synchronize-each-layer
+        --universal-checkpoint --use-contiguous-buffers-in-ddp --use-cpu-initialization
+        --use-flash-attn --use-one-sent-docs --use-pin-memory --zero-contigious-gradients
+        --zero-reduce-scatter
+    """,
+    1: """
+        --DDP-impl --adlr-autoresume-interval --bert-load --biencoder-projection-dim
+        --block-data-path --codecarbon-dir --data-impl --decoder-seq-length --embedding-path
+        --evidence-data-path --ict-head-size --ict-load --img-dim --indexer-batch-size
+        --indexer-log-interval --lazy-mpu-init --mask-prob --mean-noise-span-length
+        --noise-density --num-channels --num-classes --num-workers --onnx-safe --patch-dim
+        --query-in-block-prob --remote-device --retriever-seq-length --sample-rate
+        --short-seq-prob --tensorboard-queue-size --tile-factor --titles-data-path
+        --valid-num-workers --zero-allgather-bucket-size --zero-reduce-bucket-size
+    """,
+    "+": "--retriever-report-topk-accuracies",
+}
+
+#: Each with what to do instead.
+REFUSED = {
+    "--batch-size": "Use --micro-batch-size.",
+    "--model-parallel-size": "Use --tensor-model-parallel-size.",
+    "--warmup": "Use --lr-warmup-fraction.",
+    "--use-bnb-optimizer": "Drop it; --zero-stage 1 saves optimizer memory without 8-bit state.",
+}
+
+
+def add_legacy_flags(parser: argparse.ArgumentParser) -> None:
+    """Accept them all, out of sight of --help. Those typed are collected in `without_effect`."""
+    for values, names in WITHOUT_EFFECT.items():
+        for name in names.split():
+            parser.add_argument(
+                name, action=_Collect, nargs=values, dest="without_effect", help=argparse.SUPPRESS
+            )
+    for name in REFUSED:
+        parser.add_argument(name, action=_Refuse, nargs="*", help=argparse.SUPPRESS)
+
+
+class _Collect(argparse.Action):
+    def __call__(
+        self,
+        parser: Any,
+        namespace: Any,
+        values: str | Sequence[Any] | None,
+        name: str | None = None,
+    ) -> None:
+        setattr(namespace, self.dest, [*getattr(namespace, self.dest, []), name])
+
+
+class _Refuse(argparse.Action):
+    def __call__(
+        self,
+        parser: Any,
+        namespace: Any,
+        values: str | Sequence[Any] | None,
+        name: str | None = None,
+    ) -> None:
+        raise UserError(f"{name} is not supported. {REFUSED[self.option_strings[0]]}")

@@ -1,0 +1,202 @@
+"""The architecture, in the spellings of both Megatron-DeepSpeed and today's Megatron-LM."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from megatron.config.divisors import nearest_divisor, round_up
+from megatron.config.errors import UserError
+from megatron.config.fields import Config, flag
+
+Nonlinearity = Literal["gelu_tanh", "gelu_erf", "relu", "silu", "identity"]
+
+_GATE_FUNCTIONS: dict[str, Nonlinearity] = {
+    "geglu": "gelu_erf",
+    "liglu": "identity",
+    "reglu": "relu",
+    "swiglu": "silu",
+}
+_POSITION_SYNONYMS = {"learned_absolute": "absolute", "rope": "rotary"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig(Config):
+    """Model."""
+
+    num_layers: int = flag("Transformer blocks.", at_least=1, at_most=10_000)
+    hidden_size: int = flag("Width of the residual stream.", at_least=1, at_most=1 << 20)
+    num_attention_heads: int = flag("Query heads.", at_least=1, at_most=1 << 16)
+    ffn_hidden_size: int | None = flag(
+        "Width of the MLP. Unset: 4 x hidden, or about 8/3 x hidden with --swiglu.",
+        None,
+        at_least=1,
+    )
+    kv_channels: int | None = flag("Size of a head. Unset: hidden / heads.", None, at_least=1)
+    group_query_attention: bool = flag("Let query heads share key and value heads.", False)
+    num_query_groups: int = flag("Key and value heads, with the flag above.", 1, at_least=1)
+    position_embedding_type: Literal[
+        "absolute", "learned_absolute", "rotary", "rope", "alibi", "none"
+    ] = flag("How the model learns of positions.", "absolute")
+    max_position_embeddings: int | None = flag(
+        "The longest sequence. Required for absolute positions.", None, at_least=1
+    )
+    rotary_base: float = flag("Base of the rotary frequencies.", 10_000, above=0)
+    rotary_percent: float = flag("Share of each head that rotates.", 1.0, above=0, at_most=1)
+    make_vocab_size_divisible_by: int = flag(
+        "Pad each rank's part of the vocabulary to a multiple of this, for speed.", 128, at_least=1
+    )
+    pad_vocab_size_to: int | None = flag("Pad the vocabulary to exactly this.", None, at_least=1)
+    glu_activation: Literal["geglu", "liglu", "reglu", "swiglu"] | None = flag(
+        "Use a gated MLP.", None
+    )
+    swiglu: bool = flag("A SwiGLU MLP of Llama's default width.", False)
+    no_bias_gelu_fusion: bool = flag("Use the erf form of GELU, not the tanh form.", False)
+    openai_gelu: bool = flag("Keep the tanh form in spite of the flag above.", False)
+    normalization: Literal["LayerNorm", "RMSNorm"] = flag("Kind of norm.", "LayerNorm")
+    layernorm_epsilon: float = flag(
+        "Added to the variance.", 1e-5, aliases=("--norm-epsilon",), above=0
+    )
+    embed_layernorm: bool = flag("Normalise the word embeddings.", False)
+    apply_residual_connection_post_layernorm: bool = flag(
+        "Start skip connections after the norm.", False
+    )
+    disable_bias_linear: bool = flag("Give linear layers no biases.", False)
+    add_qkv_bias: bool = flag("Keep the QKV bias in spite of the flag above.", False)
+    untie_embeddings_and_output_weights: bool = flag("Give the head its own weight.", False)
+    attention_dropout: float = flag("On attention probabilities.", 0.1, at_least=0, below=1)
+    hidden_dropout: float = flag("On embeddings and both branches.", 0.1, at_least=0, below=1)
+    init_method_std: float = flag("Standard deviation of initial weights.", 0.02, above=0)
+
+    @property
+    def head_size(self) -> int:
+        return self.kv_channels or self.hidden_size // self.num_attention_heads
+
+    @property
+    def query_groups(self) -> int:
+        return self.num_query_groups if self.group_query_attention else self.num_attention_heads
+
+    @property
+    def ffn_size(self) -> int:
+        if self.ffn_hidden_size:
+            return self.ffn_hidden_size
+        return 8 * self.hidden_size // 3 // 64 * 64 if self.swiglu else 4 * self.hidden_size
+
+    @property
+    def gate(self) -> str | None:
+        return "swiglu" if self.swiglu else self.glu_activation
+
+    @property
+    def nonlinearity(self) -> Nonlinearity:
+        if self.gate:
+            return _GATE_FUNCTIONS[self.gate]
+        return "gelu_erf" if self.no_bias_gelu_fusion and not self.openai_gelu else "gelu_tanh"
+
+    @property
+    def positions(self) -> str:
+        return _POSITION_SYNONYMS.get(self.position_embedding_type, self.position_embedding_type)
+
+    @property
+    def rotary_channels(self) -> int:
+        return int(self.head_size * self.rotary_percent) if self.positions == "rotary" else 0
+
+    @property
+    def has_qkv_bias(self) -> bool:
+        return self.add_qkv_bias or not self.disable_bias_linear
+
+    @property
+    def output_std(self) -> float:
+        """For the two linears of each block that write to the residual stream."""
+        return self.init_method_std / math.sqrt(2 * self.num_layers)
+
+    def block_flops(self, seq_length: int) -> int:
+        """Of one token's forward pass. Causal attention looks at half the sequence on average."""
+        queries = self.num_attention_heads * self.head_size
+        keys = self.query_groups * self.head_size
+        rows = 2 * queries + 2 * keys + (3 if self.gate else 2) * self.ffn_size
+        return 2 * self.hidden_size * rows + 2 * queries * seq_length
+
+    def architecture(self) -> dict[str, object]:
+        """What gives trained weights their meaning, whichever flags spelt it."""
+        learned = self.positions == "absolute"
+        return {
+            "--num-layers": self.num_layers,
+            "--hidden-size": self.hidden_size,
+            "--num-attention-heads": self.num_attention_heads,
+            "--glu-activation": self.gate,
+            "--ffn-hidden-size": self.ffn_size,
+            "--kv-channels": self.head_size,
+            "--num-query-groups": self.query_groups,
+            "--position-embedding-type": self.positions,
+            "--max-position-embeddings": self.max_position_embeddings if learned else None,
+            "--rotary-percent": self.rotary_percent if self.rotary_channels else None,
+            "--normalization": self.normalization,
+            "--embed-layernorm": self.embed_layernorm,
+            "--apply-residual-connection-post-layernorm": (
+                self.apply_residual_connection_post_layernorm
+            ),
+            "--disable-bias-linear": self.disable_bias_linear,
+            "--add-qkv-bias": self.add_qkv_bias and self.disable_bias_linear,
+            "--untie-embeddings-and-output-weights": self.untie_embeddings_and_output_weights,
+        }
+
+    def padded_vocab_size(self, vocab_size: int, tensor_size: int) -> int:
+        padded = self.pad_vocab_size_to
+        if padded is None:
+            return round_up(vocab_size, self.make_vocab_size_divisible_by * tensor_size)
+        multiple = math.lcm(self.make_vocab_size_divisible_by, tensor_size)
+        if padded < vocab_size or padded % multiple:
+            raise UserError(
+                f"--pad-vocab-size-to {padded} must hold the {vocab_size} tokens and be a multiple "
+                f"of {multiple}. {round_up(max(padded, vocab_size), multiple)} would work."
+            )
+        return padded
+
+    def check(self) -> None:
+        heads = self.num_attention_heads
+        if self.kv_channels is None and self.hidden_size % heads:
+            raise UserError(
+                f"--num-attention-heads {heads} does not divide --hidden-size {self.hidden_size}. "
+                f"{nearest_divisor(self.hidden_size, heads)} heads would work."
+            )
+        if heads % self.query_groups:
+            raise UserError(
+                f"--num-query-groups {self.query_groups} does not divide --num-attention-heads "
+                f"{heads}. {nearest_divisor(heads, self.query_groups)} groups would work."
+            )
+        if self.swiglu and self.glu_activation not in (None, "swiglu"):
+            self.at_most_one("swiglu", "glu_activation")
+        if self.ffn_size == 0:
+            raise UserError("--swiglu rounds so small an MLP down to 0. Set --ffn-hidden-size.")
+        if self.positions == "absolute" and self.max_position_embeddings is None:
+            raise UserError("add --max-position-embeddings, at least as large as --seq-length.")
+        if self.positions == "rotary" and (self.rotary_channels % 2 or not self.rotary_channels):
+            raise UserError(
+                f"rotary positions turn pairs of channels, but --rotary-percent "
+                f"{self.rotary_percent} of a head of {self.head_size} is {self.rotary_channels}. "
+                "Change it or --kv-channels to make that even."
+            )
+
+    def check_split(self, tensor_size: int) -> None:
+        """Refuse a tensor-parallel size that would cut through a head or an MLP column."""
+        sizes = {
+            "--num-attention-heads": self.num_attention_heads,
+            "--num-query-groups": self.query_groups,
+            "--ffn-hidden-size": self.ffn_size,
+        }
+        for name, size in sizes.items():
+            if size % tensor_size:
+                fitting = nearest_divisor(math.gcd(*sizes.values()), tensor_size)
+                raise UserError(
+                    f"--tensor-model-parallel-size {tensor_size} does not divide {name} {size}. "
+                    f"--tensor-model-parallel-size {fitting} would work."
+                )
+
+    def unused_flags(self) -> list[str]:
+        names = []
+        if not self.group_query_attention:
+            names += ["num_query_groups"]
+        if self.positions != "rotary":
+            names += ["rotary_base", "rotary_percent"]
+        if self.gate:
+            names += ["no_bias_gelu_fusion", "openai_gelu"]
+        return self.set_flags(*names)

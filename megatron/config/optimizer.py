@@ -1,0 +1,131 @@
+"""The update rule, its learning rate and its precision."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from megatron.config.errors import UserError
+from megatron.config.fields import Config, flag
+
+DecayStyle = Literal["constant", "linear", "cosine", "WSD"]
+WsdStyle = Literal["exponential", "linear", "cosine", "minus_sqrt"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerConfig(Config):
+    """Optimizer."""
+
+    optimizer: Literal["adam", "sgd"] = flag("adam is AdamW.", "adam")
+    optimizer_backend: Literal["native", "apex"] = flag(
+        "Whose AdamW kernel: ours, or NVIDIA Apex's FusedAdam.", "native"
+    )
+    optimizer_cpu_offload: bool = flag(
+        "Keep master weights and moments in host memory, and update them there.", False
+    )
+    adam_beta1: float = flag("Decay of the first moment.", 0.9, at_least=0, below=1)
+    adam_beta2: float = flag("Decay of the second moment.", 0.999, at_least=0, below=1)
+    adam_eps: float = flag("Added to the denominator.", 1e-8, above=0)
+    sgd_momentum: float = flag("Momentum of SGD.", 0.9, at_least=0, below=1)
+    weight_decay: float = flag("On all but biases and norms.", 0.01, at_least=0)
+    clip_grad: float = flag("Largest global gradient norm; 0 turns clipping off.", 1.0, at_least=0)
+
+    def check(self) -> None:
+        self.at_most_one("optimizer_backend", "optimizer_cpu_offload")
+
+    def unused_flags(self) -> list[str]:
+        if self.optimizer == "adam":
+            return self.set_flags("sgd_momentum")
+        return self.set_flags("optimizer_backend", "adam_beta1", "adam_beta2", "adam_eps")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LearningRateConfig(Config):
+    """Learning rate."""
+
+    lr: float | None = flag("Peak learning rate. Required to train.", None, at_least=0)
+    min_lr: float = flag("Where the decay ends.", 0.0, at_least=0)
+    lr_decay_style: DecayStyle = flag("WSD stays at the peak until a final decay.", "linear")
+    lr_decay_iters: int | None = flag("When the decay ends. Unset: with the run.", None, at_least=1)
+    lr_decay_samples: int | None = flag("The same in samples.", None, at_least=1)
+    lr_decay_tokens: int | None = flag("The same in tokens; beats the other two.", None, at_least=1)
+    lr_warmup_iters: int = flag("Length of the linear warm-up.", 0, at_least=0)
+    lr_warmup_samples: int = flag("The same in samples.", 0, at_least=0)
+    lr_warmup_fraction: float | None = flag(
+        "The same as a share of the decay's length.", None, at_least=0, below=1
+    )
+    lr_wsd_decay_iters: int | None = flag("Length of WSD's final decay.", None, at_least=1)
+    lr_wsd_decay_samples: int | None = flag("The same in samples.", None, at_least=1)
+    lr_wsd_decay_style: WsdStyle = flag("Shape of WSD's final decay.", "exponential")
+    override_lr_scheduler: bool = flag(
+        "On resuming, let these flags replace the checkpoint's schedule.",
+        False,
+        aliases=("--override-opt-param-scheduler", "--override-opt_param-scheduler"),
+    )
+    use_checkpoint_lr_scheduler: bool = flag(
+        "On resuming, keep the checkpoint's schedule whatever these flags say.",
+        False,
+        aliases=("--use-checkpoint-opt-param-scheduler", "--use-checkpoint-opt_param-scheduler"),
+    )
+
+    def check(self) -> None:
+        self.at_most_one("lr_decay_iters", "lr_decay_samples")
+        self.at_most_one("lr_warmup_iters", "lr_warmup_samples", "lr_warmup_fraction")
+        self.at_most_one("lr_wsd_decay_iters", "lr_wsd_decay_samples")
+        self.at_most_one("override_lr_scheduler", "use_checkpoint_lr_scheduler")
+        if self.lr is not None and self.min_lr > self.lr:
+            raise UserError(f"--min-lr {self.min_lr} is above --lr {self.lr}. Lower it.")
+        if self.lr_decay_style == "WSD" and not (
+            self.lr_wsd_decay_iters or self.lr_wsd_decay_samples
+        ):
+            raise UserError("--lr-decay-style WSD needs --lr-wsd-decay-iters or -samples.")
+
+    def unused_flags(self) -> list[str]:
+        lengths = ["lr_decay_iters", "lr_decay_samples"]
+        names = []
+        if self.lr_decay_style != "WSD":
+            names += ["lr_wsd_decay_iters", "lr_wsd_decay_samples", "lr_wsd_decay_style"]
+        if self.lr_decay_style == "constant":
+            names += ["min_lr", "lr_decay_tokens"]
+        if (
+            self.lr_decay_style == "constant" or self.lr_decay_tokens
+        ) and not self.lr_warmup_fraction:
+            names += lengths
+        return self.set_flags(*names)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrecisionConfig(Config):
+    """Precision."""
+
+    fp16: bool = flag("Compute in float16, with a loss scale and float32 master weights.", False)
+    bf16: bool = flag("Compute in bfloat16, with float32 master weights.", False)
+    accumulate_allreduce_grads_in_fp32: bool = flag(
+        "Sum gradients in float32 under --fp16 too.", False
+    )
+    fp32_residual_connection: bool = flag("Keep the residual stream in float32.", False)
+    loss_scale: float | None = flag("A fixed loss scale. Unset: dynamic.", None, above=0)
+    initial_loss_scale: float = flag("Where the dynamic scale starts.", 2**32, above=0)
+    min_loss_scale: float = flag("The lowest dynamic scale.", 1.0, above=0)
+    loss_scale_window: float = flag("Clean steps in a row that double it.", 1000, at_least=1)
+    hysteresis: int = flag("Overflows that it takes to start halving it.", 2, at_least=1)
+
+    @property
+    def has_dynamic_scale(self) -> bool:
+        return self.fp16 and self.loss_scale is None
+
+    def check(self) -> None:
+        self.at_most_one("fp16", "bf16")
+        if self.fp16 and self.min_loss_scale > self.initial_loss_scale:
+            raise UserError(
+                f"--min-loss-scale {self.min_loss_scale} is above --initial-loss-scale "
+                f"{self.initial_loss_scale}. Lower it."
+            )
+
+    def unused_flags(self) -> list[str]:
+        names = []
+        if not self.fp16:
+            names += ["loss_scale"]
+        if not self.has_dynamic_scale:
+            names += ["initial_loss_scale", "min_loss_scale", "loss_scale_window", "hysteresis"]
+        if not (self.fp16 or self.bf16):
+            names += ["fp32_residual_connection"]
+        return self.set_flags(*names)

@@ -1,0 +1,159 @@
+"""How a run is spread over ranks and fitted into memory. None of it changes the maths."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from megatron.config.divisors import nearest_divisor, round_up
+from megatron.config.errors import UserError
+from megatron.config.fields import Config, flag
+from megatron.config.topology import Topology
+
+ScheduleName = Literal["gpipe", "1f1b", "interleaved", "zb-h1", "zb-v"]
+
+_LONGEST_PATTERN = 200
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParallelConfig(Config):
+    """Layout."""
+
+    tensor_model_parallel_size: int = flag("Ranks that share each layer (TP).", 1, at_least=1)
+    pipeline_model_parallel_size: int = flag(
+        "Pipeline stages (PP). The remaining factor of the ranks is data parallel (DP).",
+        1,
+        at_least=1,
+    )
+    sequence_parallel: bool = flag(
+        "Also split norms, dropout and the residual stream over the TP ranks, by position.", False
+    )
+    pipeline_schedule: ScheduleName | None = flag(
+        "The order of a pipeline's work; `megatron schedule` draws each. Unset: 1f1b.", None
+    )
+    pp_partition_method: str = flag(
+        "What to balance over the stages: flops, parameters, uniform, or type:REGEX for the layers "
+        "whose kind matches, as in type:transformer|embedding.",
+        "type:transformer",
+        metavar="METHOD",
+    )
+    num_layers_per_virtual_pipeline_stage: int | None = flag(
+        "Interleave: give each rank several chunks of this many blocks.", None, at_least=1
+    )
+    zero_stage: Literal[0, 1, 2, 3] = flag(
+        "Shard over the DP ranks: 1 the optimizer's state, 2 the gradients too, 3 the weights too.",
+        1,
+    )
+    use_distributed_optimizer: bool = flag("The same as --zero-stage 1.", False)
+
+    @property
+    def schedule(self) -> ScheduleName:
+        if self.pipeline_model_parallel_size == 1:
+            return "1f1b"
+        interleaves = self.num_layers_per_virtual_pipeline_stage is not None
+        return self.pipeline_schedule or ("interleaved" if interleaves else "1f1b")
+
+    @property
+    def splits_sequence(self) -> bool:
+        return self.sequence_parallel and self.tensor_model_parallel_size > 1
+
+    def topology(self, world_size: int) -> Topology:
+        tensor, pipe = self.tensor_model_parallel_size, self.pipeline_model_parallel_size
+        if world_size % (tensor * pipe):
+            fitting_tensor = math.gcd(world_size, tensor)
+            raise UserError(
+                f"--tensor-model-parallel-size {tensor} x --pipeline-model-parallel-size {pipe} "
+                f"needs a multiple of {tensor * pipe} ranks, but the job has {world_size}. "
+                f"Start {round_up(world_size, tensor * pipe)} (on one machine, with --nproc), or "
+                f"set those sizes to {fitting_tensor} and "
+                f"{nearest_divisor(world_size // fitting_tensor, pipe)}."
+            )
+        return Topology(pipe=pipe, data=world_size // (tensor * pipe), tensor=tensor)
+
+    def chunks(self, num_layers: int) -> int:
+        """How many pieces of the model each pipeline rank holds."""
+        size, pipe = self.num_layers_per_virtual_pipeline_stage, self.pipeline_model_parallel_size
+        if self.schedule not in ("interleaved", "zb-v"):
+            return 1
+        if size is None:
+            return 2
+        if num_layers % (size * pipe):
+            raise UserError(
+                f"--num-layers-per-virtual-pipeline-stage {size} on {pipe} stages needs a multiple "
+                f"of {size * pipe} layers, not {num_layers}. Drop the flag, or use --num-layers "
+                f"{round_up(num_layers, size * pipe)}."
+            )
+        return num_layers // (size * pipe)
+
+    def check(self) -> None:
+        if self.use_distributed_optimizer and self.zero_stage == 0:
+            self.at_most_one("use_distributed_optimizer", "zero_stage")
+        if self.pipeline_schedule not in (None, "interleaved"):
+            self.at_most_one("pipeline_schedule", "num_layers_per_virtual_pipeline_stage")
+        method = self.pp_partition_method
+        if method.lower() not in ("flops", "parameters", "uniform") and not _is_pattern(method):
+            raise UserError(
+                f"--pp-partition-method {method!r} is not flops, parameters, uniform or type: with "
+                "a valid regular expression, such as type:transformer|embedding."
+            )
+
+    def unused_flags(self) -> list[str]:
+        names = []
+        if self.tensor_model_parallel_size == 1:
+            names += ["sequence_parallel"]
+        if self.pipeline_model_parallel_size == 1:
+            names += ["pipeline_schedule", "pp_partition_method"]
+            names += ["num_layers_per_virtual_pipeline_stage"]
+        return self.set_flags(*names)
+
+
+def _is_pattern(method: str) -> bool:
+    prefix, _, pattern = method.partition(":")
+    if prefix.lower() != "type" or len(pattern) > _LONGEST_PATTERN:
+        return False
+    try:
+        re.compile(pattern)
+    except (re.error, OverflowError):
+        return False
+    return True
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComputeConfig(Config):
+    """Recomputation and kernels."""
+
+    checkpoint_activations: bool = flag("Recompute each block's forward in backward.", False)
+    recompute_granularity: Literal["full", "selective"] | None = flag(
+        "full is the flag above; selective recomputes only attention's core.", None
+    )
+    recompute_activations: bool = flag("The same as --recompute-granularity selective.", False)
+    recompute_method: Literal["uniform", "block"] = flag(
+        "uniform recomputes all blocks, N at a time; block only the first N of a stage.", "uniform"
+    )
+    checkpoint_num_layers: int = flag("That N.", 1, aliases=("--recompute-num-layers",), at_least=1)
+    attention_backend: Literal["auto", "softmax"] = flag(
+        "auto is the fastest. softmax stores the scores, but on a GPU only its dropout is sure to "
+        "be the same on every layout.",
+        "auto",
+    )
+    tf32: bool = flag("Let a GPU round the inputs of float32 matrix products to TF32.", False)
+    deterministic_mode: bool = flag("Make GPU runs repeat bit for bit, at some cost.", False)
+
+    @property
+    def recompute_blocks(self) -> bool:
+        return self.checkpoint_activations or self.recompute_granularity == "full"
+
+    @property
+    def recompute_attention(self) -> bool:
+        return self.recompute_activations or self.recompute_granularity == "selective"
+
+    def check(self) -> None:
+        if self.recompute_blocks and self.recompute_attention:
+            self.at_most_one(
+                "checkpoint_activations", "recompute_granularity", "recompute_activations"
+            )
+
+    def unused_flags(self) -> list[str]:
+        if self.recompute_blocks:
+            return []
+        return self.set_flags("recompute_method", "checkpoint_num_layers")

@@ -1,0 +1,104 @@
+"""When a run validates, saves, stops and reports."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from megatron.config.errors import UserError
+from megatron.config.fields import Config, flag
+
+LogLevel = Literal["debug", "info", "warning", "error", "critical"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig(Config):
+    """Seed, validation and stopping."""
+
+    seed: int = flag("Fixes weights, sample order and dropout.", 1234, above=0, below=2**32)
+    eval_interval: int = flag("Iterations between validations.", 1000, at_least=1)
+    eval_iters: int = flag("Batches in an evaluation; 0 turns it off.", 100, at_least=0)
+    eval_only: bool = flag(
+        "Validate and test without training.",
+        False,
+        aliases=("--inference", "--skip-train"),
+        takes_word=True,
+    )
+    exit_interval: int | None = flag("Save and stop at a multiple of this.", None, at_least=1)
+    exit_duration_in_mins: float | None = flag("Save and stop after this long.", None, above=0)
+    kill_switch_path: Path | None = flag("Save and stop when this file exists.", None)
+    check_replicas_interval: int | None = flag(
+        "Iterations between checks that all copies of a weight are equal. A drift stops the run.",
+        None,
+        at_least=1,
+    )
+
+    def check(self) -> None:
+        if self.eval_only and self.eval_iters == 0:
+            raise UserError("--eval-only with --eval-iters 0 would do nothing. Raise --eval-iters.")
+
+    def unused_flags(self) -> list[str]:
+        return self.set_flags("eval_interval") if self.eval_iters == 0 else []
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointConfig(Config):
+    """Checkpoints."""
+
+    save: Path | None = flag("Folder to write checkpoints to.", None)
+    save_interval: int | None = flag(
+        "Iterations between checkpoints. Unset: only when the run stops.", None, at_least=1
+    )
+    load: Path | None = flag(
+        "Resume from this folder's latest checkpoint, under any layout. If the folder is also "
+        "--save and holds none, start afresh.",
+        None,
+    )
+    finetune: bool = flag("Load the weights only, and start at iteration 0.", False)
+    no_load_optim: bool = flag("Resume with a fresh optimizer.", False)
+    no_save_optim: bool = flag("Leave the optimizer's state out of checkpoints.", False)
+
+    def unused_flags(self) -> list[str]:
+        names = []
+        if self.save is None:
+            names += ["save_interval", "no_save_optim"]
+        if self.load is None:
+            names += ["finetune", "no_load_optim"]
+        return self.set_flags(*names)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoggingConfig(Config):
+    """Logging."""
+
+    log_interval: int = flag("Iterations between log lines.", 100, at_least=1)
+    log_params_norm: bool = flag("Also log the norm of the weights.", False)
+    log_num_zeros_in_grad: bool = flag("Also log how many gradients are zero.", False)
+    metrics_file: Path | None = flag("Append one line of JSON an iteration to this file.", None)
+    log_path: Path | None = flag("Folder to write the settings to, as args_<time>.txt.", None)
+    profile: Path | None = flag(
+        "Trace this run's third iteration with torch's profiler, into this folder.",
+        None,
+        bare=Path("profile"),
+    )
+    log_level: LogLevel = flag("Which notices the reporting rank prints.", "info")
+    log_level_replica: LogLevel = flag("Which notices the other ranks print.", "error")
+    tensorboard_dir: Path | None = flag("Folder to write TensorBoard events to.", None)
+    tensorboard_log_interval: int = flag("Iterations between events.", 1, at_least=1)
+    log_timers_to_tensorboard: bool = flag("Add times and throughput.", False)
+    log_batch_size_to_tensorboard: bool = flag("Add the batch size.", False)
+    log_validation_ppl_to_tensorboard: bool = flag("Add the validation perplexity.", False)
+    no_log_learning_rate_to_tensorboard: bool = flag(
+        "Leave out the learning rate.", False, aliases=("--no-log-learnig-rate-to-tensorboard",)
+    )
+    no_log_loss_scale_to_tensorboard: bool = flag("Leave out the loss scale.", False)
+
+    def logs_weight_norm_at(self, iteration: int) -> bool:
+        charted = (
+            self.tensorboard_dir is not None and iteration % self.tensorboard_log_interval == 0
+        )
+        return self.log_params_norm and (charted or iteration % self.log_interval == 0)
+
+    def unused_flags(self) -> list[str]:
+        if self.tensorboard_dir is not None:
+            return []
+        return self.set_flags(*(name for name, _ in self.flags() if "tensorboard" in name))
