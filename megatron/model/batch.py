@@ -1,0 +1,34 @@
+"""What every pipeline stage knows of a micro-batch."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """Tensors are [sample, position], on the rank's device."""
+
+    tokens: Tensor
+    labels: Tensor
+    #: float32: 1 where a token's loss counts, else 0.
+    loss_mask: Tensor
+    #: For learned position embeddings; they may restart with each document.
+    positions: Tensor
+    #: int32: the first position that each token may attend to. None means 0 throughout.
+    document_start: Tensor | None
+    #: Where the first sample stands in the run's stream. The others follow it.
+    first_sample: int
+
+    def pieces(self, tokens: int) -> Iterator["MicroBatch"]:
+        """All samples end to end, cut into one-sample batches of at most that many tokens."""
+        fields = self.tokens, self.labels, self.loss_mask, self.positions
+        for ids, labels, mask, positions in zip(
+            *(field.reshape(1, -1).split(tokens, dim=1) for field in fields), strict=True
+        ):
+            yield MicroBatch(ids, labels, mask, positions, None, self.first_sample)
+
+
+def unmasked_tokens(batch: MicroBatch) -> Tensor:
+    return batch.loss_mask.sum()

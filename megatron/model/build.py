@@ -1,0 +1,59 @@
+"""Turns a layer's spec into a module whose weights are named, placed and initialised."""
+
+import torch
+from torch import nn
+
+from megatron import kernels
+from megatron.config.errors import UserError
+from megatron.model.spec import LayerContext, LayerSpec, PipeModel
+from megatron.parallel.boxes import Shape
+from megatron.parallel.weight import Placement, Weight
+
+
+def build_layer(spec: LayerSpec, context: LayerContext, weights: dict[str, Weight]) -> nn.Module:
+    """`weights` collects the rank's weights by global name, so a tied one is made only once."""
+    with torch.random.fork_rng(devices=[]):
+        # Plain torch modules initialise themselves; this makes them do it alike on every layout.
+        torch.default_generator.manual_seed(kernels.random_key(context.seed, spec.name))
+        layer = spec.build(context)
+    names = _global_names(spec, layer)
+    for path, declared in list(layer.named_parameters(remove_duplicate=False)):
+        name = names[declared]
+        if name not in weights:
+            weights[name] = _materialize(declared, name, context)
+        owner, _, attribute = path.rpartition(".")
+        setattr(layer.get_submodule(owner), attribute, weights[name])
+    return layer.to(context.device)
+
+
+def weight_shapes(model: PipeModel) -> list[dict[str, Shape]]:
+    """Each layer's weights by global name, unsharded and unpadded, without allocating any."""
+    names = [spec.name for spec in model.layers]
+    if len(set(names)) < len(names):
+        raise UserError(f"two layers are named {max(names, key=names.count)}. Rename one.")
+    shapes = []
+    for spec in model.layers:
+        with torch.device("meta"):
+            layer = spec.build(LayerContext(spec.name))
+        shapes.append(
+            {
+                name: weight.placement.shape if isinstance(weight, Weight) else tuple(weight.shape)
+                for weight, name in _global_names(spec, layer).items()
+            }
+        )
+    return shapes
+
+
+def _global_names(spec: LayerSpec, layer: nn.Module) -> dict[nn.Parameter, str]:
+    return {
+        weight: spec.tied.get(path, f"{spec.name}.{path}")
+        for path, weight in layer.named_parameters()
+    }
+
+
+def _materialize(declared: nn.Parameter, name: str, context: LayerContext) -> Weight:
+    if isinstance(declared, Weight):
+        return declared.materialize(name, context.seed, context.device, context.dtype)
+    values = declared.detach().to(context.device, context.dtype).contiguous()
+    placement = Placement.replicated(tuple(values.shape))
+    return Weight.named(name, values, placement, declared.requires_grad)

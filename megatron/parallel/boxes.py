@@ -1,0 +1,54 @@
+"""Rectangular parts of a global tensor."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+Shape = tuple[int, ...]
+
+
+class Box(NamedTuple):
+    offset: Shape
+    shape: Shape
+
+    @classmethod
+    def whole(cls, shape: Shape) -> "Box":
+        return cls((0,) * len(shape), shape)
+
+    @property
+    def volume(self) -> int:
+        return math.prod(self.shape)
+
+    def overlap(self, other: "Box") -> "Box":
+        """What both boxes hold. Its volume is 0 if they do not meet."""
+        offset, shape = [], []
+        for a, a_size, b, b_size in zip(*self, *other, strict=True):
+            offset.append(max(a, b))
+            shape.append(max(0, min(a + a_size, b + b_size) - max(a, b)))
+        return Box(tuple(offset), tuple(shape))
+
+    def within(self, outer: "Box") -> tuple[slice, ...]:
+        """The index of this box in a tensor that holds `outer`."""
+        starts = (a - b for a, b in zip(self.offset, outer.offset, strict=True))
+        return tuple(slice(a, a + size) for a, size in zip(starts, self.shape, strict=True))
+
+    def cut(self, start: int, stop: int) -> Iterator["Box"]:
+        """Elements `start` to `stop` of this box in row-major order, as consecutive boxes.
+
+        For a matrix that is at most three: the end of a row, whole rows, the start of a row.
+        """
+        if start >= stop:
+            return
+        if not self.shape:
+            yield self
+            return
+        row = Box(self.offset[1:], self.shape[1:])
+        while start < stop:
+            number, column = divmod(start, row.volume)
+            if column == 0 and stop - start >= row.volume:
+                rows, parts = (stop - start) // row.volume, [row]
+            else:
+                rows, parts = 1, list(row.cut(column, min(row.volume, column + stop - start)))
+            for part in parts:
+                yield Box((self.offset[0] + number, *part.offset), (rows, *part.shape))
+                start += rows * part.volume

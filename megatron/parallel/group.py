@@ -1,0 +1,105 @@
+"""A set of ranks and the messages between them. A group of one needs no process group."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+#: Returns once a message has arrived. Under NCCL the stream waits, not the host.
+Wait = Callable[[], None]
+
+# torch 2.13 deprecates the only names that 2.11 has.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+def no_wait() -> None:
+    """The `Wait` of a message that did not have to travel."""
+
+
+@dataclass(frozen=True)
+class Group:
+    """Ranks are numbered within the group. Every collective works in place, on a sum."""
+
+    rank: int = 0
+    size: int = 1
+    process_group: dist.ProcessGroup | None = None
+
+    def share(self, length: int) -> range:
+        """This rank's equal part of a length."""
+        assert length % self.size == 0
+        part = length // self.size
+        return range(self.rank * part, (self.rank + 1) * part)
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        self.start_all_reduce(tensor)()
+        return tensor
+
+    def stack(self, tensor: Tensor) -> Tensor:
+        """Every rank's tensor, along a new first axis."""
+        stacked = tensor.new_empty(self.size, *tensor.shape)
+        stacked[self.rank] = tensor
+        self.start_all_gather(stacked.view(-1))()
+        return stacked
+
+    def exchange(self, value: T) -> list[T]:
+        """Every rank's Python value."""
+        values = [value] * self.size
+        if self.process_group is not None:
+            dist.all_gather_object(values, value, group=self.process_group)
+        return values
+
+    def start_all_reduce(self, tensor: Tensor) -> Wait:
+        return self._start(
+            tensor, lambda t: dist.all_reduce(t, group=self.process_group, async_op=True)
+        )
+
+    def start_reduce_scatter(self, flat: Tensor) -> Wait:
+        """Leaves the sum in this rank's share, and anything in the rest."""
+        return self._start(
+            flat,
+            lambda t: _reduce_scatter(self._own(t), t, group=self.process_group, async_op=True),
+        )
+
+    def start_all_gather(self, flat: Tensor) -> Wait:
+        """Fills the rest from the other ranks' shares."""
+        return self._start(
+            flat, lambda t: _all_gather(t, self._own(t), group=self.process_group, async_op=True)
+        )
+
+    def start_send(self, tensor: Tensor, peer: int) -> Wait:
+        return self._start(
+            tensor, lambda t: dist.isend(t, group=self.process_group, group_dst=peer), writes=False
+        )
+
+    def start_receive(self, tensor: Tensor, peer: int) -> Wait:
+        return self._start(
+            tensor, lambda t: dist.irecv(t, group=self.process_group, group_src=peer)
+        )
+
+    def _own(self, flat: Tensor) -> Tensor:
+        return flat.view(self.size, -1)[self.rank]
+
+    def _start(
+        self, tensor: Tensor, post: Callable[[Tensor], dist.Work | None], writes: bool = True
+    ) -> Wait:
+        if self.process_group is None:
+            return no_wait
+        assert tensor.is_contiguous(), "Gloo would silently use the wrong elements"
+        through_host = tensor.is_cuda and dist.get_backend(self.process_group) == "gloo"
+        buffer = tensor.detach().cpu() if through_host else tensor.detach()
+        work = post(buffer)
+        assert work is not None
+
+        @torch.no_grad()
+        def wait() -> None:
+            work.wait()
+            if through_host and writes:
+                tensor.copy_(buffer)
+
+        return wait

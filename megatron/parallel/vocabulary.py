@@ -1,0 +1,77 @@
+"""The embedding and the cross-entropy, with the vocabulary split over tensor-parallel ranks."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron import kernels
+from megatron.parallel.group import Group
+from megatron.parallel.weight import Placement, Weight
+
+
+def embed(ids: Tensor, table: Weight, group: Group) -> Tensor:
+    """Look up each id on the rank that holds its row."""
+    return _Embed.apply(ids, table, group)
+
+
+def cross_entropy(logits: Tensor, targets: Tensor, vocabulary: Placement, group: Group) -> Tensor:
+    """Each token's loss, from this rank's columns of the logits. Backward overwrites the logits."""
+    losses = _CrossEntropy.apply(logits.flatten(0, -2), targets.flatten(), vocabulary, group)
+    return losses.view(targets.shape)
+
+
+class _Embed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, table: Weight, group: Group) -> Tensor:
+        ctx.table, ctx.rows, ctx.foreign = table, ids, None
+        if group.size == 1:
+            return F.embedding(ids, table)
+        local = ids - table.placement.box.offset[0]
+        # Other ranks' ids are spread over all rows: a GPU adds up one row's gradients serially.
+        ctx.rows = local % len(table)
+        ctx.foreign = (ctx.rows != local).unsqueeze(-1)
+        return group.all_reduce(F.embedding(ctx.rows, table).masked_fill_(ctx.foreign, 0))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        if ctx.foreign is not None:
+            grad = grad.masked_fill(ctx.foreign, 0)
+        add_to = partial(_add_rows, rows=ctx.rows.flatten(), grad=grad.flatten(0, -2))
+        return None, ctx.table.add_gradient(add_to), None
+
+
+def _add_rows(total: Tensor, rows: Tensor, grad: Tensor) -> None:
+    # Each device has one scatter that adds in a fixed order, which keeps replicas equal.
+    if total.is_cuda:
+        total.index_put_((rows,), grad.to(total.dtype), accumulate=True)
+    else:
+        total.index_add_(0, rows, grad.to(total.dtype))
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, targets: Tensor, vocabulary: Placement, group: Group
+    ) -> Tensor:
+        columns = vocabulary.real.shape[0]  # padding stays out of the softmax
+        targets = targets - vocabulary.box.offset[0]
+        inside = targets.clamp(0, logits.shape[1] - 1)
+        chosen = torch.where(inside == targets, logits.gather(1, inside[:, None])[:, 0].float(), 0)
+        log_total = kernels.body(logits).log_sum_exp(logits, columns)
+        if group.size > 1:
+            log_totals, chosens = group.stack(torch.stack([log_total, chosen])).unbind(1)
+            log_total, chosen = log_totals.logsumexp(0), chosens.sum(0)
+        ctx.save_for_backward(logits, log_total, targets)
+        ctx.columns = columns
+        return log_total - chosen
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        logits, log_total, targets = ctx.saved_tensors
+        kernels.body(logits).cross_entropy_backward(
+            logits, ctx.columns, log_total, targets, grad.contiguous()
+        )
+        return logits, None, None, None
