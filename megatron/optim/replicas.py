@@ -1,0 +1,38 @@
+"""Checks that what several ranks hold a copy of is still the same on all, bit for bit."""
+
+import itertools
+
+import torch
+from torch import Tensor
+
+from megatron.optim.optimizer import Optimizer
+from megatron.parallel.boxes import Box
+from megatron.parallel.world import World
+
+
+def drifted_tensors(optimizer: Optimizer, world: World) -> list[str]:
+    """Those whose copies differ: over TP, over DP, or between the stages that tie them."""
+    working = (
+        ("working copy", piece)
+        for master in optimizer.masters
+        for piece in master.bucket.resident_pieces()
+    )
+    digests = {
+        (piece.name, kind, piece.box): _digest(piece.values)
+        for kind, piece in itertools.chain(working, optimizer.owned_pieces())
+    }
+    first_seen: dict[tuple[str, str, Box], int] = {}
+    drifted = {
+        key[0]
+        for of_rank in world.control.exchange(digests)
+        for key, digest in of_rank.items()
+        if first_seen.setdefault(key, digest) != digest
+    }
+    return sorted(drifted)
+
+
+def _digest(values: Tensor) -> int:
+    """Weighing each bit pattern by its place keeps opposite roundings from cancelling."""
+    bits = values.flatten().view(torch.int32 if values.element_size() == 4 else torch.int16)
+    places = torch.arange(1, 2 * len(bits), 2, device=bits.device)
+    return int(places.mul_(bits).sum())
