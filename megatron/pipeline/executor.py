@@ -1,0 +1,127 @@
+"""Runs one rank's program of any schedule."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from megatron.model.batch import MicroBatch
+from megatron.parallel.group import Group, Wait, no_wait
+from megatron.parallel.residual import ResidualStream
+from megatron.pipeline.actions import Action, Instruction, Receive, Send
+from megatron.pipeline.loss import LossLayer
+from megatron.pipeline.lowering import lower
+from megatron.pipeline.schedules import Schedule
+from megatron.pipeline.stage import Stage
+
+
+class _Mailbox:
+    """The inputs of actions yet to run, whether made on this rank or still on their way."""
+
+    def __init__(self, pipe: Group) -> None:
+        self._pipe = pipe
+        self._inputs: dict[Action, tuple[Tensor, Wait]] = {}
+        self._sending: dict[int, Wait] = {}
+
+    def put(self, consumer: Action, tensor: Tensor) -> None:
+        self._inputs[consumer] = tensor, no_wait
+
+    def take(self, consumer: Action) -> Tensor:
+        tensor, wait = self._inputs.pop(consumer)
+        wait()
+        return tensor
+
+    def receive(self, message: Receive, buffer: Tensor) -> None:
+        self._inputs[message.consumer] = buffer, self._pipe.start_receive(buffer, message.peer)
+
+    def send(self, message: Send, dtype: torch.dtype) -> None:
+        # One send to each peer is in flight, so their buffers cannot pile up.
+        self._sending.pop(message.peer, no_wait)()
+        tensor = self.take(message.consumer).to(dtype).contiguous()
+        self._sending[message.peer] = self._pipe.start_send(tensor, message.peer)
+
+    def flush(self) -> None:
+        for wait in self._sending.values():
+            wait()
+
+
+@dataclass(frozen=True)
+class Executor:
+    schedule: Schedule
+    pipe: Group
+    #: This rank's, by number.
+    stages: Mapping[int, Stage]
+    #: On the rank of the last stage.
+    loss: LossLayer | None
+    #: What passes between stages.
+    stream: ResidualStream
+    hidden_size: int
+    dtype: torch.dtype
+
+    def run(self, batches: Sequence[MicroBatch], seed: Tensor | None) -> list[Tensor]:
+        """Train if given the gradient `seed` of each loss. Returns the losses made on this rank."""
+        program = lower(self.schedule, len(batches), seed is not None)[self.pipe.rank]
+        mailbox, losses = _Mailbox(self.pipe), []
+        with torch.set_grad_enabled(seed is not None):
+            for each, upcoming in zip(program, self._upcoming(program), strict=True):
+                if isinstance(each, Receive):
+                    mailbox.receive(each, self._buffer(batches[each.consumer.micro_batch]))
+                elif isinstance(each, Send):
+                    mailbox.send(each, self.dtype)
+                elif each.kind == "W":
+                    self.stages[each.stage].weight_gradients(each.micro_batch)
+                elif each.kind == "B":
+                    self._backward(each, batches[each.micro_batch], mailbox, upcoming)
+                else:
+                    losses += self._forward(
+                        each, batches[each.micro_batch], mailbox, upcoming, seed
+                    )
+        mailbox.flush()
+        return losses
+
+    def _forward(
+        self,
+        action: Action,
+        batch: MicroBatch,
+        mailbox: _Mailbox,
+        upcoming: list[int],
+        seed: Tensor | None,
+    ) -> list[Tensor]:
+        stage, number = self.stages[action.stage], action.micro_batch
+        x = mailbox.take(action) if action.stage else batch.tokens
+        if consumer := action.feeds(self.schedule.stages):
+            mailbox.put(consumer, stage.forward(number, x, batch, upcoming))
+            return []
+        assert self.loss is not None
+        x = stage.forward(number, x, batch, self.loss.numbers)
+        loss, grad = self.loss(x, batch, seed, upcoming)
+        if grad is not None:
+            mailbox.put(action._replace(kind="B"), grad)
+        return [loss]
+
+    def _backward(
+        self, action: Action, batch: MicroBatch, mailbox: _Mailbox, upcoming: list[int]
+    ) -> None:
+        grad = self.stages[action.stage].backward(
+            action.micro_batch, mailbox.take(action), batch, upcoming, self.schedule.splits_backward
+        )
+        if consumer := action.feeds(self.schedule.stages):
+            assert grad is not None
+            mailbox.put(consumer, grad)
+
+    def _buffer(self, batch: MicroBatch) -> Tensor:
+        """Every stage has the micro-batch, so no shapes have to be sent."""
+        samples, length = batch.tokens.shape
+        shape = samples, len(self.stream.positions(length)), self.hidden_size
+        return batch.tokens.new_empty(shape, dtype=self.dtype)
+
+    def _upcoming(self, program: list[Instruction]) -> list[list[int]]:
+        """For each instruction, the next layers whose weights are needed after it."""
+        needs: list[list[int]] = [[]]
+        for each in reversed(program[1:]):
+            own = (
+                self.stages[each.stage].first_needed(each.kind) if isinstance(each, Action) else []
+            )
+            needs.append(own or needs[-1])
+        return needs[::-1]

@@ -1,0 +1,91 @@
+"""Checks lowered programs: all the work is there, and none of it can hang under NCCL's rules."""
+
+import itertools
+from collections import Counter, deque
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from megatron.config.topology import Topology
+from megatron.pipeline.actions import Action, Instruction, Pass, Receive, Send
+from megatron.pipeline.schedules import Schedule
+from megatron.pipeline.timeline import Deadlock, play
+
+
+class _Meeting(NamedTuple):
+    """A message or a collective. NCCL matches it by `ranks` and order alone, never by `content`."""
+
+    ranks: tuple[int, ...]
+    content: Hashable
+
+
+def prove(schedule: Schedule, programs: Sequence[Sequence[Instruction]], count: int) -> None:
+    """Raises AssertionError unless a training step of `count` micro-batches must finish."""
+    actions = [[each for each in program if isinstance(each, Action)] for program in programs]
+    _require_all_work(schedule, actions, count)
+    play(schedule, actions)
+    for rank, program in enumerate(programs):
+        _require_inputs(schedule, rank, program)
+    topology = Topology(pipe=schedule.ranks, data=2)
+    _meet([deque(_meetings(topology, schedule, programs, rank)) for rank in range(topology.size)])
+
+
+def _require_all_work(schedule: Schedule, actions: list[list[Action]], count: int) -> None:
+    kinds: list[Pass] = ["F", "B", "W"] if schedule.splits_backward else ["F", "B"]
+    for rank, of_rank in enumerate(actions):
+        due = itertools.product(kinds, schedule.stages_of(rank), range(count))
+        if Counter(of_rank) != Counter(itertools.starmap(Action, due)):
+            raise AssertionError(f"rank {rank} does not run each of its actions exactly once")
+
+
+def _require_inputs(schedule: Schedule, rank: int, program: Sequence[Instruction]) -> None:
+    """Follows the executor's mailbox: nothing is taken before it is put, or left at the end."""
+    mailbox: set[Action] = set()
+    for each in program:
+        if isinstance(each, Receive):
+            mailbox.add(each.consumer)
+            continue
+        taken = each.consumer if isinstance(each, Send) else each
+        source_end = {"F": 0, "B": schedule.stages - 1, "W": taken.stage}[taken.kind]
+        if taken.stage != source_end and taken not in mailbox:
+            raise AssertionError(f"rank {rank} reaches {each} without its input")
+        mailbox.discard(taken)
+        if isinstance(each, Action) and (consumer := each.feeds(schedule.stages)):
+            mailbox.add(consumer)
+    if mailbox:
+        raise AssertionError(f"rank {rank} never delivers the inputs of {mailbox}")
+
+
+def _meetings(
+    topology: Topology, schedule: Schedule, programs: Sequence[Sequence[Instruction]], rank: int
+) -> Iterator[_Meeting]:
+    """With the most collectives that a run can have: one in every action, as under ZeRO-3."""
+    pipe, data, _ = topology.coordinates(rank)
+    replicas = tuple(topology.rank(pipe, other, 0) for other in range(topology.data))
+
+    def across(*pipe_ranks: int) -> tuple[int, ...]:
+        return tuple(topology.rank(other, data, 0) for other in sorted(set(pipe_ranks)))
+
+    for each in programs[pipe]:
+        if isinstance(each, Action):
+            yield _Meeting(replicas, each)
+        else:
+            sender = pipe if isinstance(each, Send) else each.peer
+            yield _Meeting(across(pipe, each.peer), (sender, each.consumer))
+    tied = schedule.rank_of(0), schedule.rank_of(schedule.stages - 1)
+    if pipe in tied:
+        yield _Meeting(across(*tied), "tied gradients")
+    yield _Meeting(tuple(range(topology.size)), "gradient norm")
+
+
+def _meet(queues: list[deque[_Meeting]]) -> None:
+    """The strictest reading of NCCL: a rank goes on only when its last operation has finished."""
+    moved = deque(range(len(queues)))
+    while moved:
+        queue = queues[moved.popleft()]
+        if queue and all(queues[rank] and queues[rank][0] == queue[0] for rank in queue[0].ranks):
+            ranks = queue[0].ranks
+            for rank in ranks:
+                queues[rank].popleft()
+            moved.extend(ranks)
+    if stuck := {rank: queue[0] for rank, queue in enumerate(queues) if queue}:
+        raise Deadlock(f"these would hang, or be matched with the wrong message: {stuck}")

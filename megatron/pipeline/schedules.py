@@ -1,0 +1,109 @@
+"""Each schedule is a pure function from the pipeline's shape to the order of a rank's work."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from megatron.config.divisors import round_up
+from megatron.config.parallel import ScheduleName
+from megatron.pipeline.actions import Action, Pass
+
+#: A rank's work without micro-batch numbers: each stage takes its micro-batches in order.
+_Pattern = list[tuple[Pass, int]]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    name: ScheduleName
+    ranks: int
+    #: Stages on each rank.
+    chunks: int = 1
+
+    @property
+    def stages(self) -> int:
+        return self.ranks * self.chunks
+
+    @property
+    def splits_backward(self) -> bool:
+        return self.name in ("zb-h1", "zb-v")
+
+    def rank_of(self, stage: int) -> int:
+        if self.name == "zb-v":
+            return min(stage, self.stages - 1 - stage)
+        return stage % self.ranks
+
+    def stages_of(self, rank: int) -> list[int]:
+        return [stage for stage in range(self.stages) if self.rank_of(stage) == rank]
+
+    def actions(self, micro_batches: int, training: bool = True) -> list[list[Action]]:
+        """For each rank. Evaluation keeps only the forward passes."""
+        patterns = (_PATTERNS[self.name](self, rank, micro_batches) for rank in range(self.ranks))
+        return [
+            [each for each in _numbered(pattern, micro_batches) if training or each.kind == "F"]
+            for pattern in patterns
+        ]
+
+
+def _numbered(pattern: _Pattern, micro_batches: int) -> Iterable[Action]:
+    """A pattern may be laid out for more micro-batches than there are. Those are dropped."""
+    done: Counter[tuple[Pass, int]] = Counter()
+    for work in pattern:
+        if done[work] < micro_batches:
+            yield Action(*work, done[work])
+        done[work] += 1
+
+
+def _gpipe(schedule: Schedule, rank: int, count: int) -> _Pattern:
+    """All forwards, then all backwards (Huang et al., 2019)."""
+    return _alternate([("F", rank)] * count, [("B", rank)] * count, lead=count)
+
+
+def _one_f_one_b(schedule: Schedule, rank: int, count: int) -> _Pattern:
+    """Only as many forwards ahead as there are later stages (Narayanan et al., 2021)."""
+    return _alternate([("F", rank)] * count, [("B", rank)] * count, schedule.ranks - 1 - rank)
+
+
+def _interleaved(schedule: Schedule, rank: int, count: int) -> _Pattern:
+    """1F1B over several stages a rank, each taking one round of micro-batches at a time."""
+    ranks, stages = schedule.ranks, schedule.stages_of(rank)
+    rounds = round_up(count, ranks) // ranks
+    forwards: _Pattern = [("F", stage) for stage in stages for _ in range(ranks)]
+    backwards: _Pattern = [("B", stage) for _, stage in reversed(forwards)]
+    lead = 2 * (ranks - 1 - rank) + (schedule.chunks - 1) * ranks
+    return _alternate(forwards * rounds, backwards * rounds, lead)
+
+
+def _zero_bubble_h1(schedule: Schedule, rank: int, count: int) -> _Pattern:
+    """1F1B, with weight gradients `rank` micro-batches late, to fill its tail (Qi et al., 2023)."""
+    f, b, w = _passes(rank)
+    return f * (schedule.ranks - 1 - rank) + (f + b) * rank + (f + b + w) * count
+
+
+def _zero_bubble_v(schedule: Schedule, rank: int, count: int) -> _Pattern:
+    """The model runs down the ranks and up again, so none waits in between (Qi et al., 2024)."""
+    (f_down, b_down, w_down), (f_up, b_up, w_up) = map(_passes, schedule.stages_of(rank))
+    down, up = f_down + b_down + w_down, f_up + b_up + w_up
+    ranks, depth = schedule.ranks, schedule.ranks - rank
+    warm_up = f_down * (2 * depth - 1) + (f_up + f_down) * rank + up * depth
+    steady = (down + up) * max(count - ranks, ranks - 1)
+    cool_down = (b_down + b_up) * rank + (b_down + w_down) * depth + (w_up + w_down) * rank
+    return warm_up + steady + cool_down
+
+
+def _passes(stage: int) -> tuple[_Pattern, _Pattern, _Pattern]:
+    return [("F", stage)], [("B", stage)], [("W", stage)]
+
+
+def _alternate(forwards: _Pattern, backwards: _Pattern, lead: int) -> _Pattern:
+    """`lead` forwards, then one of each in turn, then the remaining backwards."""
+    steady = [work for pair in zip(forwards[lead:], backwards, strict=False) for work in pair]
+    return forwards[:lead] + steady + backwards[len(steady) // 2 :]
+
+
+_PATTERNS: dict[ScheduleName, Callable[[Schedule, int, int], _Pattern]] = {
+    "gpipe": _gpipe,
+    "1f1b": _one_f_one_b,
+    "interleaved": _interleaved,
+    "zb-h1": _zero_bubble_h1,
+    "zb-v": _zero_bubble_v,
+}
