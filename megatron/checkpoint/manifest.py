@@ -1,0 +1,98 @@
+"""The JSON file that says where in the unsharded model each stored slice belongs."""
+
+import json
+import math
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from torch import Tensor
+
+from megatron.config.errors import UserError
+from megatron.data.files import JSON, digest, read_json_object
+from megatron.parallel.boxes import Box, Shape
+
+MANIFEST = "manifest.json"
+TOKENIZER_FOLDER = "tokenizer"
+VERSION = 1
+_FORMAT = "megatron3d"
+
+
+class Slice(NamedTuple):
+    #: Which rank's file has it.
+    rank: int
+    box: Box
+    crc32: int
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    shape: Shape
+    #: By kind of state: the weight itself, and each of the optimizer's moments.
+    slices: dict[str, list[Slice]]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    #: Settings and counters, which belong to the floor above.
+    run: JSON
+    tensors: dict[str, StoredTensor]
+
+    def to_bytes(self) -> bytes:
+        tensors = {
+            name: {
+                "shape": tensor.shape,
+                "slices": {
+                    kind: [[each.rank, *each.box, each.crc32] for each in slices]
+                    for kind, slices in tensor.slices.items()
+                },
+            }
+            for name, tensor in self.tensors.items()
+        }
+        content = {"run": self.run, "tensors": tensors}
+        header = {"format": _FORMAT, "version": VERSION, "checksum": digest(content)}
+        return json.dumps(header | content).encode()
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        stored = read_json_object(path)
+        if stored.get("format") != _FORMAT or not isinstance(stored.get("version"), int):
+            raise UserError(f"{path} is not the manifest of a megatron3d checkpoint. Check --load.")
+        if stored["version"] > VERSION:
+            raise UserError(f"a newer megatron3d wrote {path.parent}. Upgrade to read it.")
+        if stored.get("checksum") != digest({key: stored.get(key) for key in ("run", "tensors")}):
+            raise damaged(path, "it does not match its checksum")
+        tensors = {name: _stored_tensor(entry) for name, entry in stored["tensors"].items()}
+        for name, tensor in tensors.items():
+            for kind, slices in tensor.slices.items():
+                if sum(each.box.volume for each in slices) != math.prod(tensor.shape):
+                    raise damaged(path, f"its slices do not cover the {kind} of {name}")
+        return cls(stored["run"], tensors)
+
+
+def rank_file(folder: Path, rank: int) -> Path:
+    return folder / f"rank_{rank:05d}.safetensors"
+
+
+def slice_key(kind: str, name: str, box: Box) -> str:
+    return f"{kind}/{name}@{','.join(map(str, box.offset))}"
+
+
+def checksum(values: Tensor) -> int:
+    return zlib.crc32(values.numpy().reshape(-1).data)
+
+
+def damaged(path: Path, how: str) -> UserError:
+    return UserError(
+        f"{path} is damaged: {how}. Restore it, or move {path.parent.name} away to resume from "
+        "the checkpoint before it."
+    )
+
+
+def _stored_tensor(entry: JSON) -> StoredTensor:
+    slices = {
+        kind: [Slice(rank, Box(tuple(at), tuple(size)), crc) for rank, at, size, crc in rows]
+        for kind, rows in entry["slices"].items()
+    }
+    return StoredTensor(tuple(entry["shape"]), slices)
