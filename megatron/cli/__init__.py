@@ -14,6 +14,9 @@ COMMANDS = {
     "preprocess": "Turn a corpus into .bin and .idx files",
     "merge": "Join datasets, such as the shards of a job array",
     "pretrain": "Train a GPT",
+    "verify": "Check that a layout gives the gradients of one process",
+    "samples": "Print the text that an iteration trains on",
+    "schedule": "Draw a pipeline schedule",
 }
 _INTERRUPTED = 130
 

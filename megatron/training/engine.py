@@ -1,0 +1,130 @@
+"""One rank's part of the model, and what it does with a global batch."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from megatron.model.batch import MicroBatch
+from megatron.model.build import build_layer
+from megatron.model.spec import LayerContext
+from megatron.optim.master import WEIGHT
+from megatron.optim.model_state import ModelState
+from megatron.optim.optimizer import Measures, Optimizer
+from megatron.parallel.residual import ResidualStream
+from megatron.parallel.weight import Weight
+from megatron.parallel.world import World
+from megatron.pipeline.executor import Executor
+from megatron.pipeline.loss import LossLayer
+from megatron.pipeline.segment import BuiltLayer
+from megatron.pipeline.stage import Stage
+from megatron.training.job import Job
+
+
+class Engine:
+    """Starts with the weights and the optimizer state of the job's origin."""
+
+    def __init__(self, job: Job, world: World) -> None:
+        config, precision = job.config, job.config.precision
+        self._job, self._world = job, world
+        self._dtype = torch.float16 if precision.fp16 else torch.float32
+        self._dtype = torch.bfloat16 if precision.bf16 else self._dtype
+        self._residual_dtype = torch.float32 if precision.fp32_residual_connection else self._dtype
+        self._stream = ResidualStream(world.tensor, config.parallel.splits_sequence)
+
+        tied = job.layout.tied_weights()
+        groups = {ranks: world.across_stages(ranks) for ranks in sorted(set(tied.values()))}
+        ties = {name: groups[ranks] for name, ranks in tied.items()}
+        self.state = ModelState(world, config.parallel.zero_stage, precision, ties)
+        self.layers: list[BuiltLayer] = []
+        self._executor = self._build_pipeline()
+        self.optimizer = Optimizer(self.state, world, config.optimizer, precision)
+        self._restore()
+
+    def compute_gradients(self, batches: Sequence[MicroBatch]) -> Measures:
+        """Forward and backward over this rank's share of a global batch."""
+        denominator = self._world.data.all_reduce(self._denominator(batches))
+        denominator = torch.where(denominator > 0, denominator, 1)
+        scale = self.optimizer.loss_scale.value * self.state.headroom
+        self._set_training(True)
+        self.state.begin_gradients(len(batches))
+        losses = self._executor.run(batches, (scale / denominator[0]).float())
+        self.state.focus([])
+        self.state.finish_gradients()
+        counts_zeros = self._job.config.logging.log_num_zeros_in_grad
+        return self.optimizer.measure(self._counted(losses) / denominator[0], counts_zeros)
+
+    def evaluate(self, global_batches: Iterable[Sequence[MicroBatch]]) -> float:
+        """The loss over all of them, without dropout."""
+        self._set_training(False)
+        totals = torch.zeros(2, dtype=torch.float64, device=self._world.device)
+        for batches in global_batches:
+            totals[0] += self._counted(self._executor.run(batches, None))
+            totals[1] += self._counted([self._denominator(batches)[0]])
+        self.state.focus([])
+        loss, denominator = self._world.everyone.all_reduce(totals).tolist()
+        return loss / (denominator or 1)
+
+    def _denominator(self, batches: Sequence[MicroBatch]) -> Tensor:
+        """[1]: zero on the ranks that have no loss."""
+        loss = self._executor.loss
+        return self._sum(map(loss.denominator, batches) if loss else []).view(1)
+
+    def _counted(self, terms: Iterable[Tensor]) -> Tensor:
+        """Tensor-parallel ranks all have the same loss, so only the first counts it."""
+        return self._sum(terms if self._world.tensor.rank == 0 else [])
+
+    def _sum(self, scalars: Iterable[Tensor]) -> Tensor:
+        if terms := list(scalars):
+            return torch.stack(terms).sum(dtype=torch.float64)
+        return torch.zeros((), dtype=torch.float64, device=self._world.device)
+
+    def _set_training(self, training: bool) -> None:
+        for layer in self.layers:
+            if layer.module.training != training:
+                layer.module.train(training)
+
+    def _build_pipeline(self) -> Executor:
+        layout, pipe = self._job.layout, self._world.pipe
+        weights: dict[str, Weight] = {}
+        stages, loss = {}, None
+        for stage in layout.schedule.stages_of(pipe.rank):
+            layers = [self._build_layer(number, weights) for number in layout.stages[stage]]
+            if stage == layout.schedule.stages - 1:
+                loss = LossLayer(layers.pop(), self.state, self._stream)
+            stages[stage] = Stage(layers, self.state, self._stream, self._job.config.compute)
+        self.state.pool_vectors()
+        hidden = layout.model.hidden_size
+        return Executor(
+            layout.schedule, pipe, stages, loss, self._stream, hidden, self._residual_dtype
+        )
+
+    def _build_layer(self, number: int, weights: dict[str, Weight]) -> BuiltLayer:
+        config, spec = self._job.config, self._job.layout.model.layers[number]
+        stream = self._stream if spec.splits_sequence else ResidualStream(self._world.tensor)
+        context = LayerContext(
+            spec.name,
+            config.run.seed,
+            stream,
+            self._world.device,
+            self._dtype,
+            self._residual_dtype,
+            config.compute,
+        )
+        layer = BuiltLayer(number, spec, context, build_layer(spec, context, weights))
+        if config.run.eval_only:
+            layer.module.requires_grad_(False)
+        self.state.add_layer(number, layer.weights, sees_own_positions=stream.split)
+        self.layers.append(layer)
+        return layer
+
+    def _restore(self) -> None:
+        origin, optimizer = self._job.origin, self.optimizer
+        if origin.checkpoint is None:
+            return
+        with self._world.together():
+            pieces = optimizer.owned_pieces()
+            origin.checkpoint.fill(p for p in pieces if origin.loads_moments or p[0] == WEIGHT)
+        optimizer.adopt_weights()
+        optimizer.updates = origin.counters.updates
+        optimizer.loss_scale = origin.loss_scale or optimizer.loss_scale

@@ -1,0 +1,29 @@
+"""Starts a run from flags. Until they are known to be good, torch is not imported."""
+
+import os
+import shlex
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from megatron.config.command_line import Request, read_request
+from megatron.training.local_ranks import launch
+
+if TYPE_CHECKING:
+    from megatron.training.job import Customize
+
+
+def pretrain(flags: str | Sequence[object], *, customize: "Customize | None" = None) -> None:
+    """Do what `megatron pretrain FLAGS` does.
+
+    `customize` is given the GPT that the flags describe, and returns the model to train.
+    """
+    argv = shlex.split(flags) if isinstance(flags, str) else list(map(str, flags))
+    launch(read_request(argv, os.environ), partial(_train, customize=customize))
+
+
+def _train(request: Request, customize: "Customize | None") -> None:
+    from megatron.training.loop import train
+    from megatron.training.rank import run_rank
+
+    run_rank(request, train, customize)

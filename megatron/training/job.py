@@ -1,0 +1,110 @@
+"""Everything that a rank can work out and check alone, before it waits for any other."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from megatron.checkpoint.folder import check_can_save
+from megatron.config.command_line import Request
+from megatron.config.errors import UserError
+from megatron.config.launch import Launch
+from megatron.config.topology import Topology
+from megatron.config.training import TrainConfig
+from megatron.data.corpus import Corpus, Targets, open_corpus
+from megatron.data.tokenizer import Tokenizer, load_tokenizer
+from megatron.model.gpt import gpt
+from megatron.model.spec import PipeModel
+from megatron.optim.learning_rate import LearningRateSchedule
+from megatron.optim.rules import choose_rule
+from megatron.parallel.device import Hardware, choose_hardware
+from megatron.pipeline.layout import PipelineLayout
+from megatron.training.itinerary import Itinerary
+from megatron.training.origin import Origin, find_origin, settle_learning_rate
+
+#: Is given the GPT that the flags describe, and returns the model to train.
+Customize = Callable[[PipeModel], PipeModel]
+
+
+@dataclass(frozen=True)
+class Job:
+    config: TrainConfig
+    launch: Launch
+    topology: Topology
+    hardware: Hardware
+    tokenizer: Tokenizer
+    layout: PipelineLayout
+    origin: Origin
+    itinerary: Itinerary
+    learning_rate: LearningRateSchedule
+    corpus: Corpus
+    notices: tuple[str, ...]
+
+
+def prepare(request: Request, customize: Customize | None = None) -> Job:
+    """The quick checks come first. Building the data's indexes may take minutes."""
+    config = request.config
+    hardware = choose_hardware(config.launch, request.launch)
+    choose_rule(config.optimizer, hardware.device)
+    tokenizer = load_tokenizer(config.tokenizer)
+    config.model.padded_vocab_size(tokenizer.vocab_size, request.topology.tensor)
+    model = gpt(config.model, tokenizer.vocab_size, config.batch.seq_length)
+    model = customize(model) if customize else model
+    layout = PipelineLayout.of(model, config.parallel, config.model.num_layers)
+
+    origin = find_origin(config, tokenizer)
+    if origin.checkpoint:
+        origin.checkpoint.check_fits(layout.shapes)
+    notices = [
+        *hardware.notices,
+        *_idle_flags(request, hardware),
+        *request.notices,
+        *origin.notices,
+    ]
+    itinerary = origin.itinerary.continued(config.batch, request.topology.data)
+    learning_rate = LearningRateSchedule(peak=0, warmup_end=0)
+    if not config.run.eval_only:
+        learning_rate, changes = settle_learning_rate(config, origin)
+        notices += changes
+        if config.checkpoint.save:
+            check_can_save(config.checkpoint.save, origin.counters.iteration)
+    corpus = open_data(config, tokenizer, origin, itinerary)
+    if config.run.eval_only and not (corpus.valid or corpus.test):
+        raise UserError("there is no validation or test data. Give them a share of --split.")
+    return Job(
+        config,
+        request.launch,
+        request.topology,
+        hardware,
+        tokenizer,
+        layout,
+        origin,
+        itinerary,
+        learning_rate,
+        corpus,
+        tuple(notices),
+    )
+
+
+def open_data(
+    config: TrainConfig, tokenizer: Tokenizer, origin: Origin, itinerary: Itinerary
+) -> Corpus:
+    """With Megatron's sample counts, since the order depends on them."""
+    batch, run = config.batch, config.run
+    evaluation = run.eval_iters * batch.full_size
+    train = max(batch.run_samples, itinerary.consumed(itinerary.last_iteration))
+    valid = (itinerary.last_iteration // run.eval_interval + 1) * evaluation
+    return open_corpus(
+        config.data,
+        tokenizer,
+        seq_length=batch.seq_length,
+        seed=run.seed,
+        targets=Targets(0 if run.eval_only else train, valid, evaluation),
+        history=origin.data,
+    )
+
+
+def _idle_flags(request: Request, hardware: Hardware) -> list[str]:
+    config = request.config
+    names = config.compute.set_flags("tf32", "deterministic_mode")
+    names += config.optimizer.set_flags("optimizer_cpu_offload")
+    on_cpu = hardware.device.type == "cpu"
+    return [f"These have no effect on a CPU: {' '.join(names)}"] if on_cpu and names else []

@@ -1,0 +1,17 @@
+"""Notices go to standard output, in order with the log lines."""
+
+import logging
+
+log = logging.getLogger("megatron")
+
+
+class _Print(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(record.getMessage(), flush=True)  # the progress bar swaps sys.stdout
+
+
+def show_notices(level: str) -> None:
+    log.setLevel(level.upper())
+    log.propagate = False
+    if not log.handlers:
+        log.addHandler(_Print())

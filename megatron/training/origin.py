@@ -1,0 +1,170 @@
+"""Where a run starts from, and what it stores so that another can start where it stops."""
+
+import dataclasses
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Self
+
+from megatron.checkpoint.folder import find_checkpoint
+from megatron.checkpoint.load import Checkpoint
+from megatron.config.errors import UserError
+from megatron.config.fields import Config, flag_name
+from megatron.config.training import TrainConfig
+from megatron.data.files import JSON
+from megatron.data.tokenizer import Tokenizer
+from megatron.optim.learning_rate import LearningRateSchedule
+from megatron.optim.loss_scale import LossScale
+from megatron.training.itinerary import Itinerary
+
+
+@dataclass
+class Counters:
+    iteration: int = 0
+    #: Samples that led to an update. The learning rate follows these.
+    applied_samples: int = 0
+    #: Of each validation group.
+    validated_samples: int = 0
+    #: Since the optimizer's moments were zero.
+    updates: int = 0
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """All of a run but its tensors: the `run` entry of a checkpoint's manifest."""
+
+    flags: dict[str, JSON]
+    architecture: dict[str, JSON]
+    tokenizer: dict[str, JSON]
+    counters: Counters
+    itinerary: Itinerary
+    data: JSON
+    learning_rate: LearningRateSchedule
+    #: If it is dynamic.
+    loss_scale: LossScale | None
+
+    def to_json(self) -> JSON:
+        return asdict(self) | {"itinerary": self.itinerary.to_json()}
+
+    @classmethod
+    def from_json(cls, stored: JSON) -> Self:
+        counters = Counters(**stored["counters"])
+        return cls(
+            stored["flags"],
+            stored["architecture"],
+            stored["tokenizer"],
+            counters,
+            Itinerary.from_json(stored["itinerary"], counters.iteration),
+            stored["data"],
+            LearningRateSchedule(**stored["learning_rate"]),
+            stored["loss_scale"] and LossScale(**stored["loss_scale"]),
+        )
+
+
+@dataclass(frozen=True)
+class Origin:
+    """By default, a new run."""
+
+    checkpoint: Checkpoint | None = None
+    loads_moments: bool = False
+    counters: Counters = field(default_factory=Counters)
+    itinerary: Itinerary = field(default_factory=Itinerary)
+    data: JSON = None
+    #: The schedule that `counters` stand in, if the run continues one.
+    learning_rate: LearningRateSchedule | None = None
+    loss_scale: LossScale | None = None
+    notices: tuple[str, ...] = ()
+
+
+def find_origin(config: TrainConfig, tokenizer: Tokenizer) -> Origin:
+    wishes = config.checkpoint
+    if wishes.load is None:
+        return Origin()
+    if (path := find_checkpoint(wishes.load, wishes.save)) is None:
+        if wishes.finetune or config.run.eval_only:
+            raise UserError(f"--load {wishes.load} holds no weights to start from. Correct it.")
+        return Origin(notices=(f"{wishes.load} holds no checkpoint yet: starting afresh.",))
+    checkpoint = Checkpoint(path)
+    past = Snapshot.from_json(checkpoint.manifest.run)
+    _require_same_model(config, tokenizer, past, checkpoint)
+    if wishes.finetune:
+        return Origin(checkpoint, notices=(f"Starting at iteration 0 with the weights of {path}.",))
+    origin = Origin(checkpoint, False, past.counters, past.itinerary, past.data)
+    if config.run.eval_only:
+        return dataclasses.replace(origin, notices=(f"Evaluating {path}.",))
+
+    notices = f"Resuming from {path}.", *_changes(config, past)
+    if wishes.no_load_optim:
+        # Megatron counts the schedule as part of the optimizer; DeepSpeed does not.
+        keeps_schedule = config.deepspeed.deepspeed
+        applied = past.counters.applied_samples if keeps_schedule else 0
+        return dataclasses.replace(
+            origin,
+            counters=dataclasses.replace(past.counters, updates=0, applied_samples=applied),
+            learning_rate=past.learning_rate if keeps_schedule else None,
+            notices=notices,
+        )
+    if past.flags["no_save_optim"] or past.flags["optimizer"] != config.optimizer.optimizer:
+        raise UserError(
+            f"{path} holds no state for --optimizer {config.optimizer.optimizer}. "
+            "Add --no-load-optim to go on with a fresh one."
+        )
+    return dataclasses.replace(
+        origin,
+        loads_moments=True,
+        learning_rate=past.learning_rate,
+        loss_scale=past.loss_scale if config.precision.has_dynamic_scale else None,
+        notices=notices,
+    )
+
+
+def settle_learning_rate(
+    config: TrainConfig, origin: Origin
+) -> tuple[LearningRateSchedule, list[str]]:
+    """The schedule to follow, and what to tell the user if the flags and the checkpoint differ."""
+    new, old = LearningRateSchedule.of(config.learning_rate, config.batch), origin.learning_rate
+    if old is None or old == new:
+        return new, []
+    if config.learning_rate.override_lr_scheduler:
+        return new, [f"The learning rate was {old}. It is now {new}."]
+    if config.learning_rate.use_checkpoint_lr_scheduler:
+        return old, [f"The learning rate stays {old}. The flags ask for {new}."]
+    raise UserError(
+        f"the checkpoint's learning rate is {old}, but the flags make it {new}. Add "
+        "--override-lr-scheduler to follow the flags, or --use-checkpoint-lr-scheduler."
+    )
+
+
+def stored_flags(config: Config) -> dict[str, JSON]:
+    return json.loads(json.dumps(dict(config.flags()), default=str))
+
+
+def _require_same_model(
+    config: TrainConfig, tokenizer: Tokenizer, past: Snapshot, checkpoint: Checkpoint
+) -> None:
+    for name, now in config.model.architecture().items():
+        # An option newer than the checkpoint is not in it; the tensors' shapes are checked too.
+        if (before := past.architecture.get(name, now)) != now:
+            raise UserError(
+                f"{name} is {now}, but {checkpoint.path} was trained with {before}. "
+                "Use the checkpoint's model flags."
+            )
+    if past.tokenizer["fingerprint"] != tokenizer.fingerprint:
+        raise UserError(
+            f"{checkpoint.path} was trained with another tokenizer. Its own is in "
+            f"{checkpoint.path / 'tokenizer'}: use that."
+        )
+
+
+def _changes(config: TrainConfig, past: Snapshot) -> list[str]:
+    """Flags beat the checkpoint, so say where that changes the maths."""
+    sections = config.model, config.batch, config.data, config.optimizer, config.precision
+    now = {name: value for section in sections for name, value in stored_flags(section).items()}
+    now["seed"] = config.run.seed
+    changes = [
+        f"{flag_name(name)} {past.flags[name]} -> {value}"
+        if not isinstance(value, list) or len(str(value)) < 80
+        else flag_name(name)
+        for name, value in now.items()
+        if past.flags.get(name, value) != value
+    ]
+    return [f"Changed since then, and now in force: {', '.join(changes)}"] if changes else []

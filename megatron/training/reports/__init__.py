@@ -1,0 +1,34 @@
+"""What a run tells its user. Only the last rank reports, as in Megatron."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from megatron.config.fields import flag_name
+from megatron.training.job import Job
+from megatron.training.reports.log_lines import LogLines
+from megatron.training.reports.metrics_file import MetricsFile
+from megatron.training.reports.progress_bar import progress_bar
+from megatron.training.reports.records import Evaluation, Iteration, Report
+from megatron.training.reports.tensorboard import TensorBoardEvents
+
+__all__ = ["Evaluation", "Iteration", "Report", "open_reports"]
+
+
+@contextlib.contextmanager
+def open_reports(job: Job) -> Iterator[list[Report]]:
+    config, trains = job.config.logging, not job.config.run.eval_only
+    if config.log_path:
+        config.log_path.mkdir(parents=True, exist_ok=True)
+        lines = (f"{flag_name(name)} {value}\n" for name, value in sorted(job.config.flags()))
+        path = config.log_path / time.strftime("args_%Y-%m-%dT%H-%M-%S.txt")
+        path.write_text("".join(lines), encoding="utf-8", errors="backslashreplace")
+    with contextlib.ExitStack() as stack:
+        reports: list[Report] = [LogLines(job), *stack.enter_context(progress_bar(job))]
+        if config.metrics_file and trains:
+            config.metrics_file.parent.mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context(config.metrics_file.open("a", encoding="utf-8"))
+            reports.append(MetricsFile(file))
+        if config.tensorboard_dir:
+            reports.append(stack.enter_context(contextlib.closing(TensorBoardEvents(job))))
+        yield reports

@@ -1,0 +1,62 @@
+"""Megatron-DeepSpeed's log lines, field for field, so that users' parsers keep working."""
+
+import math
+import statistics
+
+from megatron.training.job import Job
+from megatron.training.reports.records import Evaluation, Iteration, Report
+from megatron.training.reports.throughput import megatron_flops_per_sample, peak_flops
+
+
+class LogLines(Report):
+    def __init__(self, job: Job) -> None:
+        self._job, self._interval = job, job.config.logging.log_interval
+        self._flops_per_sample = megatron_flops_per_sample(job.config, job.tokenizer.vocab_size)
+        self._peak_flops = peak_flops(job)
+        self._since_last_line: list[Iteration] = []
+
+    def iteration(self, record: Iteration) -> None:
+        self._since_last_line.append(record)
+        if record.number % self._interval == 0:
+            fields = self._fields(self._since_last_line)
+            print("".join(f" {field} |" for field in fields if field), flush=True)
+            self._since_last_line = []
+
+    def evaluation(self, record: Evaluation) -> None:
+        line = (
+            f"{record.name} loss at {record.when} | lm loss value: {record.loss:.6E} | "
+            f"lm loss PPL: {record.perplexity:.6E} | "
+        )
+        rule = "-" * (len(line) + 1)
+        print(f"{rule}\n{line}\n{rule}", flush=True)
+
+    def _fields(self, records: list[Iteration]) -> list[str | None]:
+        job, last = self._job, records[-1]
+        applied = [each.measures.loss for each in records if not each.measures.overflowed]
+        nans = sum(not math.isfinite(each.measures.loss) for each in records)
+        seconds = sum(each.seconds for each in records)
+        samples_per_second = sum(each.batch_size for each in records) / seconds
+        tflops = samples_per_second * self._flops_per_sample / job.topology.size / 1e12
+        model_flops = samples_per_second * last.seq_length * job.layout.flops_per_token
+        return [
+            f"iteration {last.number:8d}/{job.itinerary.last_iteration:8d}",
+            f"consumed samples: {last.consumed_samples:12d}",
+            f"consumed tokens: {last.consumed_samples * last.seq_length:12d}",
+            f"elapsed time per iteration (s): {seconds / len(records):.2f}",
+            f"learning rate: {last.learning_rate:.3E}",
+            f"global batch size: {last.batch_size:5d}",
+            f"lm loss: {statistics.fmean(applied) if applied else last.measures.loss:.6E}",
+            _optional("loss scale: {:.1f}", last.loss_scale),
+            f"grad norm: {last.measures.grad_norm:.3f}",
+            _optional("num zeros: {:.1f}", last.measures.zeros),
+            _optional("params norm: {:.3f}", last.weight_norm),
+            f"number of skipped iterations: {len(records) - len(applied):3d}",
+            f"number of nan iterations: {nans:3d}",
+            f"samples per second: {samples_per_second:.3f}",
+            f"TFLOPs: {tflops:.2f}",
+            _optional("MFU: {:.1%}", self._peak_flops and model_flops / self._peak_flops),
+        ]
+
+
+def _optional(template: str, value: float | None) -> str | None:
+    return None if value is None else template.format(value)

@@ -1,0 +1,31 @@
+"""One line of JSON an iteration."""
+
+import json
+import math
+from typing import TextIO
+
+from megatron.training.reports.records import Iteration, Report
+
+
+class MetricsFile(Report):
+    def __init__(self, file: TextIO) -> None:
+        self._file = file
+
+    def iteration(self, record: Iteration) -> None:
+        row = {
+            "iteration": record.number,
+            "consumed_samples": record.consumed_samples,
+            "loss": _finite(record.measures.loss),
+            "grad_norm": _finite(record.measures.grad_norm),
+            "learning_rate": record.learning_rate,
+            "seconds": record.seconds,
+            "tokens_per_second": record.tokens_per_second,
+            "peak_memory_bytes": record.peak_memory_bytes,
+        }
+        self._file.write(json.dumps(row) + "\n")
+        self._file.flush()
+
+
+def _finite(value: float) -> float | None:
+    """JSON has no NaN."""
+    return value if math.isfinite(value) else None

@@ -1,0 +1,40 @@
+"""Loss, speed and time left, below the log lines."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+
+from megatron.training.job import Job
+from megatron.training.reports.records import Iteration, Report
+
+
+class _Bar(Report):
+    def __init__(self, update: Callable[..., None]) -> None:
+        self._update = update
+
+    def iteration(self, record: Iteration) -> None:
+        text = f"loss {record.measures.loss:.3f}  {record.tokens_per_second:,.0f} tokens/s"
+        self._update(completed=record.number, description=text)
+
+
+@contextlib.contextmanager
+def progress_bar(job: Job) -> Iterator[list[Report]]:
+    """No report unless the output is a terminal."""
+    if job.config.run.eval_only or not sys.stdout.isatty():
+        yield []
+        return
+    from rich import console, progress  # A tenth of a second that batch jobs need not spend.
+
+    with progress.Progress(
+        progress.MofNCompleteColumn(),
+        progress.BarColumn(),
+        progress.TextColumn("{task.description}"),
+        progress.TimeRemainingColumn(),
+        console=console.Console(soft_wrap=True),
+        refresh_per_second=2,
+        speed_estimate_period=3600,
+        transient=True,
+    ) as bar:
+        start, end = job.origin.counters.iteration, job.itinerary.last_iteration
+        task = bar.add_task("starting", total=end, completed=start)
+        yield [_Bar(lambda **fields: bar.update(task, **fields))]

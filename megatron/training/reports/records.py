@@ -1,0 +1,50 @@
+"""What the loop hands to each report."""
+
+import math
+from dataclasses import dataclass
+
+from megatron.optim.optimizer import Measures
+
+
+@dataclass(frozen=True)
+class Iteration:
+    number: int
+    consumed_samples: int
+    batch_size: int
+    seq_length: int
+    measures: Measures
+    #: These two are for the next update, as in Megatron's log.
+    learning_rate: float
+    loss_scale: float | None
+    weight_norm: float | None
+    #: Of the whole iteration without validation and saving, and of its parts on the host's clock.
+    seconds: float
+    timers: dict[str, float]
+    #: The largest of any rank since the start, if the metrics file asks for it.
+    peak_memory_bytes: int | None
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.batch_size * self.seq_length / self.seconds
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    #: valid, test, or a group's name.
+    name: str
+    when: str
+    iteration: int
+    consumed_samples: int
+    loss: float
+
+    @property
+    def perplexity(self) -> float:
+        return math.exp(min(self.loss, 20))
+
+
+class Report:
+    def iteration(self, record: Iteration) -> None:
+        """Called after every iteration."""
+
+    def evaluation(self, record: Evaluation) -> None:
+        """Called after each group's evaluation."""

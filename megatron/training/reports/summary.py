@@ -1,0 +1,75 @@
+"""The few lines that a run starts with."""
+
+import torch
+
+from megatron.training.job import Job
+
+_LISTED_STAGES = 8
+
+
+def describe(job: Job) -> str:
+    rows = {
+        "model": [_model(job)],
+        "layout": [_layout(job)],
+        "stages": _stages(job),
+        "batch": [_batch(job)],
+        "data": job.corpus.describe(),
+    }
+    return "\n".join(
+        f"{'' if number else label:<8}{line}"
+        for label, lines in rows.items()
+        for number, line in enumerate(lines)
+    )
+
+
+def _model(job: Job) -> str:
+    model, vocab_size = job.config.model, job.tokenizer.vocab_size
+    padded = model.padded_vocab_size(vocab_size, job.topology.tensor)
+    return (
+        f"{job.layout.parameters:,} parameters: {model.num_layers} layers, hidden "
+        f"{model.hidden_size}, {model.num_attention_heads} heads, vocabulary {vocab_size:,}"
+        + (f" (padded to {padded:,})" if padded > vocab_size else "")
+    )
+
+
+def _layout(job: Job) -> str:
+    config, (device, backend, _), topology = job.config, job.hardware, job.topology
+    precision = "fp16" if config.precision.fp16 else "bf16" if config.precision.bf16 else "fp32"
+    where = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    details = {
+        f"{topology} on {where}": True,
+        backend: topology.size > 1,
+        precision: True,
+        f"ZeRO-{config.parallel.zero_stage}": topology.data > 1,
+        f"{job.layout.schedule.name} schedule": topology.pipe > 1,
+        "sequence parallel": config.parallel.splits_sequence,
+        "recomputing blocks": config.compute.recompute_blocks,
+        "recomputing attention": config.compute.recompute_attention,
+    }
+    return ", ".join(text for text, applies in details.items() if applies)
+
+
+def _stages(job: Job) -> list[str]:
+    layout = job.layout
+    if len(layout.stages) == 1:
+        return []
+    lines = []
+    for stage, numbers in enumerate(layout.stages):
+        first, last = (layout.model.layers[number].name for number in (numbers[0], numbers[-1]))
+        rank = f" (pipeline rank {layout.schedule.rank_of(stage)})" * (layout.schedule.chunks > 1)
+        lines.append(f"{stage}{rank}: {first if first == last else f'{first} to {last}'}")
+    if len(lines) > _LISTED_STAGES:
+        lines[_LISTED_STAGES // 2 : -_LISTED_STAGES // 2] = ["..."]
+    return lines
+
+
+def _batch(job: Job) -> str:
+    batch = job.config.batch
+    count = batch.full_size // (batch.micro_batch_size * job.topology.data)
+    text = (
+        f"{batch.full_size:,} samples of {batch.seq_length:,} tokens, as {count} x "
+        f"{batch.micro_batch_size} on each DP rank"
+    )
+    return (
+        text if job.config.run.eval_only else f"{text}; {job.itinerary.last_iteration:,} iterations"
+    )
