@@ -4,7 +4,10 @@ from collections.abc import Sequence
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from sentencepiece import SentencePieceProcessor
 
 from megatron.config.errors import UserError
@@ -12,6 +15,7 @@ from megatron.data.files import JSON, digest
 from megatron.data.tokenizer.base import Tokenizer
 
 MODEL_FILE = "tokenizer.model"
+_GIVES_ARRAYS = hasattr(SentencePieceProcessor, "encode_as_numpy")  # Version 0.2.0 gives lists.
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -44,7 +48,13 @@ class SentencePieceTokenizer(Tokenizer):
         return digest([self._processor.id_to_piece(list(range(self.vocab_size))), self.eod])
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        return self._processor.encode(list(texts), add_bos=self._add_bos, num_threads=self._threads)
+        return self._encode(texts, int)
+
+    def encode_joined(self, texts: Sequence[str]) -> tuple[NDArray[np.integer], list[int]]:
+        if not _GIVES_ARRAYS or not texts:
+            return super().encode_joined(texts)
+        rows = self._encode(texts, "numpy")
+        return np.concatenate(rows), list(map(len, rows))
 
     def decode(self, ids: Sequence[int]) -> str:
         # The library drops <s> and </s>, which would hide where documents end.
@@ -62,3 +72,8 @@ class SentencePieceTokenizer(Tokenizer):
 
     def description(self) -> dict[str, JSON]:
         return super().description() | {"add_bos": self._add_bos}
+
+    def _encode(self, texts: Sequence[str], out_type: object) -> list[Any]:
+        return self._processor.encode(
+            list(texts), out_type=out_type, add_bos=self._add_bos, num_threads=self._threads
+        )
