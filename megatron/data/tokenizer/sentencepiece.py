@@ -73,7 +73,7 @@ class SentencePieceTokenizer(Tokenizer):
     def description(self) -> dict[str, JSON]:
         return super().description() | {"add_bos": self._add_bos}
 
-    def _encode(self, texts: Sequence[str], out_type: object) -> list[Any]:
+    def _encode(self, texts: Sequence[str], out_type: Any) -> list[Any]:
         return self._processor.encode(
             list(texts), out_type=out_type, add_bos=self._add_bos, num_threads=self._threads
         )
