@@ -13,6 +13,7 @@ COMMANDS = {
     "train-tokenizer": "Train a tokenizer on a corpus",
     "preprocess": "Turn a corpus into .bin and .idx files",
     "merge": "Join datasets, such as the shards of a job array",
+    "index": "Build a run's sample indexes ahead of it",
     "pretrain": "Train a GPT",
     "verify": "Check that a layout gives the gradients of one process",
     "samples": "Print the text that an iteration trains on",

@@ -2,14 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
+from megatron.config.commands import IndexConfig
 from megatron.config.deepspeed import DeepSpeedFile
+from megatron.config.fields import Config
 from megatron.config.launch import Launch
 from megatron.config.legacy import add_legacy_flags
 from megatron.config.parser import FlagParser, build_config
 from megatron.config.topology import Topology
 from megatron.config.training import TrainConfig
+
+C = TypeVar("C", bound=Config)
 
 
 @dataclass(frozen=True)
@@ -22,17 +26,39 @@ class Request:
     notices: tuple[str, ...] = ()
 
 
-def training_parser(command: str = "pretrain") -> FlagParser:
-    parser = FlagParser(command, TrainConfig)
+def training_parser(command: str = "pretrain", own: type[Config] = TrainConfig) -> FlagParser:
+    """The training flags, after those that are the command's `own`."""
+    parser = FlagParser(command, own)
+    if own is not TrainConfig:
+        parser.add_config(TrainConfig)
     add_legacy_flags(parser)
     return parser
 
 
 def read_request(argv: Sequence[str], environ: Mapping[str, str]) -> Request:
-    return settle(training_parser().given(argv), environ)
+    return _settle(training_parser().given(argv), environ)
 
 
-def settle(given: Mapping[str, Any], environ: Mapping[str, str]) -> Request:
+def read_request_with(
+    command: str, own: type[C], argv: Sequence[str], environ: Mapping[str, str]
+) -> tuple[Request, C]:
+    given = training_parser(command, own).given(argv)
+    extra = build_config(own, given)
+    if not isinstance(extra, IndexConfig):
+        return _settle(given, environ), extra
+    # These commands run outside the job, so its size comes from flags or is the smallest.
+    parallel = build_config(TrainConfig, given).parallel
+    smallest = parallel.tensor_model_parallel_size * parallel.pipeline_model_parallel_size
+    stated = extra.world_size or given.get("nproc")
+    return _settle(given, {}, stated or smallest, size_is_guessed=not stated), extra
+
+
+def _settle(
+    given: Mapping[str, Any],
+    environ: Mapping[str, str],
+    world_size: int | None = None,
+    size_is_guessed: bool = False,
+) -> Request:
     """Apply ds_config.json to the typed flags, and check them against the number of ranks."""
     config = build_config(TrainConfig, given)
     file = None
@@ -40,13 +66,14 @@ def settle(given: Mapping[str, Any], environ: Mapping[str, str]) -> Request:
         file = DeepSpeedFile(config.deepspeed.deepspeed_config)
         config = build_config(TrainConfig, file.overrule(given))
     launch = config.launch.launch(environ)
-    topology = config.parallel.topology(launch.world_size)
+    topology = config.parallel.topology(world_size or launch.world_size)
     config = config.on(topology)
 
     notices = []
     unused = [*given.get("without_effect", ()), *config.unused_flags()]
     if file:
-        file.check_batch(config.batch.micro_batch_size, config.batch.full_size, topology.data)
+        data_size = None if size_is_guessed else topology.data
+        file.check_batch(config.batch.micro_batch_size, config.batch.full_size, data_size)
         notices += file.notices
         unused += [f"{file.path.name}:{key}" for key in file.unused]
     if unused:

@@ -92,11 +92,12 @@ class DeepSpeedFile:
             self.notices.append("ZeRO stage 0 runs as 1, since DeepSpeed shards bf16 state anyway.")
         return settled
 
-    def check_batch(self, micro_batch: int, global_batch: int, data_size: int) -> None:
+    def check_batch(self, micro_batch: int, global_batch: int, data_size: int | None) -> None:
         self._require("train_micro_batch_size_per_gpu", micro_batch, "--micro-batch-size")
         self._require("train_batch_size", global_batch, "--global-batch-size")
-        steps = global_batch // (micro_batch * data_size)
-        self._require("gradient_accumulation_steps", steps, f"the batch sizes at DP {data_size}")
+        if data_size:
+            steps = global_batch // (micro_batch * data_size)
+            self._require("gradient_accumulation_steps", steps, f"the batches at DP {data_size}")
 
     def _decisions(self, given: Mapping[str, Any]) -> Iterator[tuple[str, str, Any]]:
         """(field, key, value), with DeepSpeed's default where the key is absent."""

@@ -26,6 +26,9 @@ class FlagParser(argparse.ArgumentParser):
             allow_abbrev=allow_abbrev,
             argument_default=argparse.SUPPRESS,
         )
+        self.add_config(config)
+
+    def add_config(self, config: type[Config]) -> None:
         self._add_fields(config, self)
 
     def given(self, argv: Sequence[str]) -> dict[str, Any]:

@@ -1,0 +1,82 @@
+"""`megatron demo`: the whole workflow, on text that every machine has."""
+
+import contextlib
+import json
+import shlex
+import sysconfig
+import tokenize
+from collections.abc import Sequence
+from pathlib import Path
+
+from megatron.cli import main
+from megatron.config.commands import DemoConfig
+from megatron.config.errors import UserError
+from megatron.config.parser import parse_flags
+
+_NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "encodings", "pydoc_data"}
+
+
+def run(argv: Sequence[str]) -> None:
+    config = parse_flags("demo", DemoConfig, argv)
+    iterations = config.train_iters
+    config.folder.mkdir(parents=True, exist_ok=True)
+    count = _write_corpus(config.folder / "python.jsonl")
+    print(f"Wrote {count} files of Python's standard library to {config.folder / 'python.jsonl'}")
+    print(f"\n$ cd {shlex.quote(str(config.folder))}")
+    tokenizer = "--tokenizer-type GPTSentencePieceTokenizer --tokenizer-model tokenizer.model"
+    _show_and_run(
+        config.folder,
+        "train-tokenizer --input python.jsonl --output-prefix tokenizer",
+        "--vocab-size 2048 --sample-size 3000000",
+    )
+    _show_and_run(
+        config.folder,
+        "preprocess --input python.jsonl --output-prefix python --append-eod --workers 2",
+        tokenizer,
+    )
+    _show_and_run(
+        config.folder,
+        f"pretrain --nproc 2 --pipeline-model-parallel-size 2{_share_one_gpu()}",
+        "--num-layers 4 --hidden-size 192 --num-attention-heads 4",
+        "--seq-length 128 --position-embedding-type rotary",
+        f"--micro-batch-size 4 --global-batch-size 32 --train-iters {iterations}",
+        "--lr 3e-3 --min-lr 3e-4 --lr-decay-style cosine --lr-warmup-fraction 0.05",
+        "--data-path python_text_document --split 96,3,1 --data-cache-path indexes",
+        tokenizer,
+        f"--log-interval {max(1, iterations // 20)} --tensorboard-dir tensorboard",
+        f"--eval-interval {max(1, iterations // 3)} --eval-iters 4",
+        f"--save checkpoints --load checkpoints --save-interval {max(1, iterations // 2)}",
+        "--override-lr-scheduler",
+    )
+    print(
+        "\nDone. To go on under another layout, run the last command again in that folder with a"
+        "\nhigher --train-iters, and --tensor-model-parallel-size 2 in place of the pipeline."
+    )
+
+
+def _write_corpus(path: Path) -> int:
+    library = Path(sysconfig.get_path("stdlib"))
+    sources = [
+        source
+        for source in sorted(library.rglob("*.py"))
+        if _NOT_THE_LIBRARY.isdisjoint(source.relative_to(library).parts) and source.is_file()
+    ]
+    if not sources:
+        raise UserError(f"this Python has no sources in {library}. Use a standard installation.")
+    with path.open("w", encoding="utf-8") as corpus:
+        for source in sources:
+            with tokenize.open(source) as file:
+                corpus.write(json.dumps({"text": file.read()}) + "\n")
+    return len(sources)
+
+
+def _share_one_gpu() -> str:
+    import torch
+
+    return " --distributed-backend gloo" if torch.cuda.device_count() == 1 else ""
+
+
+def _show_and_run(folder: Path, *lines: str) -> None:
+    print("\n$ megatron " + " \\\n    ".join(lines), flush=True)
+    with contextlib.chdir(folder):
+        main(" ".join(lines).split())

@@ -1,0 +1,21 @@
+"""`megatron verify`"""
+
+import os
+from collections.abc import Sequence
+from functools import partial
+
+from megatron.config.command_line import Request, read_request_with
+from megatron.config.commands import VerifyConfig
+from megatron.training.local_ranks import launch
+
+
+def run(argv: Sequence[str]) -> None:
+    request, config = read_request_with("verify", VerifyConfig, argv, os.environ)
+    launch(request, partial(_verify, config=config))
+
+
+def _verify(request: Request, config: VerifyConfig) -> None:
+    from megatron.training.rank import run_rank
+    from megatron.training.verify import comparable, verify
+
+    run_rank(comparable(request, config), partial(verify, steps=config.steps))

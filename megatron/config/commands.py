@@ -1,0 +1,74 @@
+"""The flags of the smaller commands. Some take them beside those of a training run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from megatron.config.errors import UserError
+from megatron.config.fields import Config, flag
+from megatron.config.parallel import ScheduleName
+
+_MOST_DRAWN_PASSES = 20_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class DemoConfig(Config):
+    """Train a small GPT on Python's standard library, showing each command."""
+
+    folder: Path = flag("Where its files go. A second run resumes there.", Path("megatron-demo"))
+    train_iters: int = flag("Length of the run.", 400, at_least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifyConfig(Config):
+    """Run a few steps under a training command's layout and in one process, and compare them."""
+
+    steps: int = flag("Updates to compare.", 3, at_least=1, at_most=1000)
+    scale_down: bool = flag(
+        "Keep the layout and the architecture, but use a tiny model, batch and mock data.", False
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class IndexConfig(Config):
+    """Build the sample indexes of a training command ahead of it, without GPUs."""
+
+    world_size: int | None = flag(
+        "The job's ranks. It matters only without --global-batch-size, or for the cyclic order.",
+        None,
+        at_least=1,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplesConfig(IndexConfig):
+    """Print the text of one iteration of a training command, following --load's history."""
+
+    iteration: int = flag("Counted from 1, as in the log.", at_least=1)
+    json: bool = flag("Print one list of lists of token ids instead.", False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScheduleConfig(Config):
+    """Draw a pipeline schedule, with forward, input gradient and weight gradient equally long."""
+
+    pipeline_schedule: ScheduleName = flag("Which.", "1f1b")
+    pipeline_model_parallel_size: int = flag("Pipeline ranks.", 4, at_least=1, at_most=128)
+    micro_batches: int = flag("In one step.", 8, at_least=1)
+    chunks: int | None = flag("Stages a rank, for interleaved. Unset: 2.", None, at_least=1)
+    output: Path | None = flag("Also write an image: .png, .svg or .pdf.", None)
+
+    @property
+    def stages_a_rank(self) -> int:
+        return self.chunks or (2 if self.pipeline_schedule in ("interleaved", "zb-v") else 1)
+
+    def check(self) -> None:
+        if self.chunks and self.pipeline_schedule != "interleaved":
+            raise UserError("--chunks belongs to --pipeline-schedule interleaved. Drop it.")
+        if self.output and self.output.suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise UserError(f"--output {self.output} must end in .png, .svg or .pdf.")
+        passes = self.pipeline_model_parallel_size * self.stages_a_rank * self.micro_batches
+        if passes > _MOST_DRAWN_PASSES:
+            raise UserError(
+                f"{passes:,} forward passes are more than the {_MOST_DRAWN_PASSES:,} that can be "
+                "drawn. Use fewer --micro-batches."
+            )

@@ -1,0 +1,185 @@
+"""Proof for users: their layout and one process, side by side on the same batches."""
+
+import math
+from collections import defaultdict
+from dataclasses import replace
+
+import torch
+
+from megatron.config.command_line import Request
+from megatron.config.commands import VerifyConfig
+from megatron.config.data import DataConfig
+from megatron.config.divisors import round_up
+from megatron.config.errors import UserError
+from megatron.config.optimizer import LearningRateConfig
+from megatron.config.parallel import ComputeConfig, ParallelConfig
+from megatron.config.run import CheckpointConfig
+from megatron.config.topology import Topology
+from megatron.config.training import TrainConfig
+from megatron.optim.optimizer import Measures
+from megatron.parallel.boxes import Box
+from megatron.parallel.device import choose_hardware
+from megatron.parallel.world import World
+from megatron.pipeline.layout import PipelineLayout
+from megatron.training.batches import BatchReader
+from megatron.training.engine import Engine
+from megatron.training.job import Job
+from megatron.training.notices import log
+from megatron.training.reports.summary import describe
+
+#: The relative difference that rounding can explain. A lost term or factor is of the order of 1.
+_TOLERANCE_IN_32_BITS, _TOLERANCE_IN_16_BITS = 1e-3, 5e-2
+_MOST_OVERFLOWS = 64
+_TINY_HEAD, _TINY_SEQUENCE = 16, 32
+
+
+def comparable(request: Request, wishes: VerifyConfig) -> Request:
+    """The request without what is known to depend on the layout, and without outputs."""
+    config, changes = request.config, ["nothing is saved, logged to files or validated"]
+    if config.run.eval_only:
+        raise UserError("megatron verify compares gradients. Drop --eval-only.")
+    if wishes.scale_down:
+        config = _scaled_down(config, request.topology, wishes.steps)
+    load = config.checkpoint.load
+    if load == config.checkpoint.save and load and not any(load.glob("iter_*[0-9]")):
+        load = None
+    config = replace(config, checkpoint=replace(config.checkpoint, save=None, load=load))
+    if config.data.dataloader_type == "cyclic":
+        config = replace(config, data=replace(config.data, dataloader_type="single"))
+        changes.append("--dataloader-type is single")
+    on_gpu = choose_hardware(config.launch, request.launch).device.type == "cuda"
+    if on_gpu and config.model.attention_dropout:
+        config = replace(config, compute=replace(config.compute, attention_backend="softmax"))
+        changes.append("--attention-backend is softmax")
+    notice = f"For this check, {'; '.join(changes)}."
+    return replace(request, config=config, notices=(*request.notices, notice))
+
+
+def verify(job: Job, world: World, steps: int) -> None:
+    """The last rank also runs the whole model alone. Raises UserError if the two differ."""
+    log.info(describe(job))
+    alone = World(Topology(), world.device)
+    runs = [(Engine(job, world), BatchReader(job.config, job.tokenizer.eod, world))]
+    if world.is_last:
+        runs.append((Engine(_alone(job), alone), BatchReader(job.config, job.tokenizer.eod, alone)))
+    precision, start = job.config.precision, job.origin.counters
+    tolerance = _TOLERANCE_IN_16_BITS if precision.fp16 or precision.bf16 else _TOLERANCE_IN_32_BITS
+    applied, compared = start.applied_samples, 0
+    numbers = range(start.iteration + 1, job.itinerary.last_iteration + 1)
+    for number in numbers[: steps + _MOST_OVERFLOWS]:
+        assert job.corpus.train is not None
+        samples = job.itinerary.samples(number)
+        measures = [
+            engine.compute_gradients(batches)
+            for engine, reader in runs
+            for batches in reader.read(job.corpus.train, [samples])
+        ]
+        ours, expected = measures[0], world.control.exchange(measures[-1])[-1]
+        if ours.overflowed or expected.overflowed:  # which steps do depends on the layout
+            measures = [ours._replace(grad_norm=math.inf)] * len(runs)
+        else:
+            differences = _gradient_differences(job, world, runs[0][0], runs[-1][0])
+            _judge(number, ours, expected, differences, tolerance)
+            compared += 1
+        for (engine, _), measured in zip(runs, measures, strict=True):
+            engine.optimizer.step(measured, job.learning_rate(applied))
+        applied += 0 if measures[0].overflowed else len(samples)
+        if compared == steps:
+            break
+    runs[0][0].state.settle()
+    if not compared:
+        raise UserError(
+            "no iteration with finite gradients was left to compare. Lengthen the run, or lower "
+            "the loss scale."
+        )
+    if world.is_last:
+        print(f"{job.topology} matches one process, within {tolerance:g}.", flush=True)
+
+
+def _judge(
+    number: int, ours: Measures, expected: Measures, differences: dict[str, float], tolerance: float
+) -> None:
+    worst = max(differences, key=differences.__getitem__)
+    log.info(
+        f"iteration {number}: loss {ours.loss:.6f} (one process: {expected.loss:.6f}), grad norm "
+        f"{ours.grad_norm:.6f} ({expected.grad_norm:.6f}), largest gradient difference "
+        f"{differences[worst]:.1e} in {worst}"
+    )
+    if differences[worst] > tolerance:
+        count = sum(difference > tolerance for difference in differences.values())
+        raise UserError(
+            f"the gradient of {worst} differs from one process's by {differences[worst]:.1e}, and "
+            f"{count} of {len(differences)} are past {tolerance:g}. Do not train on this layout."
+        )
+    for name, a, b in zip(("loss", "gradient norm"), ours[:2], expected[:2], strict=True):
+        if not math.isclose(a or 0, b or 0, rel_tol=tolerance):
+            raise UserError(f"the {name} is {a}, but {b} in one process. Do not use this layout.")
+
+
+def _gradient_differences(job: Job, world: World, ours: Engine, alone: Engine) -> dict[str, float]:
+    """For each tensor, the norm of the difference over the norm. One travels at a time."""
+    pieces = list(ours.state.gradient_pieces())
+    wholes = list(alone.state.gradient_pieces()) if world.is_last else []
+    errors: dict[str, float] = defaultdict(float)
+    norms = {}
+    for name in world.control.exchange(sorted({whole.name for whole in wholes}))[-1]:
+        box = Box.whole(job.layout.shapes[name])
+        expected = torch.zeros(box.shape)
+        for whole in (each for each in wholes if each.name == name):
+            expected[whole.box.within(box)] = whole.values.cpu()
+        norms[name] = float(world.control.all_reduce(expected).norm())
+        for piece in (each for each in pieces if each.name == name):
+            expected_piece = expected[piece.box.within(box)]
+            errors[name] += float((piece.values.cpu() - expected_piece).norm()) ** 2
+    of_ranks = world.control.exchange(errors)
+    floor = 1e-6 * max(norms.values()) or 1.0  # a gradient that should be zero is all rounding
+    return {
+        name: math.sqrt(sum(of_rank[name] for of_rank in of_ranks)) / max(norm, floor)
+        for name, norm in norms.items()
+    }
+
+
+def _alone(job: Job) -> Job:
+    compute = ComputeConfig(attention_backend=job.config.compute.attention_backend)
+    config = replace(job.config, parallel=ParallelConfig(), compute=compute)
+    layout = PipelineLayout.of(job.layout.model, config.parallel, config.model.num_layers)
+    return replace(job, config=config, topology=Topology(), layout=layout)
+
+
+def _scaled_down(config: TrainConfig, topology: Topology, steps: int) -> TrainConfig:
+    """Keeps what the layout cuts through: heads, query groups, vocabulary, and stages."""
+    model, parallel = config.model, config.parallel
+    chunks = parallel.chunks(model.num_layers)
+    if parallel.num_layers_per_virtual_pipeline_stage:
+        parallel = replace(parallel, num_layers_per_virtual_pipeline_stage=1)
+    length = round_up(_TINY_SEQUENCE, topology.tensor)
+    model = replace(
+        model,
+        num_layers=min(model.num_layers, max(2, chunks * topology.pipe)),
+        hidden_size=4 * _TINY_HEAD,
+        kv_channels=_TINY_HEAD if model.rotary_percent == 1 else model.head_size,
+        ffn_hidden_size=round_up(8 * _TINY_HEAD, topology.tensor),
+        max_position_embeddings=length,
+    )
+    batch = type(config.batch)(
+        seq_length=length,
+        micro_batch_size=1,
+        global_batch_size=2 * topology.pipe * topology.data,
+        train_iters=steps + _MOST_OVERFLOWS,
+    )
+    data = DataConfig(
+        mock_data=True,
+        eod_mask_loss=config.data.eod_mask_loss,
+        reset_position_ids=config.data.reset_position_ids,
+        reset_attention_mask=config.data.reset_attention_mask,
+    )
+    rate = LearningRateConfig(lr=config.learning_rate.lr, lr_decay_style="constant")
+    return replace(
+        config,
+        model=model,
+        parallel=parallel,
+        batch=batch,
+        data=data,
+        learning_rate=rate,
+        checkpoint=CheckpointConfig(),
+    )
