@@ -15,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from importlib.metadata import version
 from itertools import cycle
 from pathlib import Path
 from statistics import median
@@ -76,8 +77,12 @@ def open_gpt2(prefix: Path, threads: int) -> Callable[[list[str]], object]:
     from megatron.data.tokenizer.gpt2 import read_definition
 
     definition = read_definition(Path(f"{prefix}-vocab.json"), Path(f"{prefix}-merges.txt"))
+    engine = tokenizers.Tokenizer.from_str(json.dumps(definition))
+    if version("tokenizers").startswith("0."):  # which transformers installs
+        os.environ["RAYON_NUM_THREADS"] = str(threads)
+        return engine.encode_batch_fast
     tokenizers.set_max_threads(threads)
-    return tokenizers.Tokenizer.from_str(json.dumps(definition)).compile().encode_batch
+    return engine.compile().encode_batch
 
 
 def open_gpt2_lists(prefix: Path, threads: int) -> Callable[[list[str]], object]:
@@ -133,7 +138,7 @@ def compare(kind: str, small: Path, large: Path, flags: argparse.Namespace) -> N
         else:
             ratio = median(each[name].seconds / each["preprocess"].seconds for each in rounds)
             remark = f"preprocess runs at {ratio:.2f} of it"
-        print(f"{kind:<15}{name:<19}{flags.megabytes / seconds:>7.1f}{cpu_seconds:>8.2f}  {remark}")
+        print(f"{kind:<15}{name:<27}{flags.megabytes / seconds:>7.1f}{cpu_seconds:>8.2f}  {remark}")
 
 
 def main() -> None:
@@ -146,7 +151,8 @@ def main() -> None:
     flags = parser.parse_args()
 
     print(f"{flags.megabytes:g} MB, {flags.workers} cores, median of {flags.rounds} rounds")
-    print(f"{'':<34}{'MB/s':>7}{'CPU s':>8}")
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("sentencepiece", "tokenizers"))
+    print(f"{libraries:<42}{'MB/s':>7}{'CPU s':>8}")
     with tempfile.TemporaryDirectory() as folder:
         small = apart(write_corpus, Path(folder, "small.jsonl"), flags.sample, flags.megabytes / 10)
         large = apart(write_corpus, Path(folder, "large.jsonl"), flags.sample, flags.megabytes)
