@@ -1,4 +1,4 @@
-"""Attention in torch's fused GPU kernels: cuDNN, FlashAttention or, in fp32, memory-efficient."""
+"""Attention on a GPU without the matrix of scores: in cuDNN, FlashAttention or our own kernels."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,38 +6,57 @@ from contextlib import contextmanager
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.backends import cuda
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megatron.kernels.philox import random_key
 from megatron.kernels.specs import Scores
+from megatron.kernels.triton_attention import WIDEST_HEAD, triton_attention
+from megatron.kernels.triton_loader import triton_bodies
+
+_FASTEST_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]
 
 
 def flash_supports(query: Tensor, scores: Scores) -> bool:
-    return query.is_cuda and scores.alibi_slopes is None and scores.document_start is None
+    if not query.is_cuda or query.shape[3] > WIDEST_HEAD:
+        return False
+    return triton_bodies(query.device) is not None or _suits_torch(query, scores)
 
 
 def flash_attention(query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+    if not _suits_torch(query, scores):
+        return triton_attention(query, key, value, scores)
     if scores.dropout is None:
-        return _attend(query, key, value, scores.scale, 0.0)
-    # These kernels draw from torch's generator. Recomputation must get the same masks from it.
+        return _torch_attention(query, key, value, scores.scale, 0.0)
+    # Torch's kernels draw from its generator. Recomputation must get the same masks from it.
     seed = random_key(scores.dropout.key, f"{scores.dropout.first_sample}/{scores.first_head}")
     with _seeded(torch.cuda.default_generators[query.device.index], seed):
-        return _attend(query, key, value, scores.scale, scores.dropout.probability)
+        return _torch_attention(query, key, value, scores.scale, scores.dropout.probability)
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
-    sharing = query.shape[2] // key.shape[2]
-    if sharing > 1 and query.dtype == torch.float32:
-        # The one fused fp32 kernel cannot share heads, and torch would store every score instead.
-        key, value = key.repeat_interleave(sharing, 2), value.repeat_interleave(sharing, 2)
-    return F.scaled_dot_product_attention(
-        query.transpose(1, 2),
-        key.transpose(1, 2),
-        value.transpose(1, 2),
-        dropout_p=dropout,
-        is_causal=True,
-        scale=scale,
-        enable_gqa=key.shape[2] != query.shape[2],
-    ).transpose(1, 2)
+def _suits_torch(query: Tensor, scores: Scores) -> bool:
+    """Torch's fast kernels know only the causal mask and 16 bits, and add with atomics."""
+    if scores.alibi_slopes is not None or scores.document_start is not None:
+        return False
+    if torch.are_deterministic_algorithms_enabled():
+        return False
+    x, dropout = query.transpose(1, 2), scores.dropout.probability if scores.dropout else 0.0
+    return cuda.can_use_flash_attention(cuda.SDPAParams(x, x, x, None, dropout, True, False))
+
+
+def _torch_attention(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float
+) -> Tensor:
+    with sdpa_kernel(_FASTEST_FIRST, set_priority=True):
+        return F.scaled_dot_product_attention(
+            query.transpose(1, 2),
+            key.transpose(1, 2),
+            value.transpose(1, 2),
+            dropout_p=dropout,
+            is_causal=True,
+            scale=scale,
+            enable_gqa=key.shape[2] != query.shape[2],
+        ).transpose(1, 2)
 
 
 @contextmanager

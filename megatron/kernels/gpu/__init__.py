@@ -1,10 +1,12 @@
-"""The kernels of `reference` in Triton. They run on the current CUDA device and stream.
+"""The kernels of `reference` in Triton, and tiled attention, on the current device and stream.
 
 A model's widths are compile-time constants, so loads are 16 bytes wide and needless masks vanish.
 Numbers that change during a run are never specialised on, so nothing compiles after step one.
 """
 
 from megatron.kernels.gpu.activation import activation_backward, activation_forward
+from megatron.kernels.gpu.attention_backward import attention_backward
+from megatron.kernels.gpu.attention_forward import attention_forward
 from megatron.kernels.gpu.column_sums import add_column_sums
 from megatron.kernels.gpu.cross_entropy import cross_entropy_backward, log_sum_exp
 from megatron.kernels.gpu.dropout import dropout_add_backward, dropout_add_forward
@@ -19,6 +21,8 @@ __all__ = [
     "activation_forward",
     "adamw",
     "add_column_sums",
+    "attention_backward",
+    "attention_forward",
     "cross_entropy_backward",
     "dropout_add_backward",
     "dropout_add_forward",

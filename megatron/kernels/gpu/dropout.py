@@ -72,7 +72,7 @@ def _dropout_add_forward(
     rows: int,
     positions: int,
     first_position: int,
-    key: tl.int64,
+    seed: tl.int64,
     threshold: tl.int64,
     first_sample: tl.int64,
     gain: float,
@@ -90,7 +90,7 @@ def _dropout_add_forward(
         y += load_vector(bias, column, COLUMNS)
     if DROPS:
         keep = _keep(
-            key, threshold, first_sample, first_position, row, positions, COLUMNS, TILE_COLUMNS
+            seed, threshold, first_sample, first_position, row, positions, COLUMNS, TILE_COLUMNS
         )
         y = tl.where(keep, y * gain, 0.0)
     if residual is not None:
@@ -109,7 +109,7 @@ def _dropout_add_backward(
     band_rows: int,
     positions: int,
     first_position: int,
-    key: tl.int64,
+    seed: tl.int64,
     threshold: tl.int64,
     first_sample: tl.int64,
     gain: float,
@@ -125,7 +125,7 @@ def _dropout_add_backward(
         dx = load_tile(grad, row, column, rows, COLUMNS)
         if DROPS:
             keep = _keep(
-                key, threshold, first_sample, first_position, row, positions, COLUMNS, TILE_COLUMNS
+                seed, threshold, first_sample, first_position, row, positions, COLUMNS, TILE_COLUMNS
             )
             dx = tl.where(keep, dx * gain, 0.0)
         store_tile(grad_x, row, column, rows, COLUMNS, dx)
@@ -136,7 +136,7 @@ def _dropout_add_backward(
 
 @triton.jit
 def _keep(
-    key: tl.tensor,
+    seed: tl.tensor,
     threshold: tl.tensor,
     first_sample: tl.tensor,
     first_position: tl.tensor,
@@ -147,4 +147,4 @@ def _keep(
 ) -> tl.tensor:
     sample, position = first_sample + row // positions, first_position + row % positions
     first = first_column(COLUMNS, TILE_COLUMNS)
-    return keep_mask(key, threshold, sample, 0, position, first, TILE_COLUMNS)
+    return keep_mask(seed, threshold, sample, 0, position, first, TILE_COLUMNS)

@@ -10,13 +10,13 @@ from megatron.kernels.gpu.tiles import ceil_div, launcher
 from megatron.kernels.philox import Dropout
 
 #: The kernel parameters that must not be specialised on, among those of `dropout_arguments`.
-DROPOUT_NUMBERS = ["key", "threshold", "first_sample"]
+DROPOUT_NUMBERS = ["seed", "threshold", "first_sample"]
 
 _NORMALS_PER_PROGRAM = 256
 
 
 def dropout_arguments(dropout: Dropout | None) -> tuple[int, int, int, float, bool]:
-    """A kernel's `key, threshold, first_sample, gain, DROPS`."""
+    """A kernel's `seed, threshold, first_sample, gain, DROPS`."""
     if dropout is None:
         return 0, 0, 0, 1.0, False
     return dropout.key, dropout.threshold, dropout.first_sample, dropout.gain, True
@@ -24,7 +24,7 @@ def dropout_arguments(dropout: Dropout | None) -> tuple[int, int, int, float, bo
 
 @triton.jit
 def keep_mask(
-    key: tl.tensor,
+    seed: tl.tensor,
     threshold: tl.tensor,
     sample: tl.tensor,
     head: tl.tensor,
@@ -35,15 +35,15 @@ def keep_mask(
     """Which elements of a tile survive. `row` is [row, 1]; `first_column` is a multiple of four."""
     block = first_column // 4 + tl.arange(0, TILE_COLUMNS // 4)[None, :]
     block, row = tl.broadcast(block, row)
-    w0, w1, w2, w3 = _words(key, block, row, head, sample)
+    w0, w1, w2, w3 = _words(seed, block, row, head, sample)
     words = tl.interleave(tl.interleave(w0, w2), tl.interleave(w1, w3))
     return words >= threshold.to(tl.uint32)
 
 
 @triton.jit
-def _words(key: tl.tensor, c0: tl.tensor, c1: tl.tensor, c2: tl.tensor, c3: tl.tensor) -> Any:
+def _words(seed: tl.tensor, c0: tl.tensor, c1: tl.tensor, c2: tl.tensor, c3: tl.tensor) -> Any:
     c2, c3 = tl.cast(c2, tl.uint32), tl.cast(c3, tl.uint32)
-    return tl.philox(key, c0.to(tl.uint32), c1.to(tl.uint32), c2, c3)
+    return tl.philox(seed, c0.to(tl.uint32), c1.to(tl.uint32), c2, c3)
 
 
 def fill_normal(out: Tensor, key: int, std: float, first_index: int, row_stride: int) -> None:

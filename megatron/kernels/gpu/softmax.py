@@ -57,7 +57,7 @@ def _softmax_forward(
     first_head: int,
     first_query: int,
     scale: float,
-    key: tl.int64,
+    seed: tl.int64,
     threshold: tl.int64,
     first_sample: tl.int64,
     gain: float,
@@ -81,7 +81,7 @@ def _softmax_forward(
     store_tile(products, row, column, rows, keys, p)
     if DROPS:
         sample, head = first_sample + sample, first_head + head
-        keep = keep_mask(key, threshold, sample, head, query, 0, TILE_COLUMNS)
+        keep = keep_mask(seed, threshold, sample, head, query, 0, TILE_COLUMNS)
         store_tile(dropped, row, column, rows, keys, tl.where(keep, p * gain, 0.0))
 
 
@@ -97,7 +97,7 @@ def _softmax_backward(
     first_head: int,
     first_query: int,
     scale: float,
-    key: tl.int64,
+    seed: tl.int64,
     threshold: tl.int64,
     first_sample: tl.int64,
     gain: float,
@@ -112,7 +112,7 @@ def _softmax_backward(
     weighted = _load_causal(grad, row, column, rows, keys, query) * p
     if DROPS:
         sample, head = first_sample + row // queries // heads, first_head + row // queries % heads
-        keep = keep_mask(key, threshold, sample, head, query, 0, TILE_COLUMNS)
+        keep = keep_mask(seed, threshold, sample, head, query, 0, TILE_COLUMNS)
         weighted = tl.where(keep, weighted * gain, 0.0)
         store_tile(dropped, row, column, rows, keys, tl.where(keep, p * gain, 0.0))
     grad_products = (weighted - p * tl.sum(weighted, 1, keep_dims=True)) * scale
