@@ -1,26 +1,45 @@
 import importlib
 
+import numpy as np
 import pytest
 import torch
 
 from megatron.kernels import cpu, native, reference
 
+TRITON = pytest.param("triton", marks=pytest.mark.gpu) if torch.cuda.is_available() else "triton"
 
-@pytest.fixture(params=["reference", *native.instruction_sets()])
+
+@pytest.fixture(params=["reference", *native.instruction_sets(), TRITON])
 def backend(request):
     """Each kernel body that this machine can run, and the device of its tensors."""
     if request.param == "reference":
         yield reference, torch.device("cpu")
+    elif request.param == "triton":
+        yield request.getfixturevalue("triton_backend")
     else:
         with native.instruction_set(request.param):
             yield cpu, torch.device("cpu")
 
 
 @pytest.fixture
+def triton_backend(request):
+    """The Triton bodies on the GPU, or without one, in Triton's interpreter."""
+    pytest.importorskip("triton")
+    gpu = importlib.import_module("megatron.kernels.gpu")
+    if torch.cuda.is_available():
+        yield gpu, torch.device("cuda", 0)
+        return
+    if "dtype" in request.fixturenames and request.getfixturevalue("dtype") == torch.bfloat16:
+        pytest.skip("Triton's interpreter rounds to bf16 wrongly")
+    with np.errstate(all="ignore"):  # The interpreter computes in numpy, which warns of infinities.
+        yield gpu, torch.device("cpu")
+
+
+@pytest.fixture
 def device(backend, monkeypatch):
     """The backend's device, with the differentiable functions switched over to its body."""
     body, device = backend
-    for name in "activation", "dropout", "norm", "rotary", "softmax_attention":
+    for name in "activation", "dropout", "norm", "rotary", "softmax_attention", "triton_attention":
         module = importlib.import_module(f"megatron.kernels.{name}")
         monkeypatch.setattr(module, "body", lambda tensor: body)
     return device

@@ -1,7 +1,9 @@
-"""Compiles kernels for GPUs that are not here, and prints each one's name.
+"""Compiles kernels for a GPU that is not here, and prints each one's name.
 
 It needs a process of its own, because Triton decides at import whether it interprets or compiles.
 """
+
+import sys
 
 import torch
 import triton
@@ -31,16 +33,18 @@ def compile_only(kernel, grid):
     def launch(*arguments, **options):
         compiled = kernel.warmup(*arguments, grid=grid, **options)
         assert compiled.asm["cubin"]
-        print(compiled.metadata.target.arch, compiled.name)
+        print(compiled.name)
 
     return launch
 
 
 if __name__ == "__main__":
     triton.JITFunction.__getitem__ = compile_only
-    for capability in 80, 90:
-        triton.runtime.driver.set_active(AbsentGpu(capability))
-        for dtype in torch.float32, torch.bfloat16, torch.float16:
-            for label, (name, arguments) in calls(dtype, "cpu").items():
-                if "/" not in label:
-                    getattr(gpu, name)(*arguments)
+    triton.runtime.driver.set_active(AbsentGpu(int(sys.argv[1])))
+    for dtype in torch.float32, torch.bfloat16, torch.float16:
+        examples = calls(dtype, "cpu")
+        for label, (name, arguments) in examples.items():
+            if "/" not in label:
+                getattr(gpu, name)(*arguments)
+        x, scores = torch.empty(2, 48, 3, 64, dtype=dtype), examples["softmax_forward"][1][1]
+        gpu.attention_backward(x, x, x, x, *gpu.attention_forward(x, x, x, scores), scores)
