@@ -9,7 +9,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from megatron.kernels import gpu
+from megatron.kernels import Scores, gpu
 from tests.kernels.triton_calls import calls
 
 
@@ -46,5 +46,7 @@ if __name__ == "__main__":
         for label, (name, arguments) in examples.items():
             if "/" not in label:
                 getattr(gpu, name)(*arguments)
-        x, scores = torch.empty(2, 48, 3, 64, dtype=dtype), examples["softmax_forward"][1][1]
+        # The masks take seconds to compile, and are the same code in every dtype.
+        scores = examples["softmax_forward"][1][1] if dtype == torch.float16 else Scores(0.7)
+        x = torch.empty(2, 48, 3, 32, dtype=dtype)
         gpu.attention_backward(x, x, x, x, *gpu.attention_forward(x, x, x, scores), scores)

@@ -4,7 +4,6 @@ One kernel holds queries and one holds keys, and both make the probabilities ane
 more matrix products than adding into the queries' gradient with atomics, and repeats bit for bit.
 """
 
-
 import torch
 import triton
 import triton.language as tl

@@ -1,6 +1,5 @@
 """Causal attention with an online softmax: the matrix of scores never leaves the chip."""
 
-
 import torch
 import triton
 import triton.language as tl
@@ -21,7 +20,7 @@ from megatron.kernels.gpu.attention_tiles import (
 from megatron.kernels.gpu.philox import keep_mask
 from megatron.kernels.specs import Scores
 
-_WALKS = {64: Walk(128, 64, 8, 3), 128: Walk(128, 64, 8, 2), 256: Walk(64, 32, 4, 1)}
+_WALKS = {64: Walk(128, 64, 8, 3), 128: Walk(64, 64, 4, 2), 256: Walk(64, 32, 4, 1)}
 
 
 def attention_forward(
