@@ -46,7 +46,11 @@ inline Block in_float32(Matrix a, int64_t rows, int64_t depth, float* room) {
 }
 
 // One tile of an unpadded result.
-inline void multiply_exactly(const Product& product, int64_t rows, int64_t columns, int64_t depth) {
+inline void multiply_exactly(const Product& product, int64_t rows, int64_t columns, int64_t depth,
+                             Prefetcher& prefetcher) {
+  if (rows == kTileRows && columns == kTileColumns) {
+    return multiply_in_registers<kTileRows, kTileVectors>(product, depth, prefetcher);
+  }
   if (columns % kLanes == 0) return multiply_tile(product, rows, columns / kLanes, depth);
   float values[kTileRows * kTileColumns] = {};
   const Block padded{values, kTileColumns};
@@ -71,8 +75,9 @@ struct Gemm {
             depth};
   }
 
-  Gemm strip(int64_t row) const { return rectangle(row, 0, kStripRows, columns); }
-  int64_t tiles() const { return divide_up(rows, kTileRows) * divide_up(columns, kTileColumns); }
+  Gemm strip(int64_t number) const {
+    return rectangle(number * kStripRows, 0, kStripRows, columns);
+  }
 
   // The terms from `first` on. Later slices add to what the earlier ones left.
   Gemm slice(int64_t first, int64_t most) const {
@@ -81,18 +86,15 @@ struct Gemm {
   }
 };
 
-inline void multiply_strip(const Gemm& strip, const Gemm& next, Block panels, Prefetcher& next_b,
-                           float* room) {
-  Prefetcher next_a(next.a, next.rows, next.depth, strip.tiles());
-  Prefetcher next_c(next.c, next.rows, next.columns, strip.tiles());
+inline void multiply_strip(const Gemm& strip, Block panels, float* room, Prefetcher prefetcher) {
   const Block a = in_float32(strip.a, strip.rows, strip.depth, room);
   for (int64_t row = 0; row < strip.rows; row += kTileRows) {
     for (int64_t column = 0; column < strip.columns; column += kTileColumns) {
-      next_a.step(), next_b.step(), next_c.step();
       const Block panel = panels.at(column / kTileColumns * strip.depth, 0);
       multiply_exactly({strip.c.at(row, column), a.at(row, 0), panel, strip.addend.at(row, column)},
                        std::min<int64_t>(kTileRows, strip.rows - row),
-                       std::min<int64_t>(kTileColumns, strip.columns - column), strip.depth);
+                       std::min<int64_t>(kTileColumns, strip.columns - column), strip.depth,
+                       prefetcher);
     }
   }
 }
@@ -100,11 +102,13 @@ inline void multiply_strip(const Gemm& strip, const Gemm& next, Block panels, Pr
 // The block's b is packed once and stays in the L2 cache, while strips of a and c stream by.
 inline void multiply_block(const Gemm& block, const Gemm& next, Block panels, float* room) {
   pack_panels(panels, block.b, block.depth, block.columns);
-  Prefetcher next_b(next.b, next.depth, next.columns, block.tiles());
-  for (int64_t row = 0; row < block.rows; row += kStripRows) {
-    const Gemm after =
-        row + kStripRows < block.rows ? block.strip(row + kStripRows) : next.strip(0);
-    multiply_strip(block.strip(row), after, panels, next_b, room);
+  const int64_t strips = divide_up(block.rows, kStripRows);
+  const Runs next_b = Runs::of(next.b, next.depth, next.columns);
+  for (int64_t i = 0; i < strips; ++i) {
+    const Gemm after = i + 1 < strips ? block.strip(i + 1) : next.strip(0);
+    multiply_strip(block.strip(i), panels, room,
+                   {Runs::of(after.a, after.rows, after.depth),
+                    Runs::of(after.c, after.rows, after.columns), next_b.share(i, strips)});
   }
 }
 

@@ -41,14 +41,19 @@ constexpr int kTileVectors = 2;
 #endif
 constexpr int kTileColumns = kTileVectors * kLanes;
 
-template <int rows, int vectors>
-[[gnu::noinline]] void multiply_in_registers(const Product& product, int64_t depth) {
+struct Idle {
+  void operator()() const {}
+};
+
+// Calls `meanwhile` at every other step, for scalar work that the vector units leave time for.
+template <int rows, int vectors, class Meanwhile>
+[[gnu::noinline, gnu::flatten]] void multiply_in_registers(const Product& product, int64_t depth,
+                                                           Meanwhile&& meanwhile) {
   Floats sums[rows][vectors] = {};
   const float *a = product.a.data, *b = product.b.data;
   const int64_t a_row = product.a.row_stride, a_step = product.a.column_stride;
   const int64_t b_step = product.b.row_stride;
-#pragma GCC unroll 2
-  for (; depth > 0; --depth, a += a_step, b += b_step) {
+  const auto step = [&] {
 #pragma GCC unroll 8
     for (int row = 0; row < rows; ++row) {
 #pragma GCC unroll 4
@@ -56,7 +61,11 @@ template <int rows, int vectors>
         sums[row][v] = fma(load(b + v * kLanes), a[row * a_row], sums[row][v]);
       }
     }
-  }
+    a += a_step, b += b_step;
+  };
+  for (; depth >= 2; depth -= 2) step(), step(), meanwhile();
+  if (depth) step();
+
   const Block c = product.c, addend = product.addend;
 #pragma GCC unroll 8
   for (int row = 0; row < rows; ++row) {
@@ -81,7 +90,7 @@ inline void multiply_tile(const Product& product, int64_t rows, int64_t vectors,
       return multiply_tile<most_rows, most_vectors - 1>(product, rows, vectors, depth);
     }
   }
-  multiply_in_registers<most_rows, most_vectors>(product, depth);
+  multiply_in_registers<most_rows, most_vectors>(product, depth, Idle{});
 }
 
 // Works in whole vectors, so the rows of c, b and the addend must be padded to them.

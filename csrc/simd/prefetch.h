@@ -1,4 +1,4 @@
-// Asks for a block's cache lines a few at a time, while there is arithmetic to hide the wait.
+// Asks for cache lines one at a time, between multiply-adds. A burst of requests would stall them.
 
 #pragma once
 
@@ -6,30 +6,53 @@
 
 namespace megatron::TARGET {
 
-class Prefetcher {
- public:
-  // The whole block is on its way to the L2 cache after `steps` calls of step().
-  Prefetcher(Matrix block, int64_t rows, int64_t columns, int64_t steps) {
+// The contiguous runs of a block: its rows or its columns.
+struct Runs {
+  const char* first;
+  int64_t bytes, stride, count;
+
+  static Runs of(Matrix block, int64_t rows, int64_t columns) {
     if (block.column_stride != 1) block = block.transposed(), std::swap(rows, columns);
-    run_ = block.data.data;
-    run_bytes_ = (block.data + columns).data - run_;
-    stride_bytes_ = (block.data + block.row_stride).data - run_;
-    runs_ = rows;
-    lines_a_step_ = divide_up(rows * divide_up(run_bytes_, kLineBytes), steps);
+    const Buffer start = block.data;
+    return {start.data, (start + columns).data - start.data,
+            (start + block.row_stride).data - start.data, rows};
   }
 
-  void step() {
-    for (int64_t line = 0; line < lines_a_step_ && runs_ > 0; ++line) {
-      __builtin_prefetch(run_ + offset_, /*write=*/0, /*locality=*/2);
-      offset_ += kLineBytes;
-      if (offset_ >= run_bytes_) offset_ = 0, run_ += stride_bytes_, --runs_;
+  Runs share(int64_t part, int64_t parts) const {
+    const int64_t begin = count * part / parts, end = count * (part + 1) / parts;
+    return {first + begin * stride, bytes, stride, end - begin};
+  }
+};
+
+// Each call sends one more line of three blocks on its way to the L2 cache.
+class Prefetcher {
+ public:
+  Prefetcher(Runs first, Runs second, Runs third) : blocks_{third, second, first} {}
+
+  void operator()() {
+    if (line_ < end_) {
+      __builtin_prefetch(line_, /*write=*/0, /*locality=*/2);
+      line_ += kLineBytes;
+    } else if (blocks_left_ > 0) {
+      start_run(blocks_[blocks_left_ - 1]);
     }
   }
 
  private:
   static constexpr int64_t kLineBytes = 64;
-  const char* run_;
-  int64_t run_bytes_, stride_bytes_, runs_, lines_a_step_, offset_ = 0;
+
+  void start_run(Runs& runs) {
+    if (runs.count == 0) {
+      --blocks_left_;
+      return;
+    }
+    line_ = runs.first, end_ = line_ + runs.bytes;
+    runs.first += runs.stride, --runs.count;
+  }
+
+  const char *line_ = nullptr, *end_ = nullptr;
+  int blocks_left_ = 3;
+  Runs blocks_[3];
 };
 
 }  // namespace megatron::TARGET
