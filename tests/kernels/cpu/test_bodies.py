@@ -16,12 +16,6 @@ DROPOUT = Dropout(0.1, key=3, first_sample=0)
 STEP = AdamStep(3, 0.01, 0.9, 0.95, 1e-8, 0.1, 0.5)
 
 
-@pytest.fixture(params=native.instruction_sets())
-def each_set(request):
-    with native.instruction_set(request.param):
-        yield
-
-
 def run_every_kernel(kernels, x, grad, weight):
     """The results for each row of x [sample, position, channel], then the sums over rows."""
     samples, positions, columns = x.shape

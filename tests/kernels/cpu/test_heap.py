@@ -27,7 +27,7 @@ print(faults_in_a_steady_state(), keep_freed_memory(), faults_in_a_steady_state(
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
 @pytest.mark.skipif("libasan" in os.environ.get("LD_PRELOAD", ""), reason="ASan replaces malloc")
 def test_a_freed_tensors_pages_are_reused():
-    output = subprocess.check_output([sys.executable, "-c", SCRIPT], cwd=Path(__file__).parents[2])
+    output = subprocess.check_output([sys.executable, "-c", SCRIPT], cwd=Path(__file__).parents[3])
     before, supported, after = output.decode().split()
     assert int(before) > 10
     assert (supported, after) == ("True", "0")

@@ -4,15 +4,9 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from megatron.kernels import Scores, attention, native
+from megatron.kernels import Scores, attention
 from tests.kernels.compare import assert_rounded, assert_same_function, exact, randn
 from tests.kernels.test_attention import FEATURES, exact_probabilities, make_scores
-
-
-@pytest.fixture(params=native.instruction_sets())
-def each_set(request):
-    with native.instruction_set(request.param):
-        yield
 
 
 def exact_attention(query, key, value, scores):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from megatron.kernels import matmul, native
+from megatron.kernels import matmul
 from megatron.kernels.gemm import gemm
 from tests.kernels.compare import assert_rounded, assert_same_function, exact, randn
 
@@ -14,12 +14,6 @@ LAYOUTS = {
     "sliced": lambda x: torch.cat([x, x], 1)[:, : x.shape[1]],
     "scattered": lambda x: torch.stack([x, x], 2)[:, :, 0],
 }
-
-
-@pytest.fixture(params=native.instruction_sets())
-def each_set(request):
-    with native.instruction_set(request.param):
-        yield
 
 
 @pytest.fixture(params=["ours", "torch"])
