@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
 
-.PHONY: install demo test lint format
+.PHONY: install demo test test-asan lint format
 
 install: $(VENV)/.built
 
@@ -21,6 +21,17 @@ demo: install
 
 test: install
 	$(BIN)/pytest --quiet --numprocesses 2
+
+# Works on a copy, so that the checkout keeps its fast build. Python is not built with the
+# sanitizer, so its runtime is preloaded, with the C++ library whose exceptions it intercepts.
+test-asan: install
+	rm -rf build/asan && mkdir -p build/asan
+	cp -R csrc megatron tests setup.py pyproject.toml README.md LICENSE build/asan
+	cd build/asan && CPPFLAGS='-fsanitize=address -g1' \
+		$(abspath $(BIN))/python setup.py --quiet build_ext --inplace --force
+	cd build/asan && ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		$(abspath $(BIN))/pytest --quiet --capture=sys -m 'not gpu' -k 'not triton' tests/kernels
 
 lint: install
 	$(BIN)/ruff check
