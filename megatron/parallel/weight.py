@@ -82,9 +82,10 @@ class Weight(nn.Parameter):
         values = torch.zeros(placement.box.shape, device=device, dtype=dtype)
         real = values[: placement.real.shape[0]]
         if std and real.numel():
-            (row, column), columns = placement.box.offset, placement.shape[1]
-            key = kernels.random_key(seed, name)
-            kernels.body(real).fill_normal(real, key, std, row * columns + column, columns)
+            # A vector counts as one column.
+            (row, column, *_), (_, columns, *_) = (*placement.box.offset, 0), (*placement.shape, 1)
+            key, rows = kernels.random_key(seed, name), real.view(len(real), -1)
+            kernels.body(rows).fill_normal(rows, key, std, row * columns + column, columns)
         if mean:
             real += mean
         return Weight.named(name, values, placement, self.requires_grad)

@@ -29,7 +29,7 @@ def launch(request: Request, main: Callable[[Request], None]) -> None:
         main(request)
         return
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["megatron.training.rank", "megatron.training.loop"])
+    context.set_forkserver_preload(["torch", "megatron.training.rank", "megatron.training.loop"])
     with tempfile.TemporaryDirectory(prefix="megatron-") as folder, contextlib.ExitStack() as stack:
         ranks: dict[Connection, BaseProcess] = {}
         stack.callback(_stop, ranks)

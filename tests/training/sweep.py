@@ -1,0 +1,100 @@
+"""Random settings that must all be one run. `python -m tests.training.sweep` is the long form."""
+
+import itertools
+import os
+import random
+import sys
+import tempfile
+
+from tests.harness import LLAMA, assert_same_run, layout, perturbed, train, train_once
+
+ARCHITECTURES = {
+    "gpt": "",
+    "llama": f"{LLAMA} --num-attention-heads 8 --num-query-groups 4 --kv-channels 8",
+    "bloom": "--position-embedding-type alibi --embed-layernorm",
+    "documents": "--eod-mask-loss --reset-position-ids --reset-attention-mask",
+}
+RECOMPUTATIONS = {
+    "none": "",
+    "full": "--checkpoint-activations",
+    "pairs": "--checkpoint-activations --checkpoint-num-layers 2",
+    "block": "--recompute-granularity full --recompute-method block",
+    "selective": "--recompute-activations",
+}
+OPTIONS = {
+    "tp": (1, 2, 4),
+    "pp": (1, 2, 3, 4),
+    "dp": (1, 2, 3),
+    "schedule": ("gpipe", "1f1b", "interleaved", "zb-h1", "zb-v"),
+    "zero": (0, 1, 2, 3),
+    "sequence_parallel": (False, True),
+    "recompute": tuple(RECOMPUTATIONS),
+    "architecture": tuple(ARCHITECTURES),
+    "micro_batch": (2, 4),
+    "partition": ("type:transformer", "uniform", "flops"),
+}
+RUN = "--num-layers 8 --global-batch-size 24 --train-iters 2 --eval-iters 1"
+
+
+def draw(count, most_ranks, seed=0):
+    """Each is the best of several tries at pairs of values that have not yet met."""
+    generator, seen, settings = random.Random(seed), set(), []
+    while len(settings) < count:
+        tries = [{k: generator.choice(v) for k, v in OPTIONS.items()} for _ in range(100)]
+        fitting = [s for s in tries if s["tp"] * s["pp"] * s["dp"] <= most_ranks]
+        settings.append(max((s for s in fitting if s not in settings), key=lambda s: len(pairs(s) - seen)))
+        seen |= pairs(settings[-1])
+    return settings
+
+
+def pairs(setting):
+    """Those that act: a schedule means nothing on one stage, nor ZeRO on one replica."""
+    needs = {"schedule": "pp", "partition": "pp", "zero": "dp", "sequence_parallel": "tp"}
+    return {
+        pair
+        for pair in itertools.combinations(setting.items(), 2)
+        if all(
+            name not in needs or setting[needs[name]] > 1 or needs[name] in dict(pair)
+            for name, _ in pair
+        )
+    }
+
+
+def name_of(setting):
+    return "-".join(f"{k}{v}" if isinstance(v, int) else v for k, v in setting.items())
+
+
+def flags_of(setting):
+    return f"""
+        {layout(setting["tp"], setting["pp"], setting["dp"])}
+        --pipeline-schedule {setting["schedule"]} --pp-partition-method {setting["partition"]}
+        --zero-stage {setting["zero"]} {"--sequence-parallel" * setting["sequence_parallel"]}
+        --micro-batch-size {setting["micro_batch"]}
+        {RECOMPUTATIONS[setting["recompute"]]}
+    """
+
+
+def check(setting):
+    run = f"{RUN} {ARCHITECTURES[setting['architecture']]}"
+    expected = train_once(run, customize=perturbed)
+    assert_same_run(train(run, flags_of(setting), customize=perturbed), expected)
+
+
+def main(count=200):
+    settings = draw(count, most_ranks=16)
+    every_pair = {
+        pair
+        for a, b in itertools.combinations(OPTIONS, 2)
+        for pair in itertools.product([(a, v) for v in OPTIONS[a]], [(b, v) for v in OPTIONS[b]])
+    }
+    missing = every_pair.difference(*map(pairs, settings))
+    for number, setting in enumerate(settings, 1):
+        print(number, name_of(setting), flush=True)
+        check(setting)
+    assert not missing, missing
+    print(f"{count} settings match one process. They cover all {len(every_pair)} pairs of values.")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"]:
+        main(*map(int, sys.argv[1:]))
