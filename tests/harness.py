@@ -153,7 +153,9 @@ def assemble(pieces):
     wholes, covers = {}, {}
     for kind, (name, shape, box, values) in pieces:
         place = box.within(Box.whole(shape))
-        wholes.setdefault(kind, {}).setdefault(name, torch.zeros(shape))[place] = torch.tensor(values)
+        wholes.setdefault(kind, {}).setdefault(name, torch.zeros(shape))[place] = torch.tensor(
+            values
+        )
         covers.setdefault((kind, name), torch.zeros(shape))[place] += 1
     assert all((cover == 1).all() for cover in covers.values())
     return wholes
@@ -161,7 +163,9 @@ def assemble(pieces):
 
 def perturbed(model):
     """Biases of zero and gains of one would hide mistakes."""
-    layers = (dataclasses.replace(each, build=partial(_perturb, each.build)) for each in model.layers)
+    layers = (
+        dataclasses.replace(each, build=partial(_perturb, each.build)) for each in model.layers
+    )
     return dataclasses.replace(model, layers=tuple(layers))
 
 

@@ -43,6 +43,12 @@ _HARMLESS = """
 _KIND_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "cpu or none"}
 
 
+def _is_harmless(key: str, value: Any) -> bool:
+    if "quantized" in key and value:
+        return False
+    return any(fnmatch.fnmatchcase(key, pattern) for pattern in _HARMLESS.split())
+
+
 @dataclass(frozen=True, kw_only=True)
 class DeepSpeedConfig(Config):
     """DeepSpeed's settings. DeepSpeed itself is not used."""
@@ -136,7 +142,7 @@ class DeepSpeedFile:
         elif key.startswith("optimizer."):
             notice = f"{self.path} describes an optimizer, but the flags win."
             self.notices += [notice] if notice not in self.notices else []
-        elif any(fnmatch.fnmatchcase(key, pattern) for pattern in _HARMLESS.split()):
+        elif _is_harmless(key, value):
             self.unused.append(key)
         elif nearest := difflib.get_close_matches(key, _KEYS, n=1, cutoff=0.8):
             raise UserError(f"{self.path} has the unknown key {key}. Did you mean {nearest[0]}?")

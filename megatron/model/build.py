@@ -1,5 +1,8 @@
 """Turns a layer's spec into a module whose weights are named, placed and initialised."""
 
+import dataclasses
+from collections.abc import Mapping
+
 import torch
 from torch import nn
 
@@ -10,17 +13,29 @@ from megatron.parallel.boxes import Shape
 from megatron.parallel.weight import Placement, Weight
 
 
-def build_layer(spec: LayerSpec, context: LayerContext, weights: dict[str, Weight]) -> nn.Module:
-    """`weights` collects the rank's weights by global name, so a tied one is made only once."""
-    with torch.random.fork_rng(devices=[]):
-        # Plain torch modules initialise themselves; this makes them do it alike on every layout.
-        torch.default_generator.manual_seed(kernels.random_key(context.seed, spec.name))
-        layer = spec.build(context)
+def build_layer(
+    spec: LayerSpec,
+    context: LayerContext,
+    weights: dict[str, Weight],
+    first_users: Mapping[str, LayerSpec],
+) -> nn.Module:
+    """`weights` collects the rank's weights by global name, so a tied one is made only once.
+
+    It starts as the first layer that uses it declares it, even if that is on another stage.
+    """
+    layer = _declare(spec, context)
     names = _global_names(spec, layer)
     for path, declared in list(layer.named_parameters(remove_duplicate=False)):
         name = names[declared]
         if name not in weights:
-            weights[name] = _materialize(declared, name, context)
+            first = first_users[name]
+            source = declared if first is spec else _declared_by(first, name, context)
+            weights[name] = _materialize(source, name, context)
+        if weights[name].shape != declared.shape:
+            raise UserError(
+                f"layer {spec.name} wants {name} whole, but it is padded or split over TP ranks. "
+                "Do not tie it, or use TP 1 and --make-vocab-size-divisible-by 1."
+            )
         owner, _, attribute = path.rpartition(".")
         setattr(layer.get_submodule(owner), attribute, weights[name])
     return layer.to(context.device)
@@ -42,6 +57,18 @@ def weight_shapes(model: PipeModel) -> list[dict[str, Shape]]:
             }
         )
     return shapes
+
+
+def _declare(spec: LayerSpec, context: LayerContext) -> nn.Module:
+    with torch.random.fork_rng(devices=[]):
+        # Plain torch modules initialise themselves; this makes them do it alike on every layout.
+        torch.default_generator.manual_seed(kernels.random_key(context.seed, spec.name))
+        return spec.build(dataclasses.replace(context, name=spec.name))
+
+
+def _declared_by(spec: LayerSpec, name: str, context: LayerContext) -> nn.Parameter:
+    names = _global_names(spec, _declare(spec, context))
+    return next(declared for declared in names if names[declared] == name)
 
 
 def _global_names(spec: LayerSpec, layer: nn.Module) -> dict[nn.Parameter, str]:

@@ -1,5 +1,6 @@
 """Which rank holds which layers and weights, worked out without building any."""
 
+import functools
 import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Self
 from megatron.config.errors import UserError
 from megatron.config.parallel import ParallelConfig
 from megatron.model.build import weight_shapes
-from megatron.model.spec import PipeModel
+from megatron.model.spec import LayerSpec, PipeModel
 from megatron.parallel.boxes import Shape
 from megatron.pipeline.partition import layer_flops, partition
 from megatron.pipeline.schedules import Schedule
@@ -46,6 +47,12 @@ class PipelineLayout:
     def flops_per_token(self) -> int:
         """Of forward and backward, without recomputation."""
         return 3 * sum(map(layer_flops, self.model.layers, self.layer_shapes))
+
+    @functools.cached_property
+    def first_users(self) -> dict[str, LayerSpec]:
+        """For each weight, the first layer that uses it."""
+        backwards = zip(self.model.layers[::-1], self.layer_shapes[::-1], strict=True)
+        return {name: layer for layer, shapes in backwards for name in shapes}
 
     def tied_weights(self) -> dict[str, tuple[int, ...]]:
         """The weights that several layers use, and the pipeline ranks that hold each."""

@@ -111,7 +111,8 @@ class Engine:
             self._residual_dtype,
             config.compute,
         )
-        layer = BuiltLayer(number, spec, context, build_layer(spec, context, weights))
+        module = build_layer(spec, context, weights, self._job.layout.first_users)
+        layer = BuiltLayer(number, spec, context, module)
         if config.run.eval_only:
             layer.module.requires_grad_(False)
         self.state.add_layer(number, layer.weights, sees_own_positions=stream.split)

@@ -42,7 +42,9 @@ def draw(count, most_ranks, seed=0):
     while len(settings) < count:
         tries = [{k: generator.choice(v) for k, v in OPTIONS.items()} for _ in range(100)]
         fitting = [s for s in tries if s["tp"] * s["pp"] * s["dp"] <= most_ranks]
-        settings.append(max((s for s in fitting if s not in settings), key=lambda s: len(pairs(s) - seen)))
+        settings.append(
+            max((s for s in fitting if s not in settings), key=lambda s: len(pairs(s) - seen))
+        )
         seen |= pairs(settings[-1])
     return settings
 

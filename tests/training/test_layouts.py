@@ -17,7 +17,9 @@ def test_the_run_that_layouts_are_compared_on_learns_clips_and_drops():
     assert run.losses[-1] < run.losses[0] - 0.4
     assert min(run.norms) > 0.5
     for dropout in "--hidden-dropout", "--attention-dropout":
-        assert train("--train-iters 1", dropout, 0).norms[0] != pytest.approx(run.norms[0], rel=1e-4)
+        assert train("--train-iters 1", dropout, 0).norms[0] != pytest.approx(
+            run.norms[0], rel=1e-4
+        )
 
 
 @pytest.mark.parametrize(("tp", "pp", "dp"), GRIDS)

@@ -1,0 +1,115 @@
+"""What runs in a contender's process: it sets itself up, then takes steps when told to."""
+
+import importlib
+import os
+import resource
+import sys
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+from benchmarks.training.scenarios import Scenario
+
+OURS, GEMM = "megatron3d", "GEMM"
+GEMM_SIZE = {"cpu": 2048, "cuda": 8192}
+GEMMS_A_STEP = {"cpu": 4, "cuda": 200}
+
+#: Module, function and options. They are imported only where they run.
+CONTENDERS = {
+    "PyTorch, untuned": ("one_process", "eager", {}),
+    "PyTorch": ("one_process", "eager", {}),
+    "torch.compile": ("one_process", "compiled", {}),
+    "torch.compile, by block": ("one_process", "compiled_by_block", {}),
+    "transformers": ("one_process", "transformers_gpt2", {}),
+    "DDP": ("two_ranks", "ddp", {}),
+    "DDP, compiled": ("two_ranks", "ddp", {"compiled": True}),
+    "FSDP2": ("two_ranks", "fsdp2", {}),
+    "DTensor": ("two_ranks", "dtensor", {}),
+    "pipelining, 1F1B": ("two_ranks", "pipeline", {}),
+    "pipelining, ZB-V": ("two_ranks", "pipeline", {"zero_bubble": True}),
+    "DeepSpeed ZeRO-1": ("deepspeed_peers", "zero1", {}),
+    "DeepSpeed pipeline": ("deepspeed_peers", "pipeline", {}),
+}
+
+
+class Turn(NamedTuple):
+    seconds_a_step: float
+    loss: float
+    peak_bytes: int
+
+
+def flags_of(scenario: Scenario) -> list[str]:
+    return f"""
+        --num-layers {scenario.layers} --hidden-size {scenario.hidden}
+        --num-attention-heads {scenario.heads} --seq-length {scenario.length}
+        --max-position-embeddings {scenario.length} --vocab-size {scenario.vocabulary}
+        --micro-batch-size {scenario.micro_batch} --global-batch-size {scenario.batch}
+        --hidden-dropout {scenario.dropout} --attention-dropout {scenario.dropout}
+        --train-iters 200 --lr 1e-4 --eval-iters 0 --device {scenario.device}
+        --train-data-path {scenario.data} --data-cache-path {scenario.data.parent}
+        {"" if scenario.precision == "fp32" else f"--{scenario.precision}"} {scenario.flags}
+    """.split()
+
+
+def contend(name: str, scenario: Scenario, driver: Connection) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # some peers chatter
+    if name == OURS:
+        _ours(scenario, driver)
+    elif name == GEMM:
+        _serve(_gemm(scenario), scenario, driver)
+    else:
+        module, function, options = CONTENDERS[name]
+        make_step = getattr(importlib.import_module(f"benchmarks.training.{module}"), function)
+        _serve(make_step(scenario, **options), scenario, driver)
+
+
+def _ours(scenario: Scenario, driver: Connection) -> None:
+    """The loop of `pretrain_gpt.py`, one iteration at a time."""
+    from megatron.config.command_line import read_request
+    from megatron.parallel.world import World
+    from megatron.training.job import Job
+    from megatron.training.loop import Trainer
+    from megatron.training.rank import run_rank
+
+    def work(job: Job, world: World) -> None:
+        trainer = Trainer(job, world)
+        iterations = trainer.iterations()
+        _serve(
+            lambda: next(iterations).measures.loss, scenario, driver, trainer.engine.state.settle
+        )
+
+    run_rank(read_request(flags_of(scenario), os.environ), work)
+
+
+def _gemm(scenario: Scenario) -> Callable[[], float]:
+    import torch
+
+    size, dtype = GEMM_SIZE[scenario.device], {"fp32": torch.float32}.get(scenario.precision)
+    a, b, c = torch.randn(3, size, size, device=scenario.device, dtype=dtype or torch.bfloat16)
+
+    def step() -> float:
+        for _ in range(GEMMS_A_STEP[scenario.device]):
+            torch.mm(a, b.T, out=c)
+        return 0.0
+
+    return step
+
+
+def _serve(
+    step: Callable[[], float],
+    scenario: Scenario,
+    driver: Connection,
+    settle: Callable[[], None] = lambda: None,
+) -> None:
+    import torch
+
+    while steps := driver.recv():
+        start = time.perf_counter()
+        losses = [step() for _ in range(steps)]
+        settle()
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        if scenario.device == "cuda":
+            torch.cuda.synchronize()
+            peak = torch.cuda.max_memory_allocated()
+        driver.send(Turn((time.perf_counter() - start) / steps, losses[-1], peak))

@@ -1,0 +1,163 @@
+"""A run never takes a foreign, missing or damaged checkpoint for a fresh start."""
+
+import errno
+import json
+import shutil
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megatron import UserError
+from megatron.checkpoint import save
+from megatron.checkpoint.load import Checkpoint
+from megatron.checkpoint.manifest import Manifest
+from megatron.config.topology import Topology
+from megatron.data.tokenizer import NullTokenizer
+from megatron.parallel.boxes import Box
+from megatron.parallel.weight import Piece
+from megatron.parallel.world import World
+from tests.harness import ROOT, layout, on_ranks, record, train
+
+RUN = "--train-iters 4"
+
+
+@pytest.fixture(scope="module")
+def pristine(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pristine")
+    train(RUN, layout(dp=2), f"--save {folder} --exit-interval 2")
+    return folder
+
+
+@pytest.fixture
+def folder(pristine, tmp_path):
+    return shutil.copytree(pristine, tmp_path / "run")
+
+
+@pytest.mark.parametrize("flag", ["--save", "--load"])
+@pytest.mark.parametrize(
+    ("path", "maker"),
+    [
+        ("latest", "DeepSpeed"),
+        ("global_step300/mp_rank_00_model_states.pt", "DeepSpeed"),
+        ("latest_checkpointed_iteration.txt", "Megatron-LM"),
+        ("iter_0000300/mp_rank_00/model_optim_rng.pt", "Megatron-LM"),
+        ("release/mp_rank_00/model_optim_rng.pt", "Megatron-LM"),
+        ("model.safetensors", "Hugging Face"),
+        ("__0_0.distcp", "torch.distributed.checkpoint"),
+        ("ckpt.pt", "PyTorch"),
+    ],
+)
+def test_another_frameworks_checkpoint_is_refused_by_name(flag, path, maker, tmp_path):
+    (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / path).write_text("theirs")
+    before = sorted(tmp_path.rglob("*"))
+    with pytest.raises(UserError, match=f"{flag} .* holds a {maker} checkpoint"):
+        train(RUN, f"--save {tmp_path} {flag} {tmp_path}")
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_only_a_folder_that_is_also_saved_to_may_be_empty(tmp_path):
+    with pytest.raises(UserError, match="does not exist"):
+        train(RUN, f"--load {tmp_path}/typo --save {tmp_path}/new")
+    with pytest.raises(UserError, match="holds no checkpoint"):
+        train(RUN, f"--load {tmp_path}")
+    assert len(train(RUN, f"--load {tmp_path}/new/ --save {tmp_path}/new").iterations) == 4
+
+
+def test_a_fresh_run_does_not_save_among_another_runs_checkpoints(folder):
+    with pytest.raises(UserError, match="already holds iteration 2"):
+        train(RUN, f"--save {folder}")
+
+
+def flip_last_byte(path):
+    content = path.read_bytes()
+    path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+
+
+@pytest.mark.parametrize(
+    ("name", "harm"),
+    [
+        ("rank_00001.safetensors", flip_last_byte),
+        ("rank_00001.safetensors", lambda path: path.write_bytes(path.read_bytes()[:-100])),
+        ("rank_00001.safetensors", lambda path: path.unlink()),
+        ("manifest.json", lambda path: path.unlink()),
+        ("manifest.json", lambda path: path.write_text(path.read_text()[:500])),
+        ("manifest.json", lambda path: path.write_text(path.read_text().replace(": 16,", ": 8,"))),
+    ],
+    ids=["flipped", "cut", "deleted", "no manifest", "cut manifest", "edited manifest"],
+)
+def test_a_damaged_file_is_named(folder, name, harm):
+    harm(folder / "iter_0000002" / name)
+    with pytest.raises(UserError, match=name):
+        train(RUN, f"--load {folder} --save {folder}")
+
+
+def test_slices_must_cover_every_tensor(folder):
+    path = folder / "iter_0000002/manifest.json"
+    manifest = Manifest.read(path)
+    manifest.tensors["embedding.words"].slices["exp_avg"].pop()
+    path.write_bytes(manifest.to_bytes())
+    with pytest.raises(UserError, match=r"do not cover the exp_avg of embedding\.words"):
+        Checkpoint(path.parent)
+
+
+def test_a_newer_format_asks_for_an_upgrade(folder):
+    path = folder / "iter_0000002/manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 99}))
+    with pytest.raises(UserError, match="Upgrade"):
+        Checkpoint(path.parent)
+
+
+def with_rank_1_out_of_space(job, world):
+    def refuse(tensors, path):
+        raise OSError(errno.ENOSPC, "No space left on device", str(path))
+
+    if world.rank == 1:
+        save.safetensors.torch.save_file = refuse
+    return record(job, world)
+
+
+def test_a_failed_save_stops_all_ranks_and_loses_nothing(folder):
+    flags = RUN, layout(dp=2), f"--load {folder} --save {folder}"
+    with pytest.raises(UserError, match=r"rank_00001\.safetensors: No space left"):
+        on_ranks(with_rank_1_out_of_space, *flags)
+    assert not (folder / "iter_0000004").exists()
+    assert [each.number for each in train(*flags).iterations] == [3, 4]
+    assert sorted(path.name for path in folder.iterdir()) == ["iter_0000002", "iter_0000004"]
+
+
+def test_files_are_as_readable_as_any_other(folder):
+    assert len({path.stat().st_mode for path in folder.rglob("*.*")}) == 1
+
+
+def cut_up(tensor, data):
+    """As TP and ZeRO do: columns into equal boxes, and each box at random flat places."""
+    rows, columns = tensor.shape
+    width = data.draw(st.sampled_from([w for w in range(1, columns + 1) if columns % w == 0]))
+    for shard in (Box((0, first), (rows, width)) for first in range(0, columns, width)):
+        cuts = sorted(data.draw(st.lists(st.integers(0, shard.volume), max_size=3)))
+        for start, stop in zip([0, *cuts], [*cuts, shard.volume], strict=True):
+            for box in shard.cut(start, stop):
+                values = tensor[box.within(Box.whole(tensor.shape))].clone()
+                yield "weight", Piece("w", tuple(tensor.shape), box, values)
+
+
+@given(rows=st.integers(1, 6), columns=st.integers(1, 6), data=st.data())
+def test_any_cut_loads_any_other(tmp_path_factory, rows, columns, data):
+    tensor, path = torch.randn(rows, columns), tmp_path_factory.mktemp("cut") / "iter_0000001"
+    world = World(Topology(), torch.device("cpu"))
+    save.save_checkpoint(path, cut_up(tensor, data), {}, NullTokenizer(2), world)
+    pieces = list(cut_up(torch.zeros_like(tensor), data))
+    Checkpoint(path).fill(pieces)
+    for _, piece in pieces:
+        assert torch.equal(piece.values, tensor[piece.box.within(Box.whole(tensor.shape))])
+
+
+def test_the_first_format_still_resumes_with_the_loss_that_it_led_to():
+    """tests/checkpoint/format_1 is kept as that release wrote it. Never make it anew."""
+    stored = ROOT / "tests/checkpoint/format_1"
+    flags = (stored / "flags.txt").read_text().replace("FOLDER", str(stored))
+    expected = json.loads((stored / "losses.json").read_text())
+    assert train(flags, f"--load {stored}").losses == pytest.approx(expected, rel=1e-5)

@@ -1,0 +1,88 @@
+"""Bytes of live tensors, counted by watching every allocation."""
+
+import pytest
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from megatron.training.loop import Trainer
+from tests.harness import layout, on_ranks
+
+WIDE = "--hidden-size 128 --num-layers 8 --train-iters 2 --micro-batch-size 1 --seq-length 2"
+BLOCK, PARAMETERS = 12 * 128**2, 8 * (12 * 128**2 + 13 * 128) + (101 + 16 + 2) * 128
+
+
+class LiveBytes(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.storages, self.peak = {}, 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if not function.is_view:
+            for tensor in tree_leaves(result):
+                if getattr(tensor, "is_cpu", False):
+                    reference = StorageWeakRef(tensor.untyped_storage())
+                    self.storages.setdefault(reference.cdata, reference)
+            self.peak = max(self.peak, self.now())
+        return result
+
+    def now(self):
+        from torch import UntypedStorage
+
+        alive = {key: UntypedStorage._new_with_weak_ptr(key) for key in self.storages}
+        self.storages = {key: self.storages[key] for key in alive if alive[key] is not None}
+        return sum(storage.nbytes() for storage in alive.values() if storage is not None)
+
+
+def measure(job, world):
+    """At rest after training, and the peak from building the model to saving it."""
+    with LiveBytes() as live:
+        trainer = Trainer(job, world)
+        trainer.run()
+        return live.now(), live.peak
+
+
+@pytest.mark.parametrize(
+    ("precision", "weight", "state"), [("", 4, 8), ("--bf16", 2, 12)], ids=["fp32", "bf16"]
+)
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+def test_model_state_follows_the_zero_papers_formulas(stage, precision, weight, state, tmp_path):
+    shares = [4 if stage >= level else 1 for level in (1, 2, 3)]
+    expected = PARAMETERS * (state / shares[0] + 4 / shares[1] + weight / shares[2])
+    in_flight = 2 * BLOCK * (4 * (stage >= 2) + weight * (stage == 3))
+    flags = f"{WIDE} {precision} {layout(dp=4)} --global-batch-size 4 --zero-stage {stage}"
+    for at_rest, peak in on_ranks(measure, flags, f"--train-iters 1 --save {tmp_path}"):
+        assert at_rest == pytest.approx(expected, rel=0.03)
+        assert peak <= 1.1 * expected + in_flight
+
+
+def test_no_rank_holds_the_whole_model_while_it_loads(tmp_path):
+    on_ranks(measure, WIDE, f"--global-batch-size 1 --train-iters 1 --save {tmp_path}")
+    flags = f"{WIDE} {layout(dp=4)} --zero-stage 3 --load {tmp_path} --eval-only --eval-iters 1"
+    for _, peak in on_ranks(measure, flags, "--global-batch-size 4"):
+        assert peak < 0.6 * 4 * PARAMETERS
+
+
+def activation_bytes(*flags):
+    long = "--train-iters 1 --micro-batch-size 1 --seq-length 64 --max-position-embeddings 64"
+    return max(peak - at_rest for at_rest, peak in on_ranks(measure, long, *flags))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "grows"), [("1f1b", False), ("zb-h1", False), ("zb-v", False), ("gpipe", True)]
+)
+def test_only_gpipe_needs_more_memory_for_more_micro_batches(schedule, grows):
+    flags = f"{layout(pp=2)} --pipeline-schedule {schedule}"
+    few, many = (activation_bytes(flags, f"--global-batch-size {count}") for count in (4, 12))
+    assert many > 2 * few if grows else many < 1.05 * few
+
+
+def test_recomputation_and_sequence_parallelism_each_save_memory():
+    def used(flags):
+        return activation_bytes("--global-batch-size 1 --attention-backend softmax", flags)
+
+    kept, block = used(""), used("--checkpoint-activations --recompute-method block")
+    assert used("--checkpoint-activations") < 0.7 * block < 0.63 * kept
+    assert used("--recompute-activations") < 0.9 * kept
+    assert used(f"{layout(tp=2)} --sequence-parallel") < 0.92 * used(layout(tp=2))

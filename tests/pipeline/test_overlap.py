@@ -1,0 +1,73 @@
+"""For each overlap, matrix products run between a message's start and its wait."""
+
+from collections import defaultdict
+
+import pytest
+
+from megatron.parallel import linear
+from megatron.parallel.group import Group
+from megatron.training.loop import Trainer
+from tests.harness import layout, on_ranks
+
+MESSAGES = "all_reduce", "reduce_scatter", "all_gather", "send", "receive"
+PRODUCTS = "project", "matmul", "add_weight_gradient"
+
+
+def spy(job, world):
+    """By group and kind of message: for each one, the products that it overlapped."""
+    products, overlapped = [], defaultdict(list)
+
+    def watch_product(name, function):
+        return lambda *args: (products.append(name), function(*args))[1]
+
+    def watch_message(kind, start):
+        def watched(group, *args):
+            wait, before = start(group, *args), len(products)
+            axis = next((a for a in ("pipe", "data", "tensor") if getattr(world, a) is group), None)
+            return lambda: (overlapped[axis, kind].append(set(products[before:])), wait())[1]
+
+        return watched
+
+    for name in PRODUCTS:
+        setattr(linear, name, watch_product(name, getattr(linear, name)))
+    for kind in MESSAGES:
+        setattr(Group, f"start_{kind}", watch_message(kind, getattr(Group, f"start_{kind}")))
+    Trainer(job, world).run()
+    return dict(overlapped)
+
+
+# The rig has 4 blocks. In 2 steps, a rank runs 8 micro-batches, or 4 under DP.
+@pytest.mark.parametrize(
+    ("flags", "axis", "at_least"),
+    [
+        (layout(tp=2), "tensor", {("all_reduce", "add_weight_gradient"): 8 * 9}),
+        (
+            f"{layout(tp=2)} --sequence-parallel",
+            "tensor",
+            {("reduce_scatter", "add_weight_gradient"): 8 * 8, ("all_gather", "matmul"): 8 * 8},
+        ),
+        (f"{layout(dp=2)} --zero-stage 0", "data", {("all_reduce", "matmul"): 2 * 3}),
+        (
+            f"{layout(dp=2)} --zero-stage 1",
+            "data",
+            {("reduce_scatter", "matmul"): 2 * 3, ("all_gather", "project"): 3},
+        ),
+        (f"{layout(dp=2)} --zero-stage 2", "data", {("reduce_scatter", "matmul"): 4 * 4}),
+        (
+            f"{layout(dp=2)} --zero-stage 3",
+            "data",
+            {("all_gather", "project"): 4 * 4, ("all_gather", "matmul"): 4 * 4},
+        ),
+        (layout(pp=2), "pipe", {("send", "project"): 6, ("receive", "matmul"): 2}),
+        (
+            f"{layout(pp=2)} --pipeline-schedule zb-v",
+            "pipe",
+            {("send", "add_weight_gradient"): 8, ("receive", "add_weight_gradient"): 4},
+        ),
+    ],
+    ids=["tp", "sequence", "zero0", "zero1", "zero2", "zero3", "1f1b", "zb-v"],
+)
+def test_messages_travel_during_compute(flags, axis, at_least):
+    overlapped = on_ranks(spy, "--train-iters 2", flags)[-1]
+    for (kind, product), count in at_least.items():
+        assert sum(product in products for products in overlapped[axis, kind]) >= count, kind

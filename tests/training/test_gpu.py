@@ -1,0 +1,146 @@
+"""Training on one card. `make test-gpu` runs these; several ranks share the card over Gloo."""
+
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from megatron import UserError
+from megatron.parallel.group import Group
+from megatron.training.loop import Trainer
+from tests.harness import (
+    LLAMA,
+    assemble,
+    assert_same_run,
+    assert_same_tensors,
+    layout,
+    on_ranks,
+    record,
+    train,
+    train_once,
+)
+
+pytestmark = pytest.mark.gpu
+
+RUN = "--train-iters 10 --hidden-size 128 --eval-iters 1"
+GPU = "--device cuda --distributed-backend gloo"
+DOCUMENTS = "--position-embedding-type alibi --reset-attention-mask --eod-mask-loss"
+
+
+@pytest.fixture(autouse=True)
+def default_algorithms():
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize(
+    "flags", ["", LLAMA, DOCUMENTS, "--attention-backend softmax"], ids=range(4)
+)
+def test_a_gpu_follows_a_cpu_with_dropout_on(flags):
+    on_gpu, on_cpu = train(RUN, flags, GPU), train(RUN, flags)
+    assert_same_tensors(on_gpu.initial, on_cpu.initial, atol=1e-7)
+    assert_same_tensors(on_gpu.first_gradients, on_cpu.first_gradients, rtol=1e-4)
+    assert on_gpu.losses == pytest.approx(on_cpu.losses, rel=1e-5)
+    assert on_gpu.norms == pytest.approx(on_cpu.norms, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--bf16",
+        "--bf16 --fp32-residual-connection",
+        "--bf16 --optimizer-cpu-offload",
+        "--fp16 --initial-loss-scale 1024",
+        "--fp16 --loss-scale 1024 --accumulate-allreduce-grads-in-fp32",
+        "--tf32",
+    ],
+)
+def test_lower_precisions_follow_float32(flags):
+    run = f"{RUN} {GPU} --attention-dropout 0"
+    low, exact = train(run, flags), train_once(run)
+    assert low.losses == pytest.approx(exact.losses, abs=1e-2) and low.losses != exact.losses
+    for name, gradient in low.first_gradients.items():
+        scale = 1024 if "--fp16" in flags else 1
+        expected = exact.first_gradients[name]
+        assert torch.dist(gradient / scale, expected) < 0.05 * expected.norm(), name
+
+
+def test_offloaded_state_is_on_the_host_and_gives_the_same_run():
+    def homes(job, world):
+        masters = Trainer(job, world).engine.optimizer.masters
+        return {tensor.device.type for each in masters for tensor in each.tensors().values()}
+
+    assert on_ranks(homes, RUN, GPU, "--optimizer-cpu-offload") == [{"cpu"}]
+    assert_same_run(train(RUN, GPU, "--optimizer-cpu-offload"), train_once(f"{RUN} {GPU}"))
+
+
+def test_recomputation_repeats_the_masks_of_torchs_attention():
+    run = f"{RUN} {GPU} --bf16 --attention-dropout 0.5 --train-iters 1"
+    kept = train(run).first_gradients
+    for flag in "--checkpoint-activations", "--recompute-activations":
+        for name, gradient in train(run, flag).first_gradients.items():
+            assert torch.dist(gradient, kept[name]) < 0.01 * kept[name].norm(), name
+
+
+@pytest.mark.parametrize("precision", ["--bf16", "--fp16", "--bf16 --optimizer-cpu-offload"])
+def test_resuming_is_bit_exact_in_deterministic_mode(precision, tmp_path):
+    run = f"{RUN} {GPU} {precision} --deterministic-mode --initial-loss-scale 1e6"
+    whole = train(run)
+    parts = [train(run, f"--save {tmp_path} --load {tmp_path} --exit-interval 6") for _ in "ab"]
+    assert parts[0].losses + parts[1].losses == whole.losses
+    assert_same_tensors(parts[1].final, whole.final, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        f"{layout(2, 2, 2)}",
+        f"{layout(2, 2, 2)} --pipeline-schedule zb-v --zero-stage 3 --sequence-parallel",
+        f"{layout(1, 2, 2)} --pipeline-schedule interleaved --zero-stage 2 --optimizer-cpu-offload",
+    ],
+    ids=["1f1b", "zb-v", "interleaved"],
+)
+def test_ranks_that_share_the_card_match_one_process(flags):
+    spread = train(RUN, GPU, flags, "--check-replicas-interval 5")
+    assert_same_run(spread, train_once(f"{RUN} {GPU}"))
+
+
+def test_every_collective_runs_on_nccl_with_one_rank():
+    def over_nccl(job, world):
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+        try:
+            group = world.everyone = world.data = world.tensor = Group(0, 1, dist.group.WORLD)
+            flat = torch.arange(8.0, device=world.device)
+            for start in group.start_reduce_scatter, group.start_all_gather:
+                start(flat)()
+            assert flat.tolist() == list(range(8))
+            return record(job, world)
+        finally:
+            dist.destroy_process_group()
+
+    (run,) = on_ranks(over_nccl, RUN, GPU)
+    assert_same_tensors(assemble(run.final), train_once(f"{RUN} {GPU}").final)
+
+
+def test_more_nccl_ranks_than_gpus_are_refused():
+    ranks = torch.cuda.device_count() + 1
+    with pytest.raises(UserError, match=f"{ranks} ranks on this machine need a GPU each"):
+        train(RUN, f"--device cuda --nproc {ranks} --global-batch-size {2 * ranks}")
+
+
+@pytest.mark.parametrize(
+    "flags", ["--bf16", f"--fp16 {LLAMA}", f"--bf16 {DOCUMENTS}"], ids=range(3)
+)
+def test_a_step_waits_for_the_device_once(flags):
+    def count_waits(job, world):
+        iterations = Trainer(job, world).iterations()
+        next(iterations)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            torch.cuda.set_sync_debug_mode("warn")
+            next(iterations)
+            torch.cuda.set_sync_debug_mode("default")
+        return [each.filename for each in caught if "synchronizing CUDA" in str(each.message)]
+
+    (waits,) = on_ranks(count_waits, RUN, GPU, flags, "--loss-scale 8")
+    assert len(waits) == 1, waits
