@@ -1,15 +1,16 @@
 PYTHON ?= python3
 VENV ?= .venv
+EXTRAS ?= dev
 BIN := $(VENV)/bin
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
 
-.PHONY: install demo test test-asan lint format
+.PHONY: install demo test test-sweep test-cluster test-gpu test-asan bench bench-gpu docs lint format
 
 install: $(VENV)/.built
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]'
 	touch $@ $(VENV)/.built
 
 $(VENV)/.built: setup.py $(NATIVE) | $(VENV)/.installed
@@ -21,6 +22,32 @@ demo: install
 
 test: install
 	$(BIN)/pytest --quiet --numprocesses 2
+
+test-sweep: install
+	$(BIN)/python -m tests.training.sweep
+
+test-cluster: install
+	$(BIN)/pytest --quiet -m cluster
+
+# The two GPU targets install nothing: they use $(PYTHON) and the CUDA build of torch that it has.
+test-gpu:
+	$(PYTHON) setup.py --quiet build_ext --inplace
+	$(PYTHON) -m pytest --quiet --numprocesses 4 -m gpu
+
+bench-gpu:
+	$(PYTHON) setup.py --quiet build_ext --inplace
+	$(PYTHON) -m benchmarks.training --gpu --rounds 5
+
+# The peers have an environment of their own, since they hold some of our dependencies back.
+bench:
+	DS_BUILD_OPS=0 $(MAKE) install VENV=.venv-bench EXTRAS=bench,dev
+	.venv-bench/bin/python -m benchmarks.training --chart build/performance.png
+
+docs: install
+	$(BIN)/python -m docs.make_flags > docs/flags.md
+	for name in gpipe 1f1b interleaved zb-h1 zb-v; do \
+		$(BIN)/megatron schedule --pipeline-schedule $$name --output docs/images/$$name.png; \
+	done
 
 # Works on a copy, so that the checkout keeps its fast build. Python is not built with the
 # sanitizer, so its runtime is preloaded, with the C++ library whose exceptions it intercepts.

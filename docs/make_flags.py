@@ -1,0 +1,58 @@
+"""Prints docs/flags.md from the parsers behind `--help`. `make docs` runs it."""
+
+import argparse
+from collections.abc import Iterator
+
+from megatron.config import commands, preprocess
+from megatron.config.command_line import training_parser
+from megatron.config.legacy import REFUSED, WITHOUT_EFFECT
+from megatron.config.parser import FlagParser
+
+OTHERS = {
+    "verify": commands.VerifyConfig,
+    "samples": commands.SamplesConfig,
+    "index": commands.IndexConfig,
+    "schedule": commands.ScheduleConfig,
+    "train-tokenizer": preprocess.TrainTokenizerConfig,
+    "preprocess": preprocess.PreprocessConfig,
+    "merge": preprocess.MergeConfig,
+    "demo": commands.DemoConfig,
+}
+
+
+def table(actions: list[argparse.Action]) -> Iterator[str]:
+    yield "| Flag | Meaning |\n|---|---|"
+    for action in actions:
+        value = " ".join(action.metavar) if isinstance(action.metavar, tuple) else action.metavar
+        first, *aliases = action.option_strings
+        usage = " ".join(filter(None, [first, value, "..." if action.nargs == "+" else ""]))
+        also = "".join(f" Also `{alias}`." for alias in aliases)
+        meaning = str(action.help).replace("%%", "%").replace("<", "&lt;") + also
+        yield "| `{}` | {} |".format(*(text.replace("|", r"\|") for text in (usage, meaning)))
+    yield ""
+
+
+def shown(actions: list[argparse.Action]) -> list[argparse.Action]:
+    return [each for each in actions if each.help != argparse.SUPPRESS and each.dest != "help"]
+
+
+def lines() -> Iterator[str]:
+    yield "# Flags\n\nGenerated from `--help` by `make docs`.\n"
+    yield "## megatron pretrain\n\n`verify`, `samples` and `index` take these too.\n"
+    for group in training_parser()._action_groups:
+        if actions := shown(group._group_actions):
+            yield f"### {group.title}\n"
+            yield from table(actions)
+    yield "### Accepted, and reported as having no effect\n"
+    yield " ".join(f"`{name}`" for name in " ".join(WITHOUT_EFFECT.values()).split()) + "\n"
+    yield "### Refused\n\n| Flag | Instead |\n|---|---|"
+    yield from (f"| `{name}` | {advice} |" for name, advice in REFUSED.items())
+    yield ""
+    for command, config in OTHERS.items():
+        parser = FlagParser(command, config)
+        yield f"## megatron {command}\n\n{parser.description}\n"
+        yield from table(shown(parser._actions))
+
+
+if __name__ == "__main__":
+    print("\n".join(lines()), end="")
