@@ -36,7 +36,9 @@ class LaunchConfig(Config):
     )
     device: Literal["auto", "cpu", "cuda"] = flag("auto takes the GPUs, if there are any.", "auto")
     distributed_backend: Literal["nccl", "gloo"] = flag(
-        "For GPU ranks; gloo lets several share a GPU. CPU ranks always use Gloo.", "nccl"
+        "nccl means Gloo for CPU ranks, with shared memory between those on one host. gloo is "
+        "Gloo alone, and lets several ranks share a GPU.",
+        "nccl",
     )
     distributed_timeout_minutes: float = flag(
         "How long a rank waits for a message.", 30, above=0, at_most=100_000

@@ -14,12 +14,14 @@ from megatron.config.parallel import ComputeConfig
 class Hardware(NamedTuple):
     device: torch.device
     backend: str
+    shares_memory: bool = False
     notices: tuple[str, ...] = ()
 
 
 def choose_hardware(config: LaunchConfig, launch: Launch) -> Hardware:
+    cpu = Hardware(torch.device("cpu"), "gloo", shares_memory=config.distributed_backend != "gloo")
     if config.device == "cpu":
-        return Hardware(torch.device("cpu"), "gloo")
+        return cpu
     gpus = torch.cuda.device_count()
     if gpus == 0 and config.device == "cuda":
         raise UserError(
@@ -27,7 +29,7 @@ def choose_hardware(config: LaunchConfig, launch: Launch) -> Hardware:
             "Check the driver and CUDA_VISIBLE_DEVICES, or use --device cpu."
         )
     if gpus == 0:
-        return Hardware(torch.device("cpu"), "gloo", ("No GPU found: running on CPU, with Gloo.",))
+        return cpu._replace(notices=("No GPU found: running on CPU, with Gloo.",))
     if config.distributed_backend == "nccl" and launch.local_size > gpus:
         raise UserError(
             f"{launch.local_size} ranks on this machine need a GPU each under NCCL, but it has "

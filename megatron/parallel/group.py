@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron.parallel.shared_memory import SharedMemory
+
 T = TypeVar("T")
 
 #: Returns once a message has arrived. Under NCCL the stream waits, not the host.
@@ -29,6 +31,8 @@ class Group:
     rank: int = 0
     size: int = 1
     process_group: dist.ProcessGroup | None = None
+    #: A faster way for the collectives, if these are CPU ranks on one host.
+    shared_memory: SharedMemory | None = None
 
     def share(self, length: int) -> range:
         """This rank's equal part of a length."""
@@ -55,12 +59,16 @@ class Group:
         return values
 
     def start_all_reduce(self, tensor: Tensor) -> Wait:
+        if self.shared_memory:
+            return self.shared_memory.start_all_reduce(tensor)
         return self._start(
             tensor, lambda t: dist.all_reduce(t, group=self.process_group, async_op=True)
         )
 
     def start_reduce_scatter(self, flat: Tensor) -> Wait:
         """Leaves the sum in this rank's share, and anything in the rest."""
+        if self.shared_memory:
+            return self.shared_memory.start_reduce_scatter(flat)
         return self._start(
             flat,
             lambda t: _reduce_scatter(self._own(t), t, group=self.process_group, async_op=True),
@@ -68,6 +76,8 @@ class Group:
 
     def start_all_gather(self, flat: Tensor) -> Wait:
         """Fills the rest from the other ranks' shares."""
+        if self.shared_memory:
+            return self.shared_memory.start_all_gather(flat)
         return self._start(
             flat, lambda t: _all_gather(t, self._own(t), group=self.process_group, async_op=True)
         )

@@ -1,6 +1,7 @@
 """One rank's view of the job: its device and its groups."""
 
 import contextlib
+import dataclasses
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,7 @@ from megatron.config.errors import UserError, describe
 from megatron.config.launch import Launch
 from megatron.config.topology import Topology
 from megatron.parallel.group import Group
+from megatron.parallel.shared_memory import SharedMemory
 
 __all__ = ["Store", "World", "rendezvous"]
 
@@ -31,9 +33,10 @@ class World:
         device: torch.device,
         backend: str = "gloo",
         timeout: timedelta = timedelta(minutes=30),
+        shares_memory: bool = False,
     ) -> None:
         self.topology, self.device = topology, device
-        self._backend, self._timeout = backend, timeout
+        self._backend, self._timeout, self._shares_memory = backend, timeout, shares_memory
         self.rank = dist.get_rank() if topology.size > 1 else 0
         self.is_last = self.rank == topology.size - 1
         everyone = [list(range(topology.size))]
@@ -41,12 +44,13 @@ class World:
         self.control = self._join(everyone, backend="gloo")
         self.everyone = self._join(everyone)
         self.pipe = self._join(topology.groups("pipe"))
-        self.data = self._join(topology.groups("data"))
-        self.tensor = self._join(topology.groups("tensor"))
+        self.data = self._sped_up(self._join(topology.groups("data")))
+        self.tensor = self._sped_up(self._join(topology.groups("tensor")))
 
     def across_stages(self, pipe_ranks: Sequence[int]) -> Group:
         """This rank and its counterparts on some other pipeline ranks. Every rank must call it."""
-        return self._join([[line[i] for i in pipe_ranks] for line in self.topology.groups("pipe")])
+        lines = [[line[i] for i in pipe_ranks] for line in self.topology.groups("pipe")]
+        return self._sped_up(self._join(lines))
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
@@ -68,6 +72,12 @@ class World:
             if self.rank in ranks:
                 mine = Group(ranks.index(self.rank), len(ranks), made)
         return mine
+
+    def _sped_up(self, group: Group) -> Group:
+        if not self._shares_memory or group.size == 1:
+            return group
+        memory = SharedMemory.connect(group.rank, group.size, group.exchange, self._timeout)
+        return dataclasses.replace(group, shared_memory=memory)
 
 
 def rendezvous(place: Launch) -> Store:

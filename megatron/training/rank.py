@@ -44,7 +44,8 @@ def run_rank(
 
 def _meet(job: Job) -> World:
     timeout = timedelta(minutes=job.config.launch.distributed_timeout_minutes)
-    world = World(job.topology, job.hardware.device, job.hardware.backend, timeout)
+    device, backend, shares_memory, _ = job.hardware
+    world = World(job.topology, device, backend, timeout, shares_memory)
     if len(starts := set(world.control.exchange(job.origin.counters.iteration))) > 1:
         raise UserError(
             f"the ranks would resume from different iterations, {sorted(starts)}. "

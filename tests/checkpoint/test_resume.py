@@ -12,7 +12,7 @@ SETTINGS = {
     "tp2": f"{layout(tp=2)} --make-vocab-size-divisible-by 128",
     "pp2": layout(pp=2),
     "dp2-zero0": f"{layout(dp=2)} --zero-stage 0",
-    "dp4-zero1": layout(dp=4),
+    "dp4-zero1": f"{layout(dp=4)} --distributed-backend gloo",
     "zb-v-zero2": f"{layout(pp=2, dp=2)} --pipeline-schedule zb-v --zero-stage 2",
     "sequence-zero3": f"{layout(tp=2, dp=2)} --sequence-parallel --zero-stage 3",
 }

@@ -68,6 +68,6 @@ def spy(job, world):
     ids=["tp", "sequence", "zero0", "zero1", "zero2", "zero3", "1f1b", "zb-v"],
 )
 def test_messages_travel_during_compute(flags, axis, at_least):
-    overlapped = on_ranks(spy, "--train-iters 2", flags)[-1]
+    overlapped = on_ranks(spy, "--train-iters 2 --distributed-backend gloo", flags)[-1]
     for (kind, product), count in at_least.items():
         assert sum(product in products for products in overlapped[axis, kind]) >= count, kind

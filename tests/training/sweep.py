@@ -31,6 +31,7 @@ OPTIONS = {
     "recompute": tuple(RECOMPUTATIONS),
     "architecture": tuple(ARCHITECTURES),
     "micro_batch": (2, 4),
+    "backend": ("nccl", "gloo"),
     "partition": ("type:transformer", "uniform", "flops"),
 }
 RUN = "--num-layers 8 --global-batch-size 24 --train-iters 2 --eval-iters 1"
@@ -41,12 +42,14 @@ def draw(count, most_ranks, seed=0):
     generator, seen, settings = random.Random(seed), set(), []
     while len(settings) < count:
         tries = [{k: generator.choice(v) for k, v in OPTIONS.items()} for _ in range(100)]
-        fitting = [s for s in tries if s["tp"] * s["pp"] * s["dp"] <= most_ranks]
-        settings.append(
-            max((s for s in fitting if s not in settings), key=lambda s: len(pairs(s) - seen))
-        )
+        fitting = [s for s in tries if ranks(s) <= most_ranks and s not in settings]
+        settings.append(max(fitting, key=lambda s: (len(pairs(s) - seen), 1 < ranks(s) <= 8)))
         seen |= pairs(settings[-1])
     return settings
+
+
+def ranks(setting):
+    return setting["tp"] * setting["pp"] * setting["dp"]
 
 
 def pairs(setting):
@@ -71,7 +74,7 @@ def flags_of(setting):
         {layout(setting["tp"], setting["pp"], setting["dp"])}
         --pipeline-schedule {setting["schedule"]} --pp-partition-method {setting["partition"]}
         --zero-stage {setting["zero"]} {"--sequence-parallel" * setting["sequence_parallel"]}
-        --micro-batch-size {setting["micro_batch"]}
+        --micro-batch-size {setting["micro_batch"]} --distributed-backend {setting["backend"]}
         {RECOMPUTATIONS[setting["recompute"]]}
     """
 

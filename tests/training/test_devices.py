@@ -62,5 +62,5 @@ def test_choice_of_device_and_backend(gpus, flags, local, expected, monkeypatch)
         with pytest.raises(UserError, match=expected):
             choose_hardware(LaunchConfig(**flags), place)
     else:
-        device, backend, _ = choose_hardware(LaunchConfig(**flags), place)
+        device, backend, *_ = choose_hardware(LaunchConfig(**flags), place)
         assert (str(device), backend) == expected

@@ -25,8 +25,11 @@ def test_the_run_that_layouts_are_compared_on_learns_clips_and_drops():
 @pytest.mark.parametrize(("tp", "pp", "dp"), GRIDS)
 @pytest.mark.parametrize(
     "options",
-    ["--zero-stage 1 --micro-batch-size 4", "--zero-stage 0 --checkpoint-activations"],
-    ids=["zero1", "zero0-recompute"],
+    [
+        "--zero-stage 1 --micro-batch-size 4 --distributed-backend gloo",
+        "--zero-stage 0 --checkpoint-activations",
+    ],
+    ids=["zero1-gloo", "zero0-recompute"],
 )
 def test_twenty_steps_match_one_process(tp, pp, dp, options):
     assert_same_run(train(RUN, layout(tp, pp, dp), options), train_once(RUN))

@@ -33,7 +33,7 @@ def _model(job: Job) -> str:
 
 
 def _layout(job: Job) -> str:
-    config, (device, backend, _), topology = job.config, job.hardware, job.topology
+    config, (device, backend, *_), topology = job.config, job.hardware, job.topology
     precision = "fp16" if config.precision.fp16 else "bf16" if config.precision.bf16 else "fp32"
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     details = {

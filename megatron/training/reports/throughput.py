@@ -31,7 +31,7 @@ def megatron_flops_per_sample(config: TrainConfig, vocab_size: int) -> float:
 
 def peak_flops(job: Job) -> float | None:
     """Of all ranks together. None for an unknown card, float32, or ranks that may share a GPU."""
-    device, backend, _ = job.hardware
+    device, backend, *_ = job.hardware
     precision, ranks = job.config.precision, job.topology.size
     if device.type != "cuda" or not (precision.fp16 or precision.bf16):
         return None

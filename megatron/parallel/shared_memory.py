@@ -1,0 +1,130 @@
+"""Collectives between the CPU ranks of one host, through shared memory.
+
+Gloo sends them over TCP, on threads that must win a core from the ones that compute. Here a rank
+copies its part into a slot, writes a byte to each peer's pipe, and later reads the peers' slots.
+"""
+
+import contextlib
+import mmap
+import os
+import select
+import tempfile
+import weakref
+from collections.abc import Callable
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+_SLOT_BYTES = 1 << 21
+#: Every rank reads every slot, which pays only in small groups.
+_MOST_RANKS = 8
+_HOME = Path("/dev/shm")
+
+Exchange = Callable[[Any], list[Any]]
+Finish = Callable[[], None]
+
+
+class SharedMemory:
+    """A message goes in rounds of one slot a rank, and its last round is left to its `wait`.
+
+    Rounds alternate between two sets of slots. A rank starts a round only when it has heard from
+    all in the one before, so by then all have read the set that it overwrites.
+    """
+
+    def __init__(self, folder: Path, rank: int, size: int, timeout: timedelta) -> None:
+        self._rank, self._size, self._timeout = rank, size, timeout
+        with (folder / "slots").open("r+b") as file:
+            memory = mmap.mmap(file.fileno(), 0)
+        self._sets = list(torch.frombuffer(memory, dtype=torch.uint8).view(2, size, _SLOT_BYTES))
+        # Opened for both reading and writing, a pipe does not wait for its other end.
+        self._pipes = [os.open(folder / str(each), os.O_RDWR) for each in range(size)]
+        for pipe in self._pipes:
+            weakref.finalize(self, os.close, pipe)
+        self._listener = select.poll()
+        self._listener.register(self._pipes[rank], select.POLLIN)
+        self._unfinished: Callable[[], object] | None = None
+
+    @classmethod
+    def connect(cls, rank: int, size: int, exchange: Exchange, timeout: timedelta) -> Self | None:
+        """Every rank of the group calls it. None unless they all reach the same memory."""
+        if size > _MOST_RANKS:
+            return None
+        with contextlib.ExitStack() as stack:
+            folder, connected = None, None
+            with contextlib.suppress(OSError):  # no /dev/shm, or a container's tiny one
+                folder = _create(stack, size) if rank == 0 else None
+            if folder := exchange(folder)[0]:
+                with contextlib.suppress(OSError):  # another host
+                    connected = cls(folder, rank, size, timeout)
+            return connected if all(exchange(connected is not None)) else None
+
+    def start_all_reduce(self, tensor: Tensor) -> Finish:
+        def add_up(part: Tensor, slots: Tensor) -> None:
+            # The same order on every rank, so that all get the same bits.
+            torch.add(slots[0], slots[1], out=part)
+            for slot in slots[2:]:
+                part += slot
+
+        return self._start(tensor.view(-1), lambda part: part, add_up)
+
+    def start_reduce_scatter(self, flat: Tensor) -> Finish:
+        def add_to_own(part: Tensor, slots: Tensor) -> None:
+            for peer in self._peers():
+                part[self._rank] += slots[peer, self._rank]
+
+        return self._start(flat.view(self._size, -1), lambda part: part, add_to_own)
+
+    def start_all_gather(self, flat: Tensor) -> Finish:
+        def copy_in(part: Tensor, slots: Tensor) -> None:
+            for peer in self._peers():
+                part[peer] = slots[peer]
+
+        return self._start(flat.view(self._size, -1), lambda part: part[self._rank], copy_in)
+
+    def _start(
+        self,
+        tensor: Tensor,
+        offer: Callable[[Tensor], Tensor],
+        take: Callable[[Tensor, Tensor], None],
+    ) -> Finish:
+        """For each run of columns: put `offer(part)` in our slot, and `take(part, all slots)`."""
+        columns = _SLOT_BYTES // tensor.element_size() // tensor.shape[:-1].numel()
+        for part in tensor.detach().split(columns, dim=-1):
+            self._finish()
+            self._sets.reverse()
+            offered = offer(part)
+            slots = (
+                self._sets[0][:, : offered.nbytes].view(tensor.dtype).unflatten(1, offered.shape)
+            )
+            slots[self._rank] = offered
+            for peer in self._peers():
+                os.write(self._pipes[peer], b".")
+            last = self._unfinished = partial(take, part, slots)
+        return lambda: self._finish() if self._unfinished is last else None
+
+    def _finish(self) -> None:
+        if self._unfinished is None:
+            return
+        missing = self._size - 1
+        while missing:
+            if not self._listener.poll(min(1000 * self._timeout.total_seconds(), 2**31 - 1)):
+                raise RuntimeError(f"a rank on this host has not answered for {self._timeout}")
+            missing -= len(os.read(self._pipes[self._rank], missing))
+        self._unfinished()
+        self._unfinished = None
+
+    def _peers(self) -> list[int]:
+        return [rank for rank in range(self._size) if rank != self._rank]
+
+
+def _create(stack: contextlib.ExitStack, size: int) -> Path:
+    """The names go as soon as all have opened them, so a killed job leaves nothing behind."""
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="megatron-", dir=_HOME)))
+    (folder / "slots").write_bytes(bytes(2 * size * _SLOT_BYTES))
+    for rank in range(size):
+        os.mkfifo(folder / str(rank))
+    return folder

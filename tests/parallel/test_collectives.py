@@ -1,0 +1,70 @@
+import sys
+from datetime import timedelta
+from functools import partial
+
+import pytest
+import torch
+
+from megatron.parallel import shared_memory
+from megatron.parallel.shared_memory import SharedMemory
+from tests.harness import layout, on_ranks
+
+THREE = f"--train-iters 1 --global-batch-size 6 {layout(dp=3)}"
+
+
+def several_at_once(job, world):
+    """Messages of many rounds and of one, all started before any is waited for, in reverse."""
+    group, checks = world.data, []
+    for length, dtype in (3 * 700_001, torch.float32), (3, torch.float64), (33, torch.bfloat16):
+        torch.manual_seed(length)
+        terms = torch.randint(-9, 9, (3, length)).to(dtype)
+        own = slice(group.share(length).start, group.share(length).stop)
+        gathered = terms.view(3, 3, -1).diagonal().T.flatten()
+        for start, place, expected in (
+            (group.start_all_reduce, slice(None), terms.sum(0)),
+            (group.start_reduce_scatter, own, terms.sum(0)),
+            (group.start_all_gather, slice(None), gathered),
+        ):
+            tensor = terms[group.rank].clone()
+            checks.append((start(tensor), tensor[place], expected[place]))
+    for wait, result, expected in reversed(checks):
+        wait()
+        assert torch.equal(result, expected)
+    return group.shared_memory is not None
+
+
+@pytest.mark.parametrize(
+    ("backend", "shared"), [("gloo", False), ("nccl", sys.platform == "linux")]
+)
+def test_collectives_give_exact_sums(backend, shared):
+    assert on_ranks(several_at_once, THREE, f"--distributed-backend {backend}") == [shared] * 3
+
+
+def connect_with_rank_2_on_another_host(job, world, home):
+    def exchange(value):
+        values = world.data.exchange(value)
+        is_folder = not isinstance(values[0], bool)
+        return [home / "elsewhere"] if is_folder and world.rank == 2 else values
+
+    shared_memory._HOME = home
+    return SharedMemory.connect(world.rank, 3, exchange, timedelta(seconds=1)) is None
+
+
+def test_a_group_over_several_hosts_stays_on_gloo_and_leaves_no_files(tmp_path):
+    assert (
+        on_ranks(partial(connect_with_rank_2_on_another_host, home=tmp_path), THREE) == [True] * 3
+    )
+    assert not list(tmp_path.iterdir())
+
+
+def with_a_silent_rank(job, world, home):
+    shared_memory._HOME = home
+    memory = SharedMemory.connect(world.rank, 3, world.data.exchange, timedelta(seconds=0.2))
+    if world.rank:
+        with pytest.raises(RuntimeError, match="has not answered"):
+            memory.start_all_reduce(torch.ones(4))()
+    return world.rank
+
+
+def test_a_silent_rank_times_the_others_out(tmp_path):
+    assert on_ranks(partial(with_a_silent_rank, home=tmp_path), THREE) == [0, 1, 2]
