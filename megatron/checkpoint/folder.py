@@ -58,15 +58,17 @@ def find_checkpoint(load: Path, save: Path | None) -> Path | None:
     )
 
 
-def check_can_save(folder: Path, start: int) -> None:
-    """A run that starts after iteration `start` must not mix its checkpoints with later ones."""
+def check_can_save(folder: Path, resumed: Path | None) -> None:
+    """A folder holds one history: it is empty, or the run goes on from its latest checkpoint."""
     if (folder / MANIFEST).is_file():
         raise UserError(f"--save {folder} is itself a checkpoint. Use the folder above it.")
-    if (latest := max(list_checkpoints(folder, "--save"), default=-1)) > start:
+    if not (checkpoints := list_checkpoints(folder, "--save")):
+        return
+    latest = max(checkpoints)
+    if resumed is None or not resumed.samefile(checkpoints[latest]):
         raise UserError(
-            f"--save {folder} already holds iteration {latest}, but this run starts after "
-            f"iteration {start}. To continue from there use --load {folder} without --finetune; "
-            "otherwise save to another folder."
+            f"--save {folder} already holds iteration {latest}, which this run does not continue. "
+            f"To do that, use --load {folder} without --finetune; otherwise save elsewhere."
         )
 
 

@@ -1,6 +1,5 @@
 """Fills any layout's pieces from the slices that any other layout stored."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -19,7 +18,7 @@ from megatron.checkpoint.manifest import (
     slice_key,
 )
 from megatron.config.errors import UserError
-from megatron.parallel.boxes import Box, Shape
+from megatron.parallel.boxes import Shape
 from megatron.parallel.weight import Piece
 
 
@@ -27,10 +26,6 @@ class Checkpoint:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.manifest = Manifest.read(path / MANIFEST)
-
-    @functools.cached_property
-    def kinds(self) -> set[str]:
-        return {kind for tensor in self.manifest.tensors.values() for kind in tensor.slices}
 
     def check_fits(self, shapes: Mapping[str, Shape]) -> None:
         """The model must have exactly the stored tensors, and their files must be there."""
@@ -62,13 +57,6 @@ class Checkpoint:
                     for piece in met:
                         common = piece.box.overlap(stored.box)
                         piece.values[common.within(piece.box)] = values[common.within(stored.box)]
-
-    def tensor(self, name: str, kind: str = "weight") -> Tensor:
-        """One whole tensor, unsharded."""
-        shape = self.manifest.tensors[name].shape
-        whole = torch.empty(shape)
-        self.fill([(kind, Piece(name, shape, Box.whole(shape), whole))])
-        return whole
 
     def _read(self, kind: str, name: str, stored: Slice) -> Tensor:
         path = rank_file(self.path, stored.rank)

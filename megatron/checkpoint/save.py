@@ -30,6 +30,24 @@ from megatron.parallel.world import World
 _Entry = tuple[str, Shape, str, Slice]
 
 
+def check_all_can_write(folder: Path, world: World) -> None:
+    """Every rank calls it before the first step, so that no work is lost at the first save."""
+    probe = folder / "iter_0.partial"
+    with world.together():
+        if world.rank == 0:
+            probe.mkdir(parents=True, exist_ok=True)
+    with world.together():
+        try:
+            rank_file(probe, world.rank).touch()
+        except FileNotFoundError:
+            raise UserError(
+                f"rank {world.rank} does not see rank 0's --save {folder}. "
+                "Use a file system that all nodes share."
+            ) from None
+    if world.rank == 0:
+        shutil.rmtree(probe)
+
+
 def save_checkpoint(
     path: Path, pieces: Iterable[tuple[str, Piece]], run: JSON, tokenizer: Tokenizer, world: World
 ) -> None:

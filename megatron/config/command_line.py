@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from megatron.config.commands import IndexConfig
 from megatron.config.deepspeed import DeepSpeedFile
-from megatron.config.fields import Config
+from megatron.config.fields import Config, flag_name
 from megatron.config.launch import Launch
 from megatron.config.legacy import add_legacy_flags
 from megatron.config.parser import FlagParser, build_config
@@ -71,6 +71,11 @@ def _settle(
 
     notices = []
     unused = [*given.get("without_effect", ()), *config.unused_flags()]
+    if topology.data == 1 and not size_is_guessed:
+        unused += [flag_name(n) for n in ("zero_stage", "use_distributed_optimizer") if n in given]
+    if topology.size == 1 and not size_is_guessed:
+        unused += config.run.set_flags("check_replicas_interval")
+        unused += config.launch.set_flags("distributed_timeout_minutes")
     if file:
         data_size = None if size_is_guessed else topology.data
         file.check_batch(config.batch.micro_batch_size, config.batch.full_size, data_size)

@@ -93,6 +93,10 @@ class DeepSpeedFile:
                 self.notices.append(
                     f"{self.path} {said} and wins: {flag_name(name)} is {now}, not {given[name]}."
                 )
+        if settled.get("zero_stage") == 0 and settled.pop("use_distributed_optimizer", False):
+            self.notices.append(
+                f"{self.path} has ZeRO off, and wins over --use-distributed-optimizer."
+            )
         if settled.get("bf16") and settled.get("zero_stage") == 0:
             settled["zero_stage"] = 1
             self.notices.append("ZeRO stage 0 runs as 1, since DeepSpeed shards bf16 state anyway.")

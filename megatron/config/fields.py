@@ -101,6 +101,8 @@ def _unmet_limit(limits: Flag, allowed: tuple[Any, ...], value: Any) -> str | No
         return f"one of {', '.join(map(str, allowed))}"
     if isinstance(value, float) and not math.isfinite(value):
         return "a finite number"
+    if isinstance(value, int) and abs(value) >= 2**63:
+        return "below 2**63"
     if limits.at_least is not None and value < limits.at_least:
         return f"at least {limits.at_least}"
     if limits.above is not None and value <= limits.above:

@@ -30,22 +30,30 @@ class ModelConfig(Config):
         "Width of the MLP. Unset: 4 x hidden, or about 8/3 x hidden with --swiglu.",
         None,
         at_least=1,
+        at_most=1 << 24,
     )
-    kv_channels: int | None = flag("Size of a head. Unset: hidden / heads.", None, at_least=1)
+    kv_channels: int | None = flag(
+        "Size of a head. Unset: hidden / heads.", None, at_least=1, at_most=1 << 16
+    )
     group_query_attention: bool = flag("Let query heads share key and value heads.", False)
     num_query_groups: int = flag("Key and value heads, with the flag above.", 1, at_least=1)
     position_embedding_type: Literal[
         "absolute", "learned_absolute", "rotary", "rope", "alibi", "none"
     ] = flag("How the model learns of positions.", "absolute")
     max_position_embeddings: int | None = flag(
-        "The longest sequence. Required for absolute positions.", None, at_least=1
+        "The longest sequence. Required for absolute positions.", None, at_least=1, at_most=1 << 24
     )
     rotary_base: float = flag("Base of the rotary frequencies.", 10_000, above=0)
     rotary_percent: float = flag("Share of each head that rotates.", 1.0, above=0, at_most=1)
     make_vocab_size_divisible_by: int = flag(
-        "Pad each rank's part of the vocabulary to a multiple of this, for speed.", 128, at_least=1
+        "Pad each rank's part of the vocabulary to a multiple of this, for speed.",
+        128,
+        at_least=1,
+        at_most=1 << 24,
     )
-    pad_vocab_size_to: int | None = flag("Pad the vocabulary to exactly this.", None, at_least=1)
+    pad_vocab_size_to: int | None = flag(
+        "Pad the vocabulary to exactly this.", None, at_least=1, at_most=1 << 31
+    )
     glu_activation: Literal["geglu", "liglu", "reglu", "swiglu"] | None = flag(
         "Use a gated MLP.", None
     )

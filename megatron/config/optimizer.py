@@ -109,6 +109,10 @@ class PrecisionConfig(Config):
     hysteresis: int = flag("Overflows that it takes to start halving it.", 2, at_least=1)
 
     @property
+    def name(self) -> str:
+        return "fp16" if self.fp16 else "bf16" if self.bf16 else "fp32"
+
+    @property
     def has_dynamic_scale(self) -> bool:
         return self.fp16 and self.loss_scale is None
 

@@ -98,7 +98,7 @@ class ParallelConfig(Config):
             )
 
     def unused_flags(self) -> list[str]:
-        names = []
+        names = ["use_distributed_optimizer"] if self.zero_stage > 1 else []
         if self.tensor_model_parallel_size == 1:
             names += ["sequence_parallel"]
         if self.pipeline_model_parallel_size == 1:

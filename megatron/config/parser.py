@@ -7,6 +7,7 @@ import inspect
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING
+from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from megatron.config.errors import UserError
@@ -121,13 +122,19 @@ def _argument(field: dataclasses.Field[Any], declared: Flag) -> dict[str, Any]:
     if allowed := choices(kind):
         return options | {"type": _choice(allowed), "metavar": "|".join(map(str, allowed))}
     metavar = declared.metavar or {int: "N", float: "X", str: "TEXT"}.get(kind, "PATH")
-    return options | {"type": kind, "metavar": metavar}
+    return options | {"type": _path if kind is Path else kind, "metavar": metavar}
 
 
 def _choice(allowed: Sequence[Any]) -> Callable[[str], Any]:
     """Reads a choice in any letter case. What is no choice is left for the Config to refuse."""
     by_spelling = {str(choice).lower(): choice for choice in allowed}
     return lambda text: by_spelling.get(text.lower(), text)
+
+
+def _path(text: str) -> Path:
+    if not text.strip():
+        raise argparse.ArgumentTypeError("the path is empty. Is a variable in your script unset?")
+    return Path(text)
 
 
 def _affirmative(word: str) -> bool:

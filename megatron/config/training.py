@@ -80,6 +80,8 @@ class TrainConfig(Config):
     def unused_flags(self) -> list[str]:
         sections: list[Config] = [getattr(self, field.name) for field in dataclasses.fields(self)]
         unused = [name for section in sections for name in section.unused_flags()]
+        if self.checkpoint.no_load_optim and "--deepspeed" in unused:
+            unused.remove("--deepspeed")  # it keeps the learning rate's progress
         if self.model.positions != "absolute":
             unused += self.data.set_flags("reset_position_ids")
         if self.checkpoint.load is None:

@@ -53,7 +53,7 @@ def gpt(config: ModelConfig, vocab_size: int, seq_length: int) -> PipeModel:
 class Embedding(nn.Module):
     def __init__(self, config: ModelConfig, vocab_size: int, context: LayerContext) -> None:
         super().__init__()
-        self.group, self.residual_dtype = context.tensor, context.residual_dtype
+        self.group = context.tensor
         self.words = _word_table(config, vocab_size, self.group)
         self.norm = None
         if config.embed_layernorm:
@@ -70,8 +70,7 @@ class Embedding(nn.Module):
             x, _ = self.norm(x)
         if self.positions is not None:
             x = x + embed(batch.positions, self.positions, Group())
-        x = kernels.bias_dropout_add(x, None, None, self.dropout.draw(batch, self.training))
-        return x.to(self.residual_dtype)
+        return kernels.bias_dropout_add(x, None, None, self.dropout.draw(batch, self.training))
 
 
 class Head(nn.Module):

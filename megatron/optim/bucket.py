@@ -39,7 +39,7 @@ class Bucket:
 
     def __init__(self, weights: Sequence[Weight], sharding: Sharding, grad_dtype: torch.dtype):
         self.weights, self.sharding = weights, sharding
-        self.trainable, self.decays = weights[0].requires_grad, not weights[0].is_vector
+        self.trainable, self.of_vectors = weights[0].requires_grad, weights[0].is_vector
         sizes = (round_up(weight.numel(), _ALIGNMENT) for weight in weights)
         *self._offsets, length = itertools.accumulate(sizes, initial=0)
         length = round_up(length, _ALIGNMENT * sharding.data.size)

@@ -53,6 +53,11 @@ class LearningRateSchedule:
         if config.lr_decay_style != "WSD":
             return cls(config.lr, warmup, config.lr_decay_style, warmup, end, config.min_lr)
         start = end - samples(config.lr_wsd_decay_samples, config.lr_wsd_decay_iters)
+        if start < warmup and end:
+            raise UserError(
+                f"WSD's final decay takes {end - start:,.0f} samples, but only {end - warmup:,.0f} "
+                "follow the warm-up. Lower --lr-wsd-decay-iters or -samples."
+            )
         return cls(config.lr, warmup, config.lr_wsd_decay_style, start, end, config.min_lr)
 
     def __call__(self, samples: int) -> float:

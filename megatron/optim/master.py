@@ -14,10 +14,11 @@ class MasterState:
     """In float32 on the bucket's device, the weights are the working ones and not a copy."""
 
     def __init__(self, bucket: Bucket, rule: Rule, offload: bool) -> None:
-        self.bucket, self._rule = bucket, rule
-        working = bucket.owned_values
-        home = torch.device("cpu") if offload else working.device
-        self.weights = working.to(home, torch.float32) if bucket.trainable else working
+        self.bucket, self._rule, self._offload = bucket, rule, offload
+        self.weights = bucket.owned_values
+        if bucket.trainable:
+            home = torch.device("cpu") if offload else self.weights.device
+            self.weights = self.weights.to(home, torch.float32, copy=offload)
         names = rule.moments if bucket.trainable else ()
         self.moments = {name: torch.zeros_like(self.weights) for name in names}
 
@@ -27,18 +28,15 @@ class MasterState:
     def update(self, step: AdamStep) -> None:
         bucket, moments = self.bucket, list(self.moments.values())
         working, grad = bucket.owned_values, bucket.owned_grads
-        if not bucket.decays:
+        if bucket.of_vectors:
             step = step._replace(weight_decay=0.0)
-        if self.weights.device == working.device:
-            rounded = None if self.weights is working else working
-            self._rule.update(self.weights, grad, moments, rounded, step)
+        is_rounded = working.dtype != torch.float32
+        if self._offload:
+            grad, staged = _on_host(grad).copy_(grad), _on_host(working) if is_rounded else None
+            self._rule.update(self.weights, grad, moments, staged, step)
+            working.copy_(self.weights if staged is None else staged, non_blocking=is_rounded)
         else:
-            # Pinned memory comes from torch's cache, and is reused once a copy has left it.
-            grad = torch.empty_like(grad, device="cpu", pin_memory=True).copy_(grad)
-            rounded = torch.empty_like(working, device="cpu", pin_memory=True)
-            is_exact = working.dtype == torch.float32
-            self._rule.update(self.weights, grad, moments, None if is_exact else rounded, step)
-            working.copy_(rounded.copy_(self.weights) if is_exact else rounded, non_blocking=True)
+            self._rule.update(self.weights, grad, moments, working if is_rounded else None, step)
         bucket.publish()
 
     def adopt_weights(self) -> None:
@@ -46,3 +44,8 @@ class MasterState:
         if self.weights is not self.bucket.owned_values:
             self.bucket.owned_values.copy_(self.weights)
         self.bucket.publish()
+
+
+def _on_host(like: Tensor) -> Tensor:
+    """Pinned memory comes from torch's cache, which reuses it only once a copy has left it."""
+    return torch.empty_like(like, device="cpu", pin_memory=like.is_cuda)

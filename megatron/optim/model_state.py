@@ -70,7 +70,7 @@ class ModelState:
     def pool_vectors(self) -> None:
         """Call it after the last layer."""
         self._pooled = [self._bucket(kind, alike) for kind, alike in self._vectors.items()]
-        self.buckets.sort(key=lambda bucket: bucket.decays)  # every layer waits for the vectors
+        self.buckets.sort(key=lambda bucket: not bucket.of_vectors)  # all layers wait for those
 
     def focus(self, layers: Sequence[int], upcoming: Sequence[int] = ()) -> None:
         """Have the weights of `layers` at hand and those of `upcoming` on their way; no others."""

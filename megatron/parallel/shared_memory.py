@@ -40,12 +40,10 @@ class SharedMemory:
         with (folder / "slots").open("r+b") as file:
             memory = mmap.mmap(file.fileno(), 0)
         self._sets = list(torch.frombuffer(memory, dtype=torch.uint8).view(2, size, _SLOT_BYTES))
-        # Opened for both reading and writing, a pipe does not wait for its other end.
-        self._pipes = [os.open(folder / str(each), os.O_RDWR) for each in range(size)]
-        for pipe in self._pipes:
-            weakref.finalize(self, os.close, pipe)
+        self._inbox = self._open(folder / str(rank), os.O_RDWR)  # read-only would wait for a writer
+        self._outboxes: list[int] = []
         self._listener = select.poll()
-        self._listener.register(self._pipes[rank], select.POLLIN)
+        self._listener.register(self._inbox, select.POLLIN)
         self._unfinished: Callable[[], object] | None = None
 
     @classmethod
@@ -60,7 +58,12 @@ class SharedMemory:
             if folder := exchange(folder)[0]:
                 with contextlib.suppress(OSError):  # another host
                     connected = cls(folder, rank, size, timeout)
-            return connected if all(exchange(connected is not None)) else None
+            if not all(exchange(connected is not None)):
+                return None
+            assert connected and folder
+            connected._open_outboxes(folder)
+            exchange(None)
+            return connected
 
     def start_all_reduce(self, tensor: Tensor) -> Finish:
         def add_up(part: Tensor, slots: Tensor) -> None:
@@ -101,8 +104,9 @@ class SharedMemory:
                 self._sets[0][:, : offered.nbytes].view(tensor.dtype).unflatten(1, offered.shape)
             )
             slots[self._rank] = offered
-            for peer in self._peers():
-                os.write(self._pipes[peer], b".")
+            for outbox in self._outboxes:
+                with contextlib.suppress(BrokenPipeError):  # `_finish` will say so
+                    os.write(outbox, b".")
             last = self._unfinished = partial(take, part, slots)
         return lambda: self._finish() if self._unfinished is last else None
 
@@ -111,11 +115,23 @@ class SharedMemory:
             return
         missing = self._size - 1
         while missing:
-            if not self._listener.poll(min(1000 * self._timeout.total_seconds(), 2**31 - 1)):
-                raise RuntimeError(f"a rank on this host has not answered for {self._timeout}")
-            missing -= len(os.read(self._pipes[self._rank], missing))
+            ready = dict(self._listener.poll(min(1000 * self._timeout.total_seconds(), 2**31 - 1)))
+            if self._inbox not in ready:
+                fate = "ended" if ready else f"not answered for {self._timeout}"
+                raise RuntimeError(f"another rank on this host has {fate}")
+            missing -= len(os.read(self._inbox, missing))
         self._unfinished()
         self._unfinished = None
+
+    def _open_outboxes(self, folder: Path) -> None:
+        self._outboxes = [self._open(folder / str(peer), os.O_WRONLY) for peer in self._peers()]
+        for outbox in self._outboxes:
+            self._listener.register(outbox, select.POLLERR)  # its only reader has gone
+
+    def _open(self, pipe: Path, mode: int) -> int:
+        descriptor = os.open(pipe, mode)
+        weakref.finalize(self, os.close, descriptor)
+        return descriptor
 
     def _peers(self) -> list[int]:
         return [rank for rank in range(self._size) if rank != self._rank]

@@ -35,10 +35,10 @@ class _Mailbox:
     def receive(self, message: Receive, buffer: Tensor) -> None:
         self._inputs[message.consumer] = buffer, self._pipe.start_receive(buffer, message.peer)
 
-    def send(self, message: Send, dtype: torch.dtype) -> None:
+    def send(self, message: Send) -> None:
         # One send to each peer is in flight, so their buffers cannot pile up.
         self._sending.pop(message.peer, no_wait)()
-        tensor = self.take(message.consumer).to(dtype).contiguous()
+        tensor = self.take(message.consumer).contiguous()
         self._sending[message.peer] = self._pipe.start_send(tensor, message.peer)
 
     def flush(self) -> None:
@@ -68,7 +68,7 @@ class Executor:
                 if isinstance(each, Receive):
                     mailbox.receive(each, self._buffer(batches[each.consumer.micro_batch]))
                 elif isinstance(each, Send):
-                    mailbox.send(each, self.dtype)
+                    mailbox.send(each)
                 elif each.kind == "W":
                     self.stages[each.stage].weight_gradients(each.micro_batch)
                 elif each.kind == "B":

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron import kernels
+from megatron.config.errors import UserError
 from megatron.model.batch import MicroBatch
 from megatron.model.spec import LayerContext, LayerSpec
 from megatron.parallel.residual import ResidualStream
@@ -23,6 +24,8 @@ class BuiltLayer:
     spec: LayerSpec
     context: LayerContext
     module: nn.Module
+    #: Of its output. None for the last layer, which gives the loss.
+    width: int | None
 
     @property
     def weights(self) -> list[Weight]:
@@ -30,7 +33,17 @@ class BuiltLayer:
 
     def __call__(self, x: Tensor, batch: MicroBatch) -> Tensor:
         self._seed_torch(batch)
-        return self.module(x, batch)
+        output = self.module(x, batch)
+        samples, length = batch.tokens.shape
+        held = len(self.context.stream.positions(length))
+        # A message of another size than its receiver expects would be misread without an error.
+        expected = () if self.width is None else (samples, held, self.width)
+        if (shape := getattr(output, "shape", None)) != expected:
+            raise UserError(
+                f"layer {self.spec.name} must return a tensor of the shape {expected}, but gave "
+                f"{type(output).__name__ if shape is None else tuple(shape)}."
+            )
+        return output if self.width is None else output.to(self.context.residual_dtype)
 
     def _seed_torch(self, batch: MicroBatch) -> None:
         """So that a user's `nn.Dropout` repeats in recomputation, over TP and after a resume."""

@@ -20,6 +20,8 @@ from megatron.pipeline.segment import BuiltLayer
 from megatron.pipeline.stage import Stage
 from megatron.training.job import Job
 
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
 
 class Engine:
     """Starts with the weights and the optimizer state of the job's origin."""
@@ -27,8 +29,7 @@ class Engine:
     def __init__(self, job: Job, world: World) -> None:
         config, precision = job.config, job.config.precision
         self._job, self._world = job, world
-        self._dtype = torch.float16 if precision.fp16 else torch.float32
-        self._dtype = torch.bfloat16 if precision.bf16 else self._dtype
+        self._dtype = _DTYPES[precision.name]
         self._residual_dtype = torch.float32 if precision.fp32_residual_connection else self._dtype
         self._stream = ResidualStream(world.tensor, config.parallel.splits_sequence)
 
@@ -43,16 +44,17 @@ class Engine:
 
     def compute_gradients(self, batches: Sequence[MicroBatch]) -> Measures:
         """Forward and backward over this rank's share of a global batch."""
-        denominator = self._world.data.all_reduce(self._denominator(batches))
+        # Not over the DP group: there it would queue behind the gathers of the new weights.
+        denominator = self._world.everyone.all_reduce(self._denominator(batches).view(1))[0]
         denominator = torch.where(denominator > 0, denominator, 1)
         scale = self.optimizer.loss_scale.value * self.state.headroom
         self._set_training(True)
         self.state.begin_gradients(len(batches))
-        losses = self._executor.run(batches, (scale / denominator[0]).float())
+        losses = self._executor.run(batches, (scale / denominator).float())
         self.state.focus([])
         self.state.finish_gradients()
         counts_zeros = self._job.config.logging.log_num_zeros_in_grad
-        return self.optimizer.measure(self._counted(losses) / denominator[0], counts_zeros)
+        return self.optimizer.measure(self._counted(losses) / denominator, counts_zeros)
 
     def evaluate(self, global_batches: Iterable[Sequence[MicroBatch]]) -> float:
         """The loss over all of them, without dropout."""
@@ -60,22 +62,18 @@ class Engine:
         totals = torch.zeros(2, dtype=torch.float64, device=self._world.device)
         for batches in global_batches:
             totals[0] += self._counted(self._executor.run(batches, None))
-            totals[1] += self._counted([self._denominator(batches)[0]])
+            totals[1] += self._denominator(batches)
         self.state.focus([])
         loss, denominator = self._world.everyone.all_reduce(totals).tolist()
         return loss / (denominator or 1)
 
     def _denominator(self, batches: Sequence[MicroBatch]) -> Tensor:
-        """[1]: zero on the ranks that have no loss."""
         loss = self._executor.loss
-        return self._sum(map(loss.denominator, batches) if loss else []).view(1)
+        return self._counted(list(map(loss.denominator, batches)) if loss else [])
 
-    def _counted(self, terms: Iterable[Tensor]) -> Tensor:
-        """Tensor-parallel ranks all have the same loss, so only the first counts it."""
-        return self._sum(terms if self._world.tensor.rank == 0 else [])
-
-    def _sum(self, scalars: Iterable[Tensor]) -> Tensor:
-        if terms := list(scalars):
+    def _counted(self, terms: list[Tensor]) -> Tensor:
+        """This rank's share of a sum over all ranks. Tensor-parallel ones have the same terms."""
+        if terms and self._world.tensor.rank == 0:
             return torch.stack(terms).sum(dtype=torch.float64)
         return torch.zeros((), dtype=torch.float64, device=self._world.device)
 
@@ -112,7 +110,9 @@ class Engine:
             config.compute,
         )
         module = build_layer(spec, context, weights, self._job.layout.first_users)
-        layer = BuiltLayer(number, spec, context, module)
+        model = self._job.layout.model
+        width = None if number == len(model.layers) - 1 else model.hidden_size
+        layer = BuiltLayer(number, spec, context, module, width)
         if config.run.eval_only:
             layer.module.requires_grad_(False)
         self.state.add_layer(number, layer.weights, sees_own_positions=stream.split)

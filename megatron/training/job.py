@@ -65,7 +65,8 @@ def prepare(request: Request, customize: Customize | None = None) -> Job:
         learning_rate, changes = settle_learning_rate(config, origin)
         notices += changes
         if config.checkpoint.save:
-            check_can_save(config.checkpoint.save, origin.counters.iteration)
+            continues = origin.checkpoint if origin.counters.iteration else None
+            check_can_save(config.checkpoint.save, continues.path if continues else None)
     corpus = open_data(config, tokenizer, origin, itinerary)
     if config.run.eval_only and not (corpus.valid or corpus.test):
         raise UserError("there is no validation or test data. Give them a share of --split.")
@@ -107,4 +108,4 @@ def _idle_flags(request: Request, hardware: Hardware) -> list[str]:
     names = config.compute.set_flags("tf32", "deterministic_mode")
     names += config.optimizer.set_flags("optimizer_cpu_offload")
     on_cpu = hardware.device.type == "cpu"
-    return [f"These have no effect on a CPU: {' '.join(names)}"] if on_cpu and names else []
+    return [f"These gain nothing on a CPU: {' '.join(names)}"] if on_cpu and names else []

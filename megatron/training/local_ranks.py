@@ -10,6 +10,7 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Callable
+from multiprocessing import forkserver
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -29,7 +30,7 @@ def launch(request: Request, main: Callable[[Request], None]) -> None:
         main(request)
         return
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "megatron.training.rank", "megatron.training.loop"])
+    _start_fork_server()
     with tempfile.TemporaryDirectory(prefix="megatron-") as folder, contextlib.ExitStack() as stack:
         ranks: dict[Connection, BaseProcess] = {}
         stack.callback(_stop, ranks)
@@ -45,6 +46,19 @@ def launch(request: Request, main: Callable[[Request], None]) -> None:
                 process.start()
             ranks[ours] = process
         _supervise(ranks)
+
+
+def _start_fork_server() -> None:
+    """It must import this package, and not a `megatron` in the working directory."""
+    paths = [str(Path(path).absolute()) for path in sys.path]
+    before = os.environ.copy()
+    os.environ.update(PYTHONSAFEPATH="1", PYTHONPATH=os.pathsep.join(paths))
+    try:
+        forkserver.set_forkserver_preload(["megatron.training.rank", "megatron.training.loop"])
+        forkserver.ensure_running()
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
 
 
 def _supervise(ranks: dict[Connection, BaseProcess]) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 
 from megatron.checkpoint.folder import checkpoint_path
-from megatron.checkpoint.save import save_checkpoint
+from megatron.checkpoint.save import check_all_can_write, save_checkpoint
 from megatron.config.errors import UserError
 from megatron.data.corpus import SampleStream
 from megatron.model.batch import MicroBatch
@@ -34,8 +34,10 @@ def train(job: Job, world: World) -> None:
     with contextlib.ExitStack() as stack:
         with world.together():
             reports = stack.enter_context(open_reports(job)) if world.is_last else []
-            if job.config.checkpoint.save and not job.config.run.eval_only:
-                job.config.checkpoint.save.mkdir(parents=True, exist_ok=True)
+            if job.config.logging.profile:
+                job.config.logging.profile.mkdir(parents=True, exist_ok=True)
+        if job.config.checkpoint.save and not job.config.run.eval_only:
+            check_all_can_write(job.config.checkpoint.save, world)
         Trainer(job, world, reports).run()
 
 

@@ -48,5 +48,4 @@ def traced(folder: Path | None, world: World) -> Iterator[None]:
         return
     with torch.profiler.profile(record_shapes=True, acc_events=True) as profiler:
         yield
-    folder.mkdir(parents=True, exist_ok=True)
     profiler.export_chrome_trace(str(folder / f"rank_{world.rank:05d}.json"))

@@ -16,6 +16,9 @@ from megatron.optim.learning_rate import LearningRateSchedule
 from megatron.optim.loss_scale import LossScale
 from megatron.training.itinerary import Itinerary
 
+#: Of the flags in `_changes`, those that act only on a new run or on no training step.
+_BESIDE_THE_POINT = ("init_method_std", "initial_loss_scale", "eval_", "exit_", "kill_", "check_")
+
 
 @dataclass
 class Counters:
@@ -78,7 +81,8 @@ class Origin:
 def find_origin(config: TrainConfig, tokenizer: Tokenizer) -> Origin:
     wishes = config.checkpoint
     if wishes.load is None:
-        return Origin()
+        untrained = ("There is no --load, so this evaluates random weights.",)
+        return Origin(notices=untrained if config.run.eval_only else ())
     if (path := find_checkpoint(wishes.load, wishes.save)) is None:
         if wishes.finetune or config.run.eval_only:
             raise UserError(f"--load {wishes.load} holds no weights to start from. Correct it.")
@@ -87,12 +91,19 @@ def find_origin(config: TrainConfig, tokenizer: Tokenizer) -> Origin:
     past = Snapshot.from_json(checkpoint.manifest.run)
     _require_same_model(config, tokenizer, past, checkpoint)
     if wishes.finetune:
-        return Origin(checkpoint, notices=(f"Starting at iteration 0 with the weights of {path}.",))
+        notices = (
+            f"Starting at iteration 0 with the weights of {path}.",
+            *_changes(past, config.model),
+        )
+        return Origin(checkpoint, notices=notices)
     origin = Origin(checkpoint, False, past.counters, past.itinerary, past.data)
     if config.run.eval_only:
-        return dataclasses.replace(origin, notices=(f"Evaluating {path}.",))
+        return dataclasses.replace(
+            origin, notices=(f"Evaluating {path}.", *_changes(past, config.model))
+        )
 
-    notices = f"Resuming from {path}.", *_changes(config, past)
+    sections = config.model, config.batch, config.data, config.optimizer, config.precision
+    notices = f"Resuming from {path}.", *_changes(past, *sections, config.run)
     if wishes.no_load_optim:
         # Megatron counts the schedule as part of the optimizer; DeepSpeed does not.
         keeps_schedule = config.deepspeed.deepspeed
@@ -155,16 +166,14 @@ def _require_same_model(
         )
 
 
-def _changes(config: TrainConfig, past: Snapshot) -> list[str]:
+def _changes(past: Snapshot, *sections: Config) -> list[str]:
     """Flags beat the checkpoint, so say where that changes the maths."""
-    sections = config.model, config.batch, config.data, config.optimizer, config.precision
     now = {name: value for section in sections for name, value in stored_flags(section).items()}
-    now["seed"] = config.run.seed
     changes = [
         f"{flag_name(name)} {past.flags[name]} -> {value}"
         if not isinstance(value, list) or len(str(value)) < 80
         else flag_name(name)
         for name, value in now.items()
-        if past.flags.get(name, value) != value
+        if past.flags.get(name, value) != value and not name.startswith(_BESIDE_THE_POINT)
     ]
     return [f"Changed since then, and now in force: {', '.join(changes)}"] if changes else []

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 
 from megatron.config.command_line import Request
@@ -33,9 +34,10 @@ def run_rank(
         log.warning(notice)
     activate(job.hardware.device, job.config.compute, place)
     if place.world_size == 1:
-        work(job, World(job.topology, job.hardware.device))
+        with _memory_advice():
+            work(job, World(job.topology, job.hardware.device))
         return
-    with _reported_once(rendezvous(place)):
+    with _reported_once(rendezvous(place)), _memory_advice():
         world = _meet(job)
         work(job, world)
         world.control.exchange(None)  # nobody hangs up while another still listens
@@ -52,6 +54,22 @@ def _meet(job: Job) -> World:
             "Put --load on a file system that all nodes share."
         )
     return world
+
+
+@contextlib.contextmanager
+def _memory_advice() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        # torch's CPU allocator raises a plain RuntimeError.
+        is_full = isinstance(error, torch.OutOfMemoryError | MemoryError)
+        if not is_full and "can't allocate memory" not in str(error):
+            raise
+        raise UserError(
+            "a rank ran out of memory. For activations, lower --micro-batch-size or add "
+            "--checkpoint-activations. For the model, raise --zero-stage, TP or PP on more ranks. "
+            f"({str(error).partition('. If reserved')[0]})"
+        ) from None
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """A run's data, opened without its model or its ranks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -28,7 +28,8 @@ class Replay:
         """Builds the same indexes as the run itself."""
         config = request.config
         tokenizer = load_tokenizer(config.tokenizer)
-        origin = find_origin(config, tokenizer)
+        without_moments = replace(config.checkpoint, no_load_optim=True)
+        origin = find_origin(replace(config, checkpoint=without_moments), tokenizer)
         itinerary = origin.itinerary.continued(config.batch, request.topology.data)
         return cls(request, tokenizer, itinerary, open_data(config, tokenizer, origin, itinerary))
 

@@ -59,11 +59,11 @@ def verify(job: Job, world: World, steps: int) -> None:
     """The last rank also runs the whole model alone. Raises UserError if the two differ."""
     log.info(describe(job))
     alone = World(Topology(), world.device)
-    runs = [(Engine(job, world), BatchReader(job.config, job.tokenizer.eod, world))]
-    if world.is_last:
-        runs.append((Engine(_alone(job), alone), BatchReader(job.config, job.tokenizer.eod, alone)))
+    runs = [(job, world), (_alone(job), alone)] if world.is_last else [(job, world)]
+    engines = [Engine(*run) for run in runs]
+    readers = [BatchReader(job.config, job.tokenizer.eod, place) for _, place in runs]
     precision, start = job.config.precision, job.origin.counters
-    tolerance = _TOLERANCE_IN_16_BITS if precision.fp16 or precision.bf16 else _TOLERANCE_IN_32_BITS
+    tolerance = _TOLERANCE_IN_32_BITS if precision.name == "fp32" else _TOLERANCE_IN_16_BITS
     applied, compared = start.applied_samples, 0
     numbers = range(start.iteration + 1, job.itinerary.last_iteration + 1)
     for number in numbers[: steps + _MOST_OVERFLOWS]:
@@ -71,22 +71,27 @@ def verify(job: Job, world: World, steps: int) -> None:
         samples = job.itinerary.samples(number)
         measures = [
             engine.compute_gradients(batches)
-            for engine, reader in runs
+            for engine, reader in zip(engines, readers, strict=True)
             for batches in reader.read(job.corpus.train, [samples])
         ]
         ours, expected = measures[0], world.control.exchange(measures[-1])[-1]
-        if ours.overflowed or expected.overflowed:  # which steps do depends on the layout
-            measures = [ours._replace(grad_norm=math.inf)] * len(runs)
-        else:
-            differences = _gradient_differences(job, world, runs[0][0], runs[-1][0])
+        if not (ours.overflowed or expected.overflowed):
+            differences = _swap_gradients(job, world, engines[0], engines[-1])
             _judge(number, ours, expected, differences, tolerance)
             compared += 1
-        for (engine, _), measured in zip(runs, measures, strict=True):
-            engine.optimizer.step(measured, job.learning_rate(applied))
-        applied += 0 if measures[0].overflowed else len(samples)
+        elif precision.fp16:  # which steps overflow depends on the layout
+            expected = expected._replace(grad_norm=math.inf)
+        else:
+            raise UserError(
+                f"in iteration {number} the gradient norm is {ours.grad_norm}, and "
+                f"{expected.grad_norm} in one process. Do not train with these flags."
+            )
+        for engine in engines:
+            engine.optimizer.step(expected, job.learning_rate(applied))
+        applied += 0 if expected.overflowed else len(samples)
         if compared == steps:
             break
-    runs[0][0].state.settle()
+    engines[0].state.settle()
     if not compared:
         raise UserError(
             "no iteration with finite gradients was left to compare. Lengthen the run, or lower "
@@ -116,11 +121,16 @@ def _judge(
             raise UserError(f"the {name} is {a}, but {b} in one process. Do not use this layout.")
 
 
-def _gradient_differences(job: Job, world: World, ours: Engine, alone: Engine) -> dict[str, float]:
-    """For each tensor, the norm of the difference over the norm. One travels at a time."""
-    pieces = list(ours.state.gradient_pieces())
+def _swap_gradients(job: Job, world: World, ours: Engine, alone: Engine) -> dict[str, float]:
+    """Give the layout the gradients of one process, and return how far off its own were.
+
+    Both then keep the same weights. Otherwise Adam would blow their rounding up, step by step.
+    """
+    trained = [bucket for bucket in ours.state.buckets if bucket.trainable]
+    pieces = [piece for bucket in trained for piece in bucket.owned_pieces(bucket.owned_grads)]
     wholes = list(alone.state.gradient_pieces()) if world.is_last else []
     errors: dict[str, float] = defaultdict(float)
+    elements: dict[str, int] = defaultdict(int)
     norms = {}
     for name in world.control.exchange(sorted({whole.name for whole in wholes}))[-1]:
         box = Box.whole(job.layout.shapes[name])
@@ -129,14 +139,18 @@ def _gradient_differences(job: Job, world: World, ours: Engine, alone: Engine) -
             expected[whole.box.within(box)] = whole.values.cpu()
         norms[name] = float(world.control.all_reduce(expected).norm())
         for piece in (each for each in pieces if each.name == name):
-            expected_piece = expected[piece.box.within(box)]
-            errors[name] += float((piece.values.cpu() - expected_piece).norm()) ** 2
-    of_ranks = world.control.exchange(errors)
+            right = expected[piece.box.within(box)]
+            errors[name] += float((piece.values.cpu() - right).norm()) ** 2
+            elements[name] += piece.box.volume
+            piece.values.copy_(right)
+    of_ranks = world.control.exchange((errors, elements))
     floor = 1e-6 * max(norms.values()) or 1.0  # a gradient that should be zero is all rounding
-    return {
-        name: math.sqrt(sum(of_rank[name] for of_rank in of_ranks)) / max(norm, floor)
-        for name, norm in norms.items()
-    }
+    differences = {}
+    for name, norm in norms.items():
+        copies = sum(each[name] for _, each in of_ranks) / math.prod(job.layout.shapes[name])
+        squares = sum(each[name] for each, _ in of_ranks) / copies
+        differences[name] = math.sqrt(squares) / max(norm, floor)
+    return differences
 
 
 def _alone(job: Job) -> Job:

@@ -2,7 +2,9 @@
 
 import errno
 import json
+import os
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -18,6 +20,7 @@ from megatron.data.tokenizer import NullTokenizer
 from megatron.parallel.boxes import Box
 from megatron.parallel.weight import Piece
 from megatron.parallel.world import World
+from megatron.training import loop
 from tests.harness import ROOT, layout, on_ranks, record, train
 
 RUN = "--train-iters 4"
@@ -69,6 +72,23 @@ def test_only_a_folder_that_is_also_saved_to_may_be_empty(tmp_path):
 def test_a_fresh_run_does_not_save_among_another_runs_checkpoints(folder):
     with pytest.raises(UserError, match="already holds iteration 2"):
         train(RUN, f"--save {folder}")
+
+
+def test_nor_does_one_that_resumes_from_elsewhere(folder, pristine):
+    with pytest.raises(UserError, match="which this run does not continue"):
+        train(RUN, f"--save {folder} --load {pristine}")
+
+
+def each_in_a_folder_of_its_own(job, world, root):
+    (root / str(world.rank)).mkdir()
+    os.chdir(root / str(world.rank))
+    loop.train(job, world)
+
+
+def test_a_save_folder_that_is_not_shared_is_found_before_the_first_step(tmp_path):
+    work = partial(each_in_a_folder_of_its_own, root=tmp_path)
+    with pytest.raises(UserError, match="rank 1 does not see rank 0's --save"):
+        on_ranks(work, "--train-iters 1000000", layout(dp=2), "--save not-shared")
 
 
 def flip_last_byte(path):

@@ -1,10 +1,14 @@
 """Stopping and resuming changes nothing on the same layout, and only rounding on another."""
 
 import pytest
+import torch
 
 from megatron import UserError
 from megatron.checkpoint.load import Checkpoint
-from tests.harness import LLAMA, assert_same_tensors, layout, train, train_once
+from megatron.cli import main
+from megatron.parallel.boxes import Box
+from megatron.parallel.weight import Piece
+from tests.harness import LLAMA, assert_same_tensors, command, layout, train, train_once
 
 RUN = "--train-iters 6 --lr-decay-style cosine --lr-warmup-iters 1 --eval-iters 1 --eval-interval 2"
 SETTINGS = {
@@ -77,7 +81,13 @@ def test_a_run_moves_through_every_setting_and_back(tmp_path):
 def test_a_checkpoint_holds_each_real_element_once(tmp_path):
     run = train(RUN, LLAMA, layout(2, 2, 2), f"--pad-vocab-size-to 256 --save {tmp_path}")
     checkpoint = Checkpoint(tmp_path / "iter_0000006")
-    stored = {kind: {n: checkpoint.tensor(n, kind) for n in of} for kind, of in run.final.items()}
+    shapes = {name: tensor.shape for name, tensor in checkpoint.manifest.tensors.items()}
+    stored = {kind: {name: torch.zeros(shapes[name]) for name in shapes} for kind in run.final}
+    checkpoint.fill(
+        (kind, Piece(name, shape, Box.whole(shape), stored[kind][name]))
+        for kind in stored
+        for name, shape in shapes.items()
+    )
     assert_same_tensors(stored, run.final, rtol=0, atol=0)
     assert stored["weight"]["head.words"].shape == (101, 32)
 
@@ -151,6 +161,12 @@ def test_what_cannot_continue_is_refused(saved, flags, message):
         train(RUN, f"--load {saved[0]}", flags)
 
 
+@pytest.mark.parametrize("mode", ["", "--finetune", "--eval-only"])
+def test_a_model_flag_that_changes_no_shape_is_announced_on_every_path(saved, mode, capsys):
+    train(RUN, f"--load {saved[0]} {mode} --norm-epsilon 0.1 --init-method-std 1 --log-level info")
+    assert "in force: --layernorm-epsilon 1e-05 -> 0.1\n" in capsys.readouterr().out
+
+
 def test_finetune_takes_only_the_weights(saved):
     run = train(RUN, f"--load {saved[0]} --finetune --seed 7")
     assert_same_tensors(run.initial["weight"], saved[1].final["weight"], rtol=0, atol=0)
@@ -166,7 +182,9 @@ def test_loaded_weights_survive_the_first_updates_in_bf16(saved):
 
 def test_a_checkpoint_without_moments_needs_no_load_optim(tmp_path):
     train(RUN, chain(tmp_path), "--no-save-optim --exit-interval 2")
-    assert Checkpoint(tmp_path / "iter_0000002").kinds == {"weight"}
+    tensors = Checkpoint(tmp_path / "iter_0000002").manifest.tensors.values()
+    assert {kind for tensor in tensors for kind in tensor.slices} == {"weight"}
+    main(["samples", *command(RUN, chain(tmp_path), "--iteration 1")])
     with pytest.raises(UserError, match="Add --no-load-optim"):
         train(RUN, chain(tmp_path))
     run = train(RUN, chain(tmp_path), "--no-load-optim")

@@ -143,6 +143,13 @@ def test_several_ranks_fail_with_one_message(when):
     assert launched.returncode and launched.stderr.count(alone.stderr) == 1
 
 
+def test_nproc_ignores_another_megatron_in_the_working_directory(tmp_path):
+    (tmp_path / "megatron").mkdir()
+    (tmp_path / "megatron/__init__.py").write_text("raise SystemExit('the wrong one')")
+    done = run([sys.executable, SCRIPT, *command("--train-iters 1 --nproc 2")], cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def descendants(pid):
     children = [
         int(c)

@@ -44,6 +44,8 @@ def test_every_flag_in_the_specification_is_known(megatron_data):
         (f"--num-layers-per-virtual-pipeline-stage 3 {PP2}", 2, "multiple of 6"),
         ("--fp16 --bf16", 1, "--fp16 and --bf16 exclude each other"),
         ("--train-samples 8", 1, "exclude each other"),
+        ("--kill-switch-path ''", 1, "the path is empty"),
+        (f"--lr-decay-tokens {10**400}", 1, "must be below"),
         ("--lr nan", 1, "must be a finite number"),
         ("--hidden-dropout 1", 1, "must be below 1"),
         ("--zero-stage 4", 1, "one of 0, 1, 2, 3"),
@@ -89,7 +91,7 @@ def test_flags_without_effect_are_reported_in_one_line_and_hidden_from_help():
     names = {
         name: "x" * (count != 0) for count, of in WITHOUT_EFFECT.items() for name in of.split()
     }
-    idle = "--rotary-base 5 --sgd-momentum 0.5 --save-interval 3 --hysteresis 5 --sequence-parallel"
+    idle = "--rotary-base 5 --sgd-momentum 0.5 --save-interval 3 --zero-stage 3 --sequence-parallel"
     (notice,) = request_of(idle, *(f"{name} {value}" for name, value in names.items())).notices
     assert set(notice.split(": ")[1].split()) == {*names, *re.findall(r"--\S+", idle)}
     assert not set(names) & set(training_parser().format_help().split())

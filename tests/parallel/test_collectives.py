@@ -57,14 +57,19 @@ def test_a_group_over_several_hosts_stays_on_gloo_and_leaves_no_files(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def with_a_silent_rank(job, world, home):
+def with_rank_0_gone_or_silent(job, world, home, fate):
     shared_memory._HOME = home
-    memory = SharedMemory.connect(world.rank, 3, world.data.exchange, timedelta(seconds=0.2))
+    patience = timedelta(seconds=0.2 if fate == "not answered" else 600)
+    memory = SharedMemory.connect(world.rank, 3, world.data.exchange, patience)
     if world.rank:
-        with pytest.raises(RuntimeError, match="has not answered"):
+        with pytest.raises(RuntimeError, match=fate):
             memory.start_all_reduce(torch.ones(4))()
-    return world.rank
+    elif fate == "ended":
+        del memory
+    return world.data.exchange(world.rank)
 
 
-def test_a_silent_rank_times_the_others_out(tmp_path):
-    assert on_ranks(partial(with_a_silent_rank, home=tmp_path), THREE) == [0, 1, 2]
+@pytest.mark.parametrize("fate", ["ended", "not answered"])
+def test_nobody_waits_for_ever_for_a_lost_rank(fate, tmp_path):
+    work = partial(with_rank_0_gone_or_silent, home=tmp_path, fate=fate)
+    assert on_ranks(work, THREE) == [[0, 1, 2]] * 3

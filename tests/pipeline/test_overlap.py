@@ -15,16 +15,26 @@ PRODUCTS = "project", "matmul", "add_weight_gradient"
 
 def spy(job, world):
     """By group and kind of message: for each one, the products that it overlapped."""
-    products, overlapped = [], defaultdict(list)
+    products, overlapped, in_flight = [], defaultdict(list), defaultdict(list)
 
     def watch_product(name, function):
         return lambda *args: (products.append(name), function(*args))[1]
 
     def watch_message(kind, start):
         def watched(group, *args):
-            wait, before = start(group, *args), len(products)
+            wait, message = start(group, *args), [kind, len(products)]
             axis = next((a for a in ("pipe", "data", "tensor") if getattr(world, a) is group), None)
-            return lambda: (overlapped[axis, kind].append(set(products[before:])), wait())[1]
+            queue = in_flight[axis]
+            queue.append(message)
+
+            def watched_wait():
+                # As under NCCL, waiting for one message waits for all before it in its group.
+                while any(each is message for each in queue):
+                    earlier_kind, before = queue.pop(0)
+                    overlapped[axis, earlier_kind].append(set(products[before:]))
+                wait()
+
+            return watched_wait
 
         return watched
 

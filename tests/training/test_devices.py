@@ -14,7 +14,7 @@ from megatron.parallel.world import World
 from megatron.training.batches import BatchReader
 from megatron.training.engine import Engine
 from megatron.training.job import prepare
-from tests.harness import LLAMA, command
+from tests.harness import LLAMA, command, on_ranks
 
 
 @pytest.mark.parametrize(
@@ -42,6 +42,11 @@ def test_a_whole_step_on_fake_tensors_mixes_no_devices(flags, monkeypatch):
         with pytest.raises(RuntimeError, match="device"):
             totals[0] + torch.zeros(len(totals[0]))
     assert engine.optimizer.updates == 1 and totals[0].is_meta
+
+
+def test_running_out_of_memory_ends_in_advice():
+    with pytest.raises(UserError, match=r"out of memory.*--zero-stage"):
+        on_ranks(lambda job, world: torch.empty(2**58), "--train-iters 1")
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 
+from megatron.data.indexed import write_dataset
 from tests.harness import assert_same_run, assert_same_tensors, layout, train, train_once
 from tests.training import sweep
 
@@ -40,6 +41,7 @@ def test_twenty_steps_match_one_process(tp, pp, dp, options):
     [
         "--micro-batch-size 1",
         "--attention-backend softmax",
+        f"{layout(dp=2)} --zero-stage 3 --optimizer-cpu-offload",
         f"--micro-batch-size 8 {layout(pp=4)} --pipeline-schedule zb-h1",
         f"--micro-batch-size 8 {layout(pp=2)} --pipeline-schedule zb-v",
         f"{layout(pp=2)} --num-layers-per-virtual-pipeline-stage 1",
@@ -77,8 +79,6 @@ def test_sixteen_bits_follow_float32_on_any_layout(precision):
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
 def test_bf16_gradients_are_summed_without_rounding_away(stage, tmp_path):
     """Pitfall: low-precision state. Every sample of this corpus is the same."""
-    from megatron.data.indexed import write_dataset
-
     write_dataset(tmp_path / "same", [[*range(16)] * 2049])
     flags = f"""
         --train-data-path {tmp_path}/same --bf16 --num-layers 1 --train-iters 1
@@ -88,6 +88,11 @@ def test_bf16_gradients_are_summed_without_rounding_away(stage, tmp_path):
     often = train(flags, f"--global-batch-size 1024 --zero-stage {stage}", layout(dp=2))
     for name, gradient in often.first_gradients.items():
         assert torch.dist(gradient, once[name]) <= 1e-4 * once[name].norm(), name
+
+
+def test_offload_rounds_sixteen_bit_weights_as_the_plain_path_does():
+    plain, offloaded = (train("--train-iters 4 --bf16", f) for f in ("", "--optimizer-cpu-offload"))
+    assert_same_tensors(offloaded.final, plain.final, rtol=0, atol=0)
 
 
 def test_validation_and_recomputation_change_no_training_loss():

@@ -89,6 +89,22 @@ def test_a_plain_layer_cannot_tie_itself_to_a_padded_table():
         train(RUN, "--pad-vocab-size-to 128", customize=with_a_plain_head)
 
 
+class Narrow(nn.Module):
+    def forward(self, x, batch):
+        return x[..., :16]
+
+
+def test_a_layer_of_the_wrong_shape_is_named():
+    def with_a_narrow_layer(gpt):
+        narrow = megatron.LayerSpec("narrow", lambda context: Narrow())
+        return dataclasses.replace(gpt, layers=(gpt.layers[0], narrow, *gpt.layers[1:]))
+
+    with pytest.raises(
+        megatron.UserError, match=r"narrow .* \(2, 16, 32\), but gave \(2, 16, 16\)"
+    ):
+        train(RUN, customize=with_a_narrow_layer)
+
+
 def test_the_public_names_exist():
     assert all(callable(getattr(megatron, name)) for name in megatron.__all__)
     assert not hasattr(megatron, "get_args")

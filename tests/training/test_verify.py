@@ -1,9 +1,11 @@
+import math
 from functools import partial
 
 import pytest
 
 from megatron import UserError
 from megatron.cli import main
+from megatron.optim.bucket import Bucket
 from megatron.training.verify import verify
 from tests.harness import LLAMA, command, layout, on_ranks
 
@@ -15,8 +17,9 @@ from tests.harness import LLAMA, command, layout, on_ranks
         f"{layout(dp=2)} --fp16 --initial-loss-scale 1e7 --dataloader-type cyclic",
         f"{layout(tp=2, pp=2)} {LLAMA} --bf16 --scale-down --num-layers 96 --hidden-size 12288 "
         "--num-layers-per-virtual-pipeline-stage 24",
+        f"{layout(tp=2)} --bf16 --lr 1e-2 --seed 2 --steps 8",
     ],
-    ids=["3d", "fp16", "scaled down"],
+    ids=["3d", "fp16", "scaled down", "rounding does not grow"],
 )
 def test_a_correct_layout_passes_and_saves_nothing(flags, tmp_path):
     chain = f"--save {tmp_path}/run --load {tmp_path}/run"
@@ -38,6 +41,23 @@ def without_the_sum_over_tied_stages(job, world):
 
 def silenced(group):
     return type(group)(group.rank, group.size, None)
+
+
+def with_a_nan_in_the_layout_alone(job, world):
+    reduce = Bucket.start_reduce
+
+    def spoil(bucket):
+        if bucket.sharding.data.size > 1:
+            bucket.weights[0].main_grad.fill_(math.nan)
+        reduce(bucket)
+
+    Bucket.start_reduce = spoil
+    verify(job, world, steps=1)
+
+
+def test_a_nan_is_not_taken_for_an_overflow():
+    with pytest.raises(UserError, match="iteration 1 the gradient norm is nan"):
+        on_ranks(with_a_nan_in_the_layout_alone, "--train-iters 3", layout(dp=2))
 
 
 def test_a_removed_reduction_is_found_by_name():

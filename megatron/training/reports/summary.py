@@ -34,12 +34,11 @@ def _model(job: Job) -> str:
 
 def _layout(job: Job) -> str:
     config, (device, backend, *_), topology = job.config, job.hardware, job.topology
-    precision = "fp16" if config.precision.fp16 else "bf16" if config.precision.bf16 else "fp32"
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     details = {
         f"{topology} on {where}": True,
         backend: topology.size > 1,
-        precision: True,
+        config.precision.name: True,
         f"ZeRO-{config.parallel.zero_stage}": topology.data > 1,
         f"{job.layout.schedule.name} schedule": topology.pipe > 1,
         "sequence parallel": config.parallel.splits_sequence,

@@ -33,7 +33,7 @@ def peak_flops(job: Job) -> float | None:
     """Of all ranks together. None for an unknown card, float32, or ranks that may share a GPU."""
     device, backend, *_ = job.hardware
     precision, ranks = job.config.precision, job.topology.size
-    if device.type != "cuda" or not (precision.fp16 or precision.bf16):
+    if device.type != "cuda" or precision.name == "fp32":
         return None
     if backend == "gloo" and ranks > 1:
         return None
