@@ -30,14 +30,14 @@ def report(scenario: Scenario, turns: dict[str, list[Turn]]) -> dict[str, float]
     gemm_rate = gemm_flops / median(seconds.pop(GEMM))
     rates = {name: scenario.tokens_a_step / median(each) for name, each in seconds.items()}
     print(f"\n{scenario.title}, {scenario.precision} (GEMM rate {gemm_rate / 1e9:,.0f} GFLOP/s)")
-    print(f"{'':26}{'tokens/s':>10}{'of GEMM':>9}{'peak GiB':>10}{'loss':>7}  ours / this (range)")
+    print(f"{'':36}{'tokens/s':>10}{'of GEMM':>9}{'peak GiB':>10}{'loss':>7}  ours / this (range)")
     for name, rate in rates.items():
         ratios = [a / b for a, b in zip(seconds[name], seconds[OURS], strict=True)]
         last, share = turns[name][-1], rate * scenario.flops_a_token / gemm_rate
         ratio = f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})" * (name != OURS)
         peak = last.peak_bytes / 2**30
         print(
-            f"{name:26}{rate:10,.0f}{share:9.0%}{peak:10.2f}{last.loss:7.2f}  {ratio}", flush=True
+            f"{name:36}{rate:10,.0f}{share:9.0%}{peak:10.2f}{last.loss:7.2f}  {ratio}", flush=True
         )
     return rates
 

@@ -6,10 +6,11 @@ import resource
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
-from benchmarks.training.scenarios import Scenario
+from benchmarks.training.scenarios import COMPILED, Scenario
 
 OURS, GEMM = "megatron3d", "GEMM"
 GEMM_SIZE = {"cpu": 2048, "cuda": 8192}
@@ -23,11 +24,10 @@ CONTENDERS = {
     "torch.compile, by block": ("one_process", "compiled_by_block", {}),
     "transformers": ("one_process", "transformers_gpt2", {}),
     "DDP": ("two_ranks", "ddp", {}),
-    "DDP, compiled": ("two_ranks", "ddp", {"compiled": True}),
     "FSDP2": ("two_ranks", "fsdp2", {}),
     "DTensor": ("two_ranks", "dtensor", {}),
-    "pipelining, 1F1B": ("two_ranks", "pipeline", {}),
-    "pipelining, ZB-V": ("two_ranks", "pipeline", {"zero_bubble": True}),
+    "pipelining 1F1B": ("two_ranks", "pipeline", {}),
+    "pipelining ZB-V": ("two_ranks", "pipeline", {"zero_bubble": True}),
     "DeepSpeed ZeRO-1": ("deepspeed_peers", "zero1", {}),
     "DeepSpeed pipeline": ("deepspeed_peers", "pipeline", {}),
 }
@@ -59,7 +59,8 @@ def contend(name: str, scenario: Scenario, driver: Connection) -> None:
     elif name == GEMM:
         _serve(_gemm(scenario), scenario, driver)
     else:
-        module, function, options = CONTENDERS[name]
+        module, function, options = CONTENDERS[name.removesuffix(COMPILED)]
+        scenario = replace(scenario, compiles_blocks=name.endswith(COMPILED))
         make_step = getattr(importlib.import_module(f"benchmarks.training.{module}"), function)
         _serve(make_step(scenario, **options), scenario, driver)
 

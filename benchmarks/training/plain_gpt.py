@@ -37,6 +37,8 @@ class Block(nn.Module):
         self.qkv, self.output = nn.Linear(hidden, 3 * hidden), nn.Linear(hidden, hidden)
         self.up, self.down = nn.Linear(hidden, 4 * hidden), nn.Linear(4 * hidden, hidden)
         self.dropout = nn.Dropout(scenario.dropout)
+        if scenario.compiles_blocks:
+            self.compile(dynamic=False)
 
     def forward(self, x: Tensor) -> Tensor:
         qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (-1, 3, self.head_size))

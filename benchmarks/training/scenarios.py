@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+COMPILED = ", blocks compiled"
+
 
 @dataclass(frozen=True)
 class Scenario:
@@ -27,6 +29,8 @@ class Scenario:
     serial: bool = False
     #: Whether peers get allocator settings for speed. The default ones use less memory.
     for_speed: bool = True
+    #: Set for a peer whose name ends in `COMPILED`.
+    compiles_blocks: bool = False
     #: The token file's prefix, once it is written.
     data: Path = Path()
 
@@ -39,6 +43,10 @@ class Scenario:
         """Forward and backward, with causal attention and no recomputation."""
         block = 24 * self.hidden**2 + 2 * self.length * self.hidden
         return 3 * (self.layers * block + 2 * self.hidden * self.vocabulary)
+
+
+def _also_compiled(*peers: str) -> tuple[str, ...]:
+    return tuple(peer + ending for peer in peers for ending in ("", COMPILED))
 
 
 _ALONE = "PyTorch, untuned", "PyTorch", "torch.compile", "transformers"
@@ -54,7 +62,7 @@ CPU = {
         title="DP=2 with ZeRO-1",
         ranks=2,
         flags="--zero-stage 1",
-        peers=("DDP", "DDP, compiled", "FSDP2", "DeepSpeed ZeRO-1"),
+        peers=_also_compiled("DDP", "FSDP2", "DeepSpeed ZeRO-1"),
     ),
     "pp": replace(
         _SMALL,
@@ -62,10 +70,14 @@ CPU = {
         ranks=2,
         flags="--pipeline-model-parallel-size 2 --pipeline-schedule zb-v "
         "--pp-partition-method flops",
-        peers=("pipelining, 1F1B", "pipelining, ZB-V", "DeepSpeed pipeline"),
+        peers=("pipelining ZB-V", *_also_compiled("pipelining 1F1B", "DeepSpeed pipeline")),
     ),
     "tp": replace(
-        _SMALL, title="TP=2", ranks=2, flags="--tensor-model-parallel-size 2", peers=("DTensor",)
+        _SMALL,
+        title="TP=2",
+        ranks=2,
+        flags="--tensor-model-parallel-size 2",
+        peers=_also_compiled("DTensor"),
     ),
     "memory": replace(
         _GPT2,

@@ -16,18 +16,17 @@ from benchmarks.training.plain_gpt import CLIP, Gpt, adamw, batches, cross_entro
 from benchmarks.training.scenarios import Scenario
 
 
-def ddp(scenario: Scenario, compiled: bool = False) -> Step:
+def ddp(scenario: Scenario) -> Step:
     dist.init_process_group("gloo")
     model = Gpt(scenario)
     wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    loss_of = torch.compile(wrapped, dynamic=False) if compiled else wrapped
     optimizer, data = adamw(model.parameters()), batches(scenario, dist.get_rank(), 2)
 
     def step() -> float:
         micro_batches = next(data)
         for number, micro_batch in enumerate(micro_batches, 1):
             with wrapped.no_sync() if number < len(micro_batches) else contextlib.nullcontext():
-                loss = loss_of(*micro_batch)
+                loss = wrapped(*micro_batch)
                 (loss / len(micro_batches)).backward()
         _update(optimizer, _norm(model))
         return loss.item()

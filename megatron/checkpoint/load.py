@@ -61,7 +61,8 @@ class Checkpoint:
     def _read(self, kind: str, name: str, stored: Slice) -> Tensor:
         path = rank_file(self.path, stored.rank)
         try:
-            with safe_open(path, "pt") as file:
+            # safetensors calls any file that it may not open missing; Python gives the cause.
+            with path.open("rb"), safe_open(path, "pt") as file:
                 values = file.get_tensor(slice_key(kind, name, stored.box))
         except SafetensorError as error:
             raise damaged(path, str(error)) from None

@@ -1,8 +1,9 @@
 """Every rank writes its own slices, and one rename commits them all."""
 
+import contextlib
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import safetensors.torch
@@ -20,22 +21,41 @@ from megatron.checkpoint.manifest import (
     slice_key,
 )
 from megatron.config.errors import UserError
-from megatron.data.files import JSON
+from megatron.data.files import JSON, lock
 from megatron.data.tokenizer import Tokenizer
 from megatron.parallel.boxes import Shape
 from megatron.parallel.weight import Piece
 from megatron.parallel.world import World
 
+_LOCK = ".lock"
+
 #: Name, global shape, kind of state and slice.
 _Entry = tuple[str, Shape, str, Slice]
 
 
-def check_all_can_write(folder: Path, world: World) -> None:
-    """Every rank calls it before the first step, so that no work is lost at the first save."""
+@contextlib.contextmanager
+def claimed(folder: Path, world: World) -> Iterator[None]:
+    """Keeps other jobs from saving there. The lock ends with rank 0, however that dies."""
+    with contextlib.ExitStack() as stack:
+        with world.together():
+            if world.rank == 0:
+                folder.mkdir(parents=True, exist_ok=True)
+                try:
+                    lock(stack.enter_context((folder / _LOCK).open("ab")), wait=False)
+                except BlockingIOError:
+                    raise UserError(
+                        f"another job is saving to {folder}. Let it end, or use another --save."
+                    ) from None
+        _check_all_can_write(folder, world)
+        yield
+
+
+def _check_all_can_write(folder: Path, world: World) -> None:
+    """Before the first step, so that no work is lost at the first save."""
     probe = folder / "iter_0.partial"
     with world.together():
         if world.rank == 0:
-            probe.mkdir(parents=True, exist_ok=True)
+            probe.mkdir(exist_ok=True)
     with world.together():
         try:
             rank_file(probe, world.rank).touch()

@@ -2,11 +2,12 @@
 
 import difflib
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 
 from megatron import __version__
-from megatron.config.errors import UserError, describe
+from megatron.config.errors import UserError, explain
 
 COMMANDS = {
     "demo": "Go from raw text to a trained checkpoint, showing each command",
@@ -19,15 +20,19 @@ COMMANDS = {
     "samples": "Print the text that an iteration trains on",
     "schedule": "Draw a pipeline schedule",
 }
-_INTERRUPTED = 130
+_INTERRUPTED, _READER_LEFT = 130, 141
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Run a command line. A user's mistake ends in one message and no traceback."""
     try:
         _dispatch(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(_READER_LEFT)
     except (UserError, OSError) as error:
-        sys.exit(f"megatron: error: {describe(error)}")
+        sys.exit(f"megatron: error: {explain(error)}")
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
 

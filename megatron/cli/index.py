@@ -4,10 +4,17 @@ from collections.abc import Sequence
 
 from megatron.config.command_line import read_request_with
 from megatron.config.commands import IndexConfig
+from megatron.config.errors import UserError, describe
 
 
 def run(argv: Sequence[str]) -> None:
     request, _ = read_request_with("index", IndexConfig, argv, {})
     from megatron.training.replay import Replay
 
-    print(*request.notices, *Replay.open(request).corpus.describe(), sep="\n")
+    corpus = Replay.open(request).corpus
+    if corpus.cache_failure:
+        raise UserError(
+            f"cannot store the indexes ({describe(corpus.cache_failure)}). "
+            "Set --data-cache-path to a folder with room."
+        )
+    print(*request.notices, *corpus.describe(), sep="\n")

@@ -196,7 +196,9 @@ class DeepSpeedFile:
             # Every number is read as a float, so that 2.048e3 and 2048 are one value.
             root = json.loads(content, parse_int=float, object_pairs_hook=self._section)
         except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise UserError(f"{self.path} is not valid JSON: {error}. Correct it.") from None
+            raise UserError(
+                f"{self.path} is not valid JSON: {error}. Look for comments and stray commas."
+            ) from None
         if not isinstance(root, dict):
             raise UserError(f"{self.path} must hold one JSON object, in braces.")
         return root
@@ -204,6 +206,7 @@ class DeepSpeedFile:
     def _section(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         section: dict[str, Any] = {}
         for key, value in pairs:
-            if section.setdefault(key.strip().lower(), value) != value:
+            earlier = section.setdefault(key.strip().lower(), value)
+            if earlier is not value and earlier != value:
                 raise UserError(f"{self.path} gives {key} two different values. Keep one.")
         return section

@@ -1,5 +1,18 @@
 """The one exception for mistakes that a user can put right."""
 
+import errno
+
+_FIXES = {
+    errno.ENOENT: "Check the path.",
+    errno.EEXIST: "A folder belongs there: choose another path.",
+    errno.ENOTDIR: "A part of that path is a file: choose another.",
+    errno.EISDIR: "Name a file instead.",
+    errno.EACCES: "Change its permissions, or choose another path.",
+    errno.EROFS: "Choose a path that can be written.",
+    errno.ENOSPC: "Free some space, or choose another disk.",
+    errno.EDQUOT: "Free some space, or choose another disk.",
+}
+
 
 class UserError(ValueError):
     """Bad flags or files. The message names the cause and the fix."""
@@ -10,3 +23,9 @@ def describe(error: UserError | OSError) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     return str(error)
+
+
+def explain(error: UserError | OSError) -> str:
+    """`describe`, with the usual fix where the error brings none."""
+    fix = _FIXES.get(error.errno or 0) if isinstance(error, OSError) else None
+    return f"{describe(error)}. {fix}" if fix else describe(error)

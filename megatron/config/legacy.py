@@ -15,7 +15,7 @@ WITHOUT_EFFECT: dict[int | str, str] = {
         --deepspeed-activation-checkpointing --deepspeed_mpi --distribute-checkpointed-activations
         --fp16-lm-cross-entropy --init-method-xavier-uniform --loss-on-targets-only
         --memory-centric-tiled-linear --mmap-warmup --no-bias-dropout-fusion --no-load-rng
-        --no-masked-softmax-fusion --no-query-key-layer-scaling --no-save-rng
+        --no-masked-softmax-fusion --no-pipeline-parallel --no-query-key-layer-scaling --no-save-rng
         --no-scatter-gather-tensors-in-pipeline --overlap-grad-reduce --overlap-param-gather
         --partition-activations --profile-backward --retriever-score-scaling
         --reweight-loss-based-on-position-frequency --scattered-embeddings

@@ -34,7 +34,11 @@ class FlagParser(argparse.ArgumentParser):
 
     def given(self, argv: Sequence[str]) -> dict[str, Any]:
         """The typed flags' values, by field name."""
-        namespace, leftovers = self.parse_known_args(argv)
+        if "\r" in argv:
+            self.error(
+                "the script has Windows line ends, which cut the command short. Run dos2unix on it."
+            )
+        namespace, leftovers = self.parse_known_args([word.removesuffix("\r") for word in argv])
         if leftovers:
             self.error(self._explain_unknown(leftovers[0]))
         return {
@@ -59,7 +63,9 @@ class FlagParser(argparse.ArgumentParser):
         if not word.startswith("-"):
             return f"{word!r} belongs to no flag. Remove it, or quote a value that has spaces."
         name = word.partition("=")[0]
-        nearest = difflib.get_close_matches(name.lower(), self._option_string_actions, n=1)
+        nearest = difflib.get_close_matches(
+            name.lower(), self._option_string_actions, n=1, cutoff=0.75
+        )
         fix = f"Did you mean {nearest[0]}?" if nearest else f"See `{self.prog} --help`."
         return f"there is no flag {name}. {fix}"
 

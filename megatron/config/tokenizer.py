@@ -73,7 +73,8 @@ class TokenizerConfig(Config):
         if missing:
             raise UserError(
                 f"{self.chosen_type} needs {' and '.join(missing)}. Add what is missing, or choose "
-                "another --tokenizer-type (for ready-made ids, NullTokenizer with --vocab-size)."
+                "another --tokenizer-type (GPTSentencePieceTokenizer for a .model file, "
+                "NullTokenizer with --vocab-size for ready-made ids)."
             )
 
     def unused_flags(self) -> list[str]:

@@ -25,7 +25,7 @@ class IndexCache:
         home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
         self.folder = folder or Path(home, "megatron", "indexes")
         self.built = self.reused = 0
-        self._failure: OSError | None = None
+        self.failure: OSError | None = None
 
     def fetch(self, kind: str, key: JSON, size: int, build: Build) -> NDArray[np.uint8]:
         """The `size` bytes of the array that `build` returns."""
@@ -37,7 +37,7 @@ class IndexCache:
             self.folder.mkdir(parents=True, exist_ok=True)
             lock_file = lock_path.open("ab")
         except OSError as error:
-            self._failure = error
+            self.failure = error
             return self._build(build)
         with lock_file:
             if lock(lock_file, wait=True):
@@ -49,9 +49,9 @@ class IndexCache:
         return found
 
     def describe(self) -> str:
-        if self._failure:
+        if self.failure:
             return (
-                f"indexes: kept in memory and built at every start ({describe(self._failure)}). "
+                f"indexes: kept in memory and built at every start ({describe(self.failure)}). "
                 "Set --data-cache-path to a folder with room"
             )
         return f"indexes: {self.built} built, {self.reused} reused, in {self.folder}"
@@ -79,7 +79,7 @@ class IndexCache:
             partial.replace(path)
             return map_bytes(path)
         except OSError as error:
-            self._failure = error
+            self.failure = error
             return content
         finally:
             partial.unlink(missing_ok=True)

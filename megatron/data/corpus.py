@@ -37,7 +37,15 @@ Streams = dict[Split, dict[str, SampleStream]]  # by split, then by group
 class Corpus:
     """A run's streams. Validation and test have one for each group, or none."""
 
-    def __init__(self, streams: Streams, summary: list[str], past: History) -> None:
+    def __init__(
+        self,
+        streams: Streams,
+        summary: list[str],
+        past: History,
+        cache_failure: OSError | None = None,
+    ) -> None:
+        #: Why the indexes are in memory only, if they are.
+        self.cache_failure = cache_failure
         self.train: SampleStream | None = next(iter(streams["train"].values()), None)
         self.valid, self.test = streams["valid"], streams["test"]
         self._summary, self._past = summary, past
@@ -138,7 +146,7 @@ def _open_files(
         streams[split][name] = stream = BlendedStream(parts, target, margin, sampling, continued)
         summary += describe_stream(label, stream, target, fresh.seq_length, len(empty))
         summary += describe_resume(stream, continued)
-    return Corpus(streams, [*summary, indexes.describe()], past)
+    return Corpus(streams, [*summary, indexes.describe()], past, indexes.failure)
 
 
 def _cut_parts(

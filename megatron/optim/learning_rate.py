@@ -48,7 +48,9 @@ class LearningRateSchedule:
         if warmup >= end > 0:
             raise UserError(
                 f"the learning rate warms up for {warmup:,.0f} samples, but its decay ends at "
-                f"{end:,.0f}. Shorten the warm-up, or raise --lr-decay-iters or -samples."
+                f"{end:,.0f} (iterations {warmup / batch.full_size:,.0f} and "
+                f"{end / batch.full_size:,.0f}). Shorten the warm-up, or raise --lr-decay-iters "
+                "or -samples."
             )
         if config.lr_decay_style != "WSD":
             return cls(config.lr, warmup, config.lr_decay_style, warmup, end, config.min_lr)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import FileStore, Store
 from torch.distributed.rendezvous import rendezvous as stores_at
 
-from megatron.config.errors import UserError, describe
+from megatron.config.errors import UserError, explain
 from megatron.config.launch import Launch
 from megatron.config.topology import Topology
 from megatron.parallel.group import Group
@@ -59,7 +59,7 @@ class World:
         try:
             yield
         except (UserError, OSError) as error:
-            failure = describe(error)
+            failure = explain(error)
         if failure := next(filter(None, self.control.exchange(failure)), None):
             raise UserError(failure)
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from megatron.config.command_line import Request, read_request
-from megatron.training.local_ranks import launch
+from megatron.training.local_ranks import launch, reported_by_first
 
 if TYPE_CHECKING:
     from megatron.training.job import Customize
@@ -19,7 +19,9 @@ def pretrain(flags: str | Sequence[object], *, customize: "Customize | None" = N
     `customize` is given the GPT that the flags describe, and returns the model to train.
     """
     argv = shlex.split(flags) if isinstance(flags, str) else list(map(str, flags))
-    launch(read_request(argv, os.environ), partial(_train, customize=customize))
+    with reported_by_first(os.environ.get("LOCAL_RANK", "0") != "0"):
+        request = read_request(argv, os.environ)
+    launch(request, partial(_train, customize=customize))
 
 
 def _train(request: Request, customize: "Customize | None") -> None:

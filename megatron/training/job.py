@@ -48,6 +48,8 @@ def prepare(request: Request, customize: Customize | None = None) -> Job:
     config.model.padded_vocab_size(tokenizer.vocab_size, request.topology.tensor)
     model = gpt(config.model, tokenizer.vocab_size, config.batch.seq_length)
     model = customize(model) if customize else model
+    if not isinstance(model, PipeModel) or len(model.layers) < 2:
+        raise UserError("`customize` must return a PipeModel of at least two layers.")
     layout = PipelineLayout.of(model, config.parallel, config.model.num_layers)
 
     origin = find_origin(config, tokenizer)
@@ -93,14 +95,20 @@ def open_data(
     evaluation = run.eval_iters * batch.full_size
     train = max(batch.run_samples, itinerary.consumed(itinerary.last_iteration))
     valid = (itinerary.last_iteration // run.eval_interval + 1) * evaluation
-    return open_corpus(
-        config.data,
-        tokenizer,
-        seq_length=batch.seq_length,
-        seed=run.seed,
-        targets=Targets(0 if run.eval_only else train, valid, evaluation),
-        history=origin.data,
-    )
+    try:
+        return open_corpus(
+            config.data,
+            tokenizer,
+            seq_length=batch.seq_length,
+            seed=run.seed,
+            targets=Targets(0 if run.eval_only else train, valid, evaluation),
+            history=origin.data,
+        )
+    except MemoryError:
+        raise UserError(
+            f"the indexes of {train:,} training and {valid:,} validation samples do not fit in "
+            "memory. Check the run's length and --eval-iters."
+        ) from None
 
 
 def _idle_flags(request: Request, hardware: Hardware) -> list[str]:

@@ -4,23 +4,38 @@ import contextlib
 import dataclasses
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import tempfile
 import threading
+import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing import forkserver
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from megatron.config.command_line import Request
-from megatron.config.errors import UserError, describe
+from megatron.config.errors import UserError, explain
+
+#: A rank that is not the one to report a failure waits this long for its launcher to end it.
+SECONDS_TO_BE_STOPPED = 5
 
 
 class RankCrashed(RuntimeError):
     """A rank raised something unforeseen. The message has its traceback."""
+
+
+@contextlib.contextmanager
+def reported_by_first(local_rank: int) -> Iterator[None]:
+    """For checks that fail alike on all ranks of a machine, so that only one of them speaks."""
+    try:
+        yield
+    except Exception:
+        time.sleep(SECONDS_TO_BE_STOPPED if local_rank else 0)
+        raise
 
 
 def launch(request: Request, main: Callable[[Request], None]) -> None:
@@ -29,6 +44,10 @@ def launch(request: Request, main: Callable[[Request], None]) -> None:
     if size == 1:
         main(request)
         return
+    try:
+        pickle.dumps(main)
+    except (pickle.PicklingError, AttributeError) as error:
+        raise UserError(f"--nproc needs functions at a module's top level: {error}.") from None
     context = multiprocessing.get_context("forkserver")
     _start_fork_server()
     with tempfile.TemporaryDirectory(prefix="megatron-") as folder, contextlib.ExitStack() as stack:
@@ -108,11 +127,12 @@ def _run_rank(main: Callable[[Request], None], request: Request, parent: Connect
     outcome: Exception | None = None
     try:
         main(request)
+    except BrokenPipeError as error:
+        outcome = error
     except (UserError, OSError) as error:
-        outcome = UserError(describe(error))
+        outcome = UserError(explain(error))
     except Exception:
         outcome = RankCrashed(f"rank {request.launch.rank} failed:\n{traceback.format_exc()}")
-    sys.stdout.flush()
     parent.send(outcome)
 
 

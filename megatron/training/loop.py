@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 
 from megatron.checkpoint.folder import checkpoint_path
-from megatron.checkpoint.save import check_all_can_write, save_checkpoint
+from megatron.checkpoint.save import claimed, save_checkpoint
 from megatron.config.errors import UserError
 from megatron.data.corpus import SampleStream
 from megatron.model.batch import MicroBatch
@@ -31,13 +31,14 @@ _PROFILED_ITERATION = 3
 
 def train(job: Job, world: World) -> None:
     log.info(describe(job))
+    save, profile = job.config.checkpoint.save, job.config.logging.profile
     with contextlib.ExitStack() as stack:
+        if save and not job.config.run.eval_only:
+            stack.enter_context(claimed(save, world))
         with world.together():
             reports = stack.enter_context(open_reports(job)) if world.is_last else []
-            if job.config.logging.profile:
-                job.config.logging.profile.mkdir(parents=True, exist_ok=True)
-        if job.config.checkpoint.save and not job.config.run.eval_only:
-            check_all_can_write(job.config.checkpoint.save, world)
+            if profile:
+                profile.mkdir(parents=True, exist_ok=True)
         Trainer(job, world, reports).run()
 
 

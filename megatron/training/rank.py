@@ -13,10 +13,8 @@ from megatron.config.errors import UserError
 from megatron.parallel.device import activate
 from megatron.parallel.world import Store, World, rendezvous
 from megatron.training.job import Customize, Job, prepare
+from megatron.training.local_ranks import SECONDS_TO_BE_STOPPED, reported_by_first
 from megatron.training.notices import log, show_notices
-
-#: A rank that is not the one to report a failure waits this long for its launcher to end it.
-_SECONDS_TO_BE_STOPPED = 5
 
 
 def run_rank(
@@ -25,11 +23,8 @@ def run_rank(
     place, levels = request.launch, request.config.logging
     is_last = place.rank == place.world_size - 1
     show_notices(levels.log_level if is_last else levels.log_level_replica)
-    try:
+    with reported_by_first(place.local_rank):
         job = prepare(request, customize)
-    except Exception:
-        time.sleep(_SECONDS_TO_BE_STOPPED if place.local_rank else 0)  # its neighbours fail alike
-        raise
     for notice in job.notices:
         log.warning(notice)
     activate(job.hardware.device, job.config.compute, place)
@@ -81,5 +76,5 @@ def _reported_once(store: Store) -> Iterator[None]:
         is_first = False
         with contextlib.suppress(dist.DistError):  # the store may have died with its rank
             is_first = store.add("failures", 1) == 1
-        time.sleep(0 if is_first else _SECONDS_TO_BE_STOPPED)
+        time.sleep(0 if is_first else SECONDS_TO_BE_STOPPED)
         raise

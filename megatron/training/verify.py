@@ -51,6 +51,8 @@ def comparable(request: Request, wishes: VerifyConfig) -> Request:
     if on_gpu and config.model.attention_dropout:
         config = replace(config, compute=replace(config.compute, attention_backend="softmax"))
         changes.append("--attention-backend is softmax")
+    if request.topology.size == 1:
+        changes.append("there is one rank, so add --nproc or a launcher to test a layout")
     notice = f"For this check, {'; '.join(changes)}."
     return replace(request, config=config, notices=(*request.notices, notice))
 

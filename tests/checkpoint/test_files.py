@@ -91,6 +91,14 @@ def test_a_save_folder_that_is_not_shared_is_found_before_the_first_step(tmp_pat
         on_ranks(work, "--train-iters 1000000", layout(dp=2), "--save not-shared")
 
 
+def test_two_live_jobs_cannot_share_a_folder(tmp_path):
+    with save.claimed(tmp_path, World(Topology(), torch.device("cpu"))):
+        with pytest.raises(UserError, match="another job is saving"):
+            on_ranks(loop.train, RUN, f"--save {tmp_path}")
+        assert not list(tmp_path.glob("iter*"))
+    on_ranks(loop.train, RUN, f"--save {tmp_path}")
+
+
 def flip_last_byte(path):
     content = path.read_bytes()
     path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))

@@ -133,7 +133,9 @@ def test_a_missing_file_is_refused_before_any_rendezvous(flags):
     assert re.fullmatch(r"megatron: error: .*(nowhere|none).*\n", done.stderr)
 
 
-@pytest.mark.parametrize("when", ["--data-path nowhere", "--metrics-file /dev/null/metrics"])
+@pytest.mark.parametrize(
+    "when", ["--hiden 3", "--data-path nowhere", "--metrics-file /dev/null/metrics"]
+)
 def test_several_ranks_fail_with_one_message(when):
     flags = command("--train-iters 1", when)
     alone = run([sys.executable, SCRIPT, *flags, "--nproc", "4"])
@@ -148,6 +150,14 @@ def test_nproc_ignores_another_megatron_in_the_working_directory(tmp_path):
     (tmp_path / "megatron/__init__.py").write_text("raise SystemExit('the wrong one')")
     done = run([sys.executable, SCRIPT, *command("--train-iters 1 --nproc 2")], cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_a_reader_that_leaves_ends_the_run_quietly():
+    flags = command("--train-iters 100000 --log-interval 1 --nproc 2")
+    done = run(
+        ["bash", "-c", '"$@" | head -1; exit ${PIPESTATUS[0]}', "-", sys.executable, SCRIPT, *flags]
+    )
+    assert (done.returncode, done.stderr) == (141, "")
 
 
 def descendants(pid):

@@ -46,6 +46,7 @@ def test_every_flag_in_the_specification_is_known(megatron_data):
         ("--train-samples 8", 1, "exclude each other"),
         ("--kill-switch-path ''", 1, "the path is empty"),
         (f"--lr-decay-tokens {10**400}", 1, "must be below"),
+        ("'\r'", 1, "Windows line ends"),
         ("--lr nan", 1, "must be a finite number"),
         ("--hidden-dropout 1", 1, "must be below 1"),
         ("--zero-stage 4", 1, "one of 0, 1, 2, 3"),
@@ -96,6 +97,10 @@ def test_flags_without_effect_are_reported_in_one_line_and_hidden_from_help():
     assert set(notice.split(": ")[1].split()) == {*names, *re.findall(r"--\S+", idle)}
     assert not set(names) & set(training_parser().format_help().split())
     assert request_of().notices == ()
+
+
+def test_a_one_line_script_with_a_windows_line_end_means_the_same():
+    assert request_of("--save 'run\r'").config == request_of("--save run").config
 
 
 def test_both_generations_of_spellings_mean_the_same():

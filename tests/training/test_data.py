@@ -144,6 +144,11 @@ def test_a_slow_index_build_outlasts_the_collective_time_out(tmp_path):
     assert (tmp_path / "iter_0000001").is_dir()
 
 
+def test_index_fails_if_it_cannot_store_them():
+    with pytest.raises(SystemExit, match="cannot store the indexes"):
+        main(["index", *command("--train-iters 5 --data-cache-path /dev/null/cache")])
+
+
 def test_indexes_built_ahead_are_the_ones_that_the_job_uses(tmp_path):
     flags = f"--train-iters 5 --eval-iters 1 --data-cache-path {tmp_path}"
     main(["index", *command(flags)])
