@@ -8,13 +8,9 @@ NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
 
 install: $(VENV)/.built
 
-$(VENV)/.installed: pyproject.toml
+$(VENV)/.built: pyproject.toml setup.py $(NATIVE)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]'
-	touch $@ $(VENV)/.built
-
-$(VENV)/.built: setup.py $(NATIVE) | $(VENV)/.installed
-	$(BIN)/python setup.py --quiet build_ext --inplace
 	touch $@
 
 demo: install
