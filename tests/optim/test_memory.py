@@ -8,7 +8,9 @@ from torch.utils._pytree import tree_leaves
 from megatron.training.loop import Trainer
 from tests.harness import layout, on_ranks
 
-WIDE = "--hidden-size 128 --num-layers 8 --train-iters 2 --micro-batch-size 1 --seq-length 2"
+# Gloo by name keeps the fixed mailboxes of shared-memory collectives out of the count.
+LEAN = "--micro-batch-size 1 --distributed-backend gloo"
+WIDE = f"{LEAN} --hidden-size 128 --num-layers 8 --train-iters 2 --seq-length 2"
 BLOCK, PARAMETERS = 12 * 128**2, 8 * (12 * 128**2 + 13 * 128) + (101 + 16 + 2) * 128
 
 
@@ -65,7 +67,7 @@ def test_no_rank_holds_the_whole_model_while_it_loads(tmp_path):
 
 
 def activation_bytes(*flags):
-    long = "--train-iters 1 --micro-batch-size 1 --seq-length 64 --max-position-embeddings 64"
+    long = f"{LEAN} --train-iters 1 --seq-length 64 --max-position-embeddings 64"
     return max(peak - at_rest for at_rest, peak in on_ranks(measure, long, *flags))
 
 
