@@ -8,6 +8,8 @@ from typing import Literal
 
 from megatron.config.errors import UserError
 from megatron.config.fields import Config, flag
+from megatron.config.slurm import Task
+from megatron.config.variables import number, text
 
 
 @dataclass(frozen=True)
@@ -18,8 +20,14 @@ class Launch:
     world_size: int = 1
     local_rank: int = 0
     local_size: int = 1
-    #: Where the ranks of --nproc meet. A launcher's meet at MASTER_ADDR.
+    #: Where the ranks of --nproc meet.
     meeting_file: Path | None = None
+    #: The host and port where the ranks of a launcher or of srun meet.
+    address: tuple[str, int] | None = None
+    #: How often the ranks have been started again after a failure.
+    restarts: int = 0
+    #: Set if srun started this rank itself.
+    task: Task | None = None
     #: The wall clock when the user's command was read.
     started: float = field(default_factory=time.time)
 
@@ -34,6 +42,12 @@ class LaunchConfig(Config):
         at_least=1,
         at_most=256,
     )
+    max_restarts: int = flag(
+        "With --nproc: how often to start the ranks again after one dies or hangs. They resume "
+        "from --save.",
+        0,
+        at_least=0,
+    )
     device: Literal["auto", "cpu", "cuda"] = flag("auto takes the GPUs, if there are any.", "auto")
     distributed_backend: Literal["nccl", "gloo"] = flag(
         "nccl means Gloo for CPU ranks, with shared memory between those on one host. gloo is "
@@ -41,7 +55,10 @@ class LaunchConfig(Config):
         "nccl",
     )
     distributed_timeout_minutes: float = flag(
-        "How long a rank waits for a message.", 30, above=0, at_most=100_000
+        "The watchdog ends a job that makes no progress for this long.",
+        30,
+        above=0,
+        at_most=100_000,
     )
     local_rank: int | None = flag(
         "This rank's number on its machine. Launchers pass it.",
@@ -50,37 +67,97 @@ class LaunchConfig(Config):
         at_least=-1,
     )
 
+    def unused_flags(self) -> list[str]:
+        return self.set_flags("max_restarts") if self.nproc is None else []
+
     def launch(self, environ: Mapping[str, str]) -> Launch:
-        """Read the variables of torchrun and of the deepspeed launcher.
+        """Read the variables of srun, torchrun and the deepspeed launcher.
 
         With --nproc, this is the place of the first of the ranks yet to be started.
         """
-        world_size = _number(environ, "WORLD_SIZE", default=1)
-        if world_size == 1:
-            return Launch(world_size=self.nproc or 1, local_size=self.nproc or 1)
-        if self.nproc is not None:
-            raise UserError(f"a launcher has already started {world_size} ranks. Drop --nproc.")
-        if missing := [
-            name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in environ
-        ]:
-            raise UserError(
-                f"WORLD_SIZE is {world_size}, but {' and '.join(missing)} are not set. "
-                "Start the job with torchrun, or unset WORLD_SIZE."
-            )
-        rank = _number(environ, "RANK", default=0)
-        if rank >= world_size:
-            raise UserError(f"RANK is {rank}, but must be below WORLD_SIZE, which is {world_size}.")
-        local_rank = _number(environ, "LOCAL_RANK", default=0)
         if self.local_rank is not None and self.local_rank >= 0:
-            local_rank = self.local_rank
-        local_size = _number(environ, "LOCAL_SIZE", default=local_rank + 1)
-        return Launch(
-            rank, world_size, local_rank, _number(environ, "LOCAL_WORLD_SIZE", local_size)
+            environ = {**environ, "LOCAL_RANK": str(self.local_rank)}
+        place = _place(environ)
+        if self.nproc is None:
+            return place
+        if place.task:
+            raise UserError(
+                f"--nproc needs 1 task, but srun started {place.world_size}, and each would start "
+                f"{self.nproc} ranks of its own. Drop --nproc: the tasks are the ranks."
+            )
+        if place.world_size > 1:
+            raise UserError(
+                f"a launcher has already started {place.world_size} ranks. Drop --nproc."
+            )
+        return Launch(world_size=self.nproc, local_size=self.nproc)
+
+
+def _place(environ: Mapping[str, str]) -> Launch:
+    task = Task.of(environ)
+    # How many copies of itself torchrun, or else the deepspeed launcher, has joined.
+    launchers = number(environ, "GROUP_WORLD_SIZE", number(environ, "CROSS_SIZE", default=0))
+    if task and not launchers:
+        return _from_srun(task, environ)
+    if task:
+        _check_one_launcher_a_node(task, launchers)
+    return _from_launcher(environ)
+
+
+def _from_srun(task: Task, environ: Mapping[str, str]) -> Launch:
+    """Scripts and container hooks often copy SLURM's variables to torch's names."""
+    sizes = {"WORLD_SIZE": task.tasks, "LOCAL_WORLD_SIZE": task.local_tasks}
+    for name, expected in (sizes | {"RANK": task.rank, "LOCAL_RANK": task.local_rank}).items():
+        if (found := number(environ, name, expected)) != expected:
+            raise UserError(
+                f"{name} is {found}, but srun makes it {expected} for task {task.rank} of "
+                f"{task.tasks}. Unset {name}: SLURM's own variables are enough."
+            )
+    host = "127.0.0.1" if task.local_tasks == task.tasks else task.first_host
+    address = _address({"MASTER_ADDR": host, "MASTER_PORT": str(task.port), **environ})
+    return Launch(
+        task.rank, task.tasks, task.local_rank, task.local_tasks, address=address, task=task
+    )
+
+
+def _check_one_launcher_a_node(task: Task, launchers: int) -> None:
+    if task.local_tasks > 1:
+        raise UserError(
+            f"a node needs 1 launcher, but srun started {task.local_tasks} on this one. Use "
+            "--ntasks-per-node 1, or drop the launcher and let the tasks be the ranks."
+        )
+    if launchers != task.tasks:
+        raise UserError(
+            f"srun started a launcher on {task.tasks} nodes, but this one counts {launchers}. "
+            f"Give it --nnodes {task.tasks}, and the first node's address."
         )
 
 
-def _number(environ: Mapping[str, str], name: str, default: int) -> int:
-    text = environ.get(name, str(default)).strip()
-    if not text.isdecimal():
-        raise UserError(f"the variable {name} is {text!r}. Set it to a whole number, or unset it.")
-    return int(text)
+def _from_launcher(environ: Mapping[str, str]) -> Launch:
+    world_size = number(environ, "WORLD_SIZE", default=1)
+    restarts = number(environ, "TORCHELASTIC_RESTART_COUNT", default=0)
+    if world_size == 1:
+        return Launch(restarts=restarts)
+    if missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in environ]:
+        raise UserError(
+            f"WORLD_SIZE is {world_size}, but {' and '.join(missing)} are not set. "
+            "Start the job with torchrun or srun, or unset WORLD_SIZE."
+        )
+    rank = number(environ, "RANK")
+    if rank >= world_size:
+        raise UserError(f"RANK is {rank}, but must be below WORLD_SIZE, which is {world_size}.")
+    local_rank = number(environ, "LOCAL_RANK", default=0)
+    local_size = number(environ, "LOCAL_WORLD_SIZE", number(environ, "LOCAL_SIZE", local_rank + 1))
+    if local_rank >= local_size:
+        raise UserError(
+            f"LOCAL_RANK is {local_rank}, but must be below LOCAL_WORLD_SIZE, which is "
+            f"{local_size}. Leave both as the launcher sets them."
+        )
+    return Launch(
+        rank, world_size, local_rank, local_size, address=_address(environ), restarts=restarts
+    )
+
+
+def _address(environ: Mapping[str, str]) -> tuple[str, int]:
+    if not 0 < (port := number(environ, "MASTER_PORT")) < 2**16:
+        raise UserError(f"MASTER_PORT is {port}, but must be from 1 to 65535.")
+    return text(environ, "MASTER_ADDR"), port

@@ -30,18 +30,25 @@ def choose_hardware(config: LaunchConfig, launch: Launch) -> Hardware:
         )
     if gpus == 0:
         return cpu._replace(notices=("No GPU found: running on CPU, with Gloo.",))
+    device = torch.device("cuda", launch.local_rank % gpus)
+    if launch.task:  # srun may show each rank only its own
+        gpus = max(gpus, launch.task.node_gpus)
     if config.distributed_backend == "nccl" and launch.local_size > gpus:
         raise UserError(
             f"{launch.local_size} ranks on this machine need a GPU each under NCCL, but it has "
             f"{gpus}. Start {gpus} a machine, or let them share with --distributed-backend gloo."
         )
-    return Hardware(torch.device("cuda", launch.local_rank % gpus), config.distributed_backend)
+    hardware = Hardware(device, config.distributed_backend)
+    if launch.task and launch.local_size < gpus:
+        notice = f"Only {launch.local_size} of a node's {gpus} GPUs will work: a task is one rank."
+        return hardware._replace(notices=(f"{notice} Give srun --ntasks-per-node {gpus}.",))
+    return hardware
 
 
 def activate(device: torch.device, compute: ComputeConfig, place: Launch) -> None:
     """Set what torch keeps for the whole process."""
-    if place.meeting_file and "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, torch.get_num_threads() // place.local_size))
+    if "OMP_NUM_THREADS" not in os.environ:
+        _share_cores(place)
     if device.type != "cuda":
         kernels.keep_freed_memory()
         return
@@ -52,3 +59,11 @@ def activate(device: torch.device, compute: ComputeConfig, place: Launch) -> Non
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+def _share_cores(place: Launch) -> None:
+    """Each rank would take them all. torchrun prevents that, but --nproc and srun do not."""
+    if place.meeting_file:
+        torch.set_num_threads(max(1, torch.get_num_threads() // place.local_size))
+    elif place.task:
+        torch.set_num_threads(min(torch.get_num_threads(), place.task.cpus))

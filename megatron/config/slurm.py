@@ -1,0 +1,107 @@
+"""What SLURM tells a process about its job."""
+
+import os
+import re
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from megatron.config.errors import UserError
+from megatron.config.variables import number, text
+
+#: Below torchrun's defaults, and below the ports that Linux gives to outgoing connections.
+_PORTS = range(20_000, 29_000)
+_SQUEUE_SECONDS = 5
+
+_SPAN = r"\d+(?:-\d+)?"
+_HOSTS = rf"(?:[\w.-]|\[{_SPAN}(?:,{_SPAN})*\])+"
+
+
+@dataclass(frozen=True)
+class Task:
+    """One of the several processes that an srun has started."""
+
+    rank: int
+    tasks: int
+    local_rank: int
+    local_tasks: int
+    first_host: str
+    #: The same for all of them, and another for the other jobs and sruns on that host.
+    port: int
+    cpus: int
+    #: The GPUs of all the tasks on this node. A task that is bound to some sees only those.
+    node_gpus: int
+
+    @classmethod
+    def of(cls, environ: Mapping[str, str]) -> Self | None:
+        """Reads the step's variables. The job's are also set in a batch script, which is alone."""
+        tasks = number(environ, "SLURM_STEP_NUM_TASKS", default=1)
+        if tasks == 1 or _is_typed_at_a_prompt(environ):
+            return None
+        node = number(environ, "SLURM_NODEID")
+        local_tasks = tasks_on(node, text(environ, "SLURM_STEP_TASKS_PER_NODE"))
+        job, step = number(environ, "SLURM_JOB_ID"), number(environ, "SLURM_STEP_ID")
+        return cls(
+            rank=number(environ, "SLURM_PROCID"),
+            tasks=tasks,
+            local_rank=number(environ, "SLURM_LOCALID"),
+            local_tasks=local_tasks,
+            first_host=first_host(text(environ, "SLURM_STEP_NODELIST")),
+            port=_PORTS[(101 * job + step) % len(_PORTS)],
+            cpus=max(1, number(environ, "SLURM_CPUS_ON_NODE", default=1) // local_tasks),
+            node_gpus=number(environ, "SLURM_GPUS_ON_NODE", default=0),
+        )
+
+
+def first_host(node_list: str) -> str:
+    """`gpu01` for `gpu[01-03,07],login`, and `a1b3` for `a[1-2]b[3-4]`."""
+    if not re.fullmatch(rf"{_HOSTS}(?:,{_HOSTS})*", node_list):
+        raise UserError(
+            f"SLURM_STEP_NODELIST is {node_list!r}, not a list such as gpu[01-03,07]. "
+            "Leave it as srun sets it."
+        )
+    return re.sub(r"\[(\d+).*?\]", r"\1", node_list).partition(",")[0]
+
+
+def tasks_on(node: int, counts: str) -> int:
+    """`8(x3),4` says that nodes 0 to 2 have eight tasks each, and node 3 has four."""
+    nodes = 0
+    for part in counts.split(","):
+        if not (match := re.fullmatch(r"([1-9]\d{0,8})(?:\(x(\d{1,9})\))?", part)):
+            break
+        nodes += int(match[2] or 1)
+        if node < nodes:
+            return int(match[1])
+    raise UserError(
+        f"SLURM_STEP_TASKS_PER_NODE is {counts!r}, which has no count for SLURM_NODEID {node}. "
+        "Leave both as srun sets them."
+    )
+
+
+def job_end_time(environ: Mapping[str, str]) -> float | None:
+    """The wall clock at which SLURM ends the job, if it is known. Ask on one rank only."""
+    if "SLURM_JOB_END_TIME" in environ:  # since SLURM 23.02
+        return number(environ, "SLURM_JOB_END_TIME") or None
+    if "SLURM_JOB_ID" not in environ:
+        return None
+    job = number(environ, "SLURM_JOB_ID")
+    try:
+        listing = subprocess.run(
+            ["squeue", "--noheader", f"--jobs={job}", "--format=%A %e"],
+            env={**environ, "SLURM_TIME_FORMAT": "%s"},
+            capture_output=True,
+            text=True,
+            timeout=_SQUEUE_SECONDS,
+        ).stdout
+    except (OSError, subprocess.TimeoutExpired):  # a container may have no squeue
+        return None
+    # One task of an array has the id of the whole, and lists them all.
+    match = re.search(rf"^{job} (\d+)$", listing, re.MULTILINE)
+    return float(match[1]) if match else None
+
+
+def _is_typed_at_a_prompt(environ: Mapping[str, str]) -> bool:
+    """After `srun --pty bash` only the first task has a shell, and the others have left."""
+    is_the_task = environ.get("SLURM_TASK_PID") == str(os.getpid())
+    return "SLURM_PTY_PORT" in environ and os.isatty(0) and not is_the_task
