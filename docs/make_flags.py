@@ -13,6 +13,7 @@ OTHERS = {
     "samples": commands.SamplesConfig,
     "index": commands.IndexConfig,
     "schedule": commands.ScheduleConfig,
+    "bandwidth": commands.BandwidthConfig,
     "train-tokenizer": preprocess.TrainTokenizerConfig,
     "preprocess": preprocess.PreprocessConfig,
     "merge": preprocess.MergeConfig,

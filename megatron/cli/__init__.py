@@ -17,6 +17,7 @@ COMMANDS = {
     "index": "Build a run's sample indexes ahead of it",
     "pretrain": "Train a GPT",
     "verify": "Check that a layout gives the gradients of one process",
+    "bandwidth": "Measure the collectives between the ranks of a job",
     "samples": "Print the text that an iteration trains on",
     "schedule": "Draw a pipeline schedule",
 }

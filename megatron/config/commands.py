@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from megatron.config.errors import UserError
 from megatron.config.fields import Config, flag
-from megatron.config.parallel import ScheduleName
+from megatron.config.launch import LaunchConfig
+from megatron.config.parallel import ParallelConfig, ScheduleName
 
 _MOST_DRAWN_PASSES = 20_000
 
@@ -26,6 +28,28 @@ class VerifyConfig(Config):
     scale_down: bool = flag(
         "Keep the layout and the architecture, but use a tiny model, batch and mock data.", False
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class BandwidthConfig(Config):
+    """Measure the collectives of a layout's TP, PP and DP groups. Run it under srun or torchrun."""
+
+    tensor_model_parallel_size: int = flag("As in training.", 1, at_least=1)
+    pipeline_model_parallel_size: int = flag("As in training.", 1, at_least=1)
+    megabytes: int = flag("Size of each rank's buffer.", 256, at_least=1, at_most=4096)
+    device: Literal["auto", "cpu", "cuda"] = flag("As in training.", "auto")
+    distributed_backend: Literal["nccl", "gloo"] = flag("As in training.", "nccl")
+
+    @property
+    def launch(self) -> LaunchConfig:
+        return LaunchConfig(device=self.device, distributed_backend=self.distributed_backend)
+
+    @property
+    def parallel(self) -> ParallelConfig:
+        return ParallelConfig(
+            tensor_model_parallel_size=self.tensor_model_parallel_size,
+            pipeline_model_parallel_size=self.pipeline_model_parallel_size,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
