@@ -21,6 +21,7 @@ test: install
 
 test-sweep: install
 	$(BIN)/python -m tests.training.sweep
+	$(BIN)/python -m tests.planner.sweep
 
 test-cluster: install
 	$(BIN)/pytest --quiet -m cluster

@@ -3,12 +3,13 @@
 import argparse
 from collections.abc import Iterator
 
-from megatron.config import commands, preprocess
+from megatron.config import commands, plan, preprocess
 from megatron.config.command_line import training_parser
 from megatron.config.legacy import REFUSED, WITHOUT_EFFECT
 from megatron.config.parser import FlagParser
 
 OTHERS = {
+    "plan": plan.PlanConfig,
     "verify": commands.VerifyConfig,
     "samples": commands.SamplesConfig,
     "index": commands.IndexConfig,
@@ -39,7 +40,7 @@ def shown(actions: list[argparse.Action]) -> list[argparse.Action]:
 
 def lines() -> Iterator[str]:
     yield "# Flags\n\nGenerated from `--help` by `make docs`.\n"
-    yield "## megatron pretrain\n\n`verify`, `samples` and `index` take these too.\n"
+    yield "## megatron pretrain\n\n`plan`, `verify`, `samples` and `index` take these too.\n"
     for group in training_parser()._action_groups:
         if actions := shown(group._group_actions):
             yield f"### {group.title}\n"

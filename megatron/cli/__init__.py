@@ -14,6 +14,7 @@ COMMANDS = {
     "train-tokenizer": "Train a tokenizer on a corpus",
     "preprocess": "Turn a corpus into .bin and .idx files",
     "merge": "Join datasets, such as the shards of a job array",
+    "plan": "Estimate a run's memory and speed, or search for a layout",
     "index": "Build a run's sample indexes ahead of it",
     "pretrain": "Train a GPT",
     "verify": "Check that a layout gives the gradients of one process",

@@ -1,15 +1,18 @@
 """From a training command, as Megatron users write it, to checked settings."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from megatron.config.commands import IndexConfig
 from megatron.config.deepspeed import DeepSpeedFile
+from megatron.config.errors import UserError
 from megatron.config.fields import Config, flag_name
 from megatron.config.launch import Launch
 from megatron.config.legacy import add_legacy_flags
 from megatron.config.parser import FlagParser, build_config
+from megatron.config.plan import HARDWARE, SEARCHED, PlanConfig
+from megatron.config.tokenizer import TokenizerConfig
 from megatron.config.topology import Topology
 from megatron.config.training import TrainConfig
 
@@ -51,6 +54,29 @@ def read_request_with(
     smallest = parallel.tensor_model_parallel_size * parallel.pipeline_model_parallel_size
     stated = extra.world_size or given.get("nproc")
     return _settle(given, {}, stated or smallest, size_is_guessed=not stated), extra
+
+
+def read_plan_request(argv: Sequence[str]) -> tuple[Request, PlanConfig]:
+    """For a search, the request has the smallest layout that its flags allow."""
+    given = training_parser("plan", PlanConfig).given(argv)
+    if "vocab_size" in given:  # it stands for the tokenizer, whose files may be elsewhere
+        others = [n for n in given if n in TokenizerConfig.__annotations__ and n != "vocab_size"]
+        given = {name: value for name, value in given.items() if name not in others}
+        given["without_effect"] = *given.get("without_effect", ()), *map(flag_name, others)
+    plan = build_config(PlanConfig, {"world_size": given.get("nproc")} | given)
+    if given.get("device") == "cpu" and (named := [name for name in HARDWARE if name in given]):
+        raise UserError(f"{flag_name(named[0])} and --device cpu exclude each other. Keep one.")
+    if plan.search and not (plan.world_size and "global_batch_size" in given):
+        raise UserError("--search needs both --world-size and --global-batch-size.")
+    chosen = [flag_name(name) for name in SEARCHED if plan.search and name in given]
+    given = {"micro_batch_size": 1} | given if plan.search else given
+
+    parallel = build_config(TrainConfig, given).parallel
+    smallest = parallel.tensor_model_parallel_size * parallel.pipeline_model_parallel_size
+    stated = None if plan.search else plan.world_size
+    request = _settle(given, {}, stated or smallest, size_is_guessed=not stated)
+    notices = [f"The search makes its own choice of: {' '.join(chosen)}"] if chosen else []
+    return replace(request, notices=(*request.notices, *notices)), plan
 
 
 def _settle(

@@ -14,6 +14,7 @@ from megatron.config.launch import LaunchConfig
 from megatron.config.model import ModelConfig
 from megatron.config.optimizer import LearningRateConfig, OptimizerConfig, PrecisionConfig
 from megatron.config.parallel import ComputeConfig, ParallelConfig
+from megatron.config.plan import MemoryCheckConfig
 from megatron.config.run import CheckpointConfig, LoggingConfig, RunConfig
 from megatron.config.tokenizer import TokenizerConfig
 from megatron.config.topology import Topology
@@ -29,6 +30,7 @@ class TrainConfig(Config):
     tokenizer: TokenizerConfig
     parallel: ParallelConfig
     compute: ComputeConfig
+    memory_check: MemoryCheckConfig
     launch: LaunchConfig
     optimizer: OptimizerConfig
     learning_rate: LearningRateConfig

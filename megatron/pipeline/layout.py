@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from megatron.config.errors import UserError
@@ -26,13 +26,16 @@ class PipelineLayout:
 
     @classmethod
     def of(cls, model: PipeModel, config: ParallelConfig, blocks: int) -> Self:
-        ranks = config.pipeline_model_parallel_size
-        schedule = Schedule(config.schedule, ranks, config.chunks(blocks))
-        shapes = weight_shapes(model)
-        stages = partition(model.layers, shapes, config.pp_partition_method, schedule.stages)
-        layout = cls(model, schedule, stages, shapes)
+        layout = cls(model, Schedule("1f1b", 1), [range(len(model.layers))], weight_shapes(model))
         layout._check_ties()
-        return layout
+        return layout.under(config, blocks)
+
+    def under(self, config: ParallelConfig, blocks: int) -> Self:
+        """The same model, cut for another pipeline."""
+        ranks, method = config.pipeline_model_parallel_size, config.pp_partition_method
+        schedule = Schedule(config.schedule, ranks, config.chunks(blocks))
+        stages = partition(self.model.layers, self.layer_shapes, method, schedule.stages)
+        return replace(self, schedule=schedule, stages=stages)
 
     @property
     def shapes(self) -> dict[str, Shape]:

@@ -13,7 +13,7 @@ from megatron.parallel.residual import ResidualStream
 from megatron.pipeline.segment import BuiltLayer, Segment, fresh_leaf
 
 #: Enough rows for the head's matrix products to run at full speed.
-_TOKENS_AT_ONCE = {"cpu": 512, "cuda": 8192}
+TOKENS_AT_ONCE = {"cpu": 512, "cuda": 8192}
 
 
 class LossLayer:
@@ -44,7 +44,7 @@ class LossLayer:
         return torch.stack(losses).sum(), self._stream.from_whole(grad_whole.view_as(whole))
 
     def _pieces(self, x: Tensor, batch: MicroBatch) -> list[tuple[Tensor, MicroBatch]]:
-        tokens = _TOKENS_AT_ONCE.get(x.device.type, _TOKENS_AT_ONCE["cuda"])
+        tokens = TOKENS_AT_ONCE.get(x.device.type, TOKENS_AT_ONCE["cuda"])
         if not self._layer.spec.tokenwise or batch.tokens.numel() <= tokens:
             return [(x, batch)]
         rows = x.reshape(1, -1, x.shape[-1]).split(tokens, dim=1)

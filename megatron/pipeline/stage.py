@@ -31,7 +31,8 @@ class Stage:
         compute: ComputeConfig,
     ) -> None:
         self._state = state
-        self._segments = list(_segments(layers, stream, compute))
+        cuts = cut_segments([layer.spec.recomputable for layer in layers], compute)
+        self._segments = [Segment(layers[cut], stream, recomputes) for cut, recomputes in cuts]
         self._tapes: dict[int, list[_Tape]] = {}
         self._postponed: dict[int, list[tuple[Segment, list[Job]]]] = {}
 
@@ -86,19 +87,19 @@ class Stage:
             yield segment
 
 
-def _segments(
-    layers: Sequence[BuiltLayer], stream: ResidualStream, compute: ComputeConfig
-) -> Iterator[Segment]:
-    """`uniform` recomputes every block, in runs of N; `block` the stage's first N, one by one."""
+def cut_segments(
+    recomputable: Sequence[bool], compute: ComputeConfig
+) -> Iterator[tuple[slice, bool]]:
+    """Cuts a stage's layers into segments, and says of each whether it is recomputed.
+
+    `uniform` recomputes every block, in runs of N; `block` the stage's first N, one by one.
+    """
     uniform, count = compute.recompute_method == "uniform", compute.checkpoint_num_layers
-    chosen = [layer for layer in layers if compute.recompute_blocks and layer.spec.recomputable]
-    recomputed = {layer.number for layer in (chosen if uniform else chosen[:count])}
-    longest, run = count if uniform else 1, []
-    for layer in layers:
-        if layer.number not in recomputed:
-            yield Segment([layer], stream)
-            continue
-        run.append(layer)
-        if len(run) == longest or layer.number + 1 not in recomputed:
-            yield Segment(run, stream, recomputes=True)
-            run = []
+    chosen = [place for place, can in enumerate(recomputable) if can and compute.recompute_blocks]
+    recomputed = set(chosen if uniform else chosen[:count])
+    longest, start = count if uniform else 1, 0
+    for place in range(len(recomputable)):
+        goes_on = place in recomputed and place + 1 in recomputed and place + 1 - start < longest
+        if not goes_on:
+            yield slice(start, place + 1), place in recomputed
+            start = place + 1

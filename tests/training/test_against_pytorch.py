@@ -134,7 +134,7 @@ def test_sgd_shows_the_clipped_gradient_itself():
 
 
 def test_the_head_in_pieces_equals_the_head_at_once(monkeypatch):
-    monkeypatch.setitem(loss._TOKENS_AT_ONCE, "cpu", 5)
+    monkeypatch.setitem(loss.TOKENS_AT_ONCE, "cpu", 5)
     check_against_pytorch(f"{BASE} --eod-mask-loss", mask_eod=True)
 
 

@@ -3,20 +3,8 @@
 import torch
 
 from megatron.config.training import TrainConfig
+from megatron.planner.cards import recognize
 from megatron.training.job import Job
-
-#: Dense 16-bit TFLOP/s from the data sheets, by a part of the name. The first match counts.
-_PEAKS = {
-    "H100 PCIe": 756,
-    "H100 NVL": 835,
-    "H200 NVL": 835,
-    "H100": 989,
-    "H200": 989,
-    "A100": 312,
-    "V100-SXM2": 125,
-    "V100-PCIE": 112,
-    "L40S": 362,
-}
 
 
 def megatron_flops_per_sample(config: TrainConfig, vocab_size: int) -> float:
@@ -37,5 +25,5 @@ def peak_flops(job: Job) -> float | None:
         return None
     if backend == "gloo" and ranks > 1:
         return None
-    name = torch.cuda.get_device_name(device)
-    return next((peak * 1e12 * ranks for card, peak in _PEAKS.items() if card in name), None)
+    card = recognize(torch.cuda.get_device_name(device))
+    return card.tflops * 1e12 * ranks if card else None

@@ -1,0 +1,17 @@
+"""`megatron plan`"""
+
+import sys
+from collections.abc import Sequence
+
+from megatron.config.command_line import read_plan_request
+from megatron.planner.cards import card_named
+
+
+def run(argv: Sequence[str]) -> None:
+    request, config = read_plan_request(argv)
+    card_named(config.gpu)
+    from megatron.cli.plan_reports import report
+
+    for notice in request.notices:
+        print(notice, file=sys.stderr)
+    print(report(request, config))

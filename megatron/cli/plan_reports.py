@@ -1,0 +1,77 @@
+"""What `megatron plan` prints: the planner's estimates, and the run's length and learning rates."""
+
+import json
+
+import torch
+
+from megatron.config.command_line import Request
+from megatron.config.errors import UserError
+from megatron.config.plan import PlanConfig
+from megatron.data.tokenizer import load_tokenizer
+from megatron.model.gpt import gpt
+from megatron.optim.learning_rate import LearningRateSchedule
+from megatron.pipeline.layout import PipelineLayout
+from megatron.planner.advice import more_ranks
+from megatron.planner.cluster import Cluster
+from megatron.planner.search import search
+from megatron.planner.tables import Facts, layout_facts, plan_text, search_text
+from megatron.planner.wording import leftovers, size
+from megatron.planner.workload import Workload
+from megatron.training.itinerary import Itinerary
+from megatron.training.reports.throughput import megatron_flops_per_sample
+
+_LISTED = 10
+
+
+def report(request: Request, plan: PlanConfig) -> str:
+    config, world_size = request.config, plan.world_size or request.topology.size
+    vocab_size = _vocab_size(request)
+    config.model.padded_vocab_size(vocab_size, request.topology.tensor)
+    model = gpt(config.model, vocab_size, config.batch.seq_length)
+    layout = PipelineLayout.of(model, config.parallel, config.model.num_layers)
+    on_cpu = config.launch.device == "cpu"
+    cluster = Cluster.here(torch.device("cpu"), world_size) if on_cpu else Cluster.described(plan)
+    work = Workload.of(config, request.topology, layout, cluster)
+    if not plan.search:
+        facts = _facts(work, vocab_size)
+        return json.dumps(facts) if plan.json else plan_text(work, facts)
+
+    found = search(work, world_size, cluster.usable, _LISTED)
+    if not found:
+        raise UserError(
+            f"no layout of {world_size:,} ranks both divides the model and the batch, and fits in "
+            f"{size(cluster.capacity)}. {more_ranks(work, world_size, cluster.usable)}"
+        )
+    ranked = [_facts(candidate.work, vocab_size) for candidate in found]
+    if plan.json:
+        return json.dumps({**ranked[0], "layouts": ranked})
+    return search_text(cluster, ranked, leftovers(config, found[0].work))
+
+
+def _vocab_size(request: Request) -> int:
+    try:
+        return load_tokenizer(request.config.tokenizer).vocab_size
+    except UserError as error:
+        raise UserError(f"{error} For a plan, --vocab-size can stand for it.") from None
+
+
+def _facts(work: Workload, vocab_size: int) -> Facts:
+    config, batch = work.config, work.config.batch
+    itinerary, rates = Itinerary(), []
+    if work.trains:
+        itinerary = itinerary.continued(batch, work.topology.data)
+        schedule = LearningRateSchedule.of(config.learning_rate, batch)
+        first = range(1, min(_LISTED, itinerary.last_iteration) + 1)
+        rates = [schedule(_trained(itinerary, iteration)) for iteration in first]
+    return {
+        "train_iters": itinerary.last_iteration,
+        "padded_vocab_size": config.model.padded_vocab_size(vocab_size, work.topology.tensor),
+        "first_learning_rates": rates,
+        "flops_per_iteration": megatron_flops_per_sample(config, vocab_size) * batch.full_size,
+        **layout_facts(work, _trained(itinerary, itinerary.last_iteration)),
+    }
+
+
+def _trained(itinerary: Itinerary, iterations: int) -> int:
+    """The samples of the first iterations, without those that they skip."""
+    return iterations and itinerary.consumed(iterations) - itinerary.stretch(iterations).dropped

@@ -1,0 +1,64 @@
+"""The flags of `megatron plan`, and of the memory check that training starts with."""
+
+from dataclasses import dataclass
+
+from megatron.config.fields import Config, flag
+
+#: The training flags that `--search` chooses.
+SEARCHED = (
+    "tensor_model_parallel_size",
+    "pipeline_model_parallel_size",
+    "sequence_parallel",
+    "pipeline_schedule",
+    "num_layers_per_virtual_pipeline_stage",
+    "zero_stage",
+    "use_distributed_optimizer",
+    "micro_batch_size",
+    "checkpoint_activations",
+    "recompute_granularity",
+    "recompute_activations",
+    "recompute_method",
+    "checkpoint_num_layers",
+)
+#: The flags that describe a cluster of GPUs.
+HARDWARE = (
+    "gpu",
+    "gpu_memory",
+    "gpu_tflops",
+    "gpu_bandwidth",
+    "link_bandwidth",
+    "network_bandwidth",
+    "gpus_per_node",
+)
+MOST_RANKS = 1 << 20
+
+_RATE = {"at_least": 1e-3, "at_most": 1e9}
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanConfig(Config):
+    """Estimate the memory and speed of a training command, without GPUs or data."""
+
+    world_size: int | None = flag(
+        "The job's ranks. Unset: --nproc, or else TP x PP.", None, at_least=1, at_most=MOST_RANKS
+    )
+    search: bool = flag("Rank the layouts that fit, and print the flags of the fastest.", False)
+    json: bool = flag("Print one JSON object instead.", False)
+    gpu: str = flag("The card. The flags below replace its figures.", "h100-80gb", metavar="NAME")
+    gpu_memory: float | None = flag("Its memory, in GiB.", None, **_RATE)
+    gpu_tflops: float | None = flag("Its dense 16-bit peak, in TFLOP/s.", None, **_RATE)
+    gpu_bandwidth: float | None = flag("Of its memory, in GB/s.", None, **_RATE)
+    link_bandwidth: float | None = flag(
+        "What a GPU can send within a node, in GB/s.", None, **_RATE
+    )
+    network_bandwidth: float | None = flag(
+        "What a GPU can send to other nodes, in GB/s.", None, **_RATE
+    )
+    gpus_per_node: int = flag("TP stays within a node in a search.", 8, at_least=1, at_most=4096)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryCheckConfig(Config):
+    """Memory check."""
+
+    skip_memory_check: bool = flag("Start even a job that the planner is sure cannot fit.", False)

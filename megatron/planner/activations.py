@@ -1,0 +1,128 @@
+"""The bytes that one micro-batch takes in one layer, tensor by tensor.
+
+A layer's input and output, and the output's gradient, are left for `passes` to count.
+"""
+
+from typing import NamedTuple
+
+from megatron.kernels.triton_attention import WIDEST_HEAD
+from megatron.model.block import Block
+from megatron.model.gpt import Embedding, Head
+from megatron.pipeline.loss import TOKENS_AT_ONCE
+from megatron.planner.layers import Layer
+from megatron.planner.workload import Workload
+
+
+class Footprint(NamedTuple):
+    #: From forward until backward.
+    kept: int
+    #: The most during a forward pass that keeps nothing.
+    forward: int
+    #: The most during backward, with what is left of `kept`.
+    backward: int
+    #: From backward until the weights' gradients, under a schedule that parts the two.
+    postponed: int = 0
+
+
+def footprint(layer: Layer, work: Workload) -> Footprint:
+    if layer.module is Block:
+        return _block(layer, work)
+    if layer.module is Embedding:
+        return _embedding(work)
+    if layer.module is Head:
+        return _head(layer, work)
+    # Of a user's layer, only the input is sure to be kept.
+    return Footprint(0, work.stream_bytes, work.stream_bytes)
+
+
+def stores_scores(work: Workload) -> bool:
+    too_wide = work.config.model.head_size > WIDEST_HEAD and not work.cluster.is_cpu
+    return work.config.compute.attention_backend == "softmax" or too_wide
+
+
+def _block(layer: Layer, work: Workload) -> Footprint:
+    """Each branch is a norm, a column-parallel linear, a core, and a row-parallel linear."""
+    model, stream, whole = work.config.model, work.stream_bytes, _whole(work)
+    normed = work.held_elements * work.value_bytes
+    # Under sequence parallelism a tensor is gathered, and reordered if it has several samples.
+    gathered = whole * work.config.parallel.splits_sequence
+    reordered = gathered * (work.config.batch.micro_batch_size > 1)
+
+    mixed = _columns(work, model.num_attention_heads * model.head_size)
+    qkv = mixed + 2 * _columns(work, model.query_groups * model.head_size)
+    core = _attention_core(work, mixed, qkv)
+    activated = _columns(work, model.ffn_size)
+    up = activated * (2 if model.gate else 1)
+
+    attention = normed + mixed + (qkv if work.config.compute.recompute_attention else core.kept)
+    kept = attention + stream + normed + up + activated
+    forward = stream + normed + max(core.forward, up + activated, activated + whole + reordered)
+
+    # A column-parallel linear's backward has its gathered input, and its input's gradient.
+    in_linear = gathered + whole + 2 * reordered
+    in_attention = stream + normed + mixed + max(core.backward, qkv + in_linear - mixed)
+    if not (work.layout.schedule.splits_backward and any(s.trainable for s in layer.matrices)):
+        in_mlp = kept + max(up, whole + activated, in_linear - activated)
+        return Footprint(kept, forward, max(in_mlp, in_attention))
+    # Each linear leaves its whole input, and its output's whole gradient.
+    of_mlp, of_attention = 2 * whole + activated + up, 2 * whole + mixed + qkv
+    in_mlp = kept + whole + max(up + activated, in_linear)
+    in_attention += of_mlp + whole
+    return Footprint(kept, forward, max(in_mlp, in_attention), of_mlp + of_attention)
+
+
+def _attention_core(work: Workload, query: int, qkv: int) -> Footprint:
+    """From the fused projection, which it counts, to the mixed values, which it does not."""
+    model, tensor = work.config.model, work.topology.tensor
+    shares_keys = model.query_groups < model.num_attention_heads
+    inputs = qkv
+    if model.rotary_channels:
+        inputs += (query + qkv) // 2  # turned queries and keys
+    elif shares_keys and model.query_groups > tensor:
+        inputs += query  # the groups' queries, side by side
+    again = query * work.config.compute.recompute_attention
+    if not stores_scores(work):
+        return Footprint(inputs, inputs + query, inputs + query + qkv + again)
+    inputs = 3 * query if shares_keys else inputs  # keys and values are repeated
+    scores = _columns(work, model.num_attention_heads * work.config.batch.seq_length)
+    with_dropped = scores * (2 if model.attention_dropout and work.trains else 1)
+    return Footprint(
+        inputs + scores,
+        inputs + with_dropped + 2 * query,
+        inputs + scores + with_dropped + 4 * query,
+    )
+
+
+def _embedding(work: Workload) -> Footprint:
+    whole = _whole(work)
+    # The gradient is masked under TP, and widened to the precision of the sum.
+    masked = whole * (work.topology.tensor > 1)
+    widened = whole * 2 * (work.gradient_bytes > work.value_bytes)
+    postponed = whole * work.layout.schedule.splits_backward
+    kept = whole * work.config.model.embed_layernorm
+    return Footprint(kept, 3 * whole, kept + masked + widened, postponed)
+
+
+def _head(layer: Layer, work: Workload) -> Footprint:
+    """It runs forward and backward at once, on a few tokens at a time."""
+    hidden, on_cpu = work.layout.model.hidden_size, work.cluster.is_cpu
+    at_once = TOKENS_AT_ONCE["cpu" if on_cpu else "cuda"] if layer.tokenwise else work.tokens
+    tokens, whole = min(at_once, work.tokens), work.tokens * hidden * work.residual_bytes
+    # In 16 bits a CPU also needs the logits in float32, for one product or another.
+    logit_bytes = 6 if on_cpu and work.value_bytes == 2 else work.value_bytes
+    logits = tokens * layer.matrices[0].elements // hidden * logit_bytes
+    normed = tokens * hidden * work.value_bytes
+    gathered = whole * work.config.parallel.splits_sequence
+    earlier_gradients = whole - whole * tokens // work.tokens
+    forward = gathered + normed + logits
+    return Footprint(0, forward, max(forward + normed + earlier_gradients, gathered + 2 * whole))
+
+
+def _whole(work: Workload) -> int:
+    """All positions of a tensor as wide as the residual stream."""
+    return work.tokens * work.layout.model.hidden_size * work.value_bytes
+
+
+def _columns(work: Workload, width: int) -> int:
+    """One TP rank's part of a tensor this wide."""
+    return work.tokens * width // work.topology.tensor * work.value_bytes

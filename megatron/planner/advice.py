@@ -1,0 +1,94 @@
+"""What training asks of the planner: whether to start at all, and what to say when memory ends."""
+
+import torch
+
+from megatron.config.errors import UserError
+from megatron.config.topology import Topology
+from megatron.config.training import TrainConfig
+from megatron.pipeline.layout import PipelineLayout
+from megatron.planner.cluster import Cluster
+from megatron.planner.host_memory import host_memory
+from megatron.planner.memory import estimate_memory, peak_on_device
+from megatron.planner.search import Candidate, search, search_larger
+from megatron.planner.wording import layout_flags, leftovers, size
+from megatron.planner.workload import Workload
+
+_OVERRIDE = "To start anyway, add --skip-memory-check."
+#: Once a layout has run out of memory, another is worth a try at this share of its estimate.
+_LEANER = 0.8
+
+
+def check_fits(
+    config: TrainConfig,
+    topology: Topology,
+    layout: PipelineLayout,
+    device: torch.device,
+    local_size: int,
+) -> None:
+    """Refuse what surely cannot fit. Ranks on equal machines all come to the same verdict."""
+    if config.memory_check.skip_memory_check:
+        return
+    cluster = Cluster.here(device, local_size)
+    work = Workload.of(config, topology, layout, cluster)
+    memories = estimate_memory(work)
+    certain = cluster.fullest_device([memory.certain for memory in memories], topology)
+    if certain > cluster.capacity:
+        remedy = _way_out(work, cluster.usable)
+        raise UserError(f"this job needs at least {_on(certain, cluster)}. {remedy} {_OVERRIDE}")
+    if any(offloaded := [memory.offloaded for memory in memories]):
+        needed, present = cluster.fullest_node(offloaded, topology), host_memory()
+        if needed > present:
+            raise UserError(
+                f"--optimizer-cpu-offload needs {size(needed)} of a node's memory, but this job "
+                f"can have {size(present)}. Ask for more memory, or spread the state over more "
+                f"nodes with --zero-stage 1 or above. {_OVERRIDE}"
+            )
+
+
+def memory_advice(
+    config: TrainConfig,
+    topology: Topology,
+    layout: PipelineLayout,
+    device: torch.device,
+    local_size: int,
+) -> str:
+    """For a job that did run out of memory, whatever the estimate says."""
+    cluster = Cluster.here(device, local_size)
+    work = Workload.of(config, topology, layout, cluster)
+    peak = peak_on_device(work)
+    estimate = f"The job's tensors are estimated at {_on(peak, cluster)}."
+    if peak < cluster.usable / 2:
+        estimate += " So look first for other processes, and at any layers of your own."
+    return f"{estimate} {_way_out(work, min(cluster.usable, _LEANER * peak))}"
+
+
+def more_ranks(work: Workload, world_size: int, budget: float) -> str:
+    """For when no layout of `world_size` ranks stays within the budget."""
+    larger = search_larger(work, world_size, budget)
+    if larger is None:
+        return (
+            "More ranks would not help. Use a smaller model or --seq-length, 16 bits, or a larger "
+            "--global-batch-size, which lets --zero-stage 3 share the model among more ranks."
+        )
+    ranks, a_node = larger.work.topology.size, larger.work.cluster.ranks_per_node
+    spread = f", {a_node} a node" * (ranks > a_node)
+    return _suggest(f"On {ranks:,} ranks{spread}, these flags", larger, work)
+
+
+def _way_out(work: Workload, budget: float) -> str:
+    ranks = work.topology.size
+    if found := search(work, ranks, budget):
+        return _suggest("These flags", found[0], work)
+    return f"No layout of its ranks needs little enough. {more_ranks(work, ranks, budget)}"
+
+
+def _suggest(subject: str, candidate: Candidate, current: Workload) -> str:
+    sentence = (
+        f"{subject} would need about {size(candidate.peak)}: `{layout_flags(candidate.work)}`."
+    )
+    return " ".join([sentence, *leftovers(current.config, candidate.work)])
+
+
+def _on(needed: int, cluster: Cluster) -> str:
+    where = "machine" if cluster.is_cpu else cluster.card.name
+    return f"{size(needed)} on one {where}, which offers {size(cluster.capacity)}"

@@ -1,0 +1,48 @@
+"""What the data sheets say of each GPU."""
+
+from typing import NamedTuple
+
+from megatron.config.errors import UserError
+
+GIB = 1 << 30
+
+
+class Card(NamedTuple):
+    name: str
+    #: In GiB, as the driver reports it.
+    memory: float
+    #: Dense, in 16 bits.
+    tflops: float
+    #: In GB/s: of its memory, and one way to the GPUs of its own node and of others.
+    bandwidth: float
+    link: float
+    network: float
+
+
+#: By a part of the name that the driver gives. The first match counts.
+CARDS = {
+    "H100 PCIe": Card("h100-pcie", 79, 756, 2000, 64, 25),
+    "H100 NVL": Card("h100-nvl", 93, 835, 3900, 64, 25),
+    "H200 NVL": Card("h200-nvl", 139, 835, 4800, 64, 25),
+    "H100": Card("h100-80gb", 79, 989, 3350, 450, 50),
+    "H200": Card("h200", 139, 989, 4800, 450, 50),
+    "A100-SXM4-40GB": Card("a100-40gb", 39, 312, 1555, 300, 25),
+    "A100": Card("a100-80gb", 79, 312, 2039, 300, 25),
+    "V100-SXM2": Card("v100-32gb", 31, 125, 900, 150, 6),
+    "V100-PCIE": Card("v100-pcie-32gb", 31, 112, 900, 16, 6),
+    "L40S": Card("l40s", 44, 362, 864, 32, 12),
+}
+
+
+def card_named(name: str) -> Card:
+    cards = {card.name: card for card in CARDS.values()}
+    if name.lower() not in cards:
+        raise UserError(
+            f"--gpu {name} is not one of {', '.join(sorted(cards))}. Describe another card with "
+            "--gpu-memory, --gpu-tflops and the bandwidth flags."
+        )
+    return cards[name.lower()]
+
+
+def recognize(device_name: str) -> Card | None:
+    return next((card for part, card in CARDS.items() if part in device_name), None)

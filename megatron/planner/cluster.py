@@ -1,0 +1,75 @@
+"""The machines that a job runs on, as flags describe them or as this rank finds its own."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from megatron.config.plan import PlanConfig
+from megatron.config.topology import Topology
+from megatron.planner.cards import GIB, Card, card_named, recognize
+from megatron.planner.host_memory import host_memory
+
+#: The rest is left to the allocator's gaps, the CUDA context and NCCL's buffers.
+USABLE_SHARE = 0.85
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Equal nodes, filled with ranks in order. A CPU is one device, which a node's ranks share."""
+
+    card: Card
+    devices_per_node: int
+    ranks_per_node: int
+
+    @classmethod
+    def described(cls, config: PlanConfig) -> Self:
+        card = card_named(config.gpu)
+        figures = (
+            config.gpu_memory,
+            config.gpu_tflops,
+            config.gpu_bandwidth,
+            config.link_bandwidth,
+            config.network_bandwidth,
+        )
+        if any(figures):
+            merged = (given or listed for given, listed in zip(figures, card[1:], strict=True))
+            card = Card("custom GPU", *merged)
+        return cls(card, config.gpus_per_node, config.gpus_per_node)
+
+    @classmethod
+    def here(cls, device: torch.device, ranks_per_node: int) -> Self:
+        """The rates of a CPU or an unknown card are guesses, good only for ranking layouts."""
+        if device.type == "cpu":
+            return cls(Card("CPU", host_memory() / GIB, 1.6, 20, 5, 1), 1, ranks_per_node)
+        found = torch.cuda.get_device_properties(device)
+        card = recognize(found.name) or card_named("l40s")
+        card = card._replace(name=found.name, memory=found.total_memory / GIB)
+        return cls(card, torch.cuda.device_count(), ranks_per_node)
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.card.name == "CPU"
+
+    @property
+    def capacity(self) -> float:
+        """Of one device, in bytes."""
+        return self.card.memory * GIB
+
+    @property
+    def usable(self) -> float:
+        return USABLE_SHARE * self.capacity
+
+    def fullest_device(self, by_pipe_rank: Sequence[int], topology: Topology) -> int:
+        """The bytes on it, given those that each rank of a pipeline holds."""
+        if self.ranks_per_node <= self.devices_per_node:
+            return max(by_pipe_rank)
+        return max(
+            *by_pipe_rank, self.fullest_node(by_pipe_rank, topology) // self.devices_per_node
+        )
+
+    def fullest_node(self, by_pipe_rank: Sequence[int], topology: Topology) -> int:
+        by_rank = [size for size in by_pipe_rank for _ in range(topology.data * topology.tensor)]
+        firsts = range(0, topology.size, self.ranks_per_node)
+        return max(sum(by_rank[first : first + self.ranks_per_node]) for first in firsts)

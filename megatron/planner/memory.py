@@ -1,0 +1,79 @@
+"""The peak of each rank's tensors: its state, and its stages' passes in the schedule's order."""
+
+from functools import cache, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from megatron.planner.activations import footprint
+from megatron.planner.model_state import resident_state
+from megatron.planner.passes import trace_passes
+from megatron.planner.rehearsal import order_of_passes, rehearsed
+from megatron.planner.workload import Workload
+
+#: Tokens and labels in int64 and the loss mask, for the whole step.
+_BYTES_A_TOKEN = 20
+#: Beside those in use: one that is arriving, and the last one sent.
+_MESSAGES_IN_FLIGHT = 2
+
+
+class Memory(NamedTuple):
+    """In bytes, on one rank."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    #: The most that it holds between two passes.
+    activations: int
+    #: What the peak adds within a pass: recomputed layers, logits, ZeRO's whole buckets.
+    workspace: int
+    #: The optimizer's state, where it is not on the rank's device.
+    offloaded: int
+
+    @property
+    def certain(self) -> int:
+        """No run takes less, whatever its kernels and its own layers do."""
+        return self.weights + self.gradients + self.optimizer + self.activations
+
+    @property
+    def peak(self) -> int:
+        return self.certain + self.workspace
+
+
+def estimate_memory(work: Workload) -> list[Memory]:
+    """For each rank of the pipeline."""
+    state_of = cache(partial(resident_state, work=work))
+    offloads = work.config.optimizer.optimizer_cpu_offload and not work.cluster.is_cpu
+    batch = _BYTES_A_TOKEN * work.tokens * work.micro_batches
+    messages = _MESSAGES_IN_FLIGHT * work.stream_bytes * (work.topology.pipe > 1)
+    memories = []
+    for layers, held, peak in zip(work.ranks, *_follow_schedule(work), strict=True):
+        weights, gradients, state = state_of(layers)
+        here, away = (0, state) if offloads else (state, 0)
+        workspace = int(peak - held) + messages
+        memories.append(Memory(weights, gradients, here, int(held) + batch, workspace, away))
+    return memories
+
+
+def peak_on_device(work: Workload) -> int:
+    """On the fullest one, which several ranks may share."""
+    peaks = [memory.peak for memory in estimate_memory(work)]
+    return work.cluster.fullest_device(peaks, work.topology)
+
+
+def _follow_schedule(work: Workload) -> tuple[list[float], list[float]]:
+    """For each rank, the most between passes and the most within one."""
+    schedule = work.layout.schedule
+    trace = cache(partial(trace_passes, work=work, footprint=cache(partial(footprint, work=work))))
+    passes = [trace(layers, n == schedule.stages - 1) for n, layers in enumerate(work.stages)]
+    kept, postponed, forward, backward = np.array(passes, dtype=float).T
+
+    played = rehearsed(schedule, work.micro_batches)
+    order = order_of_passes(schedule, played)
+    change = np.column_stack([kept, postponed - kept, -postponed]).take(order)
+    rise = np.column_stack([forward, backward, 0 * kept]).take(order)
+    after = change.cumsum(axis=1)
+    held, peak = after.max(axis=1), np.maximum(after, after - change + rise).max(axis=1)
+    # GPipe has no steady state: it holds every micro-batch.
+    unplayed = (work.micro_batches - played) * kept if schedule.name == "gpipe" else 0
+    return list(held + unplayed), list(peak + unplayed)

@@ -1,0 +1,174 @@
+"""Tries the layouts of a run on a number of ranks, and keeps those that fit."""
+
+import dataclasses
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import NamedTuple
+
+from megatron.config.errors import UserError
+from megatron.config.parallel import ComputeConfig, ParallelConfig, ScheduleName
+from megatron.config.plan import MOST_RANKS
+from megatron.config.topology import Topology
+from megatron.planner.activations import stores_scores
+from megatron.planner.layers import sketch_layers
+from megatron.planner.memory import peak_on_device
+from megatron.planner.model_state import resident_state
+from megatron.planner.rehearsal import least_bubble
+from megatron.planner.speed import step_seconds
+from megatron.planner.workload import Workload
+
+_MICRO_BATCH_SIZES = 1, 2, 4, 8, 16, 32, 64
+_INTERLEAVED_CHUNKS = 2, 3, 4
+_MOST_STAGES = 256
+
+
+class Candidate(NamedTuple):
+    work: Workload
+    #: On the fullest device.
+    peak: int
+    seconds: float
+
+
+def search(run: Workload, world_size: int, budget: float, count: int = 1) -> list[Candidate]:
+    """The fastest few, in order. `run` may have any layout, and `budget` is in bytes a device."""
+    hopefuls = [
+        Candidate(work, peak, step_seconds(work, idle=least_bubble))
+        for split in _tensor_splits(run, world_size, budget)
+        for pipeline in _pipelines(split)
+        for sharded in _zero_stages(pipeline)
+        for work, peak in _micro_batches(sharded, budget)
+    ]
+    # Playing a long pipeline's schedule takes time, so it is left for those that could win.
+    by_time = attrgetter("seconds", "peak")
+    best: list[Candidate] = []
+    for hopeful in sorted(hopefuls, key=by_time):
+        if len(best) == count and hopeful.seconds > best[-1].seconds:
+            break
+        timed = hopeful._replace(seconds=step_seconds(hopeful.work))
+        best = sorted([*best, timed], key=by_time)[:count]
+    return best
+
+
+def search_larger(run: Workload, world_size: int, budget: float) -> Candidate | None:
+    """The fastest layout on the first of twice, four times, ... as many ranks that has one."""
+    cluster = run.cluster
+    if not cluster.is_cpu:  # a larger job would use all of a node's GPUs
+        cluster = dataclasses.replace(cluster, ranks_per_node=cluster.devices_per_node)
+    run = dataclasses.replace(run, cluster=cluster)
+    # An odd factor may be what no layout divides.
+    size = 1 << (world_size.bit_length() - 1)
+    while (size := 2 * size) <= MOST_RANKS:
+        if found := search(run, size, budget):
+            return found[0]
+    return None
+
+
+def _tensor_splits(run: Workload, world_size: int, budget: float) -> Iterator[Workload]:
+    """Within a node, and with sequence parallelism, which only saves."""
+    config, node = run.config, min(world_size, run.cluster.ranks_per_node)
+    for tensor in (size for size in _divisors(node) if world_size % size == 0):
+        try:
+            config.model.check_split(tensor)
+            layers = sketch_layers(run.layout, tensor, frozen=not run.trains)
+        except (UserError, AssertionError):  # a weight of the user's does not divide
+            continue
+        parallel = ParallelConfig(
+            tensor_model_parallel_size=tensor,
+            sequence_parallel=tensor > 1 and config.batch.seq_length % tensor == 0,
+            pp_partition_method=config.parallel.pp_partition_method,
+            zero_stage=3,
+        )
+        topology = Topology(data=world_size // tensor, tensor=tensor)
+        split = dataclasses.replace(
+            _changed(run, parallel=parallel), topology=topology, layers=layers
+        )
+        leanest = resident_state(layers, split)
+        if leanest.weights + leanest.gradients <= budget:
+            yield split
+
+
+def _pipelines(split: Workload) -> Iterator[Workload]:
+    config, blocks = split.config, split.config.model.num_layers
+    for pipe in _divisors(split.topology.data, up_to=min(_MOST_STAGES, len(split.layers))):
+        topology = dataclasses.replace(split.topology, pipe=pipe, data=split.topology.data // pipe)
+        if not _divides_batch(split, 1, topology.data):
+            continue
+        for schedule, blocks_a_stage in _schedules(pipe, blocks):
+            parallel = dataclasses.replace(
+                config.parallel,
+                pipeline_model_parallel_size=pipe,
+                pipeline_schedule=schedule,
+                num_layers_per_virtual_pipeline_stage=blocks_a_stage,
+            )
+            try:
+                layout = split.layout.under(parallel, blocks)
+            except UserError:  # too few layers for the stages
+                continue
+            work = _changed(split, parallel=parallel)
+            yield dataclasses.replace(work, topology=topology, layout=layout)
+
+
+def _schedules(pipe: int, blocks: int) -> Iterator[tuple[ScheduleName, int | None]]:
+    """GPipe is left out: 1F1B is as fast and never holds more."""
+    yield "1f1b", None
+    if pipe == 1:
+        return
+    yield "zb-h1", None
+    if 2 * pipe <= _MOST_STAGES:
+        yield "zb-v", None
+    for stages in (pipe * chunks for chunks in _INTERLEAVED_CHUNKS):
+        if blocks % stages == 0 and stages <= _MOST_STAGES:
+            yield "interleaved", blocks // stages
+
+
+def _zero_stages(work: Workload) -> Iterator[Workload]:
+    """Stage 0 is left out: stage 1 sends no more."""
+    for stage in (1, 2, 3) if work.topology.data > 1 else (1,):
+        yield _changed(work, parallel=dataclasses.replace(work.config.parallel, zero_stage=stage))
+
+
+def _micro_batches(work: Workload, budget: float) -> Iterator[tuple[Workload, int]]:
+    """Each size that fits, with the least recomputation that it needs."""
+    recomputations = _recomputations(work)
+    for size in _MICRO_BATCH_SIZES:
+        if not _divides_batch(work, size, work.topology.data):
+            return
+        batch = dataclasses.replace(work.config.batch, micro_batch_size=size)
+        while recomputations:
+            tried = _changed(work, batch=batch, compute=recomputations[0])
+            if (peak := peak_on_device(tried)) <= budget:
+                yield tried, peak
+                break
+            del recomputations[0]  # no larger size can do with so little
+
+
+def _recomputations(work: Workload) -> list[ComputeConfig]:
+    none = dataclasses.replace(
+        work.config.compute,
+        checkpoint_activations=False,
+        recompute_granularity=None,
+        recompute_activations=False,
+        recompute_method="uniform",
+        checkpoint_num_layers=1,
+    )
+    selective = dataclasses.replace(none, recompute_activations=True)
+    full = dataclasses.replace(none, checkpoint_activations=True)
+    return [none, selective, full] if stores_scores(work) else [none, full]
+
+
+def _divides_batch(work: Workload, micro_batch_size: int, data_size: int) -> bool:
+    try:
+        batch = dataclasses.replace(work.config.batch, micro_batch_size=micro_batch_size)
+        batch.check_split(data_size)
+    except UserError:
+        return False
+    return True
+
+
+def _changed(work: Workload, **sections: object) -> Workload:
+    config = dataclasses.replace(work.config, **sections)  # type: ignore[arg-type]
+    return dataclasses.replace(work, config=config)
+
+
+def _divisors(number: int, up_to: int | None = None) -> list[int]:
+    return [size for size in range(1, (up_to or number) + 1) if number % size == 0]

@@ -1,0 +1,161 @@
+"""A plan or a search's result, as JSON for scripts and as tables for people."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from megatron.model.block import Block
+from megatron.planner.cluster import USABLE_SHARE, Cluster
+from megatron.planner.memory import estimate_memory, peak_on_device
+from megatron.planner.rehearsal import bubble
+from megatron.planner.speed import model_flops_utilization, step_seconds
+from megatron.planner.wording import layout_flags, recomputation, size
+from megatron.planner.workload import Workload
+
+Facts = dict[str, Any]
+
+_KINDS = "weights", "gradients", "optimizer", "activations", "workspace", "peak"
+_SECONDS_A_DAY = 24 * 60 * 60
+_CAVEAT = "Times are estimates from data sheets, and have not been calibrated on GPUs."
+
+
+def layout_facts(work: Workload, run_samples: int) -> Facts:
+    config, topology, schedule = work.config, work.topology, work.layout.schedule
+    seconds, peak = step_seconds(work), peak_on_device(work)
+    return {
+        "tensor_parallel_size": topology.tensor,
+        "pipeline_parallel_size": topology.pipe,
+        "data_parallel_size": topology.data,
+        "zero_stage": work.zero_stage,
+        "schedule": schedule.name,
+        "chunks": schedule.chunks,
+        "micro_batch_size": config.batch.micro_batch_size,
+        "micro_batches": work.micro_batches,
+        "recomputation": recomputation(config),
+        "parameters": work.parameters,
+        "parameters_without_padding": work.layout.parameters,
+        "flags": layout_flags(work),
+        "stages": _stage_facts(work),
+        "device_peak_bytes": peak,
+        "fits": peak <= work.cluster.usable,
+        "bubble": bubble(schedule, work.micro_batches, work.trains),
+        "estimated_step_seconds": seconds,
+        "estimated_mfu": model_flops_utilization(work, seconds),
+        "estimated_days": run_samples / config.batch.full_size * seconds / _SECONDS_A_DAY,
+    }
+
+
+def plan_text(work: Workload, facts: Facts) -> str:
+    batch, padding = work.config.batch, facts["parameters"] - facts["parameters_without_padding"]
+    layout = [
+        str(work.topology),
+        work.config.precision.name,
+        f"ZeRO-{work.zero_stage}",
+        *[f"{facts['schedule']} schedule"] * (work.topology.pipe > 1),
+        *["sequence parallel"] * work.config.parallel.splits_sequence,
+        f"recomputation: {facts['recomputation']}",
+    ]
+    rows = {
+        "model": f"{facts['parameters']:,} parameters"
+        + f", of which {padding:,} pad the vocabulary to {facts['padded_vocab_size']:,}"
+        * (padding > 0),
+        "layout": ", ".join(layout),
+        "batch": f"{batch.full_size:,} samples of {batch.seq_length:,} tokens, as "
+        f"{work.micro_batches:,} x {batch.micro_batch_size} on each DP rank; "
+        f"{facts['train_iters']:,} iterations",
+        "device": _device(work.cluster),
+        "memory": _verdict(work.cluster, facts),
+        "bubble": f"{facts['bubble']:.1%} idle over useful time",
+        "time": f"estimated {_rounded(facts['estimated_step_seconds'])} s a step "
+        f"({facts['estimated_mfu']:.0%} MFU), {_rounded(facts['estimated_days'])} days to train",
+    }
+    stages = [
+        [str(rank), _abridged(stage["layers"]), *(size(stage[f"{kind}_bytes"]) for kind in _KINDS)]
+        for rank, stage in enumerate(facts["stages"])
+    ]
+    parts = [
+        "\n".join(f"{label:<8}{text}" for label, text in rows.items()),
+        _table(["stage", "layers", *_KINDS], stages, left=2),
+    ]
+    if offloaded := max(stage["offloaded_bytes"] for stage in facts["stages"]):
+        parts.append(f"A rank also keeps up to {size(offloaded)} in host memory.")
+    return "\n\n".join([*parts, _CAVEAT])
+
+
+def search_text(cluster: Cluster, ranked: Sequence[Facts], notes: Sequence[str]) -> str:
+    header = "TP", "PP", "DP", "ZeRO", "schedule", "micro-batch", "recompute", "peak", "bubble"
+    rows = [
+        [
+            *(f"{facts[f'{axis}_parallel_size']}" for axis in ("tensor", "pipeline", "data")),
+            str(facts["zero_stage"]),
+            facts["schedule"] + f" x{facts['chunks']}" * (facts["schedule"] == "interleaved")
+            if facts["pipeline_parallel_size"] > 1
+            else "-",
+            str(facts["micro_batch_size"]),
+            facts["recomputation"],
+            size(facts["device_peak_bytes"]),
+            f"{facts['bubble']:.1%}",
+            _rounded(facts["estimated_step_seconds"]),
+            _rounded(facts["estimated_days"]),
+        ]
+        for facts in ranked
+    ]
+    return "\n\n".join(
+        [
+            f"The fastest layouts that fit {_device(cluster)}:",
+            _table([*header, "s a step", "days"], rows),
+            _CAVEAT,
+            "\n".join(["The flags of the first:", f"  {ranked[0]['flags']}", *notes]),
+        ]
+    )
+
+
+def _stage_facts(work: Workload) -> list[Facts]:
+    """A stage here is a rank of the pipeline, with all its chunks."""
+    layout, stages = work.layout, []
+    for rank, memory in enumerate(estimate_memory(work)):
+        chunks = (layout.stages[stage] for stage in layout.schedule.stages_of(rank))
+        stages.append(
+            {
+                "layers": [[layout.model.layers[n].name for n in chunk] for chunk in chunks],
+                "blocks": sum(layer.module is Block for layer in work.ranks[rank]),
+                **{f"{kind}_bytes": getattr(memory, kind) for kind in (*_KINDS, "offloaded")},
+            }
+        )
+    return stages
+
+
+def _device(cluster: Cluster) -> str:
+    card = cluster.card
+    if cluster.is_cpu:
+        return f"this machine's {size(cluster.capacity)}, shared by all ranks"
+    return (
+        f"{card.name} ({size(cluster.capacity)}, {card.tflops:,g} TFLOP/s), "
+        f"{cluster.devices_per_node} a node"
+    )
+
+
+def _verdict(cluster: Cluster, facts: Facts) -> str:
+    peak = facts["device_peak_bytes"]
+    estimate = f"estimated {size(peak)} of tensors at the peak"
+    if facts["fits"]:
+        return f"{estimate}: fits"
+    if peak <= cluster.capacity:
+        return f"{estimate}: tight, over {USABLE_SHARE:.0%} of the device. Try --search"
+    return f"{estimate}: does not fit. Try --search"
+
+
+def _rounded(value: float) -> str:
+    return f"{value:.3g}" if value < 100 else f"{value:,.0f}"
+
+
+def _abridged(chunks: list[list[str]]) -> str:
+    return ", ".join(" to ".join(dict.fromkeys([names[0], names[-1]])) for names in chunks)
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]], left: int = 0) -> str:
+    """All but the first `left` columns are set flush right."""
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    return "\n".join(
+        "  ".join(f"{cell:{'<' if n < left else '>'}{widths[n]}}" for n, cell in enumerate(row))
+        for row in (header, *rows)
+    )

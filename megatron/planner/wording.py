@@ -1,0 +1,61 @@
+"""Sizes, layouts and flags, in the words that the plan and the advice share."""
+
+from megatron.config.fields import flag_name
+from megatron.config.plan import SEARCHED
+from megatron.config.training import TrainConfig
+from megatron.planner.workload import Workload
+
+
+def size(count: float) -> str:
+    power, unit = next(
+        (power, unit)
+        for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB"))
+        if count >= 1 << power or unit == "KiB"
+    )
+    return f"{count / (1 << power):,.1f} {unit}"
+
+
+def recomputation(config: TrainConfig) -> str:
+    compute = config.compute
+    return (
+        "full"
+        if compute.recompute_blocks
+        else "selective"
+        if compute.recompute_attention
+        else "none"
+    )
+
+
+def layout_flags(work: Workload) -> str:
+    """The global batch is among them, since its default would change with the layout."""
+    parallel, batch, topology = work.config.parallel, work.config.batch, work.topology
+    blocks_a_stage = parallel.num_layers_per_virtual_pipeline_stage
+    flags = {
+        f"--tensor-model-parallel-size {topology.tensor}": True,
+        "--sequence-parallel": parallel.splits_sequence,
+        f"--pipeline-model-parallel-size {topology.pipe}": True,
+        f"--pipeline-schedule {parallel.schedule}": topology.pipe > 1,
+        f"--num-layers-per-virtual-pipeline-stage {blocks_a_stage}": blocks_a_stage,
+        f"--zero-stage {parallel.zero_stage}": topology.data > 1,
+        f"--micro-batch-size {batch.micro_batch_size}": True,
+        f"--global-batch-size {batch.full_size}": True,
+        "--checkpoint-activations": work.config.compute.recompute_blocks,
+        "--recompute-activations": work.config.compute.recompute_attention,
+    }
+    return " ".join(text for text, applies in flags.items() if applies)
+
+
+def leftovers(old: TrainConfig, new: Workload) -> list[str]:
+    """What else has to change, since flags at the end of a command cannot undo it."""
+    pasted = layout_flags(new).split()
+    sections = old.parallel, old.compute
+    were_set = [n for each in sections for n, _ in each.flags() if n in SEARCHED and each.is_set(n)]
+    notes = []
+    if stale := [name for name in map(flag_name, were_set) if name not in pasted]:
+        notes.append(f"Drop {' '.join(stale)}.")
+    if old.deepspeed.deepspeed and old.deepspeed.deepspeed_config:
+        notes.append(
+            f'In {old.deepspeed.deepspeed_config}, write "auto" for zero_optimization.stage, '
+            "train_micro_batch_size_per_gpu and gradient_accumulation_steps."
+        )
+    return notes

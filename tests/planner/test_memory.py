@@ -1,0 +1,115 @@
+"""The estimate against the peak that a census of every tensor finds."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megatron.pipeline.timeline import Timeline
+from megatron.planner import memory, rehearsal
+from megatron.planner.memory import estimate_memory
+from tests.harness import LLAMA, layout, on_ranks
+from tests.optim.test_memory import LiveBytes
+from tests.planner.census import (
+    GPT3,
+    REFERENCE,
+    predicted_and_measured,
+    traced_peak,
+    workload,
+)
+
+# Gloo by name keeps the fixed mailboxes of shared-memory collectives out of the count.
+RUN = """
+    --distributed-backend gloo --train-iters 1 --hidden-size 128 --seq-length 128
+    --max-position-embeddings 128 --global-batch-size 4
+"""
+#: Weights outweigh activations.
+SHORT = "--seq-length 8 --micro-batch-size 1"
+SETTINGS = {
+    "plain": "",
+    "bf16 sgd": f"--bf16 --optimizer sgd {SHORT}",
+    "logits": "--vocab-size 4000 --micro-batch-size 8 --global-batch-size 8",
+    "scores": "--attention-backend softmax --num-attention-heads 8",
+    "selective": "--attention-backend softmax --recompute-activations",
+    "pairs": "--checkpoint-activations --checkpoint-num-layers 2 --micro-batch-size 4",
+    "evaluation": "--eval-only --eval-iters 1",
+    "llama tp": f"{LLAMA} --ffn-hidden-size 352 {layout(tp=2)}",
+    "sequence parallel": f"{layout(tp=2)} --sequence-parallel --bf16 --fp32-residual-connection",
+    "zero 1 fp16": f"{layout(dp=2)} --fp16 --loss-scale 1 {SHORT}",
+    "zero 2": f"{layout(dp=2)} --zero-stage 2 {SHORT}",
+    "zero 3": f"{layout(dp=4)} --zero-stage 3 {SHORT} --checkpoint-activations",
+    "gpipe": f"{layout(pp=2)} --pipeline-schedule gpipe --global-batch-size 8",
+    "interleaved": f"{layout(pp=2)} --pipeline-schedule interleaved --global-batch-size 10",
+    "zb-h1": f"{layout(pp=2)} --pipeline-schedule zb-h1 --checkpoint-activations",
+    "zb-v": f"{layout(pp=2)} --pipeline-schedule zb-v --global-batch-size 8",
+    "3d": f"{layout(2, 2, 2)} --zero-stage 2 --micro-batch-size 1",
+}
+
+
+def assert_close(predicted, measured):
+    assert predicted.certain <= measured
+    assert predicted.peak == pytest.approx(measured, rel=0.1)
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_the_peak_of_every_rank_is_predicted_within_a_tenth(name):
+    for predicted, measured in on_ranks(predicted_and_measured, RUN, SETTINGS[name]):
+        assert_close(predicted, measured)
+
+
+def counted_twice(job, world):
+    with LiveBytes() as live:
+        _, peak = predicted_and_measured(job, world)
+    return peak, live.peak
+
+
+def test_the_census_agrees_with_counting_all_storages_after_every_operation():
+    ((peak, recount),) = on_ranks(counted_twice, RUN, "--num-layers 1")
+    assert peak == pytest.approx(recount, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("flags", "pipe_rank"),
+    [(f"{REFERENCE} --global-batch-size 32", 0), (f"{GPT3} --global-batch-size 32", 0)],
+    ids=["6.7B", "175B"],
+)
+def test_a_trace_of_a_large_job_is_predicted_within_a_tenth(flags, pipe_rank):
+    """On two micro-batches. The sweep takes more, and both ends of the pipeline."""
+    work = workload(flags)
+    assert_close(estimate_memory(work)[pipe_rank], traced_peak(work, pipe_rank))
+
+
+def test_the_reference_run_has_the_state_that_its_log_shows():
+    first, _ = estimate_memory(workload(REFERENCE))
+    assert first.weights == 2 * 3_436_511_232
+    assert (first.weights + first.optimizer) / 2**30 == pytest.approx(11.2, abs=0.01)
+
+
+def test_offloaded_state_leaves_the_gpu():
+    (kept, _), (moved, _) = (
+        estimate_memory(workload(REFERENCE, flag)) for flag in ("", "--optimizer-cpu-offload")
+    )
+    assert (moved.optimizer, moved.offloaded) == (0, kept.optimizer)
+    assert moved.peak == kept.peak - kept.optimizer
+
+
+@given(
+    name=st.sampled_from(["gpipe", "1f1b", "interleaved", "zb-h1", "zb-v"]),
+    ranks=st.integers(2, 5),
+    count=st.integers(1, 24),
+    recomputes=st.booleans(),
+)
+def test_a_short_rehearsal_stands_for_the_whole_step(name, ranks, count, recomputes):
+    work = workload(
+        f"{REFERENCE.replace('--checkpoint-activations', '')} --num-layers 11",
+        f"--pipeline-schedule {name} --pipeline-model-parallel-size {ranks} --world-size {ranks}",
+        f"--global-batch-size {2 * count}",
+        "--checkpoint-activations" * recomputes,
+    )
+    schedule, short = work.layout.schedule, estimate_memory(work)
+    assert rehearsal.bubble(schedule, count) == pytest.approx(Timeline.of(schedule, count).bubble)
+    for trains in True, False:
+        least = rehearsal.least_bubble(schedule, count, trains)
+        assert least <= Timeline.of(schedule, count, trains).bubble + 1e-9
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(memory, "rehearsed", lambda schedule, count: count)
+        assert short == estimate_memory(work)
