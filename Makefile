@@ -4,7 +4,7 @@ EXTRAS ?= dev
 BIN := $(VENV)/bin
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
 
-.PHONY: install demo test test-sweep test-cluster test-gpu test-asan bench bench-gpu docs lint format
+.PHONY: install demo test test-sweep test-soak test-cluster test-gpu test-asan bench bench-gpu docs lint format
 
 install: $(VENV)/.built
 
@@ -22,6 +22,9 @@ test: install
 test-sweep: install
 	$(BIN)/python -m tests.training.sweep
 	$(BIN)/python -m tests.planner.sweep
+
+test-soak: install
+	$(BIN)/python -m tests.training.soak 100
 
 test-cluster: install
 	$(BIN)/pytest --quiet -m cluster

@@ -13,6 +13,7 @@ OTHERS = {
     "verify": commands.VerifyConfig,
     "samples": commands.SamplesConfig,
     "index": commands.IndexConfig,
+    "inspect": commands.InspectConfig,
     "schedule": commands.ScheduleConfig,
     "bandwidth": commands.BandwidthConfig,
     "train-tokenizer": preprocess.TrainTokenizerConfig,
@@ -26,7 +27,7 @@ def table(actions: list[argparse.Action]) -> Iterator[str]:
     yield "| Flag | Meaning |\n|---|---|"
     for action in actions:
         value = " ".join(action.metavar) if isinstance(action.metavar, tuple) else action.metavar
-        first, *aliases = action.option_strings
+        first, *aliases = action.option_strings or [""]
         usage = " ".join(filter(None, [first, value, "..." if action.nargs == "+" else ""]))
         also = "".join(f" Also `{alias}`." for alias in aliases)
         meaning = str(action.help).replace("%%", "%").replace("<", "&lt;") + also

@@ -134,9 +134,9 @@ def record(job, world):
         def evaluation(self, record):
             run.evaluations.append(record)
 
-    trainer = Trainer(job, world, [Recorder()])
+    trainer = Trainer(job, world)
     run.initial = copied(trainer.engine.optimizer.counted_pieces())
-    trainer.run()
+    trainer.run([Recorder()])
     run.final = copied(trainer.engine.optimizer.counted_pieces())
     return run
 

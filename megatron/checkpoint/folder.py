@@ -1,6 +1,7 @@
 """What a --save or --load folder holds: our checkpoints, nothing, or another framework's."""
 
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 from megatron.checkpoint.manifest import MANIFEST
@@ -20,55 +21,46 @@ def checkpoint_path(folder: Path, iteration: int) -> Path:
     return folder / f"iter_{iteration:07d}"
 
 
+def is_checkpoint(path: Path) -> bool:
+    """One of ours, though maybe a damaged one."""
+    return (path / MANIFEST).is_file() or any(path.glob("rank_*.safetensors"))
+
+
+def own_checkpoints(folder: Path) -> dict[int, Path]:
+    """By iteration, in rising order."""
+    named = ((_ITERATION.fullmatch(entry.name), entry) for entry in folder.iterdir())
+    return dict(
+        sorted((int(name[1]), path) for name, path in named if name and is_checkpoint(path))
+    )
+
+
 def list_checkpoints(folder: Path, flag: str) -> dict[int, Path]:
-    """Ours, by iteration in rising order. Refuses a folder that another framework saves to."""
+    """Like `own_checkpoints`, but refuses a folder that another framework saves to."""
     if not folder.exists():
         return {}
     if not folder.is_dir():
         raise UserError(f"{flag} {folder} is a file. Give it a folder.")
-    ours = {}
-    for entry in sorted(folder.iterdir()):
-        match = _ITERATION.fullmatch(entry.name)
-        if match and (entry / MANIFEST).is_file():
-            ours[int(match[1])] = entry
-        elif match and any(entry.glob("rank_*.safetensors")):
-            raise UserError(
-                f"{entry} has lost its {MANIFEST}. Restore it, or move the folder away."
-            )
-        elif maker := _maker(entry.name):
+    entries, ours = sorted(folder.iterdir()), own_checkpoints(folder)
+    for entry in entries:
+        # One of ours that a running job has just removed is nobody's.
+        if (maker := _maker(entry.name)) and not is_checkpoint(entry) and entry.exists():
             raise UserError(
                 f"{flag} {folder} holds a {maker} checkpoint ({entry.name}), which megatron3d "
                 "neither reads nor overwrites. Use another folder."
             )
-    return dict(sorted(ours.items()))
+    return ours
 
 
-def find_checkpoint(load: Path, save: Path | None) -> Path | None:
-    """The one to start from. Only a folder that the run also saves to may hold none."""
-    if (load / MANIFEST).is_file():
-        return load
-    if checkpoints := list_checkpoints(load, "--load"):
-        return checkpoints[max(checkpoints)]
-    if save is not None and save.resolve() == load.resolve():
-        return None
-    problem = "holds no checkpoint" if load.exists() else "does not exist"
-    raise UserError(
-        f"--load {load} {problem}. Correct the path, or to start afresh, drop --load or give "
-        "--save the same folder."
-    )
-
-
-def check_can_save(folder: Path, resumed: Path | None) -> None:
+def check_can_save(folder: Path, resumed: Path | None, superseded: Collection[Path] = ()) -> None:
     """A folder holds one history: it is empty, or the run goes on from its latest checkpoint."""
-    if (folder / MANIFEST).is_file():
+    if is_checkpoint(folder):
         raise UserError(f"--save {folder} is itself a checkpoint. Use the folder above it.")
-    if not (checkpoints := list_checkpoints(folder, "--save")):
-        return
-    latest = max(checkpoints)
-    if resumed is None or not resumed.samefile(checkpoints[latest]):
+    leaving = {path.name for path in superseded}
+    staying = {n: p for n, p in list_checkpoints(folder, "--save").items() if p.name not in leaving}
+    if staying and not (resumed and resumed.samefile(staying[max(staying)])):
         raise UserError(
-            f"--save {folder} already holds iteration {latest}, which this run does not continue. "
-            f"To do that, use --load {folder} without --finetune; otherwise save elsewhere."
+            f"--save {folder} already holds iteration {max(staying)}, which this run does not "
+            f"continue. To do that, use --load {folder} without --finetune. Or save elsewhere."
         )
 
 

@@ -19,6 +19,15 @@ VERSION = 1
 _FORMAT = "megatron3d"
 
 
+class Damaged(UserError):
+    def __init__(self, file: Path, how: str) -> None:
+        super().__init__(file, how)
+        self.file, self.finding = file, f"{file} is damaged: {how}"
+
+    def __str__(self) -> str:
+        return f"{self.finding}. Restore it, or use another checkpoint."
+
+
 class Slice(NamedTuple):
     #: Which rank's file has it.
     rank: int
@@ -39,6 +48,11 @@ class Manifest:
     run: JSON
     tensors: dict[str, StoredTensor]
 
+    def ranks(self) -> set[int]:
+        """Those whose files it needs."""
+        of_kinds = (slices for tensor in self.tensors.values() for slices in tensor.slices.values())
+        return {each.rank for slices in of_kinds for each in slices}
+
     def to_bytes(self) -> bytes:
         tensors = {
             name: {
@@ -56,18 +70,23 @@ class Manifest:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        stored = read_json_object(path)
+        try:
+            stored = read_json_object(path)
+        except FileNotFoundError:
+            raise Damaged(path, "the file is missing") from None
+        except UserError:
+            raise Damaged(path, "it is not a JSON object") from None
         if stored.get("format") != _FORMAT or not isinstance(stored.get("version"), int):
             raise UserError(f"{path} is not the manifest of a megatron3d checkpoint. Check --load.")
         if stored["version"] > VERSION:
             raise UserError(f"a newer megatron3d wrote {path.parent}. Upgrade to read it.")
         if stored.get("checksum") != digest({key: stored.get(key) for key in ("run", "tensors")}):
-            raise damaged(path, "it does not match its checksum")
+            raise Damaged(path, "it does not match its checksum")
         tensors = {name: _stored_tensor(entry) for name, entry in stored["tensors"].items()}
         for name, tensor in tensors.items():
             for kind, slices in tensor.slices.items():
                 if sum(each.box.volume for each in slices) != math.prod(tensor.shape):
-                    raise damaged(path, f"its slices do not cover the {kind} of {name}")
+                    raise Damaged(path, f"its slices do not cover the {kind} of {name}")
         return cls(stored["run"], tensors)
 
 
@@ -81,13 +100,6 @@ def slice_key(kind: str, name: str, box: Box) -> str:
 
 def checksum(values: Tensor) -> int:
     return zlib.crc32(values.numpy().reshape(-1).data)
-
-
-def damaged(path: Path, how: str) -> UserError:
-    return UserError(
-        f"{path} is damaged: {how}. Restore it, or move {path.parent.name} away to resume from "
-        "the checkpoint before it."
-    )
 
 
 def _stored_tensor(entry: JSON) -> StoredTensor:

@@ -3,12 +3,8 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-
-import safetensors.torch
-import torch
-from safetensors import SafetensorError
 
 from megatron.checkpoint.manifest import (
     MANIFEST,
@@ -16,16 +12,14 @@ from megatron.checkpoint.manifest import (
     Manifest,
     Slice,
     StoredTensor,
-    checksum,
     rank_file,
-    slice_key,
 )
+from megatron.checkpoint.slices import Pieces, write_slices
 from megatron.config.errors import UserError
 from megatron.data.files import JSON, lock
 from megatron.data.tokenizer import Tokenizer
 from megatron.parallel.boxes import Shape
-from megatron.parallel.weight import Piece
-from megatron.parallel.world import World
+from megatron.parallel.group import Group
 
 _LOCK = ".lock"
 
@@ -34,75 +28,73 @@ _Entry = tuple[str, Shape, str, Slice]
 
 
 @contextlib.contextmanager
-def claimed(folder: Path, world: World) -> Iterator[None]:
-    """Keeps other jobs from saving there. The lock ends with rank 0, however that dies."""
+def claimed(folder: Path, ranks: Group) -> Iterator[bool]:
+    """Keeps other jobs from saving there. The lock ends with rank 0, however that dies.
+
+    Yields False if the file system has no locks.
+    """
     with contextlib.ExitStack() as stack:
-        with world.together():
-            if world.rank == 0:
+        is_locked = True
+        with ranks.together():
+            if ranks.rank == 0:
                 folder.mkdir(parents=True, exist_ok=True)
                 try:
-                    lock(stack.enter_context((folder / _LOCK).open("ab")), wait=False)
+                    is_locked = lock(stack.enter_context((folder / _LOCK).open("ab")), wait=False)
                 except BlockingIOError:
                     raise UserError(
                         f"another job is saving to {folder}. Let it end, or use another --save."
                     ) from None
-        _check_all_can_write(folder, world)
-        yield
+        _check_all_can_write(folder, ranks)
+        yield all(ranks.exchange(is_locked))
 
 
-def _check_all_can_write(folder: Path, world: World) -> None:
+def _check_all_can_write(folder: Path, ranks: Group) -> None:
     """Before the first step, so that no work is lost at the first save."""
     probe = folder / "iter_0.partial"
-    with world.together():
-        if world.rank == 0:
+    with ranks.together():
+        if ranks.rank == 0:
             probe.mkdir(exist_ok=True)
-    with world.together():
+    with ranks.together():
         try:
-            rank_file(probe, world.rank).touch()
+            rank_file(probe, ranks.rank).touch()
         except FileNotFoundError:
             raise UserError(
-                f"rank {world.rank} does not see rank 0's --save {folder}. "
+                f"rank {ranks.rank} does not see rank 0's --save {folder}. "
                 "Use a file system that all nodes share."
             ) from None
-    if world.rank == 0:
-        shutil.rmtree(probe)
+    if ranks.rank == 0:
+        _remove_unfinished(folder)
 
 
 def save_checkpoint(
-    path: Path, pieces: Iterable[tuple[str, Piece]], run: JSON, tokenizer: Tokenizer, world: World
+    path: Path, pieces: Pieces, run: JSON, tokenizer: Tokenizer, ranks: Group
 ) -> None:
-    """Every rank calls it. If any fails, all do, and `path` does not appear."""
+    """Every rank calls it. If any fails, all do, and nothing of it is left."""
     staging = path.with_name(f"{path.name}.partial")
-    with world.together():
-        if world.rank == 0:
-            for abandoned in path.parent.glob("iter_[0-9]*.partial"):
-                shutil.rmtree(abandoned)
-            staging.mkdir(parents=True)
-    with world.together():
-        entries = _write_slices(staging, world.rank, pieces)
-    of_ranks = world.control.exchange(entries)
-    with world.together():
-        if world.rank == 0:
-            tokenizer.save(staging / TOKENIZER_FOLDER)
-            (staging / MANIFEST).write_bytes(Manifest(run, _by_name(of_ranks)).to_bytes())
-            _commit(staging, path, world.topology.size)
-
-
-def _write_slices(folder: Path, rank: int, pieces: Iterable[tuple[str, Piece]]) -> list[_Entry]:
-    tensors, entries = {}, []
-    for kind, (name, shape, box, values) in pieces:
-        stored = tensors[slice_key(kind, name, box)] = values.to("cpu", torch.float32)
-        entries.append((name, shape, kind, Slice(rank, box, checksum(stored))))
-    path = rank_file(folder, rank)
-    path.touch()
-    usual_mode = path.stat().st_mode  # safetensors would hide the file from the user's group
     try:
-        safetensors.torch.save_file(tensors, path)
-    except SafetensorError as error:
-        raise UserError(f"cannot write {path}: {error}. Check the disk's space.") from None
-    path.chmod(usual_mode)
-    _flush(path)
-    return entries
+        with ranks.together():
+            if ranks.rank == 0:
+                _remove_unfinished(path.parent)
+                staging.mkdir(parents=True)
+        with ranks.together():
+            slices = write_slices(staging, ranks.rank, pieces)
+        of_ranks = ranks.exchange(
+            [(p.name, p.shape, kind, each) for (kind, p), each in zip(pieces, slices, strict=True)]
+        )
+        with ranks.together():
+            if ranks.rank == 0:
+                tokenizer.save(staging / TOKENIZER_FOLDER)
+                (staging / MANIFEST).write_bytes(Manifest(run, _by_name(of_ranks)).to_bytes())
+                _commit(staging, path, ranks.size)
+    except UserError:
+        if ranks.rank == 0:
+            shutil.rmtree(staging, ignore_errors=True)
+        raise
+
+
+def _remove_unfinished(folder: Path) -> None:
+    for abandoned in folder.glob("iter_[0-9]*.partial"):
+        shutil.rmtree(abandoned, ignore_errors=True)  # NFS keeps a file while anyone has it open
 
 
 def _by_name(of_ranks: list[list[_Entry]]) -> dict[str, StoredTensor]:
@@ -115,7 +107,8 @@ def _by_name(of_ranks: list[list[_Entry]]) -> dict[str, StoredTensor]:
 def _commit(staging: Path, path: Path, ranks: int) -> None:
     for rank in range(ranks):
         _flush(rank_file(staging, rank))  # also shows that rank 0 sees the same file system
-    for written in *(staging / TOKENIZER_FOLDER).iterdir(), staging / MANIFEST, staging:
+    tokenizer = staging / TOKENIZER_FOLDER
+    for written in *tokenizer.iterdir(), tokenizer, staging / MANIFEST, staging:
         _flush(written)
     staging.rename(path)
     _flush(path.parent)

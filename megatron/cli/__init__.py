@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from megatron import __version__
-from megatron.config.errors import UserError, explain
+from megatron.config.errors import RankCrashed, UserError, explain
 
 COMMANDS = {
     "demo": "Go from raw text to a trained checkpoint, showing each command",
@@ -20,6 +20,7 @@ COMMANDS = {
     "verify": "Check that a layout gives the gradients of one process",
     "bandwidth": "Measure the collectives between the ranks of a job",
     "samples": "Print the text that an iteration trains on",
+    "inspect": "Describe and check a checkpoint or a dataset",
     "schedule": "Draw a pipeline schedule",
 }
 _INTERRUPTED, _READER_LEFT = 130, 141
@@ -35,6 +36,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.exit(_READER_LEFT)
     except (UserError, OSError) as error:
         sys.exit(f"megatron: error: {explain(error)}")
+    except RankCrashed as error:
+        sys.exit(str(error))
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
 

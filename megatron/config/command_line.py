@@ -101,7 +101,6 @@ def _settle(
         unused += [flag_name(n) for n in ("zero_stage", "use_distributed_optimizer") if n in given]
     if topology.size == 1 and not size_is_guessed:
         unused += config.run.set_flags("check_replicas_interval")
-        unused += config.launch.set_flags("distributed_timeout_minutes")
     if file:
         data_size = None if size_is_guessed else topology.data
         file.check_batch(config.batch.micro_batch_size, config.batch.full_size, data_size)

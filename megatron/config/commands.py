@@ -72,6 +72,14 @@ class SamplesConfig(IndexConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
+class InspectConfig(Config):
+    """Describe a checkpoint, a folder of them or a dataset, and check all its contents."""
+
+    path: Path = flag("A folder, or a dataset's prefix.", positional=True)
+    quick: bool = flag("Check the manifest or the index, and do not read the rest.", False)
+
+
+@dataclass(frozen=True, kw_only=True)
 class ScheduleConfig(Config):
     """Draw a pipeline schedule, with forward, input gradient and weight gradient equally long."""
 

@@ -1,4 +1,4 @@
-"""The one exception for mistakes that a user can put right."""
+"""How a command fails: mostly by a mistake that its user can put right."""
 
 import errno
 
@@ -16,6 +16,10 @@ _FIXES = {
 
 class UserError(ValueError):
     """Bad flags or files. The message names the cause and the fix."""
+
+
+class RankCrashed(RuntimeError):
+    """A rank of --nproc raised something unforeseen. The message has its traceback."""
 
 
 def describe(error: UserError | OSError) -> str:

@@ -22,6 +22,8 @@ class Flag:
     takes_word: bool = False
     #: What the flag means without a value, if it may stand alone.
     bare: Any = None
+    #: Its value is given alone, without the flag's name.
+    positional: bool = False
     at_least: float | None = None
     above: float | None = None
     at_most: float | None = None

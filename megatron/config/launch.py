@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -10,6 +10,8 @@ from megatron.config.errors import UserError
 from megatron.config.fields import Config, flag
 from megatron.config.slurm import Task
 from megatron.config.variables import number, text
+
+_RESTART_COUNTS = "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Launch:
     meeting_file: Path | None = None
     #: The host and port where the ranks of a launcher or of srun meet.
     address: tuple[str, int] | None = None
-    #: How often the ranks have been started again after a failure.
+    #: How often the ranks have been started again after a failure, or the job requeued.
     restarts: int = 0
     #: Set if srun started this rank itself.
     task: Task | None = None
@@ -78,8 +80,9 @@ class LaunchConfig(Config):
         if self.local_rank is not None and self.local_rank >= 0:
             environ = {**environ, "LOCAL_RANK": str(self.local_rank)}
         place = _place(environ)
+        restarts = sum(number(environ, name, default=0) for name in _RESTART_COUNTS)
         if self.nproc is None:
-            return place
+            return replace(place, restarts=restarts)
         if place.task:
             raise UserError(
                 f"--nproc needs 1 task, but srun started {place.world_size}, and each would start "
@@ -89,7 +92,7 @@ class LaunchConfig(Config):
             raise UserError(
                 f"a launcher has already started {place.world_size} ranks. Drop --nproc."
             )
-        return Launch(world_size=self.nproc, local_size=self.nproc)
+        return Launch(world_size=self.nproc, local_size=self.nproc, restarts=restarts)
 
 
 def _place(environ: Mapping[str, str]) -> Launch:
@@ -134,9 +137,8 @@ def _check_one_launcher_a_node(task: Task, launchers: int) -> None:
 
 def _from_launcher(environ: Mapping[str, str]) -> Launch:
     world_size = number(environ, "WORLD_SIZE", default=1)
-    restarts = number(environ, "TORCHELASTIC_RESTART_COUNT", default=0)
     if world_size == 1:
-        return Launch(restarts=restarts)
+        return Launch()
     if missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in environ]:
         raise UserError(
             f"WORLD_SIZE is {world_size}, but {' and '.join(missing)} are not set. "
@@ -152,9 +154,7 @@ def _from_launcher(environ: Mapping[str, str]) -> Launch:
             f"LOCAL_RANK is {local_rank}, but must be below LOCAL_WORLD_SIZE, which is "
             f"{local_size}. Leave both as the launcher sets them."
         )
-    return Launch(
-        rank, world_size, local_rank, local_size, address=_address(environ), restarts=restarts
-    )
+    return Launch(rank, world_size, local_rank, local_size, address=_address(environ))
 
 
 def _address(environ: Mapping[str, str]) -> tuple[str, int]:

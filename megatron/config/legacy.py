@@ -9,7 +9,8 @@ from megatron.config.errors import UserError
 #: Flags that cannot change a GPT's results, by the number of values that they take.
 WITHOUT_EFFECT: dict[int | str, str] = {
     0: """
-        --abort-on-unmet-fused-kernel-constraints --adlr-autoresume --attention-softmax-in-fp32
+        --abort-on-unmet-fused-kernel-constraints --adlr-autoresume --async-save
+        --attention-softmax-in-fp32
         --bert-no-binary-head --biencoder-shared-query-context-model --checkpoint-in-cpu
         --contigious-checkpointing --cpu-optimizer --cpu_torch_adam
         --deepspeed-activation-checkpointing --deepspeed_mpi --distribute-checkpointed-activations

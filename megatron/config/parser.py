@@ -54,8 +54,10 @@ class FlagParser(argparse.ArgumentParser):
             if inner := _section(field):
                 title = (inspect.getdoc(inner) or field.name).splitlines()[0].rstrip(".")
                 self._add_fields(inner, self.add_argument_group(title))
+            elif (declared := field.metadata["flag"]).positional:
+                section.add_argument(field.name, **_argument(field, declared))
+                self.usage = f"%(prog)s {field.name.upper()} [FLAGS]"
             else:
-                declared: Flag = field.metadata["flag"]
                 names = flag_name(field.name), *declared.aliases
                 section.add_argument(*names, dest=field.name, **_argument(field, declared))
 

@@ -48,22 +48,44 @@ class CheckpointConfig(Config):
     save_interval: int | None = flag(
         "Iterations between checkpoints. Unset: only when the run stops.", None, at_least=1
     )
+    keep_last: int | None = flag("Remove all checkpoints but so many.", None, at_least=1)
+    keep_every: int | None = flag(
+        "Save at multiples of this, and spare those from --keep-last.", None, at_least=1
+    )
+    no_async_save: bool = flag(
+        "Have training wait for the disk. It spares the host a copy of the rank's state.", False
+    )
     load: Path | None = flag(
         "Resume from this folder's latest checkpoint, under any layout. If the folder is also "
         "--save and holds none, start afresh.",
         None,
     )
+    load_iteration: int | None = flag(
+        "Go back to this checkpoint of --load, once. If that is also --save, the later ones are "
+        "set aside.",
+        None,
+        at_least=1,
+    )
     finetune: bool = flag("Load the weights only, and start at iteration 0.", False)
     no_load_optim: bool = flag("Resume with a fresh optimizer.", False)
     no_save_optim: bool = flag("Leave the optimizer's state out of checkpoints.", False)
 
+    @property
+    def loads_own_saves(self) -> bool:
+        return bool(self.load and self.save and self.load.resolve() == self.save.resolve())
+
+    def saving_flags(self) -> list[str]:
+        return self.set_flags(
+            "save", "save_interval", "keep_last", "keep_every", "no_async_save", "no_save_optim"
+        )
+
+    def check(self) -> None:
+        if self.load_iteration and self.load is None:
+            raise UserError("--load-iteration needs the folder to find it in. Add --load.")
+
     def unused_flags(self) -> list[str]:
-        names = []
-        if self.save is None:
-            names += ["save_interval", "no_save_optim"]
-        if self.load is None:
-            names += ["finetune", "no_load_optim"]
-        return self.set_flags(*names)
+        unused = self.saving_flags() if self.save is None else []
+        return unused + (self.set_flags("finetune", "no_load_optim") if self.load is None else [])
 
 
 @dataclass(frozen=True, kw_only=True)

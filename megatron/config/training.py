@@ -40,6 +40,10 @@ class TrainConfig(Config):
     logging: LoggingConfig
     deepspeed: DeepSpeedConfig
 
+    @property
+    def saves(self) -> bool:
+        return self.checkpoint.save is not None and not self.run.eval_only
+
     def on(self, topology: Topology) -> Self:
         """These settings checked against a layout, with the default batch size filled in."""
         size = self.batch.global_batch_size or self.batch.micro_batch_size * topology.data
@@ -93,7 +97,7 @@ class TrainConfig(Config):
         if self.run.eval_only:
             for section in self.optimizer, self.learning_rate:
                 unused += section.set_flags(*dict(section.flags()))
-            unused += self.checkpoint.set_flags("save", "save_interval", "no_save_optim")
+            unused += self.checkpoint.saving_flags()
             unused += self.run.set_flags("exit_interval", "exit_duration_in_mins")
             unused += self.run.set_flags("check_replicas_interval")
             unused += self.logging.set_flags("log_interval", "metrics_file", "profile")

@@ -18,9 +18,10 @@ from megatron.data.stream import BlendedStream, Part, SampleStream
 from megatron.data.summary import describe_resume, describe_stream
 from megatron.data.tokenizer import NullTokenizer, Tokenizer
 
-__all__ = ["Corpus", "SampleStream", "Targets", "open_corpus"]
+__all__ = ["Corpus", "SampleStream", "Targets", "check_files", "open_corpus"]
 
 _BLEND_MARGIN = 1.005
+_NO_DATA = "no data given. Add --data-path PREFIX, or --mock-data to try things out."
 
 
 class Targets(NamedTuple):
@@ -61,6 +62,18 @@ class Corpus:
         return replace(self._past, consumed=consumed_train).to_json()
 
 
+def check_files(config: DataConfig, tokenizer: Tokenizer, targets: Targets) -> None:
+    """The quick part of `open_corpus`: all that shows without an index."""
+    if config.mock_data:
+        return
+    if not config.given_paths():
+        raise UserError(_NO_DATA)
+    splits = (split for split, target in zip(SPLITS, targets, strict=True) if target)
+    groups = (group for split in splits for group in config.groups(split).values())
+    for prefix in dict.fromkeys(each.prefix for group in groups for each in group):
+        _require_tokenizer(IndexedDataset(prefix), tokenizer)
+
+
 def open_corpus(
     config: DataConfig,
     tokenizer: Tokenizer,
@@ -84,7 +97,7 @@ def open_corpus(
     elif config.given_paths():
         corpus = _open_files(config, tokenizer, targets, fresh, past)
     else:
-        raise UserError("no data given. Add --data-path PREFIX, or --mock-data to try things out.")
+        raise UserError(_NO_DATA)
     if targets.train and corpus.train is None:
         raise UserError(
             "no documents are left to train on. Give training a larger share of --split, or add "

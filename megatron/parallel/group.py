@@ -1,13 +1,16 @@
 """A set of ranks and the messages between them. A group of one needs no process group."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron.config.errors import UserError, explain
+from megatron.parallel.pulse import Pulse
 from megatron.parallel.shared_memory import SharedMemory
 
 T = TypeVar("T")
@@ -33,6 +36,7 @@ class Group:
     process_group: dist.ProcessGroup | None = None
     #: A faster way for the collectives, if these are CPU ranks on one host.
     shared_memory: SharedMemory | None = None
+    pulse: Pulse = field(default_factory=Pulse, compare=False)
 
     def share(self, length: int) -> range:
         """This rank's equal part of a length."""
@@ -55,8 +59,22 @@ class Group:
         """Every rank's Python value."""
         values = [value] * self.size
         if self.process_group is not None:
-            dist.all_gather_object(values, value, group=self.process_group)
+            with self.pulse.waiting():
+                dist.all_gather_object(values, value, group=self.process_group)
         return values
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Leave the block when every rank has, and fail on all ranks if it failed on any."""
+        failure = None
+        try:
+            yield
+        except UserError as error:
+            failure = error
+        except OSError as error:
+            failure = UserError(explain(error))
+        if failure := next(filter(None, self.exchange(failure)), None):
+            raise failure
 
     def start_all_reduce(self, tensor: Tensor) -> Wait:
         if self.shared_memory:
@@ -108,7 +126,8 @@ class Group:
 
         @torch.no_grad()
         def wait() -> None:
-            work.wait()
+            with self.pulse.stream_waiting() if buffer.is_cuda else self.pulse.waiting():
+                work.wait()
             if through_host and writes:
                 tensor.copy_(buffer)
 

@@ -19,6 +19,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from megatron.parallel.pulse import Pulse
+
 _SLOT_BYTES = 1 << 21
 #: Every rank reads every slot, which pays only in small groups.
 _MOST_RANKS = 8
@@ -35,8 +37,10 @@ class SharedMemory:
     all in the one before, so by then all have read the set that it overwrites.
     """
 
-    def __init__(self, folder: Path, rank: int, size: int, timeout: timedelta) -> None:
-        self._rank, self._size, self._timeout = rank, size, timeout
+    def __init__(
+        self, folder: Path, rank: int, size: int, timeout: timedelta, pulse: Pulse
+    ) -> None:
+        self._rank, self._size, self._timeout, self._pulse = rank, size, timeout, pulse
         with (folder / "slots").open("r+b") as file:
             memory = mmap.mmap(file.fileno(), 0)
         self._sets = list(torch.frombuffer(memory, dtype=torch.uint8).view(2, size, _SLOT_BYTES))
@@ -47,7 +51,9 @@ class SharedMemory:
         self._unfinished: Callable[[], object] | None = None
 
     @classmethod
-    def connect(cls, rank: int, size: int, exchange: Exchange, timeout: timedelta) -> Self | None:
+    def connect(
+        cls, rank: int, size: int, exchange: Exchange, timeout: timedelta, pulse: Pulse
+    ) -> Self | None:
         """Every rank of the group calls it. None unless they all reach the same memory."""
         if size > _MOST_RANKS:
             return None
@@ -57,7 +63,7 @@ class SharedMemory:
                 folder = _create(stack, size) if rank == 0 else None
             if folder := exchange(folder)[0]:
                 with contextlib.suppress(OSError):  # another host
-                    connected = cls(folder, rank, size, timeout)
+                    connected = cls(folder, rank, size, timeout, pulse)
             if not all(exchange(connected is not None)):
                 return None
             assert connected and folder
@@ -113,9 +119,10 @@ class SharedMemory:
     def _finish(self) -> None:
         if self._unfinished is None:
             return
-        missing = self._size - 1
+        missing, milliseconds = self._size - 1, min(1000 * self._timeout.total_seconds(), 2**31 - 1)
         while missing:
-            ready = dict(self._listener.poll(min(1000 * self._timeout.total_seconds(), 2**31 - 1)))
+            with self._pulse.waiting():
+                ready = dict(self._listener.poll(milliseconds))
             if self._inbox not in ready:
                 fate = "ended" if ready else f"not answered for {self._timeout}"
                 raise RuntimeError(f"another rank on this host has {fate}")

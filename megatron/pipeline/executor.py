@@ -65,6 +65,7 @@ class Executor:
         mailbox, losses = _Mailbox(self.pipe), []
         with torch.set_grad_enabled(seed is not None):
             for each, upcoming in zip(program, self._upcoming(program), strict=True):
+                self.pipe.pulse.beat()
                 if isinstance(each, Receive):
                     mailbox.receive(each, self._buffer(batches[each.consumer.micro_batch]))
                 elif isinstance(each, Send):

@@ -37,6 +37,7 @@ class Engine:
         groups = {ranks: world.across_stages(ranks) for ranks in sorted(set(tied.values()))}
         ties = {name: groups[ranks] for name, ranks in tied.items()}
         self.state = ModelState(world, config.parallel.zero_stage, precision, ties)
+        world.pulse.enter("building the model")
         self.layers: list[BuiltLayer] = []
         self._executor = self._build_pipeline()
         self.optimizer = Optimizer(self.state, world, config.optimizer, precision)
@@ -117,15 +118,17 @@ class Engine:
             layer.module.requires_grad_(False)
         self.state.add_layer(number, layer.weights, sees_own_positions=stream.split)
         self.layers.append(layer)
+        self._world.pulse.beat()
         return layer
 
     def _restore(self) -> None:
         origin, optimizer = self._job.origin, self.optimizer
         if origin.checkpoint is None:
             return
+        self._world.pulse.enter(f"loading {origin.checkpoint.path}")
         with self._world.together():
-            pieces = optimizer.owned_pieces()
-            origin.checkpoint.fill(p for p in pieces if origin.loads_moments or p[0] == WEIGHT)
+            pieces = (p for p in optimizer.owned_pieces() if origin.loads_moments or p[0] == WEIGHT)
+            origin.checkpoint.fill(pieces, self._world.pulse.beat)
         optimizer.adopt_weights()
         optimizer.updates = origin.counters.updates
         optimizer.loss_scale = origin.loss_scale or optimizer.loss_scale

@@ -7,7 +7,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from megatron.config.command_line import Request, read_request
-from megatron.training.local_ranks import launch, reported_by_first
+from megatron.training.failures import reported_by_first
+from megatron.training.local_ranks import launch
 
 if TYPE_CHECKING:
     from megatron.training.job import Customize

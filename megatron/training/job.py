@@ -1,15 +1,17 @@
 """Everything that a rank can work out and check alone, before it waits for any other."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from megatron.checkpoint.folder import check_can_save
+from megatron.checkpoint.manifest import Damaged
 from megatron.config.command_line import Request
 from megatron.config.errors import UserError
 from megatron.config.launch import Launch
 from megatron.config.topology import Topology
 from megatron.config.training import TrainConfig
-from megatron.data.corpus import Corpus, Targets, open_corpus
+from megatron.data.corpus import Corpus, Targets, check_files, open_corpus
 from megatron.data.tokenizer import Tokenizer, load_tokenizer
 from megatron.model.gpt import gpt
 from megatron.model.spec import PipeModel
@@ -35,12 +37,21 @@ class Job:
     origin: Origin
     itinerary: Itinerary
     learning_rate: LearningRateSchedule
-    corpus: Corpus
     notices: tuple[str, ...]
 
+    @cached_property
+    def corpus(self) -> Corpus:
+        """Building its indexes may take minutes."""
+        corpus = open_data(self.config, self.tokenizer, self.origin, self.itinerary)
+        if self.config.run.eval_only and not (corpus.valid or corpus.test):
+            raise UserError("there is no validation or test data. Give them a share of --split.")
+        return corpus
 
-def prepare(request: Request, customize: Customize | None = None) -> Job:
-    """The quick checks come first. Building the data's indexes may take minutes."""
+
+def prepare(
+    request: Request, customize: Customize | None = None, damage: Sequence[Damaged] = ()
+) -> Job:
+    """It takes seconds. `damage` is what an attempt to load has already found."""
     config = request.config
     hardware = choose_hardware(config.launch, request.launch)
     choose_rule(config.optimizer, hardware.device)
@@ -52,7 +63,7 @@ def prepare(request: Request, customize: Customize | None = None) -> Job:
         raise UserError("`customize` must return a PipeModel of at least two layers.")
     layout = PipelineLayout.of(model, config.parallel, config.model.num_layers)
 
-    origin = find_origin(config, tokenizer)
+    origin = find_origin(config, tokenizer, request.launch.restarts > 0, damage)
     if origin.checkpoint:
         origin.checkpoint.check_fits(layout.shapes)
     notices = [
@@ -67,11 +78,8 @@ def prepare(request: Request, customize: Customize | None = None) -> Job:
         learning_rate, changes = settle_learning_rate(config, origin)
         notices += changes
         if config.checkpoint.save:
-            continues = origin.checkpoint if origin.counters.iteration else None
-            check_can_save(config.checkpoint.save, continues.path if continues else None)
-    corpus = open_data(config, tokenizer, origin, itinerary)
-    if config.run.eval_only and not (corpus.valid or corpus.test):
-        raise UserError("there is no validation or test data. Give them a share of --split.")
+            check_can_save(config.checkpoint.save, origin.continued, origin.superseded)
+    check_files(config.data, tokenizer, _targets(config, itinerary))
     return Job(
         config,
         request.launch,
@@ -82,7 +90,6 @@ def prepare(request: Request, customize: Customize | None = None) -> Job:
         origin,
         itinerary,
         learning_rate,
-        corpus,
         tuple(notices),
     )
 
@@ -90,25 +97,30 @@ def prepare(request: Request, customize: Customize | None = None) -> Job:
 def open_data(
     config: TrainConfig, tokenizer: Tokenizer, origin: Origin, itinerary: Itinerary
 ) -> Corpus:
-    """With Megatron's sample counts, since the order depends on them."""
-    batch, run = config.batch, config.run
-    evaluation = run.eval_iters * batch.full_size
-    train = max(batch.run_samples, itinerary.consumed(itinerary.last_iteration))
-    valid = (itinerary.last_iteration // run.eval_interval + 1) * evaluation
+    targets = _targets(config, itinerary)
     try:
         return open_corpus(
             config.data,
             tokenizer,
-            seq_length=batch.seq_length,
-            seed=run.seed,
-            targets=Targets(0 if run.eval_only else train, valid, evaluation),
+            seq_length=config.batch.seq_length,
+            seed=config.run.seed,
+            targets=targets,
             history=origin.data,
         )
     except MemoryError:
         raise UserError(
-            f"the indexes of {train:,} training and {valid:,} validation samples do not fit in "
-            "memory. Check the run's length and --eval-iters."
+            f"the indexes of {targets.train:,} training and {targets.valid:,} validation samples "
+            "do not fit in memory. Check the run's length and --eval-iters."
         ) from None
+
+
+def _targets(config: TrainConfig, itinerary: Itinerary) -> Targets:
+    """Megatron's sample counts, since the order depends on them."""
+    batch, run = config.batch, config.run
+    evaluation = run.eval_iters * batch.full_size
+    train = max(batch.run_samples, itinerary.consumed(itinerary.last_iteration))
+    valid = (itinerary.last_iteration // run.eval_interval + 1) * evaluation
+    return Targets(0 if run.eval_only else train, valid, evaluation)
 
 
 def _idle_flags(request: Request, hardware: Hardware) -> list[str]:

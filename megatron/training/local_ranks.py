@@ -11,49 +11,79 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from multiprocessing import forkserver
+from collections.abc import Callable
+from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from megatron.config.command_line import Request
-from megatron.config.errors import UserError, explain
+from megatron.config.errors import RankCrashed, UserError, explain
+from megatron.training import signals
+from megatron.training.failures import HOST_MEMORY_ADVICE, LostContact
 
-#: A rank that is not the one to report a failure waits this long for its launcher to end it.
-SECONDS_TO_BE_STOPPED = 5
+#: The exit status of a rank whose watchdog ends the job, as of `timeout`.
+HUNG = 124
+_SECONDS_FOR_THE_CAUSE = 3
 
-
-class RankCrashed(RuntimeError):
-    """A rank raised something unforeseen. The message has its traceback."""
-
-
-@contextlib.contextmanager
-def reported_by_first(local_rank: int) -> Iterator[None]:
-    """For checks that fail alike on all ranks of a machine, so that only one of them speaks."""
-    try:
-        yield
-    except Exception:
-        time.sleep(SECONDS_TO_BE_STOPPED if local_rank else 0)
-        raise
+Main = Callable[[Request], None]
+_Ranks = dict[Connection, BaseProcess]
 
 
-def launch(request: Request, main: Callable[[Request], None]) -> None:
+class RankDied(UserError):
+    """Unlike a user's mistake, it may not happen again."""
+
+
+def launch(request: Request, main: Main) -> None:
     """Run `main` here or, with --nproc, on each of that many new ranks. It must be picklable."""
-    size = request.config.launch.nproc or 1
-    if size == 1:
-        main(request)
-        return
+    wishes = request.config.launch
+    with signals.listening() if request.config.saves else contextlib.nullcontext():
+        if wishes.nproc and (wishes.nproc > 1 or wishes.max_restarts):
+            _run_with_restarts(request, main)
+        else:
+            main(request)
+
+
+def _run_with_restarts(request: Request, main: Main) -> None:
     try:
         pickle.dumps(main)
     except (pickle.PicklingError, AttributeError) as error:
         raise UserError(f"--nproc needs functions at a module's top level: {error}.") from None
-    context = multiprocessing.get_context("forkserver")
     _start_fork_server()
+    most = request.config.launch.max_restarts
+    for restarts in range(most + 1):
+        place = dataclasses.replace(request.launch, restarts=request.launch.restarts + restarts)
+        try:
+            _run_ranks(dataclasses.replace(request, launch=place), main)
+            break
+        except (RankDied, RankCrashed, LostContact) as error:
+            if restarts == most or signals.heard():
+                raise
+            print(f"megatron: {error}\nRestart {restarts + 1} of {most}.", file=sys.stderr)
+
+
+def _start_fork_server() -> None:
+    """It must import this package, and not a `megatron` in the working directory."""
+    paths = [str(Path(path).absolute()) for path in sys.path]
+    before = os.environ.copy()
+    os.environ.update(PYTHONSAFEPATH="1", PYTHONPATH=os.pathsep.join(paths))
+    try:
+        forkserver.set_forkserver_preload(["megatron.training.rank", "megatron.training.loop"])
+        # Both helpers must outlive a signal to the whole group. Starting the first unblocks some.
+        for helper in resource_tracker, forkserver:
+            with signals.blocked():
+                helper.ensure_running()
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+def _run_ranks(request: Request, main: Main) -> None:
+    context = multiprocessing.get_context("forkserver")
     with tempfile.TemporaryDirectory(prefix="megatron-") as folder, contextlib.ExitStack() as stack:
-        ranks: dict[Connection, BaseProcess] = {}
+        ranks: _Ranks = {}
         stack.callback(_stop, ranks)
-        for rank in range(size):
+        for rank in range(request.launch.world_size):
             place = dataclasses.replace(
                 request.launch, rank=rank, local_rank=rank, meeting_file=Path(folder, "store")
             )
@@ -67,33 +97,28 @@ def launch(request: Request, main: Callable[[Request], None]) -> None:
         _supervise(ranks)
 
 
-def _start_fork_server() -> None:
-    """It must import this package, and not a `megatron` in the working directory."""
-    paths = [str(Path(path).absolute()) for path in sys.path]
-    before = os.environ.copy()
-    os.environ.update(PYTHONSAFEPATH="1", PYTHONPATH=os.pathsep.join(paths))
-    try:
-        forkserver.set_forkserver_preload(["megatron.training.rank", "megatron.training.loop"])
-        forkserver.ensure_running()
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
-
-
-def _supervise(ranks: dict[Connection, BaseProcess]) -> None:
+def _supervise(ranks: _Ranks) -> None:
     """Each rank sends None or its failure. One that hangs up without a word has died."""
-    running = list(ranks)
-    while running:
-        ready = wait(running)
-        outcomes = []
+    running, has_forwarded = list(ranks), False
+    symptom, patience = None, float("inf")
+    while running and time.monotonic() < patience:
+        if (number := signals.heard()) and not has_forwarded:
+            has_forwarded = True
+            with contextlib.suppress(ProcessLookupError):  # one rank's vote is enough
+                os.kill(ranks[running[0]].pid or 0, number)
+        ready = wait(running, timeout=0.05)
         for line in [line for line in running if line in ready]:
             running.remove(line)
             try:
-                outcomes.append(line.recv())
+                failure = line.recv()
             except EOFError:
-                raise _death(ranks[line]) from None
-        if failure := next(filter(None, outcomes), None):
-            raise failure
+                failure = _death(ranks[line])
+            if isinstance(failure, LostContact):
+                symptom, patience = failure, time.monotonic() + _SECONDS_FOR_THE_CAUSE
+            elif failure:
+                raise failure
+    if symptom:
+        raise symptom
     for process in ranks.values():
         process.join()
 
@@ -102,38 +127,44 @@ def _death(process: BaseProcess) -> UserError:
     process.join()
     code = process.exitcode or 0
     if code == -signal.SIGKILL:
-        return UserError(
-            f"{process.name} was killed by SIGKILL. The usual cause is that the host ran out of "
-            "memory: use fewer ranks, a smaller --micro-batch-size or --checkpoint-activations."
-        )
+        return RankDied(f"{process.name} was killed by SIGKILL. {HOST_MEMORY_ADVICE}")
     if code < 0:
-        return UserError(f"{process.name} was ended by a signal: {signal.strsignal(-code)}.")
-    return UserError(
+        name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+        return RankDied(f"{process.name} was killed by {name} ({signal.strsignal(-code)}).")
+    if code == HUNG:
+        return RankDied("the watchdog has ended the job.")
+    return RankDied(
         f"{process.name} exited with status {code}. If a script of yours starts the run, it must "
         'do so under `if __name__ == "__main__":`.'
     )
 
 
-def _stop(ranks: dict[Connection, BaseProcess]) -> None:
+def _stop(ranks: _Ranks) -> None:
     for process in ranks.values():
         process.kill()
     for process in ranks.values():
         process.join()
 
 
-def _run_rank(main: Callable[[Request], None], request: Request, parent: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears Ctrl-C too, and ends us
-    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
-    outcome: Exception | None = None
+def _run_rank(main: Main, request: Request, parent: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears Ctrl-C too
+    saves = request.config.saves
+    with signals.listening(at_terminal=False) if saves else contextlib.nullcontext():
+        signals.unblock()
+        threading.Thread(target=_exit_with, args=(parent,), name="watchdog", daemon=True).start()
+        parent.send(_failure_of(main, request))
+
+
+def _failure_of(main: Main, request: Request) -> Exception | None:
     try:
         main(request)
-    except BrokenPipeError as error:
-        outcome = error
+    except (BrokenPipeError, LostContact) as error:
+        return error
     except (UserError, OSError) as error:
-        outcome = UserError(explain(error))
+        return UserError(explain(error))
     except Exception:
-        outcome = RankCrashed(f"rank {request.launch.rank} failed:\n{traceback.format_exc()}")
-    parent.send(outcome)
+        return RankCrashed(f"rank {request.launch.rank} failed:\n{traceback.format_exc().rstrip()}")
+    return None
 
 
 def _exit_with(parent: Connection) -> None:

@@ -2,27 +2,23 @@
 
 import contextlib
 import dataclasses
-import time
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
-import torch
-
-from megatron.checkpoint.folder import checkpoint_path
-from megatron.checkpoint.save import claimed, save_checkpoint
 from megatron.config.errors import UserError
 from megatron.data.corpus import SampleStream
 from megatron.model.batch import MicroBatch
-from megatron.optim.master import WEIGHT
 from megatron.optim.replicas import drifted_tensors
 from megatron.parallel.world import World
 from megatron.training.batches import BatchReader
 from megatron.training.engine import Engine
 from megatron.training.job import Job
-from megatron.training.meters import Stopwatch, peak_memory_bytes, traced
+from megatron.training.meters import Stopwatch, traced
 from megatron.training.notices import log
-from megatron.training.origin import Snapshot, stored_flags
 from megatron.training.reports import Evaluation, Iteration, Report, open_reports
 from megatron.training.reports.summary import describe
+from megatron.training.roll_call import Answers, RollCall, Stop
+from megatron.training.saving import Saves, holding_save_folder
 
 _MOST_OVERFLOWS_IN_A_ROW = 100
 #: Counted from the start of this run: the first two compile kernels and fill caches.
@@ -31,39 +27,37 @@ _PROFILED_ITERATION = 3
 
 def train(job: Job, world: World) -> None:
     log.info(describe(job))
-    save, profile = job.config.checkpoint.save, job.config.logging.profile
-    with contextlib.ExitStack() as stack:
-        if save and not job.config.run.eval_only:
-            stack.enter_context(claimed(save, world))
+    with holding_save_folder(job, world), contextlib.ExitStack() as stack:
+        trainer = Trainer(job, world)
         with world.together():
             reports = stack.enter_context(open_reports(job)) if world.is_last else []
-            if profile:
+            if profile := job.config.logging.profile:
                 profile.mkdir(parents=True, exist_ok=True)
-        Trainer(job, world, reports).run()
+        trainer.run(reports)
 
 
 class Trainer:
-    def __init__(self, job: Job, world: World, reports: Sequence[Report] = ()) -> None:
-        self._job, self._config, self._world, self._reports = job, job.config, world, reports
+    def __init__(self, job: Job, world: World) -> None:
+        self._job, self._config, self._world = job, job.config, world
         self.engine = Engine(job, world)
-        self._reader = BatchReader(job.config, job.tokenizer.eod, world)
         self.counters = dataclasses.replace(job.origin.counters)
-        self._saved_at = self.counters.iteration
+        self._reader = BatchReader(job.config, job.tokenizer.eod, world)
+        folder = job.config.checkpoint.save
+        self.saves = Saves(job, world, self.engine, folder) if folder and job.config.saves else None
+        self._roll_call, self._stopwatch = RollCall(job, world), Stopwatch(world.pulse)
+        self._reports: Sequence[Report] = ()
+        self._stop: Stop | None = None
         self._overflows_in_a_row = 0
-        self._stopwatch = Stopwatch()
 
-    def run(self) -> None:
-        corpus = self._job.corpus
-        reason = self._kill_switch()
-        if not reason and not self._config.run.eval_only:
-            reason = self._train()
-        if reason:
-            self._save()
-            log.info(f"Stopping after iteration {self.counters.iteration}: {reason}.")
-        else:
-            self._validate("the end of training for val data")
-            self._save()
-            self._evaluate(corpus.test, 0, "the end of training for test data")
+    def run(self, reports: Sequence[Report] = ()) -> None:
+        self._reports = reports
+        try:
+            self._run()
+        except Exception:
+            if self.saves:  # a save that is under way may be the last for a long time
+                with contextlib.suppress(Exception):
+                    self.saves.finish()
+            raise
         self.engine.state.settle()
 
     def iterations(self) -> Iterator[Iteration]:
@@ -81,6 +75,30 @@ class Trainer:
                 record = self._step(number, batches)
             yield record
 
+    def _run(self) -> None:
+        self._call_roll()
+        reason = self._reason_to_stop()
+        if not reason and not self._config.run.eval_only:
+            reason = self._train()
+        if not reason:
+            before = self.counters.validated_samples
+            self._validate("the end of training for val data")
+            if self._is_urgent:  # the next job does it again
+                self.counters.validated_samples = before
+        self.save(is_last=True)
+        if not reason:
+            self._evaluate(self._job.corpus.test, 0, "the end of training for test data")
+        if self._is_urgent:
+            reason = self._reason_to_stop()
+            # An evaluation that outlasts a whole job must not be requeued for ever.
+            if (
+                self.saves
+                and self._job.origin.counters.iteration < self._job.itinerary.last_iteration
+            ):
+                self.saves.ask_for_another_job()
+        if reason:
+            log.info(f"Stopping after iteration {self.counters.iteration}: {reason}.")
+
     def _train(self) -> str | None:
         """Returns why it stopped early, if it did."""
         run, checkpoint = self._config.run, self._config.checkpoint
@@ -90,28 +108,30 @@ class Trainer:
             self._check_health(record)
             if _is_due(record.number, run.eval_interval):
                 self._validate(f"iteration {record.number}")
-            if _is_due(record.number, checkpoint.save_interval):
-                self._save()
             if _is_due(record.number, run.exit_interval):
                 return f"--exit-interval is {run.exit_interval}"
-            if reason := self._out_of_time() or self._kill_switch():
+            if reason := self._reason_to_stop():
                 return reason
+            if _is_due(record.number, checkpoint.save_interval, checkpoint.keep_every):
+                self.save()
         return None
 
     def _step(self, number: int, batches: Iterator[list[MicroBatch]]) -> Iteration:
         optimizer, counters, timing = self.engine.optimizer, self.counters, self._stopwatch.timing
         samples, wishes = self._job.itinerary.samples(number), self._config.logging
-        with timing("batch-generator"):
+        with timing("batch-generator", number):
             micro_batches = next(batches)
-        with timing("forward-backward"):
+        with timing("forward-backward", number):
             measures = self.engine.compute_gradients(micro_batches)
-        with timing("optimizer"):
+        with timing("optimizer", number):
             optimizer.step(measures, self._job.learning_rate(counters.applied_samples))
         counters.iteration, counters.updates = number, optimizer.updates
         counters.applied_samples += 0 if measures.overflowed else len(samples)
 
         weight_norm = optimizer.weight_norm() if wishes.logs_weight_norm_at(number) else None
-        memory = peak_memory_bytes(self._world) if wishes.metrics_file else None
+        lap = self._stopwatch.lap()
+        self._roll_call.note_step(lap.seconds)
+        answers = self._call_roll(lap.busy_seconds)
         return Iteration(
             number,
             samples.stop,
@@ -121,8 +141,10 @@ class Trainer:
             self._job.learning_rate(counters.applied_samples),
             optimizer.loss_scale.value if self._config.precision.fp16 else None,
             weight_norm,
-            *self._stopwatch.lap(),
-            memory,
+            lap.seconds,
+            lap.parts,
+            answers.busy_seconds,
+            answers.peak_memory_bytes,
         )
 
     def _check_health(self, record: Iteration) -> None:
@@ -148,7 +170,7 @@ class Trainer:
         )
 
     def _evaluate(self, groups: Mapping[str, SampleStream], start: int, when: str) -> int:
-        """Returns the position after the samples that it read of each group."""
+        """Returns the position after its samples of each group, even if it was cut short."""
         if not groups:
             return start
         iteration = self.counters.iteration
@@ -156,50 +178,46 @@ class Trainer:
         size = self._config.batch.size_after(consumed)
         end = start + self._config.run.eval_iters * size
         for name, stream in groups.items():
-            batches = (range(first, first + size) for first in range(start, end, size))
-            loss = self.engine.evaluate(self._reader.read(stream, batches))
+            phase = f"evaluating {name} at iteration {iteration}"
+            self._world.pulse.enter(phase)
+            batches = self._reader.read(
+                stream, (range(n, n + size) for n in range(start, end, size))
+            )
+            loss = self.engine.evaluate(itertools.takewhile(lambda _: self._has_time(), batches))
+            if self._is_urgent:
+                log.info(f"The evaluation at {when} was cut short.")
+                break
             for report in self._reports:
                 report.evaluation(Evaluation(name, when, iteration, consumed, loss))
         self._stopwatch.lap()
         return end
 
-    def _save(self) -> None:
-        config, job, iteration = self._config, self._job, self.counters.iteration
-        if config.checkpoint.save is None or iteration == self._saved_at:
-            return
-        optimizer = self.engine.optimizer
-        snapshot = Snapshot(
-            stored_flags(config),
-            config.model.architecture(),
-            job.tokenizer.description(),
-            self.counters,
-            job.itinerary.until(iteration),
-            job.corpus.history(job.itinerary.consumed(iteration)),
-            job.learning_rate,
-            optimizer.loss_scale if config.precision.has_dynamic_scale else None,
-        )
-        pieces = optimizer.counted_pieces()
-        if config.checkpoint.no_save_optim:
-            pieces = (each for each in pieces if each[0] == WEIGHT)
-        path = checkpoint_path(config.checkpoint.save, iteration)
-        save_checkpoint(path, pieces, snapshot.to_json(), job.tokenizer, self._world)
-        self._saved_at = iteration
-        log.info(f"Saved {path}")
-        self._stopwatch.lap()
+    def save(self, is_last: bool = False) -> None:
+        if self.saves:
+            for report in self._reports:
+                report.flush()
+            self.saves.save(self.counters, is_last=is_last, is_healthy=not self._overflows_in_a_row)
+            self._stopwatch.lap()
 
-    def _kill_switch(self) -> str | None:
-        path = self._config.run.kill_switch_path
-        return f"{path} exists" if path and self._on_any_rank(path.exists()) else None
+    def _call_roll(self, busy_seconds: float = 0) -> Answers:
+        saver = self.saves.saver if self.saves else None
+        answers = self._roll_call(busy_seconds, saver)
+        self._stop = max(filter(None, (self._stop, answers.stop)), default=None)
+        if self.saves and not answers.anyone_is_saving:
+            self.saves.collect()
+        return answers
 
-    def _out_of_time(self) -> str | None:
-        minutes = self._config.run.exit_duration_in_mins
-        if minutes and self._on_any_rank(time.time() - self._job.launch.started > 60 * minutes):
-            return f"--exit-duration-in-mins is {minutes:g}"
-        return None
+    def _has_time(self) -> bool:
+        self._call_roll()
+        return not self._is_urgent
 
-    def _on_any_rank(self, condition: bool) -> bool:
-        return bool(self._world.control.all_reduce(torch.tensor([int(condition)])))
+    @property
+    def _is_urgent(self) -> bool:
+        return self._stop is not None and self._stop.is_urgent
+
+    def _reason_to_stop(self) -> str | None:
+        return self._roll_call.explain(self._stop) if self._stop else None
 
 
-def _is_due(iteration: int, interval: int | None) -> bool:
-    return interval is not None and iteration % interval == 0
+def _is_due(iteration: int, *intervals: int | None) -> bool:
+    return any(interval and iteration % interval == 0 for interval in intervals)

@@ -6,38 +6,47 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
+from megatron.parallel.pulse import Pulse
 from megatron.parallel.world import World
 
 
+class Lap(NamedTuple):
+    seconds: float
+    #: Those in which this rank did not wait for another.
+    busy_seconds: float
+    parts: dict[str, float]
+
+
 class Stopwatch:
-    def __init__(self) -> None:
+    def __init__(self, pulse: Pulse) -> None:
+        self._pulse = pulse
         self._parts: dict[str, float] = {}
         self._since = time.perf_counter()
 
     @contextlib.contextmanager
-    def timing(self, part: str) -> Iterator[None]:
+    def timing(self, part: str, iteration: int) -> Iterator[None]:
+        self._pulse.enter(f"{part} of iteration {iteration}")
         start = time.perf_counter()
         yield
         self._parts[part] = time.perf_counter() - start
 
-    def lap(self) -> tuple[float, dict[str, float]]:
-        """The seconds since the last lap, and those of the parts timed in it."""
-        since, parts = self._since, self._parts
-        self._since, self._parts = time.perf_counter(), {}
-        return self._since - since, parts
+    def lap(self) -> Lap:
+        now = time.perf_counter()
+        seconds, parts = now - self._since, self._parts
+        self._since, self._parts = now, {}
+        return Lap(seconds, max(0, seconds - self._pulse.take_seconds_waited()), parts)
 
 
-def peak_memory_bytes(world: World) -> int:
-    """The most that any rank has held: tensors on a GPU, resident memory on a CPU."""
-    if world.device.type == "cuda":
-        own = torch.cuda.max_memory_allocated(world.device)
-    else:
-        unit = 1 if sys.platform == "darwin" else 1024
-        own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-    return int(world.control.stack(torch.tensor(own)).max())
+def peak_memory_bytes(device: torch.device) -> int:
+    """The most that this rank has held: tensors on a GPU, resident memory on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 @contextlib.contextmanager

@@ -2,13 +2,17 @@
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Self
 
-from megatron.checkpoint.folder import find_checkpoint
+from megatron.checkpoint.choice import choose_checkpoint
 from megatron.checkpoint.load import Checkpoint
+from megatron.checkpoint.manifest import Damaged
 from megatron.config.errors import UserError
 from megatron.config.fields import Config, flag_name
+from megatron.config.run import CheckpointConfig
 from megatron.config.training import TrainConfig
 from megatron.data.files import JSON
 from megatron.data.tokenizer import Tokenizer
@@ -76,18 +80,55 @@ class Origin:
     learning_rate: LearningRateSchedule | None = None
     loss_scale: LossScale | None = None
     notices: tuple[str, ...] = ()
+    #: Later checkpoints in --save, which are damaged or which the run has gone back behind.
+    superseded: tuple[Path, ...] = ()
+    #: Whether an earlier start of this same run may have logged the iterations that come next.
+    repeats_itself: bool = False
+
+    @property
+    def continued(self) -> Path | None:
+        """The checkpoint whose history the run goes on with."""
+        return self.checkpoint.path if self.checkpoint and self.counters.iteration else None
 
 
-def find_origin(config: TrainConfig, tokenizer: Tokenizer) -> Origin:
-    wishes = config.checkpoint
+def find_origin(
+    config: TrainConfig,
+    tokenizer: Tokenizer,
+    is_restart: bool = False,
+    damage: Sequence[Damaged] = (),
+) -> Origin:
+    wishes = (is_restart and _own_progress(config)) or config.checkpoint
     if wishes.load is None:
         untrained = ("There is no --load, so this evaluates random weights.",)
-        return Origin(notices=untrained if config.run.eval_only else ())
-    if (path := find_checkpoint(wishes.load, wishes.save)) is None:
-        if wishes.finetune or config.run.eval_only:
-            raise UserError(f"--load {wishes.load} holds no weights to start from. Correct it.")
-        return Origin(notices=(f"{wishes.load} holds no checkpoint yet: starting afresh.",))
-    checkpoint = Checkpoint(path)
+        return Origin(notices=untrained if config.run.eval_only else (), repeats_itself=is_restart)
+    choice = choose_checkpoint(wishes, damage)
+    if choice.checkpoint is None and (wishes.finetune or config.run.eval_only):
+        raise UserError(f"--load {wishes.load} holds no weights to start from. Correct it.")
+    origin = _from(choice.checkpoint, wishes, config, tokenizer) if choice.checkpoint else Origin()
+    return dataclasses.replace(
+        origin,
+        notices=(*choice.notices, *origin.notices),
+        superseded=choice.superseded if origin.continued and config.saves else (),
+        repeats_itself=config.saves and (is_restart or wishes.loads_own_saves),
+    )
+
+
+def _own_progress(config: TrainConfig) -> CheckpointConfig | None:
+    """How to resume from --save, whatever --load says, if this very command has saved there."""
+    save = config.checkpoint.save
+    resuming = dataclasses.replace(
+        config.checkpoint, load=save, load_iteration=None, finetune=False, no_load_optim=False
+    )
+    if not (config.saves and (latest := choose_checkpoint(resuming).checkpoint)):
+        return None
+    flags = stored_flags(config) | {"local_rank": None}
+    return resuming if latest.manifest.run["flags"] | {"local_rank": None} == flags else None
+
+
+def _from(
+    checkpoint: Checkpoint, wishes: CheckpointConfig, config: TrainConfig, tokenizer: Tokenizer
+) -> Origin:
+    path = checkpoint.path
     past = Snapshot.from_json(checkpoint.manifest.run)
     _require_same_model(config, tokenizer, past, checkpoint)
     if wishes.finetune:

@@ -1,58 +1,90 @@
 """The life of one rank: check alone, meet the others, work, and fail with one voice."""
 
 import contextlib
-import time
+import gc
 from collections.abc import Callable, Iterator
 from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
 
+from megatron.checkpoint.manifest import Damaged
 from megatron.config.command_line import Request
 from megatron.config.errors import UserError
 from megatron.parallel.device import activate
-from megatron.parallel.world import Store, World, rendezvous
+from megatron.parallel.meeting import Meeting
+from megatron.parallel.pulse import Pulse
+from megatron.parallel.world import World
+from megatron.training.failures import reported_by_first, reported_once
 from megatron.training.job import Customize, Job, prepare
-from megatron.training.local_ranks import SECONDS_TO_BE_STOPPED, reported_by_first
 from megatron.training.notices import log, show_notices
+from megatron.training.watchdog import Watchdog
+
+Work = Callable[[Job, World], None]
 
 
-def run_rank(
-    request: Request, work: Callable[[Job, World], None], customize: Customize | None = None
-) -> None:
+def run_rank(request: Request, work: Work, customize: Customize | None = None) -> None:
     place, levels = request.launch, request.config.logging
     is_last = place.rank == place.world_size - 1
     show_notices(levels.log_level if is_last else levels.log_level_replica)
+    timeout = timedelta(minutes=request.config.launch.distributed_timeout_minutes)
     with reported_by_first(place.local_rank):
         job = prepare(request, customize)
-    for notice in job.notices:
-        log.warning(notice)
-    activate(job.hardware.device, job.config.compute, place)
-    if place.world_size == 1:
-        with _memory_advice():
-            work(job, World(job.topology, job.hardware.device))
-        return
-    with _reported_once(rendezvous(place)), _memory_advice():
-        world = _meet(job)
-        work(job, world)
+        for notice in job.notices:
+            log.warning(notice)
+        activate(job.hardware.device, job.config.compute, place)
+        meeting = Meeting(place, timeout) if place.world_size > 1 else None
+
+    with contextlib.ExitStack() as stack:
+        if meeting:
+            stack.enter_context(reported_once(place.rank, meeting.is_first_to_fail))
+            meeting.await_arrivals()
+        _ = job.corpus  # its indexes may take long to build, so no short time-out runs yet
+        if meeting:
+            meeting.join()
+        pulse = Pulse()
+        stack.enter_context(Watchdog(pulse, place, meeting, timeout.total_seconds()).watching())
+        stack.enter_context(_memory_advice(job))
+        device, backend, shares_memory, _ = job.hardware
+        # The watchdog, which names the culprit, must come before a message's own time-out.
+        patience = 2 * timeout + timedelta(minutes=1)
+        world = World(job.topology, device, backend, patience, shares_memory, pulse)
+        _work_from_a_good_checkpoint(work, job, world, partial(prepare, request, customize))
+        pulse.enter("exiting")
         world.control.exchange(None)  # nobody hangs up while another still listens
-    dist.destroy_process_group()
+    if meeting:
+        dist.destroy_process_group()
 
 
-def _meet(job: Job) -> World:
-    timeout = timedelta(minutes=job.config.launch.distributed_timeout_minutes)
-    device, backend, shares_memory, _ = job.hardware
-    world = World(job.topology, device, backend, timeout, shares_memory)
+def _work_from_a_good_checkpoint(
+    work: Work, job: Job, world: World, prepare_again: Callable[[list[Damaged]], Job]
+) -> None:
+    """A wrong checksum shows only on loading. All ranks hear of it, and fall back together."""
+    damage: list[Damaged] = []
+    while True:
+        _require_same_start(job, world)
+        try:
+            return work(job, world)
+        except Damaged as error:
+            damage.append(Damaged(*error.args))  # its traceback would keep the model alive
+        gc.collect()
+        told, job = job.notices, prepare_again(damage)
+        for notice in job.notices:
+            if notice not in told:
+                log.warning(notice)
+
+
+def _require_same_start(job: Job, world: World) -> None:
     if len(starts := set(world.control.exchange(job.origin.counters.iteration))) > 1:
         raise UserError(
             f"the ranks would resume from different iterations, {sorted(starts)}. "
             "Put --load on a file system that all nodes share."
         )
-    return world
 
 
 @contextlib.contextmanager
-def _memory_advice() -> Iterator[None]:
+def _memory_advice(job: Job) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -65,16 +97,3 @@ def _memory_advice() -> Iterator[None]:
             "--checkpoint-activations. For the model, raise --zero-stage, TP or PP on more ranks. "
             f"({str(error).partition('. If reserved')[0]})"
         ) from None
-
-
-@contextlib.contextmanager
-def _reported_once(store: Store) -> Iterator[None]:
-    """One rank's failure makes all the others fail. Only the first says why."""
-    try:
-        yield
-    except Exception:
-        is_first = False
-        with contextlib.suppress(dist.DistError):  # the store may have died with its rank
-            is_first = store.add("failures", 1) == 1
-        time.sleep(0 if is_first else SECONDS_TO_BE_STOPPED)
-        raise

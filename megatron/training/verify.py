@@ -43,7 +43,9 @@ def comparable(request: Request, wishes: VerifyConfig) -> Request:
     load = config.checkpoint.load
     if load == config.checkpoint.save and load and not any(load.glob("iter_*[0-9]")):
         load = None
-    config = replace(config, checkpoint=replace(config.checkpoint, save=None, load=load))
+    kept = ("load_iteration", "finetune", "no_load_optim") if load else ()
+    reading = {name: getattr(config.checkpoint, name) for name in kept}
+    config = replace(config, checkpoint=CheckpointConfig(load=load, **reading))
     if config.data.dataloader_type == "cyclic":
         config = replace(config, data=replace(config.data, dataloader_type="single"))
         changes.append("--dataloader-type is single")
@@ -60,7 +62,7 @@ def comparable(request: Request, wishes: VerifyConfig) -> Request:
 def verify(job: Job, world: World, steps: int) -> None:
     """The last rank also runs the whole model alone. Raises UserError if the two differ."""
     log.info(describe(job))
-    alone = World(Topology(), world.device)
+    alone = World(Topology(), world.device, pulse=world.pulse)
     runs = [(job, world), (_alone(job), alone)] if world.is_last else [(job, world)]
     engines = [Engine(*run) for run in runs]
     readers = [BatchReader(job.config, job.tokenizer.eod, place) for _, place in runs]

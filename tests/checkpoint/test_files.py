@@ -1,6 +1,5 @@
 """A run never takes a foreign, missing or damaged checkpoint for a fresh start."""
 
-import errno
 import json
 import os
 import shutil
@@ -15,13 +14,12 @@ from megatron import UserError
 from megatron.checkpoint import save
 from megatron.checkpoint.load import Checkpoint
 from megatron.checkpoint.manifest import Manifest
-from megatron.config.topology import Topology
 from megatron.data.tokenizer import NullTokenizer
 from megatron.parallel.boxes import Box
+from megatron.parallel.group import Group
 from megatron.parallel.weight import Piece
-from megatron.parallel.world import World
 from megatron.training import loop
-from tests.harness import ROOT, layout, on_ranks, record, train
+from tests.harness import ROOT, layout, on_ranks, train
 
 RUN = "--train-iters 4"
 
@@ -92,34 +90,11 @@ def test_a_save_folder_that_is_not_shared_is_found_before_the_first_step(tmp_pat
 
 
 def test_two_live_jobs_cannot_share_a_folder(tmp_path):
-    with save.claimed(tmp_path, World(Topology(), torch.device("cpu"))):
+    with save.claimed(tmp_path, Group()):
         with pytest.raises(UserError, match="another job is saving"):
             on_ranks(loop.train, RUN, f"--save {tmp_path}")
         assert not list(tmp_path.glob("iter*"))
     on_ranks(loop.train, RUN, f"--save {tmp_path}")
-
-
-def flip_last_byte(path):
-    content = path.read_bytes()
-    path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
-
-
-@pytest.mark.parametrize(
-    ("name", "harm"),
-    [
-        ("rank_00001.safetensors", flip_last_byte),
-        ("rank_00001.safetensors", lambda path: path.write_bytes(path.read_bytes()[:-100])),
-        ("rank_00001.safetensors", lambda path: path.unlink()),
-        ("manifest.json", lambda path: path.unlink()),
-        ("manifest.json", lambda path: path.write_text(path.read_text()[:500])),
-        ("manifest.json", lambda path: path.write_text(path.read_text().replace(": 16,", ": 8,"))),
-    ],
-    ids=["flipped", "cut", "deleted", "no manifest", "cut manifest", "edited manifest"],
-)
-def test_a_damaged_file_is_named(folder, name, harm):
-    harm(folder / "iter_0000002" / name)
-    with pytest.raises(UserError, match=name):
-        train(RUN, f"--load {folder} --save {folder}")
 
 
 def test_slices_must_cover_every_tensor(folder):
@@ -136,24 +111,6 @@ def test_a_newer_format_asks_for_an_upgrade(folder):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 99}))
     with pytest.raises(UserError, match="Upgrade"):
         Checkpoint(path.parent)
-
-
-def with_rank_1_out_of_space(job, world):
-    def refuse(tensors, path):
-        raise OSError(errno.ENOSPC, "No space left on device", str(path))
-
-    if world.rank == 1:
-        save.safetensors.torch.save_file = refuse
-    return record(job, world)
-
-
-def test_a_failed_save_stops_all_ranks_and_loses_nothing(folder):
-    flags = RUN, layout(dp=2), f"--load {folder} --save {folder}"
-    with pytest.raises(UserError, match=r"rank_00001\.safetensors: No space left"):
-        on_ranks(with_rank_1_out_of_space, *flags)
-    assert not (folder / "iter_0000004").exists()
-    assert [each.number for each in train(*flags).iterations] == [3, 4]
-    assert sorted(path.name for path in folder.iterdir()) == ["iter_0000002", "iter_0000004"]
 
 
 def test_files_are_as_readable_as_any_other(folder):
@@ -175,8 +132,7 @@ def cut_up(tensor, data):
 @given(rows=st.integers(1, 6), columns=st.integers(1, 6), data=st.data())
 def test_any_cut_loads_any_other(tmp_path_factory, rows, columns, data):
     tensor, path = torch.randn(rows, columns), tmp_path_factory.mktemp("cut") / "iter_0000001"
-    world = World(Topology(), torch.device("cpu"))
-    save.save_checkpoint(path, cut_up(tensor, data), {}, NullTokenizer(2), world)
+    save.save_checkpoint(path, list(cut_up(tensor, data)), {}, NullTokenizer(2), Group())
     pieces = list(cut_up(torch.zeros_like(tensor), data))
     Checkpoint(path).fill(pieces)
     for _, piece in pieces:

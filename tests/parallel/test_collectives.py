@@ -47,7 +47,7 @@ def connect_with_rank_2_on_another_host(job, world, home):
         return [home / "elsewhere"] if is_folder and world.rank == 2 else values
 
     shared_memory._HOME = home
-    return SharedMemory.connect(world.rank, 3, exchange, timedelta(seconds=1)) is None
+    return SharedMemory.connect(world.rank, 3, exchange, timedelta(seconds=1), world.pulse) is None
 
 
 def test_a_group_over_several_hosts_stays_on_gloo_and_leaves_no_files(tmp_path):
@@ -60,7 +60,7 @@ def test_a_group_over_several_hosts_stays_on_gloo_and_leaves_no_files(tmp_path):
 def with_rank_0_gone_or_silent(job, world, home, fate):
     shared_memory._HOME = home
     patience = timedelta(seconds=0.2 if fate == "not answered" else 600)
-    memory = SharedMemory.connect(world.rank, 3, world.data.exchange, patience)
+    memory = SharedMemory.connect(world.rank, 3, world.data.exchange, patience, world.pulse)
     if world.rank:
         with pytest.raises(RuntimeError, match=fate):
             memory.start_all_reduce(torch.ones(4))()

@@ -126,6 +126,7 @@ def test_tensorboard_has_the_references_tags(capsys, tmp_path):
         *(f"steps-vs-{unit}/y=steps,x={unit}" for unit in ("samples", "tokens")),
         *(f"steps-vs-{unit}/y={unit},x=steps" for unit in ("samples", "tokens")),
         *(f"time/{name}-time" for name in ("batch-generator", "forward-backward", "optimizer")),
+        *("time/least-busy-rank-time", "time/busiest-rank-time", "time/busiest-rank"),
         "iteration-time/TFLOPs per gpu (estimated)",
         "iteration-time/world_size",
     }

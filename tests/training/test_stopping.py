@@ -29,14 +29,14 @@ def test_exit_interval(tmp_path):
 def with_the_switch_seen_by_one_rank(job, world, switch):
     class Toucher(Report):
         def iteration(self, record):
-            if record.number == 3 and world.rank == 0:
+            if record.number == 2 and world.rank == 0:
                 switch.touch()
 
     if world.rank:
         run = dataclasses.replace(job.config.run, kill_switch_path=switch.with_name("elsewhere"))
         job = dataclasses.replace(job, config=dataclasses.replace(job.config, run=run))
-    trainer = Trainer(job, world, [Toucher()])
-    trainer.run()
+    trainer = Trainer(job, world)
+    trainer.run([Toucher()])
     return trainer.counters.iteration
 
 

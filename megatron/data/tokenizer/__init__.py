@@ -12,7 +12,10 @@ from megatron.data.tokenizer.null import NullTokenizer
 from megatron.data.tokenizer.pretrained import load_pretrained
 from megatron.data.tokenizer.sentencepiece import MODEL_FILE, SentencePieceTokenizer
 
-__all__ = ["NullTokenizer", "Tokenizer", "load_saved_tokenizer", "load_tokenizer"]
+__all__ = ["FILE_NAMES", "NullTokenizer", "Tokenizer", "load_saved_tokenizer", "load_tokenizer"]
+
+#: Of all that any tokenizer saves.
+FILE_NAMES = DEFINITION_FILE, MODEL_FILE
 
 
 def load_tokenizer(config: TokenizerConfig) -> Tokenizer:

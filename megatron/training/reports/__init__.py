@@ -10,6 +10,8 @@ from megatron.training.reports.log_lines import LogLines
 from megatron.training.reports.metrics_file import MetricsFile
 from megatron.training.reports.progress_bar import progress_bar
 from megatron.training.reports.records import Evaluation, Iteration, Report
+from megatron.training.reports.slow_ranks import SlowRanks
+from megatron.training.reports.stale import supersede_events, supersede_rows
 from megatron.training.reports.tensorboard import TensorBoardEvents
 
 __all__ = ["Evaluation", "Iteration", "Report", "open_reports"]
@@ -23,8 +25,16 @@ def open_reports(job: Job) -> Iterator[list[Report]]:
         lines = (f"{flag_name(name)} {value}\n" for name, value in sorted(job.config.flags()))
         path = config.log_path / time.strftime("args_%Y-%m-%dT%H-%M-%S.txt")
         path.write_text("".join(lines), encoding="utf-8", errors="backslashreplace")
+    if job.origin.repeats_itself and config.metrics_file:
+        supersede_rows(config.metrics_file, job.origin.counters.iteration)
+    if job.origin.repeats_itself and config.tensorboard_dir:
+        supersede_events(config.tensorboard_dir, job.origin.counters.iteration)
     with contextlib.ExitStack() as stack:
-        reports: list[Report] = [LogLines(job), *stack.enter_context(progress_bar(job))]
+        reports: list[Report] = [
+            LogLines(job),
+            SlowRanks(job),
+            *stack.enter_context(progress_bar(job)),
+        ]
         if config.metrics_file and trains:
             config.metrics_file.parent.mkdir(parents=True, exist_ok=True)
             file = stack.enter_context(config.metrics_file.open("a", encoding="utf-8"))

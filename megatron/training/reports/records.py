@@ -20,8 +20,10 @@ class Iteration:
     #: Of the whole iteration without validation and saving, and of its parts on the host's clock.
     seconds: float
     timers: dict[str, float]
-    #: The largest of any rank since the start, if the metrics file asks for it.
-    peak_memory_bytes: int | None
+    #: By rank: its seconds without those in which it waited for another.
+    busy_seconds: list[float]
+    #: The largest of any rank since the start.
+    peak_memory_bytes: int
 
     @property
     def tokens_per_second(self) -> float:
@@ -48,3 +50,6 @@ class Report:
 
     def evaluation(self, record: Evaluation) -> None:
         """Called after each group's evaluation."""
+
+    def flush(self) -> None:
+        """Called before a save: no resumed run will report these iterations again."""

@@ -4,6 +4,7 @@ import math
 
 from megatron.training.job import Job
 from megatron.training.reports.records import Evaluation, Iteration, Report
+from megatron.training.reports.stale import EVENTS_SUFFIX
 from megatron.training.reports.throughput import megatron_flops_per_sample
 
 _SAMPLES, _TOKENS, _FLOS = " vs samples", " vs tokens", " vs gigaflos (without embeddings)"
@@ -15,7 +16,9 @@ class TensorBoardEvents(Report):
         from torch.utils.tensorboard import SummaryWriter  # Slow to import.
 
         self._job, self._config = job, job.config.logging
-        self._writer = SummaryWriter(str(self._config.tensorboard_dir), flush_secs=10)
+        self._writer = SummaryWriter(
+            str(self._config.tensorboard_dir), flush_secs=10, filename_suffix=EVENTS_SUFFIX
+        )
         self._flops_per_sample = megatron_flops_per_sample(job.config, job.tokenizer.vocab_size)
         self._core_parameters = sum(
             math.prod(shape)
@@ -33,8 +36,9 @@ class TensorBoardEvents(Report):
             return
         axes = self._axes(record.number, record.consumed_samples)
         for unit, count in ("samples", axes[_SAMPLES]), ("tokens", axes[_TOKENS]):
-            self._writer.add_scalar(f"steps-vs-{unit}/y=steps,x={unit}", record.number, count)
+            # An iteration's events must start with one that counts iterations: see `stale`.
             self._writer.add_scalar(f"steps-vs-{unit}/y={unit},x=steps", count, record.number)
+            self._writer.add_scalar(f"steps-vs-{unit}/y=steps,x={unit}", record.number, count)
         self._write("lm-loss-training/lm loss", record.measures.loss, axes)
         del axes[_FLOS]
         plain = {
@@ -62,6 +66,9 @@ class TensorBoardEvents(Report):
         if self._config.log_validation_ppl_to_tensorboard:
             self._write(f"{tag} ppl", record.perplexity, axes)
 
+    def flush(self) -> None:
+        self._writer.flush()
+
     def close(self) -> None:
         self._writer.close()
 
@@ -72,7 +79,10 @@ class TensorBoardEvents(Report):
         for unit, rate in ("samples", samples), ("tokens", record.tokens_per_second):
             speeds[f"iteration-time/{unit} per second"] = rate
             speeds[f"iteration-time/{unit} per second per replica"] = rate / topology.data
-        return speeds | {f"time/{name}-time": seconds for name, seconds in record.timers.items()}
+        busy = record.busy_seconds
+        timers = record.timers | {"least-busy-rank": min(busy), "busiest-rank": max(busy)}
+        speeds["time/busiest-rank"] = busy.index(max(busy))
+        return speeds | {f"time/{name}-time": seconds for name, seconds in timers.items()}
 
     def _axes(self, iteration: int, samples: int) -> dict[str, int]:
         """Each suffix of a tag, and its x value."""

@@ -1,0 +1,115 @@
+"""Saves behind training's back: it stalls only while the state is copied."""
+
+import time
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatron.checkpoint.folder import checkpoint_path
+from megatron.checkpoint.retention import remove_old
+from megatron.checkpoint.save import save_checkpoint
+from megatron.checkpoint.slices import Pieces
+from megatron.config.errors import UserError
+from megatron.config.run import CheckpointConfig
+from megatron.data.files import JSON
+from megatron.data.tokenizer import Tokenizer
+from megatron.parallel.background import in_background
+from megatron.parallel.world import World
+
+#: Before each attempt. A shared file system's faults often pass.
+_PAUSES = 0, 1, 5
+#: In bytes a second and rank, until a save has been timed. It is low on purpose.
+_ASSUMED_RATE = 100e6
+
+
+class Saved(NamedTuple):
+    path: Path
+    #: Why the attempts before the last one failed.
+    failures: list[str]
+
+
+class Saver:
+    """One save is under way at a time. Every rank makes the same calls."""
+
+    def __init__(
+        self, config: CheckpointConfig, tokenizer: Tokenizer, world: World, pieces: Pieces
+    ) -> None:
+        """`pieces` are views of this rank's state, which each save reads anew."""
+        assert config.save
+        self._folder, self._config, self._tokenizer = config.save, config, tokenizer
+        self._ranks, self._pieces = world.background_control(), pieces
+        self._sizes = [piece.box.volume for _, piece in pieces]
+        self._pending: Future[Saved] | None = None
+        self._durations: list[float] = []
+        self._staging: Future[Tensor] | None = None
+        if (config.save_interval or config.keep_every) and not config.no_async_save:
+            self._staging = in_background(partial(_resident, sum(self._sizes)), "staging")
+
+    @property
+    def seconds(self) -> float:
+        """How long a save may take."""
+        return max(self._durations[-3:], default=4 * sum(self._sizes) / _ASSUMED_RATE)
+
+    @property
+    def is_writing(self) -> bool:
+        return self._pending is not None and not self._pending.done()
+
+    @property
+    def can_overlap(self) -> bool:
+        return self._staging is not None
+
+    def start(self, iteration: int, run: JSON, *, overlap: bool, prune: bool) -> None:
+        """Without `overlap`, the state must stay as it is until `finish`."""
+        assert self._pending is None
+        started, pieces = time.monotonic(), self._copies() if overlap else self._pieces
+        path = checkpoint_path(self._folder, iteration)
+        self._pending = in_background(lambda: self._save(path, pieces, run, prune, started), "save")
+
+    def finish(self) -> Saved | None:
+        """Wait for the save that is under way, if any. If it failed, all ranks raise that."""
+        pending, self._pending = self._pending, None
+        return pending.result() if pending else None
+
+    def _copies(self) -> Pieces:
+        assert self._staging
+        slots = self._staging.result().split(self._sizes)
+        return [
+            (kind, piece._replace(values=slot.view(piece.box.shape).copy_(piece.values)))
+            for (kind, piece), slot in zip(self._pieces, slots, strict=False)
+        ]
+
+    def _save(self, path: Path, pieces: Pieces, run: JSON, prune: bool, started: float) -> Saved:
+        failures = []
+        for pause in _PAUSES:
+            time.sleep(pause)
+            try:
+                save_checkpoint(path, pieces, run, self._tokenizer, self._ranks)
+                break
+            except UserError as error:
+                failures.append(str(error))
+        else:
+            raise UserError(
+                f"{len(failures)} attempts to save {path} failed, and the checkpoints before it "
+                f"are intact. {failures[0]}"
+            )
+        if self._config.keep_last and prune:
+            with self._ranks.together():
+                if self._ranks.rank == 0:
+                    remove_old(self._folder, self._config.keep_last, self._config.keep_every)
+        self._durations.append(time.monotonic() - started)
+        return Saved(path, failures)
+
+
+def _resident(size: int) -> Tensor:
+    """Touched now, since page faults would make the first copy several times slower.
+
+    It is not pinned: torch rounds pinned memory up to a power of two.
+    """
+    buffer = torch.empty(size, dtype=torch.float32)
+    np.copyto(buffer.numpy(), 0)  # torch would start a second pool of threads
+    return buffer

@@ -1,0 +1,93 @@
+"""A run's dealings with its --save folder."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from megatron.checkpoint.folder import check_can_save
+from megatron.checkpoint.retention import SET_ASIDE, set_aside
+from megatron.checkpoint.save import claimed
+from megatron.checkpoint.saver import Saver
+from megatron.optim.master import WEIGHT
+from megatron.parallel.world import World
+from megatron.training.engine import Engine
+from megatron.training.job import Job
+from megatron.training.notices import log
+from megatron.training.origin import Counters, Snapshot, stored_flags
+
+#: An empty file, which tells a batch script to requeue its job.
+INTERRUPTED = "interrupted"
+
+
+@contextlib.contextmanager
+def holding_save_folder(job: Job, world: World) -> Iterator[None]:
+    if not (job.config.saves and (folder := job.config.checkpoint.save)):
+        yield
+        return
+    with claimed(folder, world.control) as is_locked:
+        if not is_locked:
+            log.warning(f"The file system of {folder} has no locks to keep a second job out.")
+        with world.together():
+            if world.rank == 0:  # another job may have saved since `prepare` looked
+                check_can_save(folder, job.origin.continued, job.origin.superseded)
+                (folder / INTERRUPTED).unlink(missing_ok=True)
+        yield
+
+
+class Saves:
+    """Make it once the engine has loaded: only then is the origin known to be good."""
+
+    def __init__(self, job: Job, world: World, engine: Engine, folder: Path) -> None:
+        self._job, self._world, self._engine, self._folder = job, world, engine, folder
+        self._latest = job.origin.counters.iteration
+        if superseded := job.origin.superseded:
+            with world.together():
+                set_aside(superseded if world.rank == 0 else ())
+            names = ", ".join(path.name for path in superseded)
+            log.warning(f"Moved to {folder / SET_ASIDE}: {names}")
+        config, pieces = job.config.checkpoint, engine.optimizer.counted_pieces()
+        wanted = [each for each in pieces if each[0] == WEIGHT or not config.no_save_optim]
+        self.saver = Saver(config, job.tokenizer, world, wanted)
+
+    def save(self, counters: Counters, *, is_last: bool, is_healthy: bool) -> None:
+        """A run whose gradients overflow may be past saving, so then no older one is removed."""
+        self.finish()
+        if counters.iteration == self._latest:
+            return
+        self._latest = counters.iteration
+        self._world.pulse.enter(f"saving iteration {self._latest}")
+        self._engine.state.settle()
+        overlap = self.saver.can_overlap and not is_last
+        run = self._snapshot(counters).to_json()
+        self.saver.start(self._latest, run, overlap=overlap, prune=is_healthy)
+        if not overlap:
+            self.finish()
+
+    def finish(self) -> None:
+        self._world.pulse.enter(f"saving iteration {self._latest}")
+        self.collect()
+
+    def collect(self) -> None:
+        """Say how the last save went, if that is yet to be said. It waits for the save."""
+        if saved := self.saver.finish():
+            for failure in saved.failures:
+                log.warning(f"An attempt to save failed: {failure}")
+            log.info(f"Saved {saved.path}")
+
+    def ask_for_another_job(self) -> None:
+        with self._world.together():
+            if self._world.rank == 0:
+                (self._folder / INTERRUPTED).touch()
+
+    def _snapshot(self, counters: Counters) -> Snapshot:
+        job, config = self._job, self._job.config
+        return Snapshot(
+            stored_flags(config),
+            config.model.architecture(),
+            job.tokenizer.description(),
+            counters,
+            job.itinerary.until(counters.iteration),
+            job.corpus.history(job.itinerary.consumed(counters.iteration)),
+            job.learning_rate,
+            self._engine.optimizer.loss_scale if config.precision.has_dynamic_scale else None,
+        )

@@ -1,0 +1,52 @@
+"""Signals that ask a run to save and stop. Like the signals, what is kept here is the process's."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from signal import SIGINT, SIGTERM, SIGUSR1, Signals
+
+STOPPING = SIGTERM, SIGUSR1, SIGINT
+
+_heard: list[Signals] = []
+
+
+def heard() -> Signals | None:
+    """The first that came while `listening`."""
+    return _heard[0] if _heard else None
+
+
+@contextlib.contextmanager
+def listening(at_terminal: bool = True) -> Iterator[None]:
+    """Notes the signals, which would otherwise end the process."""
+
+    def note(number: int, _frame: object) -> None:
+        if at_terminal and number == SIGINT:
+            if SIGINT in _heard:
+                raise KeyboardInterrupt
+            os.write(2, b"\nSaving after this iteration. Press Ctrl-C again to quit at once.\n")
+        _heard.append(Signals(number))
+
+    may_listen = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, note) for number in STOPPING if may_listen}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+        _heard.clear()
+
+
+@contextlib.contextmanager
+def blocked() -> Iterator[None]:
+    """A process started in the block holds the signals back, and so do those that it forks."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOPPING)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def unblock() -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPPING)

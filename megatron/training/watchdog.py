@@ -1,0 +1,154 @@
+"""Ends a job that has stopped making progress, and says which rank holds it up."""
+
+import contextlib
+import json
+import os
+import sys
+import threading
+import time
+import traceback
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import Future
+from functools import cached_property, partial
+from typing import NamedTuple, NoReturn
+
+import torch.distributed as dist
+
+from megatron.config.launch import Launch
+from megatron.parallel.background import in_background
+from megatron.parallel.meeting import Meeting, Store, name_ranks, sign, signatures
+from megatron.parallel.pulse import Pulse
+from megatron.training.local_ranks import HUNG
+
+_THREAD = "watchdog"
+_NEWS_A_TIMEOUT = 5
+_FRAMES_SHOWN, _STACKS_SHOWN, _PHASES_SHOWN = 12, 3, 8
+
+
+class Sighting(NamedTuple):
+    """They sort with the likeliest culprit first: one that waits for no other, and is behind."""
+
+    is_waiting: bool
+    phases: int
+    phase: str
+    stacks: str
+
+
+class Watchdog:
+    """A thread on each rank. The job has hung when no rank at all has made progress."""
+
+    def __init__(self, pulse: Pulse, place: Launch, meeting: Meeting | None, timeout: float):
+        self._pulse, self._place, self._meeting, self._timeout = pulse, place, meeting, timeout
+        self._tick = min(2, timeout / 10)
+        self._seconds_to_answer = 2 + 3 * self._tick
+        self._has_answered = False
+        #: How often any rank has said that it is making progress.
+        self._news = 0
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        done = threading.Event()
+        thread = threading.Thread(target=self._watch, args=(done,), name=_THREAD, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+    def _watch(self, done: threading.Event) -> None:
+        """It counts ticks and not time, so a job that was suspended has not hung."""
+        seen, told, quiet = (0, 0), 0, 0
+        call: Future[None] | None = None
+        ticks_between_news = max(1, int(self._timeout / self._tick / _NEWS_A_TIMEOUT))
+        for tick, _ in enumerate(iter(lambda: done.wait(self._tick), True)):
+            beats = self._pulse.beats
+            seen, quiet = (beats, self._news), quiet + 1 if seen == (beats, self._news) else 0
+            if quiet * self._tick >= self._timeout:
+                self._end_job()
+            has_news = beats != told and tick % ticks_between_news == 0
+            # A call to the store may hang too, so none is made on this thread.
+            if self._meeting and (has_news or quiet) and (call is None or call.done()):
+                told = beats if has_news else told
+                call = in_background(partial(self._swap_news, has_news), _THREAD)
+
+    def _swap_news(self, has_news: bool) -> None:
+        self._news = self._store.add("news", int(has_news))
+        self._answer_if_asked()
+
+    def _answer_if_asked(self) -> None:
+        if not self._has_answered and self._store.check(["hung"]):
+            self._has_answered = True
+            sign(self._store, "census", json.dumps([self._place.rank, *self._sighting()]))
+
+    def _end_job(self) -> NoReturn:
+        try:
+            report = in_background(self._report, _THREAD).result(2 * self._seconds_to_answer)
+        except (TimeoutError, dist.DistError):
+            report = self._report_alone()
+        if report:
+            print(report, file=sys.stderr, flush=True)
+        else:
+            time.sleep(3 * self._seconds_to_answer)  # a launcher would end the reporter with us
+        os._exit(HUNG)
+
+    def _report(self) -> str | None:
+        """None if another rank reports."""
+        sightings, size = {self._place.rank: self._sighting()}, self._place.world_size
+        if self._meeting and not self._meeting.is_first_to_fail(self._store):
+            time.sleep(self._tick)
+            self._answer_if_asked()
+            return None
+        if self._meeting:
+            self._store.set("hung", "yes")
+            time.sleep(self._seconds_to_answer)
+            answers = map(json.loads, signatures(self._store, "census"))
+            sightings |= {rank: Sighting(*rest) for rank, *rest in answers}
+        return describe_hang(sightings, set(range(size)) - set(sightings), self._timeout)
+
+    def _report_alone(self) -> str | None:
+        """The store is in rank 0's process, or in its launcher's."""
+        if self._place.rank > 1:
+            return None
+        silent = {0} - {self._place.rank}
+        return describe_hang({self._place.rank: self._sighting()}, silent, self._timeout)
+
+    @cached_property
+    def _store(self) -> Store:
+        assert self._meeting
+        return self._meeting.connect()
+
+    def _sighting(self) -> Sighting:
+        frames, pulse = sys._current_frames(), self._pulse
+        stacks = "".join(
+            f" Thread {thread.name}:\n" + "".join(traceback.format_stack(frame, _FRAMES_SHOWN))
+            for thread in threading.enumerate()
+            if thread.name != _THREAD and (frame := frames.get(thread.ident or 0))
+        )
+        return Sighting(pulse.is_waiting, pulse.phases, pulse.phase, stacks)
+
+
+def describe_hang(sightings: dict[int, Sighting], silent: set[int], seconds: float) -> str:
+    """A few stacks, what all the ranks are doing, and last the culprit."""
+    groups: dict[tuple[bool, int, str], list[int]] = defaultdict(list)
+    for rank, sighting in sorted(sightings.items(), key=lambda each: (each[1][:3], each[0])):
+        groups[sighting[:3]].append(rank)
+    firsts = [ranks[0] for ranks in groups.values()][:_STACKS_SHOWN]
+    lines = [f"Stacks of rank {rank}:\n{sightings[rank].stacks}" for rank in firsts]
+    lines += [
+        f"{name_ranks(ranks)}: {phase}{', waiting for another rank' * is_waiting}"
+        for (is_waiting, _, phase), ranks in list(groups.items())[:_PHASES_SHOWN]
+    ]
+    (is_waiting, _, phase), ranks = next(iter(groups.items()))
+    if silent:
+        cause = f"No answer from {name_ranks(silent)} in {phase}: stopped, dead or cut off"
+    elif is_waiting:
+        cause = f"All ranks wait for each other, with {name_ranks(ranks)} last in {phase}"
+    else:
+        cause = f"Stuck: {name_ranks(ranks)} in {phase}"
+    verdict = (
+        f"megatron: error: no progress for {seconds:g} s. {cause}. If that is only slow, raise "
+        "--distributed-timeout-minutes."
+    )
+    return "\n".join([*lines, verdict])
