@@ -19,6 +19,7 @@ from megatron.optim.learning_rate import LearningRateSchedule
 from megatron.optim.rules import choose_rule
 from megatron.parallel.device import Hardware, choose_hardware
 from megatron.pipeline.layout import PipelineLayout
+from megatron.planner.advice import check_fits
 from megatron.training.itinerary import Itinerary
 from megatron.training.origin import Origin, find_origin, settle_learning_rate
 
@@ -62,6 +63,7 @@ def prepare(
     if not isinstance(model, PipeModel) or len(model.layers) < 2:
         raise UserError("`customize` must return a PipeModel of at least two layers.")
     layout = PipelineLayout.of(model, config.parallel, config.model.num_layers)
+    check_fits(config, request.topology, layout, hardware.device, request.launch.local_size)
 
     origin = find_origin(config, tokenizer, request.launch.restarts > 0, damage)
     if origin.checkpoint:

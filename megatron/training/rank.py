@@ -16,6 +16,7 @@ from megatron.parallel.device import activate
 from megatron.parallel.meeting import Meeting
 from megatron.parallel.pulse import Pulse
 from megatron.parallel.world import World
+from megatron.planner.advice import memory_advice
 from megatron.training.failures import reported_by_first, reported_once
 from megatron.training.job import Customize, Job, prepare
 from megatron.training.notices import log, show_notices
@@ -92,8 +93,7 @@ def _memory_advice(job: Job) -> Iterator[None]:
         is_full = isinstance(error, torch.OutOfMemoryError | MemoryError)
         if not is_full and "can't allocate memory" not in str(error):
             raise
-        raise UserError(
-            "a rank ran out of memory. For activations, lower --micro-batch-size or add "
-            "--checkpoint-activations. For the model, raise --zero-stage, TP or PP on more ranks. "
-            f"({str(error).partition('. If reserved')[0]})"
-        ) from None
+        where = job.hardware.device, job.launch.local_size
+        advice = memory_advice(job.config, job.topology, job.layout, *where)
+        cause = str(error).partition(". If reserved")[0]
+        raise UserError(f"rank {job.launch.rank} ran out of memory ({cause}). {advice}") from None
