@@ -1,48 +1,50 @@
 """`megatron bandwidth`"""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
 from megatron.config.commands import BandwidthConfig
 from megatron.config.errors import UserError
-from megatron.config.launch import Launch
+from megatron.config.launch import Launch, is_first_on_machine
 from megatron.config.parallel import ComputeConfig
 from megatron.config.parser import parse_flags
 from megatron.config.topology import Topology
+from megatron.training.failures import reported_by_first, reported_once
 
 _TIMEOUT = timedelta(minutes=3)
 _ROW = "{:<7}{:>5}  {:<16}{:>11}{:>14}  {}"
+_HEADINGS = "group", "ranks", "collective", "median GB/s", "slowest GB/s", "slowest rank"
 
 
 def run(argv: Sequence[str]) -> None:
-    config = parse_flags("bandwidth", BandwidthConfig, argv)
-    place = config.launch.launch(os.environ)
-    if place.world_size == 1:
-        raise UserError("one rank has no links to measure. Start several, with srun or torchrun.")
-    _report(config, place, config.parallel.topology(place.world_size))
+    with reported_by_first(not is_first_on_machine(os.environ)):
+        config = parse_flags("bandwidth", BandwidthConfig, argv)
+        place = config.launch.launch(os.environ)
+        if place.world_size == 1:
+            raise UserError("one rank has no links. Start several, with srun or torchrun.")
+        topology = config.parallel.topology(place.world_size)
+    for line in _table(config, place, topology):
+        if place.rank == 0:
+            print(line, flush=True)
 
 
-def _report(config: BandwidthConfig, place: Launch, topology: Topology) -> None:
+def _table(config: BandwidthConfig, place: Launch, topology: Topology) -> Iterator[str]:
     import torch.distributed as dist
 
     from megatron.parallel.bandwidth import measure
     from megatron.parallel.device import activate, choose_hardware
     from megatron.parallel.world import World, rendezvous
 
-    def say(line: str) -> None:
-        if place.rank == 0:
-            print(line, flush=True)
-
-    device, backend, shares_memory, notices = choose_hardware(config.launch, place)
-    for notice in notices:
-        say(notice)
+    with reported_by_first(place.local_rank):
+        device, backend, shares_memory, notices = choose_hardware(config.launch, place)
+    yield from notices
     activate(device, ComputeConfig(), place)
-    rendezvous(place)
-    world = World(topology, device, backend, _TIMEOUT, shares_memory)
-    say(f"Bus bandwidth of {topology}, on {device.type} with {backend}, at {config.megabytes} MB:")
-    say(_ROW.format("group", "ranks", "collective", "median GB/s", "slowest GB/s", "slowest rank"))
-    for row in measure(world, config.megabytes * 10**6):
-        rates = (f"{rate / 1e9:.2f}" for rate in (row.median, row.slowest))
-        say(_ROW.format(row.group, row.ranks, row.collective, *rates, row.slowest_rank))
+    with reported_once(place.rank, rendezvous(place).is_first_to_fail):
+        world = World(topology, device, backend, _TIMEOUT, shares_memory)
+        yield f"Bus bandwidth of {topology} on {device.type}, at {config.megabytes} MB:"
+        yield _ROW.format(*_HEADINGS)
+        for row in measure(world, config.megabytes * 10**6):
+            rates = (f"{rate / 1e9:.2f}" for rate in (row.median, row.slowest))
+            yield _ROW.format(row.group, row.ranks, row.collective, *rates, row.slowest_rank)
     dist.destroy_process_group()

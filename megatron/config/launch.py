@@ -95,6 +95,11 @@ class LaunchConfig(Config):
         return Launch(world_size=self.nproc, local_size=self.nproc, restarts=restarts)
 
 
+def is_first_on_machine(environ: Mapping[str, str]) -> bool:
+    """Who reports a mistake that is found before the place is known."""
+    return environ.get("LOCAL_RANK", environ.get("SLURM_LOCALID", "0")) == "0"
+
+
 def _place(environ: Mapping[str, str]) -> Launch:
     task = Task.of(environ)
     # How many copies of itself torchrun, or else the deepspeed launcher, has joined.
