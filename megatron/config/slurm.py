@@ -81,7 +81,7 @@ def tasks_on(node: int, counts: str) -> int:
 
 def job_end_time(environ: Mapping[str, str]) -> float | None:
     """The wall clock at which SLURM ends the job, if it is known. Ask on one rank only."""
-    if "SLURM_JOB_END_TIME" in environ:  # since SLURM 23.02
+    if "SLURM_JOB_END_TIME" in environ:  # SLURM 22.05 does not set it
         return number(environ, "SLURM_JOB_END_TIME") or None
     if "SLURM_JOB_ID" not in environ:
         return None

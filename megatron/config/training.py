@@ -22,7 +22,7 @@ from megatron.config.topology import Topology
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(Config):
-    """Train a GPT. Run it alone, under torchrun, or with --nproc."""
+    """Train a GPT. Run it alone, under srun or torchrun, or with --nproc."""
 
     model: ModelConfig
     batch: BatchConfig
