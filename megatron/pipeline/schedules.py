@@ -1,7 +1,8 @@
 """Each schedule is a pure function from the pipeline's shape to the order of a rank's work."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from megatron.config.divisors import round_up
@@ -37,20 +38,19 @@ class Schedule:
 
     def actions(self, micro_batches: int, training: bool = True) -> list[list[Action]]:
         """For each rank. Evaluation keeps only the forward passes."""
-        patterns = (_PATTERNS[self.name](self, rank, micro_batches) for rank in range(self.ranks))
-        return [
-            [each for each in _numbered(pattern, micro_batches) if training or each.kind == "F"]
-            for pattern in patterns
-        ]
+        of_ranks = (_numbered(self.order(rank, micro_batches)) for rank in range(self.ranks))
+        return [[each for each in own if training or each.kind == "F"] for own in of_ranks]
+
+    def order(self, rank: int, micro_batches: int) -> _Pattern:
+        """A pattern may be laid out for more micro-batches than there are. Those are dropped."""
+        turns: defaultdict[tuple[Pass, int], Iterator[int]] = defaultdict(itertools.count)
+        pattern = _PATTERNS[self.name](self, rank, micro_batches)
+        return [work for work in pattern if next(turns[work]) < micro_batches]
 
 
-def _numbered(pattern: _Pattern, micro_batches: int) -> Iterable[Action]:
-    """A pattern may be laid out for more micro-batches than there are. Those are dropped."""
-    done: Counter[tuple[Pass, int]] = Counter()
-    for work in pattern:
-        if done[work] < micro_batches:
-            yield Action(*work, done[work])
-        done[work] += 1
+def _numbered(order: _Pattern) -> list[Action]:
+    turns: defaultdict[tuple[Pass, int], Iterator[int]] = defaultdict(itertools.count)
+    return [Action(*work, next(turns[work])) for work in order]
 
 
 def _gpipe(schedule: Schedule, rank: int, count: int) -> _Pattern:

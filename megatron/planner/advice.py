@@ -58,7 +58,11 @@ def memory_advice(
     peak = peak_on_device(work)
     estimate = f"The job's tensors are estimated at {_on(peak, cluster)}."
     if peak < cluster.usable / 2:
-        estimate += " So look first for other processes, and at any layers of your own."
+        return (
+            f"{estimate} So look for other processes there, and at any layers of your own, whose "
+            "activations it leaves out. To make room, lower --micro-batch-size, add "
+            "--checkpoint-activations, or raise --zero-stage, TP or PP on more ranks."
+        )
     return f"{estimate} {_way_out(work, min(cluster.usable, _LEANER * peak))}"
 
 

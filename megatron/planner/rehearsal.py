@@ -19,8 +19,8 @@ def rehearsed(schedule: Schedule, micro_batches: int) -> int:
 @functools.lru_cache(maxsize=256)
 def order_of_passes(schedule: Schedule, micro_batches: int) -> NDArray[np.int64]:
     """[rank, action]: indexes into a flat [stage, pass] table, with F, B and W in that order."""
-    of_ranks = schedule.actions(micro_batches)
-    return np.array([[3 * stage + "FBW".index(kind) for kind, stage, _ in r] for r in of_ranks])
+    orders = (schedule.order(rank, micro_batches) for rank in range(schedule.ranks))
+    return np.array([[3 * stage + "FBW".index(kind) for kind, stage in each] for each in orders])
 
 
 def bubble(schedule: Schedule, micro_batches: int, training: bool = True) -> float:

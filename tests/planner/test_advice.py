@@ -16,6 +16,7 @@ from megatron.planner.advice import check_fits, memory_advice
 from megatron.planner.cards import GIB
 from megatron.planner.host_memory import host_memory
 from megatron.planner.memory import estimate_memory, peak_on_device
+from megatron.planner.rehearsal import order_of_passes
 from tests.planner.census import GPT3, REFERENCE, workload
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -101,6 +102,7 @@ def test_a_job_that_no_layout_can_hold_is_told_so(machine):
 
 
 def test_the_check_is_quick_when_the_job_fits(machine):
+    order_of_passes.cache_clear()
     work, start = workload(GPT3), time.process_time()
     check_fits(*arguments(work))
     assert time.process_time() - start < 0.1
