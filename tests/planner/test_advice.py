@@ -20,7 +20,7 @@ from megatron.planner.rehearsal import order_of_passes
 from tests.planner.census import GPT3, REFERENCE, workload
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
-UNSHARDED = f"{REFERENCE} --pipeline-model-parallel-size 1 --zero-stage 0"
+UNSHARDED = f"{REFERENCE} --pipeline-model-parallel-size 1 --zero-stage 0 --global-batch-size 32"
 
 
 @pytest.fixture
@@ -98,7 +98,7 @@ def test_offloaded_state_must_fit_the_host(machine):
 
 def test_a_job_that_no_layout_can_hold_is_told_so(machine):
     machine(memory=0.01)
-    assert "More ranks would not help" in refusal(workload(REFERENCE))
+    assert "More ranks would not help" in refusal(workload(REFERENCE, "--num-layers 2"))
 
 
 def test_the_check_is_quick_when_the_job_fits(machine):

@@ -22,15 +22,16 @@ RUN = """
     --distributed-backend gloo --train-iters 1 --hidden-size 128 --seq-length 128
     --max-position-embeddings 128 --global-batch-size 4
 """
-#: Weights outweigh activations.
+#: Activations outweigh weights, and the reverse.
+NARROW = "--hidden-size 64 --micro-batch-size 4"
 SHORT = "--seq-length 8 --micro-batch-size 1"
 SETTINGS = {
-    "plain": "",
+    "plain": NARROW,
     "bf16 sgd": f"--bf16 --optimizer sgd {SHORT}",
     "logits": "--vocab-size 4000 --micro-batch-size 8 --global-batch-size 8",
     "scores": "--attention-backend softmax --num-attention-heads 8",
-    "selective": "--attention-backend softmax --recompute-activations",
-    "pairs": "--checkpoint-activations --checkpoint-num-layers 2 --micro-batch-size 4",
+    "selective": f"--attention-backend softmax --recompute-activations {NARROW}",
+    "pairs": f"--checkpoint-activations --checkpoint-num-layers 2 {NARROW}",
     "evaluation": "--eval-only --eval-iters 1",
     "llama tp": f"{LLAMA} --ffn-hidden-size 352 {layout(tp=2)}",
     "sequence parallel": f"{layout(tp=2)} --sequence-parallel --bf16 --fp32-residual-connection",
