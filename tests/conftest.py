@@ -5,6 +5,10 @@ import pytest
 import torch
 from hypothesis import settings
 
+from megatron.training import local_ranks
+
+local_ranks._PRELOADED += ["pytest", "hypothesis.strategies", "tests.harness"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 

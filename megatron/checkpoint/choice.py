@@ -45,7 +45,7 @@ def choose_checkpoint(config: CheckpointConfig, damage: Sequence[Damaged] = ()) 
         if wanted not in paths:
             held = ", ".join(map(str, list(paths)[-20:]))
             raise UserError(f"--load-iteration is {wanted}, but {load} holds {held}. Choose one.")
-        checkpoint, notices = _open(paths[wanted], damage), []
+        checkpoint = _open(paths[wanted], damage)
     elif checkpoint is None:
         findings = "; ".join(each.finding for each in found)
         raise UserError(f"{load} holds no good checkpoint: {findings}. Restore one from a backup.")

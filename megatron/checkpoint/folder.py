@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from megatron.checkpoint.manifest import MANIFEST
+from megatron.checkpoint.manifest import MANIFEST, TOKENIZER_FOLDER
 from megatron.config.errors import UserError
 
 _ITERATION = re.compile(r"iter_(\d{7,})")
@@ -23,7 +23,10 @@ def checkpoint_path(folder: Path, iteration: int) -> Path:
 
 def is_checkpoint(path: Path) -> bool:
     """One of ours, though maybe a damaged one."""
-    return (path / MANIFEST).is_file() or any(path.glob("rank_*.safetensors"))
+    if (path / MANIFEST).is_file() or any(path.glob("rank_*.safetensors")):
+        return True
+    is_named_so = bool(_ITERATION.fullmatch(path.name)) and path.is_dir()
+    return is_named_so and [entry.name for entry in path.iterdir()] == [TOKENIZER_FOLDER]  # purged
 
 
 def own_checkpoints(folder: Path) -> dict[int, Path]:

@@ -14,7 +14,7 @@ def describe_checkpoint(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
     kinds = dict.fromkeys(kind for tensor in tensors for kind in tensor.slices)
     size = sum(file.stat().st_size for file in checkpoint.files)
     counters, flags = run["counters"], run["flags"]
-    yield "iteration", f"{counters['iteration']:,}, after {counters['applied_samples']:,} samples"
+    yield "iteration", f"{counters['iteration']:,}"
     yield "model", f"{parameters:,} parameters in {len(tensors)} tensors"
     yield "", ", ".join(f"{name} {value}" for name, value in run["architecture"].items())
     yield "tokenizer", "{kind}, {vocab_size:,} ids, end {eod}".format(**run["tokenizer"])

@@ -77,6 +77,8 @@ class Manifest:
         except UserError:
             raise Damaged(path, "it is not a JSON object") from None
         if stored.get("format") != _FORMAT or not isinstance(stored.get("version"), int):
+            if rank_file(path.parent, 0).exists():
+                raise Damaged(path, "it does not state its format")
             raise UserError(f"{path} is not the manifest of a megatron3d checkpoint. Check --load.")
         if stored["version"] > VERSION:
             raise UserError(f"a newer megatron3d wrote {path.parent}. Upgrade to read it.")

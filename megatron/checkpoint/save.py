@@ -48,6 +48,10 @@ def claimed(folder: Path, ranks: Group) -> Iterator[bool]:
         yield all(ranks.exchange(is_locked))
 
 
+def was_ever_claimed(folder: Path) -> bool:
+    return (folder / _LOCK).exists()
+
+
 def _check_all_can_write(folder: Path, ranks: Group) -> None:
     """Before the first step, so that no work is lost at the first save."""
     probe = folder / "iter_0.partial"
@@ -77,15 +81,15 @@ def save_checkpoint(
                 _remove_unfinished(path.parent)
                 staging.mkdir(parents=True)
         with ranks.together():
-            slices = write_slices(staging, ranks.rank, pieces)
-        of_ranks = ranks.exchange(
+            slices = write_slices(staging, ranks, pieces)
+        of_ranks = ranks.gather(
             [(p.name, p.shape, kind, each) for (kind, p), each in zip(pieces, slices, strict=True)]
         )
         with ranks.together():
             if ranks.rank == 0:
                 tokenizer.save(staging / TOKENIZER_FOLDER)
                 (staging / MANIFEST).write_bytes(Manifest(run, _by_name(of_ranks)).to_bytes())
-                _commit(staging, path, ranks.size)
+                _commit(staging, path, ranks)
     except UserError:
         if ranks.rank == 0:
             shutil.rmtree(staging, ignore_errors=True)
@@ -104,8 +108,9 @@ def _by_name(of_ranks: list[list[_Entry]]) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _commit(staging: Path, path: Path, ranks: int) -> None:
-    for rank in range(ranks):
+def _commit(staging: Path, path: Path, ranks: Group) -> None:
+    for rank in range(ranks.size):
+        ranks.pulse.beat()
         _flush(rank_file(staging, rank))  # also shows that rank 0 sees the same file system
     tokenizer = staging / TOKENIZER_FOLDER
     for written in *tokenizer.iterdir(), tokenizer, staging / MANIFEST, staging:

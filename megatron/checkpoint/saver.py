@@ -42,7 +42,7 @@ class Saver:
         """`pieces` are views of this rank's state, which each save reads anew."""
         assert config.save
         self._folder, self._config, self._tokenizer = config.save, config, tokenizer
-        self._ranks, self._pieces = world.background_control(), pieces
+        self._ranks, self._pulse, self._pieces = world.background_control(), world.pulse, pieces
         self._sizes = [piece.box.volume for _, piece in pieces]
         self._pending: Future[Saved] | None = None
         self._durations: list[float] = []
@@ -73,7 +73,10 @@ class Saver:
     def finish(self) -> Saved | None:
         """Wait for the save that is under way, if any. If it failed, all ranks raise that."""
         pending, self._pending = self._pending, None
-        return pending.result() if pending else None
+        if pending is None:
+            return None
+        self._pulse.follow(self._ranks.pulse, pending)
+        return pending.result()
 
     def _copies(self) -> Pieces:
         assert self._staging

@@ -14,21 +14,23 @@ from torch import Tensor
 
 from megatron.checkpoint.manifest import Damaged, Slice, checksum, rank_file, slice_key
 from megatron.data.files import flush_to_disk
+from megatron.parallel.group import Group
 from megatron.parallel.weight import Piece
 
 #: Each with its kind of state: the weight itself, or one of the optimizer's moments.
 Pieces = Sequence[tuple[str, Piece]]
 
 
-def write_slices(folder: Path, rank: int, pieces: Pieces) -> list[Slice]:
-    path, slices = rank_file(folder, rank), []
+def write_slices(folder: Path, ranks: Group, pieces: Pieces) -> list[Slice]:
+    path, slices = rank_file(folder, ranks.rank), []
     try:
         with path.open("wb") as file:
             file.write(_header(pieces))
             for _, piece in pieces:
                 values = piece.values.to("cpu", torch.float32)
                 file.write(values.numpy().reshape(-1).data)
-                slices.append(Slice(rank, piece.box, checksum(values)))
+                slices.append(Slice(ranks.rank, piece.box, checksum(values)))
+                ranks.pulse.beat()
             flush_to_disk(file)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None

@@ -63,6 +63,14 @@ class Group:
                 dist.all_gather_object(values, value, group=self.process_group)
         return values
 
+    def gather(self, value: T) -> list[T]:
+        """Like `exchange`, but the ranks after the first get nothing."""
+        values = [value] * self.size if self.rank == 0 else None
+        if self.process_group is not None:
+            with self.pulse.waiting():
+                dist.gather_object(value, values, group=self.process_group, group_dst=0)
+        return values or []
+
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
         """Leave the block when every rank has, and fail on all ranks if it failed on any."""

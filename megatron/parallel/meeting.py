@@ -1,11 +1,12 @@
 """How the ranks find each other, and how the one that does not come is named."""
 
+import contextlib
 import itertools
 import os
 import secrets
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -19,6 +20,7 @@ __all__ = ["Meeting", "OtherRankFailed", "Store", "name_ranks", "sign", "signatu
 #: Ranks that have checked in may be ready far apart, when only some have indexes to build.
 _PREPARATION = timedelta(hours=2)
 _SECONDS_UNTIL_REMINDER = 60
+_SECONDS_OF_GRACE = 10
 _MOST_NAMED_RUNS = 12
 
 
@@ -39,7 +41,8 @@ class Meeting:
         # Under torchrun the launcher holds it.
         holds_store = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
         try:
-            self._root = self._open(holds_store)
+            with _quietly():
+                self._root = self._open(holds_store)
             if place.rank:
                 sign(self._root, "askers", self._name)
                 self._name = self._root.get(f"answers/{self._name}").decode()
@@ -48,7 +51,7 @@ class Meeting:
         self._store = PrefixStore(self._name, self._root)
         sign(self._store, "arrived", f"{place.rank} {place.world_size}")
 
-    def await_arrivals(self) -> None:
+    def await_arrivals(self, is_called_off: Callable[[], object] = lambda: False) -> None:
         """Rank 0 waits until every rank has passed its own checks. The others go on."""
         if self._place.rank:
             return
@@ -60,6 +63,8 @@ class Meeting:
             answered = len(askers)
             if not (missing := self._missing("arrived")):
                 return
+            if is_called_off() and seconds > _SECONDS_OF_GRACE:
+                raise UserError(f"a signal came before {name_ranks(missing)} had arrived.")
             if seconds > _SECONDS_UNTIL_REMINDER and not reminded:
                 print(f"Still waiting for {name_ranks(missing)}.", file=sys.stderr, flush=True)
                 reminded = True
@@ -94,7 +99,8 @@ class Meeting:
 
     def is_first_to_fail(self, store: Store | None = None) -> bool:
         try:
-            return (store or self._store).add("failures", 1) == 1
+            with contextlib.nullcontext() if store else _quietly():
+                return (store or self._store).add("failures", 1) == 1
         except dist.DistError:  # the store has died with rank 0
             return self._place.rank == 1
 
@@ -159,6 +165,19 @@ def name_ranks(ranks: Iterable[int]) -> str:
     if len(runs) > _MOST_NAMED_RUNS:
         runs[_MOST_NAMED_RUNS:] = [f"... ({len(ordered)} in all)"]
     return f"rank{'s' * (len(ordered) > 1)} {', '.join(runs)}"
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """torch prints a C++ stack when the store is out of reach, and would on every rank."""
+    kept, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, 2)
+    try:
+        yield
+    finally:
+        os.dup2(kept, 2)
+        os.close(kept)
+        os.close(nowhere)
 
 
 def _polling(limit: timedelta) -> Iterator[float]:

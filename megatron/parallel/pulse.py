@@ -3,6 +3,8 @@
 import contextlib
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future, wait
+from typing import Any
 
 import torch
 
@@ -25,6 +27,14 @@ class Pulse:
 
     def beat(self) -> None:
         self.beats += 1
+
+    def follow(self, other: "Pulse", outcome: Future[Any]) -> None:
+        """Wait for another thread, whose signs of life meanwhile count as this one's."""
+        beats = other.beats
+        while not wait([outcome], timeout=0.1).done:
+            self.beats += other.beats - beats
+            beats, self.is_waiting = other.beats, other.is_waiting
+        self.is_waiting = False
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:

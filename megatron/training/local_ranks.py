@@ -25,6 +25,12 @@ from megatron.training.failures import HOST_MEMORY_ADVICE, LostContact
 #: The exit status of a rank whose watchdog ends the job, as of `timeout`.
 HUNG = 124
 _SECONDS_FOR_THE_CAUSE = 3
+#: The last takes half a second, and torch imports it in the first backward pass.
+_PRELOADED = [
+    "megatron.training.rank",
+    "megatron.training.loop",
+    "torch.fx.experimental.symbolic_shapes",
+]
 
 Main = Callable[[Request], None]
 _Ranks = dict[Connection, BaseProcess]
@@ -68,7 +74,7 @@ def _start_fork_server() -> None:
     before = os.environ.copy()
     os.environ.update(PYTHONSAFEPATH="1", PYTHONPATH=os.pathsep.join(paths))
     try:
-        forkserver.set_forkserver_preload(["megatron.training.rank", "megatron.training.loop"])
+        forkserver.set_forkserver_preload(_PRELOADED)
         # Both helpers must outlive a signal to the whole group. Starting the first unblocks some.
         for helper in resource_tracker, forkserver:
             with signals.blocked():
@@ -102,10 +108,10 @@ def _supervise(ranks: _Ranks) -> None:
     running, has_forwarded = list(ranks), False
     symptom, patience = None, float("inf")
     while running and time.monotonic() < patience:
-        if (number := signals.heard()) and not has_forwarded:
+        if signals.heard() and not has_forwarded:
             has_forwarded = True
             with contextlib.suppress(ProcessLookupError):  # one rank's vote is enough
-                os.kill(ranks[running[0]].pid or 0, number)
+                os.kill(ranks[running[0]].pid or 0, signal.SIGUSR1)
         ready = wait(running, timeout=0.05)
         for line in [line for line in running if line in ready]:
             running.remove(line)

@@ -47,7 +47,6 @@ class Trainer:
         self._roll_call, self._stopwatch = RollCall(job, world), Stopwatch(world.pulse)
         self._reports: Sequence[Report] = ()
         self._stop: Stop | None = None
-        self._overflows_in_a_row = 0
 
     def run(self, reports: Sequence[Report] = ()) -> None:
         self._reports = reports
@@ -127,6 +126,7 @@ class Trainer:
             optimizer.step(measures, self._job.learning_rate(counters.applied_samples))
         counters.iteration, counters.updates = number, optimizer.updates
         counters.applied_samples += 0 if measures.overflowed else len(samples)
+        counters.overflows_in_a_row = counters.overflows_in_a_row + 1 if measures.overflowed else 0
 
         weight_norm = optimizer.weight_norm() if wishes.logs_weight_norm_at(number) else None
         lap = self._stopwatch.lap()
@@ -148,11 +148,11 @@ class Trainer:
         )
 
     def _check_health(self, record: Iteration) -> None:
-        self._overflows_in_a_row = self._overflows_in_a_row + 1 if record.measures.overflowed else 0
-        if self._overflows_in_a_row == _MOST_OVERFLOWS_IN_A_ROW:
+        if (row := self.counters.overflows_in_a_row) >= _MOST_OVERFLOWS_IN_A_ROW:
             raise UserError(
-                f"the gradients were not finite for {_MOST_OVERFLOWS_IN_A_ROW} iterations in a "
-                f"row, up to {record.number}. Resume with a lower --lr or --loss-scale, or --bf16."
+                f"the gradients were not finite for {row} iterations in a row, from "
+                f"{record.number - row + 1} on. Go back before that with --load-iteration, and use "
+                "--bf16, a lower --loss-scale, or a lower --lr with --override-lr-scheduler."
             )
         if _is_due(record.number, self._config.run.check_replicas_interval) and (
             drifted := drifted_tensors(self.engine.optimizer, self._world)
@@ -196,7 +196,9 @@ class Trainer:
         if self.saves:
             for report in self._reports:
                 report.flush()
-            self.saves.save(self.counters, is_last=is_last, is_healthy=not self._overflows_in_a_row)
+            self.saves.save(
+                self.counters, is_last=is_last, is_healthy=not self.counters.overflows_in_a_row
+            )
             self._stopwatch.lap()
 
     def _call_roll(self, busy_seconds: float = 0) -> Answers:

@@ -1,5 +1,6 @@
 """Where a run starts from, and what it stores so that another can start where it stops."""
 
+import contextlib
 import dataclasses
 import json
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from typing import Self
 from megatron.checkpoint.choice import choose_checkpoint
 from megatron.checkpoint.load import Checkpoint
 from megatron.checkpoint.manifest import Damaged
+from megatron.checkpoint.save import was_ever_claimed
 from megatron.config.errors import UserError
 from megatron.config.fields import Config, flag_name
 from megatron.config.run import CheckpointConfig
@@ -33,6 +35,7 @@ class Counters:
     validated_samples: int = 0
     #: Since the optimizer's moments were zero.
     updates: int = 0
+    overflows_in_a_row: int = 0
 
 
 @dataclass(frozen=True)
@@ -97,7 +100,10 @@ def find_origin(
     is_restart: bool = False,
     damage: Sequence[Damaged] = (),
 ) -> Origin:
-    wishes = (is_restart and _own_progress(config)) or config.checkpoint
+    wishes = config.checkpoint
+    only_resumes = wishes.loads_own_saves and not (wishes.finetune or wishes.no_load_optim)
+    if is_restart or (wishes.load and not only_resumes):
+        wishes = _own_progress(config) or wishes
     if wishes.load is None:
         untrained = ("There is no --load, so this evaluates random weights.",)
         return Origin(notices=untrained if config.run.eval_only else (), repeats_itself=is_restart)
@@ -105,11 +111,12 @@ def find_origin(
     if choice.checkpoint is None and (wishes.finetune or config.run.eval_only):
         raise UserError(f"--load {wishes.load} holds no weights to start from. Correct it.")
     origin = _from(choice.checkpoint, wishes, config, tokenizer) if choice.checkpoint else Origin()
+    has_run = choice.checkpoint is not None or was_ever_claimed(wishes.load)
     return dataclasses.replace(
         origin,
         notices=(*choice.notices, *origin.notices),
         superseded=choice.superseded if origin.continued and config.saves else (),
-        repeats_itself=config.saves and (is_restart or wishes.loads_own_saves),
+        repeats_itself=config.saves and (is_restart or (wishes.loads_own_saves and has_run)),
     )
 
 
@@ -117,9 +124,16 @@ def _own_progress(config: TrainConfig) -> CheckpointConfig | None:
     """How to resume from --save, whatever --load says, if this very command has saved there."""
     save = config.checkpoint.save
     resuming = dataclasses.replace(
-        config.checkpoint, load=save, load_iteration=None, finetune=False, no_load_optim=False
+        config.checkpoint,
+        load=save,
+        load_iteration=None,
+        finetune=False,
+        no_load_optim=config.checkpoint.no_save_optim,
     )
-    if not (config.saves and (latest := choose_checkpoint(resuming).checkpoint)):
+    latest = None
+    with contextlib.suppress(UserError):  # what is wrong with --save is said under that name
+        latest = choose_checkpoint(resuming).checkpoint if config.saves else None
+    if latest is None:
         return None
     flags = stored_flags(config) | {"local_rank": None}
     return resuming if latest.manifest.run["flags"] | {"local_rank": None} == flags else None
@@ -148,12 +162,13 @@ def _from(
     if wishes.no_load_optim:
         # Megatron counts the schedule as part of the optimizer; DeepSpeed does not.
         keeps_schedule = config.deepspeed.deepspeed
+        restarted = "moments" if keeps_schedule else "moments and the learning rate"
         applied = past.counters.applied_samples if keeps_schedule else 0
         return dataclasses.replace(
             origin,
             counters=dataclasses.replace(past.counters, updates=0, applied_samples=applied),
             learning_rate=past.learning_rate if keeps_schedule else None,
-            notices=notices,
+            notices=(*notices, f"The {restarted} start again, as --no-load-optim asks."),
         )
     if past.flags["no_save_optim"] or past.flags["optimizer"] != config.optimizer.optimizer:
         raise UserError(

@@ -17,6 +17,7 @@ from megatron.parallel.meeting import Meeting
 from megatron.parallel.pulse import Pulse
 from megatron.parallel.world import World
 from megatron.planner.advice import memory_advice
+from megatron.training import signals
 from megatron.training.failures import reported_by_first, reported_once
 from megatron.training.job import Customize, Job, prepare
 from megatron.training.notices import log, show_notices
@@ -40,7 +41,7 @@ def run_rank(request: Request, work: Work, customize: Customize | None = None) -
     with contextlib.ExitStack() as stack:
         if meeting:
             stack.enter_context(reported_once(place.rank, meeting.is_first_to_fail))
-            meeting.await_arrivals()
+            meeting.await_arrivals(signals.heard)
         _ = job.corpus  # its indexes may take long to build, so no short time-out runs yet
         if meeting:
             meeting.join()

@@ -27,11 +27,11 @@ _FRAMES_SHOWN, _STACKS_SHOWN, _PHASES_SHOWN = 12, 3, 8
 
 
 class Sighting(NamedTuple):
-    """They sort with the likeliest culprit first: one that waits for no other, and is behind."""
-
     is_waiting: bool
     phases: int
     phase: str
+    #: The line that the training thread is at.
+    place: str
     stacks: str
 
 
@@ -42,7 +42,7 @@ class Watchdog:
         self._pulse, self._place, self._meeting, self._timeout = pulse, place, meeting, timeout
         self._tick = min(2, timeout / 10)
         self._seconds_to_answer = 2 + 3 * self._tick
-        self._has_answered = False
+        self._thread, self._has_answered = threading.get_ident(), False
         #: How often any rank has said that it is making progress.
         self._news = 0
 
@@ -126,21 +126,25 @@ class Watchdog:
             for thread in threading.enumerate()
             if thread.name != _THREAD and (frame := frames.get(thread.ident or 0))
         )
-        return Sighting(pulse.is_waiting, pulse.phases, pulse.phase, stacks)
+        place = "".join(traceback.format_stack(frames.get(self._thread), 1))
+        return Sighting(pulse.is_waiting, pulse.phases, pulse.phase, place, stacks)
 
 
 def describe_hang(sightings: dict[int, Sighting], silent: set[int], seconds: float) -> str:
     """A few stacks, what all the ranks are doing, and last the culprit."""
-    groups: dict[tuple[bool, int, str], list[int]] = defaultdict(list)
-    for rank, sighting in sorted(sightings.items(), key=lambda each: (each[1][:3], each[0])):
-        groups[sighting[:3]].append(rank)
-    firsts = [ranks[0] for ranks in groups.values()][:_STACKS_SHOWN]
-    lines = [f"Stacks of rank {rank}:\n{sightings[rank].stacks}" for rank in firsts]
+    alike: dict[Sighting, list[int]] = defaultdict(list)
+    for rank, sighting in sorted(sightings.items()):
+        alike[
+            sighting._replace(place="" if sighting.is_waiting else sighting.place, stacks="")
+        ].append(rank)
+    # The culprit waits for no other, and is behind. Under NCCL none seems to wait: it stands out.
+    groups = sorted(alike.items(), key=lambda each: (*each[0][:2], len(each[1])))
+    lines = [f"Stacks of rank {n}:\n{sightings[n].stacks}" for _, (n, *_) in groups[:_STACKS_SHOWN]]
     lines += [
-        f"{name_ranks(ranks)}: {phase}{', waiting for another rank' * is_waiting}"
-        for (is_waiting, _, phase), ranks in list(groups.items())[:_PHASES_SHOWN]
+        f"{name_ranks(ranks)}: {each.phase}{', waiting for another rank' * each.is_waiting}"
+        for each, ranks in groups[:_PHASES_SHOWN]
     ]
-    (is_waiting, _, phase), ranks = next(iter(groups.items()))
+    (is_waiting, _, phase, *_), ranks = groups[0]
     if silent:
         cause = f"No answer from {name_ranks(silent)} in {phase}: stopped, dead or cut off"
     elif is_waiting:

@@ -51,6 +51,7 @@ HARMS = {
     "deleted": ("rank_00001.safetensors", lambda path: path.unlink()),
     "no manifest": ("manifest.json", lambda path: path.unlink()),
     "cut manifest": ("manifest.json", lambda path: path.write_text(path.read_text()[:500])),
+    "purged": ("manifest.json", lambda path: [each.unlink() for each in path.parent.glob("*.*")]),
     "edited": ("manifest.json", lambda p: p.write_text(p.read_text().replace(": 16,", ": 8,"))),
 }
 
@@ -181,3 +182,18 @@ def test_reading_an_earlier_checkpoint_moves_nothing(folder):
     assert train(RUN, f"--load {folder} --load-iteration 4").iterations[0].number == 5
     train(RUN, resuming(folder), "--load-iteration 2 --eval-only --eval-iters 1")
     assert held(folder) == [2, 4, 6]
+
+
+@pytest.mark.parametrize("how", ["--finetune", "--no-load-optim"])
+def test_a_chain_of_equal_commands_starts_afresh_only_once(how, pristine, tmp_path):
+    flags = (
+        f"{RUN} --load {pristine}/iter_0000002 {how} --lr-warmup-iters 4 --override-lr-scheduler"
+    )
+    parts = [train(flags, f"--save {tmp_path} --exit-interval 4") for _ in "ab"]
+    assert parts[0].losses + parts[1].losses == train(flags).losses
+
+
+def test_a_new_run_leaves_anothers_metrics_alone(tmp_path):
+    for name in "ab":
+        main(["pretrain", *command(RUN, resuming(tmp_path / name), f"--metrics-file {tmp_path}/m")])
+    assert len((tmp_path / "m").read_text().splitlines()) == 16

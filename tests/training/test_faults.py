@@ -11,9 +11,11 @@ from functools import partial
 import pytest
 
 from megatron import UserError
+from megatron.checkpoint import slices
 from megatron.config.errors import RankCrashed
 from megatron.training import loop
 from megatron.training.reports import Report
+from megatron.training.watchdog import Sighting, describe_hang
 from tests.cli.test_launchers import free_port, run
 from tests.harness import command, layout, on_ranks
 from tests.training.soak import soak
@@ -137,3 +139,19 @@ def test_a_mistake_is_not_restarted(capsys):
 def test_a_run_that_is_killed_again_and_again_ends_bit_equal(tmp_path, capsys):
     assert len(soak(tmp_path, kills=5)) == 5
     assert capsys.readouterr().err.count("was killed by SIGKILL") == 5
+
+
+def test_a_slow_save_that_makes_progress_is_no_hang(tmp_path, monkeypatch):
+    checksum = slices.checksum
+    monkeypatch.setattr(slices, "checksum", lambda values: time.sleep(0.05) or checksum(values))
+    flags = f"--train-iters 1 --save {tmp_path} --no-save-optim --distributed-timeout-minutes 0.03"
+    on_ranks(loop.train, flags)
+    assert (tmp_path / "iter_0000001").exists()
+
+
+def test_where_no_rank_seems_to_wait_the_odd_one_is_named():
+    """As under NCCL, where a host waits in whatever call next needs its GPU."""
+    sightings = {
+        n: Sighting(False, 7, "a step", "backward" if n == 5 else "tolist", "") for n in range(8)
+    }
+    assert "Stuck: rank 5 in a step" in describe_hang(sightings, set(), 10)

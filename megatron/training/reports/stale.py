@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from megatron.data.files import with_ending
+from megatron.training.notices import log
 
 #: Tells our event files from those of other programs in the same folder.
 EVENTS_SUFFIX = ".megatron3d"
@@ -75,3 +76,4 @@ def _move_tail(path: Path, keep: int, target: Path) -> None:
         shutil.copyfileobj(file, tail)
         tail.flush()
         file.truncate(keep)
+    log.info(f"Moved the records of later iterations from {path} to {target}.")
