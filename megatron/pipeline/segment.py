@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import cast
 
 import torch
-import torch.fx.experimental.symbolic_shapes  # or each forked rank does, in its first backward
 from torch import Tensor, nn
 
 from megatron import kernels

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from megatron.config.command_line import Request, read_request
+from megatron.config.launch import is_first_on_machine
 from megatron.training.failures import reported_by_first
 from megatron.training.local_ranks import launch
 
@@ -20,7 +21,7 @@ def pretrain(flags: str | Sequence[object], *, customize: "Customize | None" = N
     `customize` is given the GPT that the flags describe, and returns the model to train.
     """
     argv = shlex.split(flags) if isinstance(flags, str) else list(map(str, flags))
-    with reported_by_first(os.environ.get("LOCAL_RANK", "0") != "0"):
+    with reported_by_first(not is_first_on_machine(os.environ)):
         request = read_request(argv, os.environ)
     launch(request, partial(_train, customize=customize))
 

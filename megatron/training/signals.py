@@ -1,5 +1,6 @@
 """Signals that ask a run to save and stop. Like the signals, what is kept here is the process's."""
 
+import atexit
 import contextlib
 import os
 import signal
@@ -35,6 +36,8 @@ def listening(at_terminal: bool = True) -> Iterator[None]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+            if _heard:  # another, while Python shuts down, would turn a clean stop into a failure
+                atexit.register(signal.signal, number, signal.SIG_IGN)
         _heard.clear()
 
 
