@@ -3,9 +3,10 @@
 import argparse
 from collections.abc import Iterator
 
-from megatron.config import commands, plan, preprocess
+from megatron.config import commands, inference, plan, preprocess
 from megatron.config.command_line import training_parser
 from megatron.config.legacy import REFUSED, WITHOUT_EFFECT
+from megatron.config.model_commands import model_parser
 from megatron.config.parser import FlagParser
 
 OTHERS = {
@@ -13,6 +14,9 @@ OTHERS = {
     "verify": commands.VerifyConfig,
     "samples": commands.SamplesConfig,
     "index": commands.IndexConfig,
+    "convert": inference.ConvertConfig,
+    "generate": inference.GenerateConfig,
+    "evaluate": inference.EvaluateConfig,
     "inspect": commands.InspectConfig,
     "schedule": commands.ScheduleConfig,
     "bandwidth": commands.BandwidthConfig,
@@ -52,7 +56,8 @@ def lines() -> Iterator[str]:
     yield from (f"| `{name}` | {advice} |" for name, advice in REFUSED.items())
     yield ""
     for command, config in OTHERS.items():
-        parser = FlagParser(command, config)
+        runs_a_model = issubclass(config, inference.ModelCommandConfig)
+        parser = (model_parser if runs_a_model else FlagParser)(command, config)
         yield f"## megatron {command}\n\n{parser.description}\n"
         yield from table(shown(parser._actions))
 

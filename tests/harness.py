@@ -20,6 +20,7 @@ import torch
 
 from megatron.config.command_line import read_request
 from megatron.data.indexed import write_dataset
+from megatron.hf.inheritance import inherit
 from megatron.parallel.boxes import Box
 from megatron.training.local_ranks import launch
 from megatron.training.loop import Trainer
@@ -68,7 +69,7 @@ def command(*flags):
 
 def on_ranks(work, *flags, customize=None):
     """What `work(job, world)` returns on each rank."""
-    request = read_request(command(*flags), {})
+    request = read_request(command(*flags), {}, inherit)
     with tempfile.TemporaryDirectory() as folder:
         launch(request, partial(_rank, work=work, customize=customize, folder=Path(folder)))
         paths = (Path(folder, str(rank)) for rank in range(request.topology.size))
@@ -108,7 +109,10 @@ class Run:
 
 
 def train(*flags, customize=None):
-    of_ranks = on_ranks(record, *flags, customize=customize)
+    return joined(on_ranks(record, *flags, customize=customize))
+
+
+def joined(of_ranks):
     initial, gradients, final = (
         assemble(each for result in of_ranks for each in getattr(result, field))
         for field in ("initial", "first_gradients", "final")
@@ -122,6 +126,10 @@ train_once = functools.cache(train)
 
 
 def record(job, world):
+    return record_trainer(Trainer(job, world))
+
+
+def record_trainer(trainer):
     run = Run([], [], [], [], [])
 
     class Recorder(Report):
@@ -134,7 +142,6 @@ def record(job, world):
         def evaluation(self, record):
             run.evaluations.append(record)
 
-    trainer = Trainer(job, world)
     run.initial = copied(trainer.engine.optimizer.counted_pieces())
     trainer.run([Recorder()])
     run.final = copied(trainer.engine.optimizer.counted_pieces())

@@ -74,12 +74,16 @@ def _started(name: str, scenario: Scenario) -> Iterator[list[Connection]]:
 
 
 def _tuning(name: str, scenario: Scenario) -> dict[str, object]:
-    """Peers get two things that few users know of. We, and the untuned peer, get neither."""
     if name == OURS or "untuned" in name or scenario.device != "cpu":
         return {}
+    return peer_tuning(scenario.data.parent, keeps_memory=scenario.for_speed)
+
+
+def peer_tuning(scratch: Path, keeps_memory: bool = True) -> dict[str, object]:
+    """Peers get two things that few users know of. We, and the untuned peer, get neither."""
     # MKL keeps its best kernels for Intel's CPUs, unless this function says that it is on one.
-    shim = scenario.data.with_name("mkl_shim.so")
+    shim = scratch / "mkl_shim.so"
     if not shim.exists():
         source = b"int mkl_serv_intel_cpu_true(void) { return 1; }"
         subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", shim], input=source, check=True)
-    return {"LD_PRELOAD": shim} | ({"GLIBC_TUNABLES": _KEEP_MEMORY} if scenario.for_speed else {})
+    return {"LD_PRELOAD": shim} | ({"GLIBC_TUNABLES": _KEEP_MEMORY} if keeps_memory else {})

@@ -50,6 +50,7 @@ PRAGMA(GCC target(FEATURES))
 #include "../kernels/column_sums.h"
 #include "../kernels/cross_entropy.h"
 #include "../kernels/dropout.h"
+#include "../kernels/few_rows.h"
 #include "../kernels/gemm.h"
 #include "../kernels/norm.h"
 #include "../kernels/normal.h"
@@ -79,6 +80,7 @@ void megatron::TARGET::bind(pybind11::module_ module) {
   module.def("log_sum_exp", log_sum_exp, without_gil);
   module.def("norm_backward", norm_backward, without_gil);
   module.def("norm_forward", norm_forward, without_gil);
+  module.def("project_few_rows", project_few_rows, without_gil);
   module.def("rotate", rotate, without_gil);
   module.def("softmax_backward", softmax_backward, without_gil);
   module.def("softmax_forward", softmax_forward, without_gil);

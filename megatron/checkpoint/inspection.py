@@ -19,7 +19,7 @@ def describe_checkpoint(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
     yield "", ", ".join(f"{name} {value}" for name, value in run["architecture"].items())
     yield "tokenizer", "{kind}, {vocab_size:,} ids, end {eod}".format(**run["tokenizer"])
     yield "state", f"{', '.join(kinds)}; {size:,} bytes from {len(checkpoint.files)} ranks"
-    layout = (flags[f"{axis}_model_parallel_size"] for axis in ("tensor", "pipeline"))
+    layout = (flags.get(f"{axis}_model_parallel_size", 1) for axis in ("tensor", "pipeline"))
     yield "saved under", "TP {} x PP {}; any layout loads it".format(*layout)
 
 

@@ -1,11 +1,10 @@
 """Fills any layout's pieces from the slices that any other layout stored."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
-from megatron.checkpoint.manifest import MANIFEST, Damaged, Manifest, rank_file
-from megatron.checkpoint.slices import read_slice
+from megatron.checkpoint.manifest import MANIFEST, Damaged, Manifest, Slice, rank_file
+from megatron.checkpoint.slices import check_slice, read_slice
 from megatron.config.errors import UserError
 from megatron.parallel.boxes import Shape
 from megatron.parallel.weight import Piece
@@ -17,6 +16,7 @@ class Checkpoint:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.manifest = Manifest.read(path / MANIFEST)
+        self._checked: set[tuple[str, str, Slice]] = set()
         self.files = [rank_file(path, rank) for rank in sorted(self.manifest.ranks())]
         if missing := next((file for file in self.files if not file.exists()), None):
             raise Damaged(missing, "the file is missing")
@@ -37,22 +37,22 @@ class Checkpoint:
         for name, tensor in self.manifest.tensors.items():
             for kind, slices in tensor.slices.items():
                 for stored in slices:
-                    read_slice(self.path, kind, name, stored)
+                    self._check(kind, name, stored)
 
     def fill(
         self, pieces: Iterable[tuple[str, Piece]], progress: Callable[[], None] = lambda: None
     ) -> None:
         """Reads only the slices that overlap the pieces, one at a time."""
-        wanted: dict[tuple[str, str], list[Piece]] = defaultdict(list)
-        for kind, piece in pieces:
-            wanted[kind, piece.name].append(piece)
-        for (kind, name), of_tensor in wanted.items():
+        for kind, (name, _, box, values) in pieces:
             if (slices := self.manifest.tensors[name].slices.get(kind)) is None:
                 raise UserError(f"{self.path} has no {kind} for {name}. Add --no-load-optim.")
             for stored in slices:
-                if met := [each for each in of_tensor if each.box.overlap(stored.box).volume]:
-                    values = read_slice(self.path, kind, name, stored)
-                    for piece in met:
-                        common = piece.box.overlap(stored.box)
-                        piece.values[common.within(piece.box)] = values[common.within(stored.box)]
+                if (common := box.overlap(stored.box)).volume:
+                    self._check(kind, name, stored)
+                    values[common.within(box)] = read_slice(self.path, kind, name, stored, common)
             progress()
+
+    def _check(self, kind: str, name: str, stored: Slice) -> None:
+        if (kind, name, stored) not in self._checked:
+            check_slice(self.path, kind, name, stored)
+            self._checked.add((kind, name, stored))

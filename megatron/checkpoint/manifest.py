@@ -100,8 +100,8 @@ def slice_key(kind: str, name: str, box: Box) -> str:
     return f"{kind}/{name}@{','.join(map(str, box.offset))}"
 
 
-def checksum(values: Tensor) -> int:
-    return zlib.crc32(values.numpy().reshape(-1).data)
+def checksum(values: Tensor, so_far: int = 0) -> int:
+    return zlib.crc32(values.numpy().reshape(-1).data, so_far)
 
 
 def _stored_tensor(entry: JSON) -> StoredTensor:

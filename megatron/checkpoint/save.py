@@ -14,7 +14,7 @@ from megatron.checkpoint.manifest import (
     StoredTensor,
     rank_file,
 )
-from megatron.checkpoint.slices import Pieces, write_slices
+from megatron.checkpoint.slices import Pieces, Read, write_slices
 from megatron.config.errors import UserError
 from megatron.data.files import JSON, lock
 from megatron.data.tokenizer import Tokenizer
@@ -71,7 +71,12 @@ def _check_all_can_write(folder: Path, ranks: Group) -> None:
 
 
 def save_checkpoint(
-    path: Path, pieces: Pieces, run: JSON, tokenizer: Tokenizer, ranks: Group
+    path: Path,
+    pieces: Pieces,
+    run: JSON,
+    tokenizer: Tokenizer,
+    ranks: Group,
+    read: Read | None = None,
 ) -> None:
     """Every rank calls it. If any fails, all do, and nothing of it is left."""
     staging = path.with_name(f"{path.name}.partial")
@@ -81,7 +86,7 @@ def save_checkpoint(
                 _remove_unfinished(path.parent)
                 staging.mkdir(parents=True)
         with ranks.together():
-            slices = write_slices(staging, ranks, pieces)
+            slices = write_slices(staging, ranks, pieces, read)
         of_ranks = ranks.gather(
             [(p.name, p.shape, kind, each) for (kind, p), each in zip(pieces, slices, strict=True)]
         )

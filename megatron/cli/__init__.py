@@ -20,6 +20,9 @@ COMMANDS = {
     "verify": "Check that a layout gives the gradients of one process",
     "bandwidth": "Measure the collectives between the ranks of a job",
     "samples": "Print the text that an iteration trains on",
+    "convert": "Bring a model in from Hugging Face, or take one out",
+    "generate": "Continue prompts with a trained model",
+    "evaluate": "Measure a trained model's perplexity, or run tasks on it",
     "inspect": "Describe and check a checkpoint or a dataset",
     "schedule": "Draw a pipeline schedule",
 }

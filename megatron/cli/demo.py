@@ -48,8 +48,12 @@ def run(argv: Sequence[str]) -> None:
         f"--save checkpoints --load checkpoints --save-interval {max(1, iterations // 2)}",
         "--override-lr-scheduler",
     )
+    _show_and_run(
+        config.folder,
+        "generate --load checkpoints --prompt 'def main(' --max-new-tokens 96 --top-p 0.8",
+    )
     print(
-        "\nDone. To go on under another layout, run the last command again in that folder with a"
+        "\nDone. To go on under another layout, run `megatron pretrain` again in that folder with a"
         "\nhigher --train-iters, and --tensor-model-parallel-size 2 in place of the pipeline."
     )
 
@@ -79,4 +83,4 @@ def _share_one_gpu() -> str:
 def _show_and_run(folder: Path, *lines: str) -> None:
     print("\n$ megatron " + " \\\n    ".join(lines), flush=True)
     with contextlib.chdir(folder):
-        main(" ".join(lines).split())
+        main(shlex.split(" ".join(lines)))

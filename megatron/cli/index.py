@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from megatron.config.command_line import read_request_with
 from megatron.config.commands import IndexConfig
 from megatron.config.errors import UserError, describe
+from megatron.hf.inheritance import inherit
 
 
 def run(argv: Sequence[str]) -> None:
-    request, _ = read_request_with("index", IndexConfig, argv, {})
+    request, _ = read_request_with("index", IndexConfig, argv, {}, inherit)
     from megatron.training.replay import Replay
 
     corpus = Replay.open(request).corpus

@@ -4,11 +4,12 @@ import sys
 from collections.abc import Sequence
 
 from megatron.config.command_line import read_plan_request
+from megatron.hf.inheritance import inherit
 from megatron.planner.cards import card_named
 
 
 def run(argv: Sequence[str]) -> None:
-    request, config = read_plan_request(argv)
+    request, config = read_plan_request(argv, inherit)
     card_named(config.gpu)
     from megatron.cli.plan_reports import report
 

@@ -7,7 +7,7 @@ import torch
 from megatron.config.command_line import Request
 from megatron.config.errors import UserError
 from megatron.config.plan import PlanConfig
-from megatron.data.tokenizer import load_tokenizer
+from megatron.hf.inheritance import choose_tokenizer
 from megatron.model.gpt import gpt
 from megatron.optim.learning_rate import LearningRateSchedule
 from megatron.pipeline.layout import PipelineLayout
@@ -50,7 +50,7 @@ def report(request: Request, plan: PlanConfig) -> str:
 
 def _vocab_size(request: Request) -> int:
     try:
-        return load_tokenizer(request.config.tokenizer).vocab_size
+        return choose_tokenizer(request.config).vocab_size
     except UserError as error:
         raise UserError(f"{error} For a plan, --vocab-size can stand for it.") from None
 

@@ -1,6 +1,6 @@
 """From a training command, as Megatron users write it, to checked settings."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -17,6 +17,9 @@ from megatron.config.topology import Topology
 from megatron.config.training import TrainConfig
 
 C = TypeVar("C", bound=Config)
+
+#: Adds to the typed flags those of --pretrained-checkpoint, which a higher floor has to read.
+Inherit = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -38,27 +41,33 @@ def training_parser(command: str = "pretrain", own: type[Config] = TrainConfig) 
     return parser
 
 
-def read_request(argv: Sequence[str], environ: Mapping[str, str]) -> Request:
-    return _settle(training_parser().given(argv), environ)
+def read_request(
+    argv: Sequence[str], environ: Mapping[str, str], inherit: Inherit = dict
+) -> Request:
+    return settle(inherit(training_parser().given(argv)), environ)
 
 
 def read_request_with(
-    command: str, own: type[C], argv: Sequence[str], environ: Mapping[str, str]
+    command: str,
+    own: type[C],
+    argv: Sequence[str],
+    environ: Mapping[str, str],
+    inherit: Inherit = dict,
 ) -> tuple[Request, C]:
-    given = training_parser(command, own).given(argv)
+    given = inherit(training_parser(command, own).given(argv))
     extra = build_config(own, given)
     if not isinstance(extra, IndexConfig):
-        return _settle(given, environ), extra
+        return settle(given, environ), extra
     # These commands run outside the job, so its size comes from flags or is the smallest.
     parallel = build_config(TrainConfig, given).parallel
     smallest = parallel.tensor_model_parallel_size * parallel.pipeline_model_parallel_size
     stated = extra.world_size or given.get("nproc")
-    return _settle(given, {}, stated or smallest, size_is_guessed=not stated), extra
+    return settle(given, {}, stated or smallest, size_is_guessed=not stated), extra
 
 
-def read_plan_request(argv: Sequence[str]) -> tuple[Request, PlanConfig]:
+def read_plan_request(argv: Sequence[str], inherit: Inherit = dict) -> tuple[Request, PlanConfig]:
     """For a search, the request has the smallest layout that its flags allow."""
-    given = training_parser("plan", PlanConfig).given(argv)
+    given = dict(inherit(training_parser("plan", PlanConfig).given(argv)))
     if "vocab_size" in given:  # it stands for the tokenizer, whose files may be elsewhere
         others = [n for n in given if n in TokenizerConfig.__annotations__ and n != "vocab_size"]
         given = {name: value for name, value in given.items() if name not in others}
@@ -74,12 +83,12 @@ def read_plan_request(argv: Sequence[str]) -> tuple[Request, PlanConfig]:
     parallel = build_config(TrainConfig, given).parallel
     smallest = parallel.tensor_model_parallel_size * parallel.pipeline_model_parallel_size
     stated = None if plan.search else plan.world_size
-    request = _settle(given, {}, stated or smallest, size_is_guessed=not stated)
+    request = settle(given, {}, stated or smallest, size_is_guessed=not stated)
     notices = [f"The search makes its own choice of: {' '.join(chosen)}"] if chosen else []
     return replace(request, notices=(*request.notices, *notices)), plan
 
 
-def _settle(
+def settle(
     given: Mapping[str, Any],
     environ: Mapping[str, str],
     world_size: int | None = None,

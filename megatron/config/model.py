@@ -1,8 +1,9 @@
 """The architecture, in the spellings of both Megatron-DeepSpeed and today's Megatron-LM."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Literal, Self
 
 from megatron.config.divisors import nearest_divisor, round_up
 from megatron.config.errors import UserError
@@ -17,6 +18,14 @@ _GATE_FUNCTIONS: dict[str, Nonlinearity] = {
     "swiglu": "silu",
 }
 _POSITION_SYNONYMS = {"learned_absolute": "absolute", "rope": "rotary"}
+#: Other spellings, and what trained weights do not depend on.
+_NOT_CANONICAL = (
+    "swiglu",
+    "openai_gelu",
+    "init_method_std",
+    "make_vocab_size_divisible_by",
+    "pad_vocab_size_to",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,8 +52,22 @@ class ModelConfig(Config):
     max_position_embeddings: int | None = flag(
         "The longest sequence. Required for absolute positions.", None, at_least=1, at_most=1 << 24
     )
+    position_offset: int = flag(
+        "Unused rows at the start of the table of positions. OPT has 2.",
+        0,
+        at_least=0,
+        at_most=1024,
+    )
     rotary_base: float = flag("Base of the rotary frequencies.", 10_000, above=0)
     rotary_percent: float = flag("Share of each head that rotates.", 1.0, above=0, at_most=1)
+    use_rope_scaling: bool = flag("Slow the low rotary frequencies, as Llama 3.1 does.", False)
+    rope_scaling_factor: float = flag("By this much.", 8.0, at_least=1)
+    model_vocab_size: int | None = flag(
+        "Ids that the model has, if more than its tokenizer. Unlike padding, they are trained.",
+        None,
+        at_least=1,
+        below=1 << 31,
+    )
     make_vocab_size_divisible_by: int = flag(
         "Pad each rank's part of the vocabulary to a multiple of this, for speed.",
         128,
@@ -54,6 +77,7 @@ class ModelConfig(Config):
     pad_vocab_size_to: int | None = flag(
         "Pad the vocabulary to exactly this.", None, at_least=1, at_most=1 << 31
     )
+    activation: Literal["gelu", "relu", "silu"] = flag("Of an MLP without a gate.", "gelu")
     glu_activation: Literal["geglu", "liglu", "reglu", "swiglu"] | None = flag(
         "Use a gated MLP.", None
     )
@@ -68,12 +92,20 @@ class ModelConfig(Config):
     apply_residual_connection_post_layernorm: bool = flag(
         "Start skip connections after the norm.", False
     )
+    parallel_residual: bool = flag(
+        "Give the MLP the block's input, not attention's output, as GPT-NeoX does.", False
+    )
     disable_bias_linear: bool = flag("Give linear layers no biases.", False)
     add_qkv_bias: bool = flag("Keep the QKV bias in spite of the flag above.", False)
     untie_embeddings_and_output_weights: bool = flag("Give the head its own weight.", False)
     attention_dropout: float = flag("On attention probabilities.", 0.1, at_least=0, below=1)
     hidden_dropout: float = flag("On embeddings and both branches.", 0.1, at_least=0, below=1)
     init_method_std: float = flag("Standard deviation of initial weights.", 0.02, above=0)
+
+    @classmethod
+    def from_stored(cls, flags: Mapping[str, Any]) -> Self:
+        """Flags of other sections are passed over, and those that are newer take their defaults."""
+        return cls(**{each.name: flags[each.name] for each in fields(cls) if each.name in flags})
 
     @property
     def head_size(self) -> int:
@@ -97,6 +129,8 @@ class ModelConfig(Config):
     def nonlinearity(self) -> Nonlinearity:
         if self.gate:
             return _GATE_FUNCTIONS[self.gate]
+        if self.activation != "gelu":
+            return self.activation
         return "gelu_erf" if self.no_bias_gelu_fusion and not self.openai_gelu else "gelu_tanh"
 
     @property
@@ -106,6 +140,10 @@ class ModelConfig(Config):
     @property
     def rotary_channels(self) -> int:
         return int(self.head_size * self.rotary_percent) if self.positions == "rotary" else 0
+
+    @property
+    def rotary_stretch(self) -> float:
+        return self.rope_scaling_factor if self.use_rope_scaling else 1
 
     @property
     def has_qkv_bias(self) -> bool:
@@ -123,6 +161,21 @@ class ModelConfig(Config):
         rows = 2 * queries + 2 * keys + (3 if self.gate else 2) * self.ffn_size
         return 2 * self.hidden_size * rows + 2 * queries * seq_length
 
+    def canonical(self) -> dict[str, Any]:
+        """The flags that make this model, in one spelling, without those that it ignores."""
+        flags = {
+            "position_embedding_type": self.positions,
+            **nonlinearity_flags(self.nonlinearity, self.gate is not None),
+            "ffn_hidden_size": self.ffn_size,
+            "kv_channels": self.head_size,
+            "group_query_attention": True,
+            "num_query_groups": self.query_groups,
+            "add_qkv_bias": self.add_qkv_bias and self.disable_bias_linear,
+        }
+        idle = {name[2:].replace("-", "_") for name in self.unused_flags()} | set(_NOT_CANONICAL)
+        idle |= set() if self.use_rope_scaling else {"rope_scaling_factor"}
+        return flags | {k: v for k, v in self.flags() if k not in idle and k not in flags}
+
     def architecture(self) -> dict[str, object]:
         """What gives trained weights their meaning, whichever flags spelt it."""
         learned = self.positions == "absolute"
@@ -131,24 +184,30 @@ class ModelConfig(Config):
             "--hidden-size": self.hidden_size,
             "--num-attention-heads": self.num_attention_heads,
             "--glu-activation": self.gate,
+            "--activation": None if self.gate else self.activation,
             "--ffn-hidden-size": self.ffn_size,
             "--kv-channels": self.head_size,
             "--num-query-groups": self.query_groups,
             "--position-embedding-type": self.positions,
             "--max-position-embeddings": self.max_position_embeddings if learned else None,
+            "--position-offset": self.position_offset if learned else None,
             "--rotary-percent": self.rotary_percent if self.rotary_channels else None,
             "--normalization": self.normalization,
             "--embed-layernorm": self.embed_layernorm,
             "--apply-residual-connection-post-layernorm": (
                 self.apply_residual_connection_post_layernorm
             ),
+            "--parallel-residual": self.parallel_residual,
             "--disable-bias-linear": self.disable_bias_linear,
             "--add-qkv-bias": self.add_qkv_bias and self.disable_bias_linear,
             "--untie-embeddings-and-output-weights": self.untie_embeddings_and_output_weights,
         }
 
-    def padded_vocab_size(self, vocab_size: int, tensor_size: int) -> int:
-        padded = self.pad_vocab_size_to
+    def vocab_rows(self, tokenizer_size: int) -> int:
+        return max(tokenizer_size, self.model_vocab_size or 0)
+
+    def padded_vocab_size(self, tokenizer_size: int, tensor_size: int) -> int:
+        vocab_size, padded = self.vocab_rows(tokenizer_size), self.pad_vocab_size_to
         if padded is None:
             return round_up(vocab_size, self.make_vocab_size_divisible_by * tensor_size)
         multiple = math.lcm(self.make_vocab_size_divisible_by, tensor_size)
@@ -173,6 +232,7 @@ class ModelConfig(Config):
             )
         if self.swiglu and self.glu_activation not in (None, "swiglu"):
             self.at_most_one("swiglu", "glu_activation")
+        self.at_most_one("parallel_residual", "apply_residual_connection_post_layernorm")
         if self.ffn_size == 0:
             raise UserError("--swiglu rounds so small an MLP down to 0. Set --ffn-hidden-size.")
         if self.positions == "absolute" and self.max_position_embeddings is None:
@@ -204,7 +264,24 @@ class ModelConfig(Config):
         if not self.group_query_attention:
             names += ["num_query_groups"]
         if self.positions != "rotary":
-            names += ["rotary_base", "rotary_percent"]
+            names += ["rotary_base", "rotary_percent", "use_rope_scaling"]
+        if self.positions != "rotary" or not self.use_rope_scaling:
+            names += ["rope_scaling_factor"]
+        if self.positions != "absolute":
+            names += ["position_offset"]
         if self.gate:
+            names += ["activation"]
+        if self.gate or self.activation != "gelu":
             names += ["no_bias_gelu_fusion", "openai_gelu"]
         return self.set_flags(*names)
+
+
+def nonlinearity_flags(function: Nonlinearity, is_gated: bool) -> dict[str, Any]:
+    gate = next((name for name, each in _GATE_FUNCTIONS.items() if each == function), None)
+    if (gate is None) if is_gated else (function == "identity"):
+        raise UserError(f"an MLP {'with' if is_gated else 'without'} a gate cannot use {function}.")
+    return {
+        "glu_activation": gate if is_gated else None,
+        "activation": function if not is_gated and function in ("relu", "silu") else "gelu",
+        "no_bias_gelu_fusion": not is_gated and function == "gelu_erf",
+    }

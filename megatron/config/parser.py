@@ -5,7 +5,7 @@ import dataclasses
 import difflib
 import inspect
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import MISSING
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -29,8 +29,9 @@ class FlagParser(argparse.ArgumentParser):
         )
         self.add_config(config)
 
-    def add_config(self, config: type[Config]) -> None:
-        self._add_fields(config, self)
+    def add_config(self, config: type[Config], shown: Collection[str] | None = None) -> None:
+        """Flags that it has already are passed over. With `shown`, --help lists only those."""
+        self._add_fields(config, self, shown)
 
     def given(self, argv: Sequence[str]) -> dict[str, Any]:
         """The typed flags' values, by field name."""
@@ -49,17 +50,25 @@ class FlagParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(message)
 
-    def _add_fields(self, config: type[Config], section: argparse._ActionsContainer) -> None:
+    def _add_fields(
+        self,
+        config: type[Config],
+        section: argparse._ActionsContainer,
+        shown: Collection[str] | None,
+    ) -> None:
         for field in dataclasses.fields(config):
             if inner := _section(field):
                 title = (inspect.getdoc(inner) or field.name).splitlines()[0].rstrip(".")
-                self._add_fields(inner, self.add_argument_group(title))
+                self._add_fields(inner, self.add_argument_group(title), shown)
             elif (declared := field.metadata["flag"]).positional:
                 section.add_argument(field.name, **_argument(field, declared))
                 self.usage = f"%(prog)s {field.name.upper()} [FLAGS]"
-            else:
+            elif flag_name(field.name) not in self._option_string_actions:
                 names = flag_name(field.name), *declared.aliases
-                section.add_argument(*names, dest=field.name, **_argument(field, declared))
+                options = _argument(field, declared)
+                if shown is not None and field.name not in shown:
+                    options["help"] = argparse.SUPPRESS
+                section.add_argument(*names, dest=field.name, **options)
 
     def _explain_unknown(self, word: str) -> str:
         if not word.startswith("-"):

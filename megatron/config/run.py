@@ -66,6 +66,12 @@ class CheckpointConfig(Config):
         None,
         at_least=1,
     )
+    pretrained_checkpoint: str | None = flag(
+        "Unless --load has a checkpoint, start from this model: a name on the Hugging Face Hub, a "
+        "folder of theirs, or a checkpoint of ours. The architecture and tokenizer come from it.",
+        None,
+        metavar="NAME_OR_DIR",
+    )
     finetune: bool = flag("Load the weights only, and start at iteration 0.", False)
     no_load_optim: bool = flag("Resume with a fresh optimizer.", False)
     no_save_optim: bool = flag("Leave the optimizer's state out of checkpoints.", False)

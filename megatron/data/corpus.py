@@ -16,9 +16,9 @@ from megatron.data.mock import MockStream
 from megatron.data.source import Sampling
 from megatron.data.stream import BlendedStream, Part, SampleStream
 from megatron.data.summary import describe_resume, describe_stream
-from megatron.data.tokenizer import NullTokenizer, Tokenizer
+from megatron.data.tokenizer import Tokenizer
 
-__all__ = ["Corpus", "SampleStream", "Targets", "check_files", "open_corpus"]
+__all__ = ["Corpus", "SampleStream", "Targets", "check_files", "open_corpus", "require_tokenizer"]
 
 _BLEND_MARGIN = 1.005
 _NO_DATA = "no data given. Add --data-path PREFIX, or --mock-data to try things out."
@@ -42,7 +42,7 @@ class Corpus:
         self,
         streams: Streams,
         summary: list[str],
-        past: History,
+        past: History | None = None,
         cache_failure: OSError | None = None,
     ) -> None:
         #: Why the indexes are in memory only, if they are.
@@ -59,7 +59,7 @@ class Corpus:
         """What `open_corpus` needs to continue after that many training samples."""
         if isinstance(self.train, BlendedStream):
             return self.train.history(consumed_train).to_json()
-        return replace(self._past, consumed=consumed_train).to_json()
+        return replace(self._past, consumed=consumed_train).to_json() if self._past else None
 
 
 def check_files(config: DataConfig, tokenizer: Tokenizer, targets: Targets) -> None:
@@ -71,7 +71,7 @@ def check_files(config: DataConfig, tokenizer: Tokenizer, targets: Targets) -> N
     splits = (split for split, target in zip(SPLITS, targets, strict=True) if target)
     groups = (group for split in splits for group in config.groups(split).values())
     for prefix in dict.fromkeys(each.prefix for group in groups for each in group):
-        _require_tokenizer(IndexedDataset(prefix), tokenizer)
+        require_tokenizer(IndexedDataset(prefix), tokenizer)
 
 
 def open_corpus(
@@ -137,7 +137,7 @@ def _open_files(
     ]
     for *_, datasets in groups:
         for dataset in datasets:
-            _require_tokenizer(dataset, tokenizer)
+            require_tokenizer(dataset, tokenizer)
 
     streams: Streams = {split: {} for split in SPLITS}
     summary = []
@@ -178,13 +178,9 @@ def _cut_parts(
     return parts, empty
 
 
-def _require_tokenizer(dataset: IndexedDataset, tokenizer: Tokenizer) -> None:
+def require_tokenizer(dataset: IndexedDataset, tokenizer: Tokenizer) -> None:
     made_by = dataset.metadata.get("tokenizer")
-    if not made_by or made_by["fingerprint"] == tokenizer.fingerprint:
-        return
-    # NullTokenizer gives ids no meaning, so it agrees with any other of its size and end token.
-    same_shape = (made_by["vocab_size"], made_by["eod"]) == (tokenizer.vocab_size, tokenizer.eod)
-    if not (same_shape and NullTokenizer.kind in (made_by["kind"], tokenizer.kind)):
+    if made_by and not tokenizer.agrees_with(made_by):
         raise UserError(
             f"{dataset.prefix} was made with another tokenizer ({_identify(made_by)}) than this "
             f"run's ({_identify(tokenizer.description())}). Use that one, or preprocess again."

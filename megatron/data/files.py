@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import json
 import os
+import re
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
@@ -14,6 +15,9 @@ from megatron import _native
 from megatron.config.errors import UserError
 
 JSON: TypeAlias = Any
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_LONGEST_TEXT = 256 << 20
 
 
 def with_ending(prefix: Path, ending: str) -> Path:
@@ -28,6 +32,24 @@ def digest(value: JSON) -> str:
 def map_bytes(path: Path) -> NDArray[np.uint8]:
     with path.open("rb") as file:
         return _native.map_file(file.fileno(), os.fstat(file.fileno()).st_size)
+
+
+def printable(text: str) -> str:
+    """A corpus or a model may give escape sequences, which a terminal would obey."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(_LONGEST_TEXT + 1)
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8. Save it as that.") from None
+    if len(text) > _LONGEST_TEXT:
+        raise UserError(
+            f"{path} has over {_LONGEST_TEXT:,} characters. Split it, or preprocess it."
+        )
+    return text
 
 
 def read_json_object(path: Path) -> dict[str, JSON]:

@@ -22,6 +22,18 @@ def gemm(out: Tensor, a: Tensor, b: Tensor, addend: Tensor | None = None) -> Ten
     return out
 
 
+def project_few_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """x @ weight.T + bias, at the speed at which the weight can be read."""
+    columns, depth = weight.shape
+    wide = x.float().contiguous()
+    expect((*x.shape[:-1], depth), wide)
+    expect(weight.shape, weight)
+    expect((columns,), bias)
+    out = wide.new_empty((*x.shape[:-1], columns))
+    launch("project_few_rows", out, wide, weight, bias, x.shape[:-1].numel(), columns, depth)
+    return out.to(x.dtype)
+
+
 def _with_runs(matrix: Tensor) -> Tensor:
     """The kernel reads along contiguous rows or contiguous columns."""
     return matrix if 1 in matrix.stride() else matrix.clone(memory_format=torch.contiguous_format)

@@ -7,14 +7,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron.kernels import native
-from megatron.kernels.gemm import gemm
+from megatron.kernels.gemm import gemm, project_few_rows
 
 # With fewer rows, packing the weight takes longer than the product.
 _LEAST_ROWS = 8
+_MOST_ROWS_UNPACKED = 32
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weight.T + bias"""
+    is_small = x.shape[:-1].numel() <= _MOST_ROWS_UNPACKED and weight.is_contiguous()
+    if x.is_cpu and is_small and not _needs_autograd(x, weight, bias):
+        return project_few_rows(x, weight, bias)
     if _suits_gemm(x, weight, bias):
         return _product(x, weight.T, bias)
     if is_emulated(x):
@@ -64,9 +68,11 @@ def _gemm_is_faster() -> bool:
 def _suits_gemm(a: Tensor, b: Tensor, bias: Tensor | None) -> bool:
     if not (a.is_cpu and b.dim() == 2 and _gemm_is_faster()) or _has_instructions(a.dtype):
         return False
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (a, b, bias)):
-        return False
-    return a.shape[:-1].numel() >= _LEAST_ROWS
+    return a.shape[:-1].numel() >= _LEAST_ROWS and not _needs_autograd(a, b, bias)
+
+
+def _needs_autograd(*operands: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands)
 
 
 def _product(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:

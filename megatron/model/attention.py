@@ -7,6 +7,7 @@ from torch.utils.checkpoint import checkpoint
 from megatron import kernels
 from megatron.config.model import ModelConfig
 from megatron.model.batch import MicroBatch
+from megatron.model.cache import KVCache
 from megatron.model.spec import LayerContext
 from megatron.parallel.linear import ColumnParallelLinear, RowParallelLinear
 
@@ -18,7 +19,7 @@ class Attention(nn.Module):
 
     def __init__(self, config: ModelConfig, context: LayerContext) -> None:
         super().__init__()
-        self.config, self.compute = config, context.compute
+        self.config, self.compute, self.layer = config, context.compute, context.name
         heads, hidden = config.num_attention_heads, config.hidden_size
         self.heads = context.tensor.share(heads)
         self.queries_per_group = heads // config.query_groups
@@ -56,10 +57,10 @@ class Attention(nn.Module):
         grouped = qkv.unflatten(-1, (-1, queries + 2, config.head_size))  # [b, s, group, q+2, d]
         query, key, value = (x.flatten(2, 3) for x in grouped.split([queries, 1, 1], dim=3))
         if config.rotary_channels:
-            tables = kernels.rotary_tables(
-                qkv.shape[1], config.rotary_channels, config.rotary_base, qkv.device
-            )
+            tables = self._rotary_tables(qkv, batch.cache)
             query, key = kernels.rotary(query, *tables), kernels.rotary(key, *tables)
+        if batch.cache:
+            key, value = batch.cache.extend(self.layer, key, value)
         scores = kernels.Scores(
             scale=config.head_size**-0.5,
             dropout=self.dropout.draw(batch, self.training),
@@ -69,6 +70,14 @@ class Attention(nn.Module):
         )
         mixed = kernels.attention(query, key, value, scores, self.compute.attention_backend)
         return mixed.flatten(2)  # [b, s, head * d]
+
+    def _rotary_tables(self, x: Tensor, cache: KVCache | None) -> list[Tensor]:
+        config, length = self.config, x.shape[1]
+        start, size = (cache.length, cache.room_for(length)) if cache else (0, length)
+        tables = kernels.rotary_tables(
+            size, config.rotary_channels, config.rotary_base, x.device, config.rotary_stretch
+        )
+        return [table[start : start + length] for table in tables]
 
 
 def alibi_slopes(heads: int) -> list[float]:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from megatron.model.cache import KVCache
+
 
 @dataclass(frozen=True)
 class MicroBatch:
@@ -20,6 +22,8 @@ class MicroBatch:
     document_start: Tensor | None
     #: Where the first sample stands in the run's stream. The others follow it.
     first_sample: int
+    #: In generation. `document_start` then covers the cached positions too.
+    cache: KVCache | None = None
 
     def pieces(self, tokens: int) -> Iterator["MicroBatch"]:
         """All samples end to end, cut into one-sample batches of at most that many tokens."""

@@ -33,6 +33,7 @@ class Block(nn.Module):
     def __init__(self, config: ModelConfig, context: LayerContext) -> None:
         super().__init__()
         self.skip_from_norm = config.apply_residual_connection_post_layernorm
+        self.is_parallel = config.parallel_residual
         self.attention_norm = Norm.of(config)
         self.attention = Attention(config, context)
         self.attention_dropout = context.dropout("attention_output", config.hidden_dropout)
@@ -42,13 +43,15 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, batch: MicroBatch) -> Tensor:
         normed, skip = self._fork(self.attention_norm, x)
+        if self.is_parallel:
+            for_mlp, skip = self.mlp_norm(skip)
         x = kernels.bias_dropout_add(
             self.attention(normed, batch),
             self.attention.output.bias,
             skip,
             self.attention_dropout.draw(batch, self.training),
         )
-        normed, skip = self._fork(self.mlp_norm, x)
+        normed, skip = (for_mlp, x) if self.is_parallel else self._fork(self.mlp_norm, x)
         return kernels.bias_dropout_add(
             self.mlp(normed), self.mlp.down.bias, skip, self.mlp_dropout.draw(batch, self.training)
         )

@@ -20,6 +20,7 @@ EMBEDDING, TRANSFORMER = "EmbeddingPipe", "ParallelTransformerLayerPipe"
 
 
 def gpt(config: ModelConfig, vocab_size: int, seq_length: int) -> PipeModel:
+    vocab_size = config.vocab_rows(vocab_size)
     tied = {} if config.untie_embeddings_and_output_weights else {"words": "embedding.words"}
     embedding = LayerSpec(
         "embedding",
@@ -58,9 +59,9 @@ class Embedding(nn.Module):
         self.norm = None
         if config.embed_layernorm:
             self.norm = Norm(config.hidden_size, eps=1e-5, centre=True)
-        self.positions = None
+        self.positions, self.position_offset = None, config.position_offset
         if config.positions == "absolute" and config.max_position_embeddings:
-            shape = config.max_position_embeddings, config.hidden_size
+            shape = config.max_position_embeddings + config.position_offset, config.hidden_size
             self.positions = Weight.declare(Placement.replicated(shape), std=config.init_method_std)
         self.dropout = context.dropout("output", config.hidden_dropout)
 
@@ -69,7 +70,7 @@ class Embedding(nn.Module):
         if self.norm is not None:
             x, _ = self.norm(x)
         if self.positions is not None:
-            x = x + embed(batch.positions, self.positions, Group())
+            x = x + embed(batch.positions + self.position_offset, self.positions, Group())
         return kernels.bias_dropout_add(x, None, None, self.dropout.draw(batch, self.training))
 
 
@@ -84,6 +85,13 @@ class Head(nn.Module):
         """This rank's columns, padding included."""
         normed, _ = self.norm(x)
         return column_parallel_linear(normed, self.words, None, self.stream)
+
+    def whole_logits(self, x: Tensor) -> Tensor:
+        """All real columns, on every rank. No gradient passes."""
+        logits = self.logits(x)
+        if self.group.size > 1:
+            logits = self.group.stack(logits).movedim(0, -2).flatten(-2)
+        return logits[..., : self.words.placement.shape[0]]
 
     def forward(self, x: Tensor, batch: MicroBatch) -> Tensor:
         losses = cross_entropy(self.logits(x), batch.labels, self.words.placement, self.group)

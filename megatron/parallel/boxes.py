@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 Shape = tuple[int, ...]
 
+_ELEMENTS_A_BAND = 1 << 22
+
 
 class Box(NamedTuple):
     offset: Shape
@@ -31,6 +33,16 @@ class Box(NamedTuple):
         """The index of this box in a tensor that holds `outer`."""
         starts = (a - b for a, b in zip(self.offset, outer.offset, strict=True))
         return tuple(slice(a, a + size) for a, size in zip(starts, self.shape, strict=True))
+
+    def bands(self) -> Iterator["Box"]:
+        """Runs of whole rows, each small enough to be copied without a thought."""
+        if self.volume <= _ELEMENTS_A_BAND:
+            yield self
+            return
+        (first, *offset), (rows, *shape) = self
+        step = max(1, _ELEMENTS_A_BAND // math.prod(shape))
+        for row in range(0, rows, step):
+            yield Box((first + row, *offset), (min(step, rows - row), *shape))
 
     def cut(self, start: int, stop: int) -> Iterator["Box"]:
         """Elements `start` to `stop` of this box in row-major order, as consecutive boxes.

@@ -10,7 +10,7 @@ from megatron.model.batch import MicroBatch
 from megatron.parallel.group import Group, Wait, no_wait
 from megatron.parallel.residual import ResidualStream
 from megatron.pipeline.actions import Action, Instruction, Receive, Send
-from megatron.pipeline.loss import LossLayer
+from megatron.pipeline.loss import LossLayer, Readout
 from megatron.pipeline.lowering import lower
 from megatron.pipeline.schedules import Schedule
 from megatron.pipeline.stage import Stage
@@ -59,8 +59,13 @@ class Executor:
     hidden_size: int
     dtype: torch.dtype
 
-    def run(self, batches: Sequence[MicroBatch], seed: Tensor | None) -> list[Tensor]:
-        """Train if given the gradient `seed` of each loss. Returns the losses made on this rank."""
+    def run(
+        self, batches: Sequence[MicroBatch], seed: Tensor | None, readout: Readout | None = None
+    ) -> list[Tensor]:
+        """Train if given the gradient `seed` of each loss. Returns the losses made on this rank.
+
+        A `readout` takes the place of the loss.
+        """
         program = lower(self.schedule, len(batches), seed is not None)[self.pipe.rank]
         mailbox, losses = _Mailbox(self.pipe), []
         with torch.set_grad_enabled(seed is not None):
@@ -76,7 +81,7 @@ class Executor:
                     self._backward(each, batches[each.micro_batch], mailbox, upcoming)
                 else:
                     losses += self._forward(
-                        each, batches[each.micro_batch], mailbox, upcoming, seed
+                        each, batches[each.micro_batch], mailbox, upcoming, seed, readout
                     )
         mailbox.flush()
         return losses
@@ -88,6 +93,7 @@ class Executor:
         mailbox: _Mailbox,
         upcoming: list[int],
         seed: Tensor | None,
+        readout: Readout | None,
     ) -> list[Tensor]:
         stage, number = self.stages[action.stage], action.micro_batch
         x = mailbox.take(action) if action.stage else batch.tokens
@@ -96,6 +102,8 @@ class Executor:
             return []
         assert self.loss is not None
         x = stage.forward(number, x, batch, self.loss.numbers)
+        if readout:
+            return [self.loss.read(x, batch, readout, upcoming)]
         loss, grad = self.loss(x, batch, seed, upcoming)
         if grad is not None:
             mailbox.put(action._replace(kind="B"), grad)

@@ -4,8 +4,10 @@ A micro-batch's logits can outweigh all its other activations. This way they nev
 and no schedule holds on to them.
 """
 
+from collections.abc import Callable
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from megatron.model.batch import MicroBatch
 from megatron.optim.model_state import ModelState
@@ -14,6 +16,9 @@ from megatron.pipeline.segment import BuiltLayer, Segment, fresh_leaf
 
 #: Enough rows for the head's matrix products to run at full speed.
 TOKENS_AT_ONCE = {"cpu": 512, "cuda": 8192}
+
+#: Is given the last layer and its input, and gives something else than the loss.
+Readout = Callable[[nn.Module, Tensor, MicroBatch], Tensor]
 
 
 class LossLayer:
@@ -42,6 +47,10 @@ class LossLayer:
                 grads.append(grad)
         grad_whole = torch.cat(grads, dim=1) if len(grads) > 1 else grads[0]
         return torch.stack(losses).sum(), self._stream.from_whole(grad_whole.view_as(whole))
+
+    def read(self, x: Tensor, batch: MicroBatch, readout: Readout, upcoming: list[int]) -> Tensor:
+        self._state.focus(self.numbers, upcoming)
+        return readout(self._layer.module, self._stream.to_whole(x), batch)
 
     def _pieces(self, x: Tensor, batch: MicroBatch) -> list[tuple[Tensor, MicroBatch]]:
         tokens = TOKENS_AT_ONCE.get(x.device.type, TOKENS_AT_ONCE["cuda"])

@@ -55,7 +55,8 @@ def _block(layer: Layer, work: Workload) -> Footprint:
     up = activated * (2 if model.gate else 1)
 
     attention = normed + mixed + (qkv if work.config.compute.recompute_attention else core.kept)
-    kept = attention + stream + normed + up + activated
+    between_branches = stream * (not model.parallel_residual)
+    kept = attention + between_branches + normed + up + activated
     forward = stream + normed + max(core.forward, up + activated, activated + whole + reordered)
 
     # A column-parallel linear's backward has its gathered input, and its input's gradient.

@@ -15,7 +15,7 @@ from megatron.parallel.residual import ResidualStream
 from megatron.parallel.weight import Weight
 from megatron.parallel.world import World
 from megatron.pipeline.executor import Executor
-from megatron.pipeline.loss import LossLayer
+from megatron.pipeline.loss import LossLayer, Readout
 from megatron.pipeline.segment import BuiltLayer
 from megatron.pipeline.stage import Stage
 from megatron.training.job import Job
@@ -28,7 +28,7 @@ class Engine:
 
     def __init__(self, job: Job, world: World) -> None:
         config, precision = job.config, job.config.precision
-        self._job, self._world = job, world
+        self._job, self.world = job, world
         self._dtype = _DTYPES[precision.name]
         self._residual_dtype = torch.float32 if precision.fp32_residual_connection else self._dtype
         self._stream = ResidualStream(world.tensor, config.parallel.splits_sequence)
@@ -46,7 +46,7 @@ class Engine:
     def compute_gradients(self, batches: Sequence[MicroBatch]) -> Measures:
         """Forward and backward over this rank's share of a global batch."""
         # Not over the DP group: there it would queue behind the gathers of the new weights.
-        denominator = self._world.everyone.all_reduce(self._denominator(batches).view(1))[0]
+        denominator = self.world.everyone.all_reduce(self._denominator(batches).view(1))[0]
         denominator = torch.where(denominator > 0, denominator, 1)
         scale = self.optimizer.loss_scale.value * self.state.headroom
         self._set_training(True)
@@ -60,13 +60,20 @@ class Engine:
     def evaluate(self, global_batches: Iterable[Sequence[MicroBatch]]) -> float:
         """The loss over all of them, without dropout."""
         self._set_training(False)
-        totals = torch.zeros(2, dtype=torch.float64, device=self._world.device)
+        totals = torch.zeros(2, dtype=torch.float64, device=self.world.device)
         for batches in global_batches:
             totals[0] += self._counted(self._executor.run(batches, None))
             totals[1] += self._denominator(batches)
         self.state.focus([])
-        loss, denominator = self._world.everyone.all_reduce(totals).tolist()
+        loss, denominator = self.world.everyone.all_reduce(totals).tolist()
         return loss / (denominator or 1)
+
+    def outputs(self, batches: Sequence[MicroBatch], readout: Readout) -> list[Tensor]:
+        """Forward, without dropout. Ranks that do not hold the last layer get an empty list."""
+        self._set_training(False)
+        outputs = self._executor.run(batches, None, readout)
+        self.state.focus([])
+        return outputs
 
     def _denominator(self, batches: Sequence[MicroBatch]) -> Tensor:
         loss = self._executor.loss
@@ -74,9 +81,9 @@ class Engine:
 
     def _counted(self, terms: list[Tensor]) -> Tensor:
         """This rank's share of a sum over all ranks. Tensor-parallel ones have the same terms."""
-        if terms and self._world.tensor.rank == 0:
+        if terms and self.world.tensor.rank == 0:
             return torch.stack(terms).sum(dtype=torch.float64)
-        return torch.zeros((), dtype=torch.float64, device=self._world.device)
+        return torch.zeros((), dtype=torch.float64, device=self.world.device)
 
     def _set_training(self, training: bool) -> None:
         for layer in self.layers:
@@ -84,7 +91,7 @@ class Engine:
                 layer.module.train(training)
 
     def _build_pipeline(self) -> Executor:
-        layout, pipe = self._job.layout, self._world.pipe
+        layout, pipe = self._job.layout, self.world.pipe
         weights: dict[str, Weight] = {}
         stages, loss = {}, None
         for stage in layout.schedule.stages_of(pipe.rank):
@@ -100,12 +107,12 @@ class Engine:
 
     def _build_layer(self, number: int, weights: dict[str, Weight]) -> BuiltLayer:
         config, spec = self._job.config, self._job.layout.model.layers[number]
-        stream = self._stream if spec.splits_sequence else ResidualStream(self._world.tensor)
+        stream = self._stream if spec.splits_sequence else ResidualStream(self.world.tensor)
         context = LayerContext(
             spec.name,
             config.run.seed,
             stream,
-            self._world.device,
+            self.world.device,
             self._dtype,
             self._residual_dtype,
             config.compute,
@@ -118,17 +125,17 @@ class Engine:
             layer.module.requires_grad_(False)
         self.state.add_layer(number, layer.weights, sees_own_positions=stream.split)
         self.layers.append(layer)
-        self._world.pulse.beat()
+        self.world.pulse.beat()
         return layer
 
     def _restore(self) -> None:
         origin, optimizer = self._job.origin, self.optimizer
-        if origin.checkpoint is None:
+        if (source := origin.checkpoint or origin.pretrained) is None:
             return
-        self._world.pulse.enter(f"loading {origin.checkpoint.path}")
-        with self._world.together():
+        self.world.pulse.enter("loading the weights")
+        with self.world.together():
             pieces = (p for p in optimizer.owned_pieces() if origin.loads_moments or p[0] == WEIGHT)
-            origin.checkpoint.fill(pieces, self._world.pulse.beat)
+            source.fill(pieces, self.world.pulse.beat)
         optimizer.adopt_weights()
         optimizer.updates = origin.counters.updates
         optimizer.loss_scale = origin.loss_scale or optimizer.loss_scale

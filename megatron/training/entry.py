@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from megatron.config.command_line import Request, read_request
 from megatron.config.launch import is_first_on_machine
+from megatron.hf.inheritance import inherit
 from megatron.training.failures import reported_by_first
 from megatron.training.local_ranks import launch
 
@@ -22,7 +23,7 @@ def pretrain(flags: str | Sequence[object], *, customize: "Customize | None" = N
     """
     argv = shlex.split(flags) if isinstance(flags, str) else list(map(str, flags))
     with reported_by_first(not is_first_on_machine(os.environ)):
-        request = read_request(argv, os.environ)
+        request = read_request(argv, os.environ, inherit)
     launch(request, partial(_train, customize=customize))
 
 

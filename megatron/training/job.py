@@ -12,7 +12,8 @@ from megatron.config.launch import Launch
 from megatron.config.topology import Topology
 from megatron.config.training import TrainConfig
 from megatron.data.corpus import Corpus, Targets, check_files, open_corpus
-from megatron.data.tokenizer import Tokenizer, load_tokenizer
+from megatron.data.tokenizer import Tokenizer
+from megatron.hf.inheritance import choose_tokenizer
 from megatron.model.gpt import gpt
 from megatron.model.spec import PipeModel
 from megatron.optim.learning_rate import LearningRateSchedule
@@ -27,8 +28,28 @@ from megatron.training.origin import Origin, find_origin, settle_learning_rate
 Customize = Callable[[PipeModel], PipeModel]
 
 
+class Recipe:
+    """A job's model and data. These are pretraining's, and other commands have their own."""
+
+    def model(self, config: TrainConfig, tokenizer: Tokenizer) -> PipeModel:
+        return gpt(config.model, tokenizer.vocab_size, config.batch.seq_length)
+
+    def check_data(self, config: TrainConfig, tokenizer: Tokenizer, targets: Targets) -> None:
+        check_files(config.data, tokenizer, targets)
+
+    def open_data(self, job: "Job", targets: Targets) -> Corpus:
+        corpus = open_data(job.config, job.tokenizer, job.origin, job.itinerary)
+        if job.config.run.eval_only and not (corpus.valid or corpus.test):
+            raise UserError("there is no validation or test data. Give them a share of --split.")
+        return corpus
+
+
+PRETRAINING = Recipe()
+
+
 @dataclass(frozen=True)
 class Job:
+    recipe: Recipe
     config: TrainConfig
     launch: Launch
     topology: Topology
@@ -43,22 +64,22 @@ class Job:
     @cached_property
     def corpus(self) -> Corpus:
         """Building its indexes may take minutes."""
-        corpus = open_data(self.config, self.tokenizer, self.origin, self.itinerary)
-        if self.config.run.eval_only and not (corpus.valid or corpus.test):
-            raise UserError("there is no validation or test data. Give them a share of --split.")
-        return corpus
+        return self.recipe.open_data(self, _targets(self.config, self.itinerary))
 
 
 def prepare(
-    request: Request, customize: Customize | None = None, damage: Sequence[Damaged] = ()
+    request: Request,
+    customize: Customize | None = None,
+    recipe: Recipe = PRETRAINING,
+    damage: Sequence[Damaged] = (),
 ) -> Job:
     """It takes seconds. `damage` is what an attempt to load has already found."""
     config = request.config
     hardware = choose_hardware(config.launch, request.launch)
     choose_rule(config.optimizer, hardware.device)
-    tokenizer = load_tokenizer(config.tokenizer)
+    tokenizer = choose_tokenizer(config)
     config.model.padded_vocab_size(tokenizer.vocab_size, request.topology.tensor)
-    model = gpt(config.model, tokenizer.vocab_size, config.batch.seq_length)
+    model = recipe.model(config, tokenizer)
     model = customize(model) if customize else model
     if not isinstance(model, PipeModel) or len(model.layers) < 2:
         raise UserError("`customize` must return a PipeModel of at least two layers.")
@@ -73,6 +94,7 @@ def prepare(
         *_idle_flags(request, hardware),
         *request.notices,
         *origin.notices,
+        *(origin.pretrained.check_fits(layout.shapes) if origin.pretrained else ()),
     ]
     itinerary = origin.itinerary.continued(config.batch, request.topology.data)
     learning_rate = LearningRateSchedule(peak=0, warmup_end=0)
@@ -81,8 +103,9 @@ def prepare(
         notices += changes
         if config.checkpoint.save:
             check_can_save(config.checkpoint.save, origin.continued, origin.superseded)
-    check_files(config.data, tokenizer, _targets(config, itinerary))
+    recipe.check_data(config, tokenizer, _targets(config, itinerary))
     return Job(
+        recipe,
         config,
         request.launch,
         request.topology,

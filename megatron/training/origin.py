@@ -11,13 +11,16 @@ from typing import Self
 from megatron.checkpoint.choice import choose_checkpoint
 from megatron.checkpoint.load import Checkpoint
 from megatron.checkpoint.manifest import Damaged
+from megatron.checkpoint.pretrained import Pretrained
 from megatron.checkpoint.save import was_ever_claimed
 from megatron.config.errors import UserError
 from megatron.config.fields import Config, flag_name
+from megatron.config.model import ModelConfig
 from megatron.config.run import CheckpointConfig
 from megatron.config.training import TrainConfig
 from megatron.data.files import JSON
 from megatron.data.tokenizer import Tokenizer
+from megatron.hf.inheritance import open_pretrained
 from megatron.optim.learning_rate import LearningRateSchedule
 from megatron.optim.loss_scale import LossScale
 from megatron.training.itinerary import Itinerary
@@ -51,6 +54,13 @@ class Snapshot:
     learning_rate: LearningRateSchedule
     #: If it is dynamic.
     loss_scale: LossScale | None
+
+    @classmethod
+    def of_import(cls, source: Pretrained, tokenizer: Tokenizer) -> Self:
+        """A run that has yet to start."""
+        flags = stored_flags(source.model) | {"imported_dtype": source.dtype}
+        model = flags, source.model.architecture(), tokenizer.description()
+        return cls(*model, Counters(), Itinerary(), None, LearningRateSchedule(0, 0), None)
 
     def to_json(self) -> JSON:
         return asdict(self) | {"itinerary": self.itinerary.to_json()}
@@ -87,11 +97,16 @@ class Origin:
     superseded: tuple[Path, ...] = ()
     #: Whether an earlier start of this same run may have logged the iterations that come next.
     repeats_itself: bool = False
+    #: Where the weights come from, if there is no checkpoint.
+    pretrained: Pretrained | None = None
 
     @property
     def continued(self) -> Path | None:
         """The checkpoint whose history the run goes on with."""
-        return self.checkpoint.path if self.checkpoint and self.counters.iteration else None
+        if self.checkpoint is None:
+            return None
+        is_at_it = self.counters.iteration == self.checkpoint.manifest.run["counters"]["iteration"]
+        return self.checkpoint.path if is_at_it else None
 
 
 def find_origin(
@@ -105,12 +120,16 @@ def find_origin(
     if is_restart or (wishes.load and not only_resumes):
         wishes = _own_progress(config) or wishes
     if wishes.load is None:
-        untrained = ("There is no --load, so this evaluates random weights.",)
-        return Origin(notices=untrained if config.run.eval_only else (), repeats_itself=is_restart)
+        return dataclasses.replace(_new_run(config), repeats_itself=is_restart)
     choice = choose_checkpoint(wishes, damage)
-    if choice.checkpoint is None and (wishes.finetune or config.run.eval_only):
+    has_weights = choice.checkpoint or wishes.pretrained_checkpoint
+    if not has_weights and (wishes.finetune or config.run.eval_only):
         raise UserError(f"--load {wishes.load} holds no weights to start from. Correct it.")
-    origin = _from(choice.checkpoint, wishes, config, tokenizer) if choice.checkpoint else Origin()
+    origin = (
+        _from(choice.checkpoint, wishes, config, tokenizer)
+        if choice.checkpoint
+        else _new_run(config)
+    )
     has_run = choice.checkpoint is not None or was_ever_claimed(wishes.load)
     return dataclasses.replace(
         origin,
@@ -118,6 +137,16 @@ def find_origin(
         superseded=choice.superseded if origin.continued and config.saves else (),
         repeats_itself=config.saves and (is_restart or (wishes.loads_own_saves and has_run)),
     )
+
+
+def _new_run(config: TrainConfig) -> Origin:
+    if (name := config.checkpoint.pretrained_checkpoint) is None:
+        untrained = ("There is no --load, so this evaluates random weights.",)
+        return Origin(notices=untrained if config.run.eval_only else ())
+    source = open_pretrained(name)
+    changes = _changes(source.model.canonical(), config.model.canonical())
+    notices = *source.notices, f"The weights are those of {source.name}.", *changes
+    return Origin(pretrained=source, notices=notices)
 
 
 def _own_progress(config: TrainConfig) -> CheckpointConfig | None:
@@ -145,20 +174,21 @@ def _from(
     path = checkpoint.path
     past = Snapshot.from_json(checkpoint.manifest.run)
     _require_same_model(config, tokenizer, past, checkpoint)
-    if wishes.finetune:
+    if wishes.finetune or past.counters.iteration == 0:
         notices = (
             f"Starting at iteration 0 with the weights of {path}.",
-            *_changes(past, config.model),
+            *_changes(past.flags, stored_flags(config.model)),
         )
         return Origin(checkpoint, notices=notices)
     origin = Origin(checkpoint, False, past.counters, past.itinerary, past.data)
     if config.run.eval_only:
         return dataclasses.replace(
-            origin, notices=(f"Evaluating {path}.", *_changes(past, config.model))
+            origin,
+            notices=(f"Evaluating {path}.", *_changes(past.flags, stored_flags(config.model))),
         )
 
     sections = config.model, config.batch, config.data, config.optimizer, config.precision
-    notices = f"Resuming from {path}.", *_changes(past, *sections, config.run)
+    notices = f"Resuming from {path}.", *_changes(past.flags, stored_flags(*sections, config.run))
     if wishes.no_load_optim:
         # Megatron counts the schedule as part of the optimizer; DeepSpeed does not.
         keeps_schedule = config.deepspeed.deepspeed
@@ -201,16 +231,17 @@ def settle_learning_rate(
     )
 
 
-def stored_flags(config: Config) -> dict[str, JSON]:
-    return json.loads(json.dumps(dict(config.flags()), default=str))
+def stored_flags(*sections: Config) -> dict[str, JSON]:
+    flags = {name: value for section in sections for name, value in section.flags()}
+    return json.loads(json.dumps(flags, default=str))
 
 
 def _require_same_model(
     config: TrainConfig, tokenizer: Tokenizer, past: Snapshot, checkpoint: Checkpoint
 ) -> None:
+    trained = ModelConfig.from_stored(past.flags).architecture()
     for name, now in config.model.architecture().items():
-        # An option newer than the checkpoint is not in it; the tensors' shapes are checked too.
-        if (before := past.architecture.get(name, now)) != now:
+        if (before := trained[name]) != now:
             raise UserError(
                 f"{name} is {now}, but {checkpoint.path} was trained with {before}. "
                 "Use the checkpoint's model flags."
@@ -222,14 +253,13 @@ def _require_same_model(
         )
 
 
-def _changes(past: Snapshot, *sections: Config) -> list[str]:
+def _changes(before: dict[str, JSON], now: dict[str, JSON]) -> list[str]:
     """Flags beat the checkpoint, so say where that changes the maths."""
-    now = {name: value for section in sections for name, value in stored_flags(section).items()}
     changes = [
-        f"{flag_name(name)} {past.flags[name]} -> {value}"
+        f"{flag_name(name)} {before[name]} -> {value}"
         if not isinstance(value, list) or len(str(value)) < 80
         else flag_name(name)
         for name, value in now.items()
-        if past.flags.get(name, value) != value and not name.startswith(_BESIDE_THE_POINT)
+        if before.get(name, value) != value and not name.startswith(_BESIDE_THE_POINT)
     ]
     return [f"Changed since then, and now in force: {', '.join(changes)}"] if changes else []

@@ -19,20 +19,22 @@ from megatron.parallel.world import World
 from megatron.planner.advice import memory_advice
 from megatron.training import signals
 from megatron.training.failures import reported_by_first, reported_once
-from megatron.training.job import Customize, Job, prepare
+from megatron.training.job import PRETRAINING, Customize, Job, Recipe, prepare
 from megatron.training.notices import log, show_notices
 from megatron.training.watchdog import Watchdog
 
 Work = Callable[[Job, World], None]
 
 
-def run_rank(request: Request, work: Work, customize: Customize | None = None) -> None:
+def run_rank(
+    request: Request, work: Work, customize: Customize | None = None, recipe: Recipe = PRETRAINING
+) -> None:
     place, levels = request.launch, request.config.logging
     is_last = place.rank == place.world_size - 1
     show_notices(levels.log_level if is_last else levels.log_level_replica)
     timeout = timedelta(minutes=request.config.launch.distributed_timeout_minutes)
     with reported_by_first(place.local_rank):
-        job = prepare(request, customize)
+        job = prepare(request, customize, recipe)
         for notice in job.notices:
             log.warning(notice)
         activate(job.hardware.device, job.config.compute, place)
@@ -52,7 +54,7 @@ def run_rank(request: Request, work: Work, customize: Customize | None = None) -
         # The watchdog, which names the culprit, must come before a message's own time-out.
         patience = 2 * timeout + timedelta(minutes=1)
         world = World(job.topology, device, backend, patience, shares_memory, pulse)
-        _work_from_a_good_checkpoint(work, job, world, partial(prepare, request, customize))
+        _work_from_a_good_checkpoint(work, job, world, partial(prepare, request, customize, recipe))
         pulse.enter("exiting")
         world.control.exchange(None)  # nobody hangs up while another still listens
     if meeting:

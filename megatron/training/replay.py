@@ -10,7 +10,8 @@ from megatron.config.command_line import Request
 from megatron.config.errors import UserError
 from megatron.data.corpus import Corpus
 from megatron.data.sampler import rank_items
-from megatron.data.tokenizer import Tokenizer, load_tokenizer
+from megatron.data.tokenizer import Tokenizer
+from megatron.hf.inheritance import choose_tokenizer
 from megatron.training.itinerary import Itinerary
 from megatron.training.job import open_data
 from megatron.training.origin import find_origin
@@ -27,7 +28,7 @@ class Replay:
     def open(cls, request: Request) -> Self:
         """Builds the same indexes as the run itself."""
         config = request.config
-        tokenizer = load_tokenizer(config.tokenizer)
+        tokenizer = choose_tokenizer(config)
         without_moments = replace(config.checkpoint, no_load_optim=True)
         origin = find_origin(replace(config, checkpoint=without_moments), tokenizer)
         itinerary = origin.itinerary.continued(config.batch, request.topology.data)

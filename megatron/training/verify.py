@@ -14,6 +14,7 @@ from megatron.config.errors import UserError
 from megatron.config.optimizer import LearningRateConfig
 from megatron.config.parallel import ComputeConfig, ParallelConfig
 from megatron.config.run import CheckpointConfig
+from megatron.config.tokenizer import TokenizerConfig
 from megatron.config.topology import Topology
 from megatron.config.training import TrainConfig
 from megatron.optim.optimizer import Measures
@@ -44,7 +45,7 @@ def comparable(request: Request, wishes: VerifyConfig) -> Request:
     if load == config.checkpoint.save and load and not any(load.glob("iter_*[0-9]")):
         load = None
     kept = ("load_iteration", "finetune", "no_load_optim") if load else ()
-    reading = {name: getattr(config.checkpoint, name) for name in kept}
+    reading = {name: getattr(config.checkpoint, name) for name in (*kept, "pretrained_checkpoint")}
     config = replace(config, checkpoint=CheckpointConfig(load=load, **reading))
     if config.data.dataloader_type == "cyclic":
         config = replace(config, data=replace(config.data, dataloader_type="single"))
@@ -191,6 +192,9 @@ def _scaled_down(config: TrainConfig, topology: Topology, steps: int) -> TrainCo
         reset_position_ids=config.data.reset_position_ids,
         reset_attention_mask=config.data.reset_attention_mask,
     )
+    tokenizer = config.tokenizer
+    if config.checkpoint.pretrained_checkpoint:
+        tokenizer = TokenizerConfig(vocab_size=model.vocab_rows(0))
     rate = LearningRateConfig(lr=config.learning_rate.lr, lr_decay_style="constant")
     return replace(
         config,
@@ -200,4 +204,5 @@ def _scaled_down(config: TrainConfig, topology: Topology, steps: int) -> TrainCo
         data=data,
         learning_rate=rate,
         checkpoint=CheckpointConfig(),
+        tokenizer=tokenizer,
     )

@@ -10,7 +10,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from megatron import UserError
-from megatron.checkpoint import saver, slices
+from megatron.checkpoint import saver, tensor_file
 from megatron.cli import main
 from megatron.training import loop
 from megatron.training.reports import Report
@@ -106,7 +106,7 @@ def out_of_space_on_rank_1(job, world, failures):
 
     saver._PAUSES = 0, 0, 0
     if world.rank == 1:
-        slices.flush_to_disk = flush
+        tensor_file.flush_to_disk = flush
     return record(job, world)
 
 
@@ -121,7 +121,7 @@ def test_a_full_disk_loses_nothing_and_a_passing_fault_is_retried(folder, manner
 
 
 def test_training_goes_on_during_a_save_and_does_not_change_it(tmp_path, monkeypatch):
-    later_step, header = threading.Event(), slices._header
+    later_step, header = threading.Event(), tensor_file._header
 
     class Releaser(Report):
         def iteration(self, record):
@@ -133,7 +133,9 @@ def test_training_goes_on_during_a_save_and_does_not_change_it(tmp_path, monkeyp
         return [file.read_bytes() for file in folder.glob("iter_0000005/rank*")]
 
     train(RUN, f"--save {tmp_path}/plain --exit-interval 5")
-    monkeypatch.setattr(slices, "_header", lambda pieces: later_step.wait(60) and header(pieces))
+    monkeypatch.setattr(
+        tensor_file, "_header", lambda *given: later_step.wait(60) and header(*given)
+    )
     flags = f"--save {tmp_path}/overlapped --save-interval 5"
     on_ranks(lambda job, world: loop.Trainer(job, world).run([Releaser()]), RUN, flags)
     assert stored(tmp_path / "overlapped") == stored(tmp_path / "plain") != []

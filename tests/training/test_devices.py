@@ -45,7 +45,7 @@ def test_a_whole_step_on_fake_tensors_mixes_no_devices(flags, monkeypatch):
 
 
 def test_running_out_of_memory_ends_in_advice():
-    with pytest.raises(UserError, match=r"out of memory.*--zero-stage"):
+    with pytest.raises(UserError, match=r"out of memory.*are estimated at"):
         on_ranks(lambda job, world: torch.empty(2**58), "--train-iters 1")
 
 

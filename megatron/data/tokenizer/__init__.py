@@ -7,7 +7,7 @@ from megatron.config.tokenizer import TokenizerConfig
 from megatron.data.files import JSON, read_json_object
 from megatron.data.tokenizer import gpt2
 from megatron.data.tokenizer.base import DESCRIPTION_VERSION, Tokenizer
-from megatron.data.tokenizer.huggingface import DEFINITION_FILE, HuggingFaceTokenizer
+from megatron.data.tokenizer.huggingface import DEFINITION_FILE, SETTINGS_FILE, HuggingFaceTokenizer
 from megatron.data.tokenizer.null import NullTokenizer
 from megatron.data.tokenizer.pretrained import load_pretrained
 from megatron.data.tokenizer.sentencepiece import MODEL_FILE, SentencePieceTokenizer
@@ -15,7 +15,7 @@ from megatron.data.tokenizer.sentencepiece import MODEL_FILE, SentencePieceToken
 __all__ = ["FILE_NAMES", "NullTokenizer", "Tokenizer", "load_saved_tokenizer", "load_tokenizer"]
 
 #: Of all that any tokenizer saves.
-FILE_NAMES = DEFINITION_FILE, MODEL_FILE
+FILE_NAMES = DEFINITION_FILE, SETTINGS_FILE, MODEL_FILE
 
 
 def load_tokenizer(config: TokenizerConfig) -> Tokenizer:
@@ -66,4 +66,8 @@ def _from_description(folder: Path, description: dict[str, JSON]) -> Tokenizer:
         case _:
             path = folder / DEFINITION_FILE
             eod, extra_ids = description["eod"], description["extra_ids"]
-            return HuggingFaceTokenizer(read_json_object(path), path, eod=eod, extra_ids=extra_ids)
+            beside = folder / SETTINGS_FILE
+            settings = read_json_object(beside) if beside.exists() else None
+            return HuggingFaceTokenizer(
+                read_json_object(path), path, eod=eod, extra_ids=extra_ids, settings=settings
+            )

@@ -58,6 +58,12 @@ class Tokenizer(ABC):
             "fingerprint": self.fingerprint,
         }
 
+    def agrees_with(self, other: dict[str, JSON]) -> bool:
+        """NullTokenizer gives ids no meaning, so it agrees with any of its size and end token."""
+        same_shape = (other["vocab_size"], other["eod"]) == (self.vocab_size, self.eod)
+        is_null = "null" in (self.kind, other["kind"])
+        return other["fingerprint"] == self.fingerprint or (same_shape and is_null)
+
     def save(self, folder: Path) -> dict[str, JSON]:
         """Write its files, and return the description that `load_saved_tokenizer` takes."""
         folder.mkdir(parents=True, exist_ok=True)

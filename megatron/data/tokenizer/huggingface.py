@@ -15,19 +15,29 @@ from megatron.config.errors import UserError
 from megatron.data.files import JSON, digest
 from megatron.data.tokenizer.base import Tokenizer
 
-DEFINITION_FILE = "tokenizer.json"
+DEFINITION_FILE, SETTINGS_FILE = "tokenizer.json", "tokenizer_config.json"
 # Version 1 encodes with a compiled tokenizer, hands out arrays, and sets threads by a call.
 _VERSION_1 = hasattr(tokenizers, "CompiledTokenizer")
 
 
 class HuggingFaceTokenizer(Tokenizer):
-    """`eod` is a token or its id. `extra_ids` are added on top, and keep the fingerprint."""
+    """`eod` is a token or its id. `extra_ids` are added on top, and keep the fingerprint.
+
+    `settings` are what transformers keeps beside the definition, such as a chat template.
+    """
 
     kind = "huggingface"
 
     def __init__(
-        self, definition: dict[str, JSON], origin: Path, *, eod: str | int, extra_ids: int = 0
+        self,
+        definition: dict[str, JSON],
+        origin: Path,
+        *,
+        eod: str | int,
+        extra_ids: int = 0,
+        settings: dict[str, JSON] | None = None,
     ) -> None:
+        self.settings = settings or {}
         # Some published tokenizers would cut every document to a model's context length.
         self._definition = json.dumps(definition | {"truncation": None, "padding": None})
         self._extra_ids = extra_ids
@@ -64,7 +74,14 @@ class HuggingFaceTokenizer(Tokenizer):
             os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
     def files(self) -> dict[str, bytes]:
-        return {DEFINITION_FILE: self._definition.encode()}
+        settings = {SETTINGS_FILE: json.dumps(self.settings).encode()} if self.settings else {}
+        return {DEFINITION_FILE: self._definition.encode(), **settings}
+
+    def full_definition(self) -> JSON:
+        """With the extra ids."""
+        engine = tokenizers.Tokenizer.from_str(self._definition)
+        engine.add_special_tokens(_extra_tokens(self._extra_ids))
+        return json.loads(engine.to_str() if self._extra_ids else self._definition)
 
     def description(self) -> dict[str, JSON]:
         return super().description() | {"extra_ids": self._extra_ids}
@@ -77,10 +94,14 @@ class HuggingFaceTokenizer(Tokenizer):
             raise UserError(f"the tokenizer cannot encode the text: {error}") from None
 
 
+def _extra_tokens(count: int) -> list[str]:
+    return [f"<extra_id_{number}>" for number in range(count)]
+
+
 def _build_engine(definition: str, origin: Path, *, extra_ids: int) -> Any:
     try:
         engine = tokenizers.Tokenizer.from_str(definition)
-        engine.add_special_tokens([f"<extra_id_{number}>" for number in range(extra_ids)])
+        engine.add_special_tokens(_extra_tokens(extra_ids))
         return engine.compile() if _VERSION_1 else engine
     except Exception as error:  # Before version 1 the library raises nothing narrower.
         raise UserError(

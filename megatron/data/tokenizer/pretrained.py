@@ -3,18 +3,29 @@
 from pathlib import Path
 
 from megatron.config.errors import UserError
-from megatron.data.files import JSON, read_json_object
+from megatron.data.files import JSON, read_json_object, read_text
+from megatron.data.hub import locate
 from megatron.data.tokenizer import gpt2
 from megatron.data.tokenizer.huggingface import DEFINITION_FILE, HuggingFaceTokenizer
 
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
 _BPE_FILES = ("vocab.json", "merges.txt")
+_CHAT_TEMPLATE = "chat_template.jinja"
+TOKENIZER_FILES = DEFINITION_FILE, *_BPE_FILES, *_SETTINGS, _CHAT_TEMPLATE
+_CARRIED = "bos_token", "pad_token", "unk_token", "chat_template"
 _MATCH_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def load_pretrained(name: str, extra_ids: int) -> HuggingFaceTokenizer:
     """`name` is a folder, the tokenizer.json in one, or a repository on the Hub."""
-    path = Path(name) if _is_local(name) else _download(name)
+    return read_pretrained(locate(name, TOKENIZER_FILES, has_definition), extra_ids)
+
+
+def has_definition(folder: Path) -> bool:
+    return (folder / DEFINITION_FILE).exists() or all((folder / f).exists() for f in _BPE_FILES)
+
+
+def read_pretrained(path: Path, extra_ids: int = 0) -> HuggingFaceTokenizer:
     folder = path if path.is_dir() else path.parent
     definition = _read_definition(path)
     settings: dict[str, JSON] = {}
@@ -24,26 +35,11 @@ def load_pretrained(name: str, extra_ids: int) -> HuggingFaceTokenizer:
     _add_listed_tokens(definition, settings)
     eod = _end_token(settings, folder)
     _make_special(definition, eod)
-    return HuggingFaceTokenizer(definition, path, eod=eod, extra_ids=extra_ids)
-
-
-def _is_local(name: str) -> bool:
-    """A misspelt path should fail as one, not go to the network."""
-    owner, *rest = name.split("/")
-    return len(rest) > 1 or name.startswith((".", "~")) or Path(owner).exists()
-
-
-def _download(name: str) -> Path:
-    import huggingface_hub
-
-    try:
-        wanted = [DEFINITION_FILE, *_BPE_FILES, *_SETTINGS]
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
-    except Exception as error:  # What it raises depends on its version's HTTP client.
-        raise UserError(
-            f"{name} is not a folder here, and the Hugging Face Hub did not supply it "
-            f"({type(error).__name__}). Give the folder that holds its {DEFINITION_FILE}."
-        ) from None
+    if (folder / _CHAT_TEMPLATE).exists():
+        settings["chat_template"] = read_text(folder / _CHAT_TEMPLATE)
+    values = ((name, settings[name]) for name in _CARRIED if name in settings)
+    carried = {k: v.get("content") if isinstance(v, dict) else v for k, v in values}
+    return HuggingFaceTokenizer(definition, path, eod=eod, extra_ids=extra_ids, settings=carried)
 
 
 def _read_definition(path: Path) -> dict[str, JSON]:

@@ -2,6 +2,8 @@
 
 import torch
 
+from megatron.hf.export import obstacles
+from megatron.hf.families import FAMILIES
 from megatron.training.job import Job
 
 _LISTED_STAGES = 8
@@ -10,6 +12,7 @@ _LISTED_STAGES = 8
 def describe(job: Job) -> str:
     rows = {
         "model": [_model(job)],
+        "export": [_export(job)],
         "layout": [_layout(job)],
         "stages": _stages(job),
         "batch": [_batch(job)],
@@ -23,13 +26,19 @@ def describe(job: Job) -> str:
 
 
 def _model(job: Job) -> str:
-    model, vocab_size = job.config.model, job.tokenizer.vocab_size
+    model, vocab_size = job.config.model, job.config.model.vocab_rows(job.tokenizer.vocab_size)
     padded = model.padded_vocab_size(vocab_size, job.topology.tensor)
     return (
         f"{job.layout.parameters:,} parameters: {model.num_layers} layers, hidden "
         f"{model.hidden_size}, {model.num_attention_heads} heads, vocabulary {vocab_size:,}"
         + (f" (padded to {padded:,})" if padded > vocab_size else "")
     )
+
+
+def _export(job: Job) -> str:
+    found = obstacles(job.config.model, job.layout.shapes)
+    names = [FAMILIES[kind].name for kind, obstacle in found.items() if obstacle is None]
+    return f"as {names[0]}" if names else "to no Hugging Face family: none can express this model"
 
 
 def _layout(job: Job) -> str:

@@ -1,0 +1,119 @@
+"""A trained model to start from, to run or to export, wherever it is stored."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from megatron.checkpoint.choice import choose_checkpoint
+from megatron.checkpoint.folder import check_can_save, checkpoint_path
+from megatron.checkpoint.manifest import TOKENIZER_FOLDER
+from megatron.checkpoint.save import claimed, save_checkpoint
+from megatron.config.errors import UserError
+from megatron.config.model import ModelConfig
+from megatron.config.run import CheckpointConfig
+from megatron.data.files import JSON
+from megatron.data.tokenizer import Tokenizer, load_saved_tokenizer
+from megatron.optim.master import WEIGHT
+from megatron.parallel.boxes import Box, Shape
+from megatron.parallel.group import Group
+from megatron.parallel.weight import Piece
+
+
+class Pretrained(ABC):
+    #: Where it is, for messages.
+    name: str
+    model: ModelConfig
+    notices: tuple[str, ...] = ()
+
+    @property
+    @abstractmethod
+    def shapes(self) -> dict[str, Shape]:
+        """Of its weights, under our names."""
+
+    @property
+    @abstractmethod
+    def dtype(self) -> str:
+        """The narrowest that loses nothing: float32, bfloat16 or float16."""
+
+    @abstractmethod
+    def tokenizer(self) -> Tokenizer | None: ...
+
+    @abstractmethod
+    def read(self, name: str, box: Box) -> Tensor: ...
+
+    def check_fits(self, shapes: Mapping[str, Shape]) -> list[str]:
+        """A model may have a new head or layers of its own. Returns what to say of that."""
+        for name in shapes.keys() & self.shapes.keys():
+            if shapes[name] != self.shapes[name]:
+                raise UserError(
+                    f"{name} is {shapes[name]} in this model, but {self.shapes[name]} in "
+                    f"{self.name}. Rename it, or use the model that it was trained with."
+                )
+        odd = {
+            "New, so initialised at random": [name for name in shapes if name not in self.shapes],
+            "Not used": [name for name in self.shapes if name not in shapes],
+        }
+        return [
+            f"{what}: {', '.join(names[:3])}" + f" and {len(names) - 3} more" * (len(names) > 3)
+            for what, names in odd.items()
+            if names
+        ]
+
+    def fill(self, pieces: Iterable[tuple[str, Piece]], progress: Callable[[], None]) -> None:
+        """Pieces of tensors that it lacks stay as they are."""
+        for kind, piece in pieces:
+            if kind == WEIGHT and piece.name in self.shapes:
+                for band in piece.box.bands():
+                    piece.values[band.within(piece.box)] = self.read(piece.name, band)
+                progress()
+
+    def save_as_checkpoint(self, folder: Path, run: JSON, tokenizer: Tokenizer) -> Path:
+        """As iteration 0, a few rows at a time."""
+        nothing, path = torch.empty(0), checkpoint_path(folder, 0)
+        pieces = [
+            (WEIGHT, Piece(name, shape, band, nothing))
+            for name, shape in self.shapes.items()
+            for band in Box.whole(shape).bands()
+        ]
+        check_can_save(folder, None)
+        with claimed(folder, Group()):
+            save_checkpoint(path, pieces, run, tokenizer, Group(), self.read)
+        return path
+
+
+class OwnCheckpoint(Pretrained):
+    """One checkpoint, or the latest in a folder of them."""
+
+    def __init__(self, path: Path) -> None:
+        checkpoint, _, self.notices = choose_checkpoint(CheckpointConfig(load=path))
+        assert checkpoint
+        self._checkpoint, self._run = checkpoint, checkpoint.manifest.run
+        self.name, flags = str(checkpoint.path), self._run["flags"]
+        model = ModelConfig.from_stored(flags)
+        self.model = dataclasses.replace(
+            model,
+            max_position_embeddings=model.max_position_embeddings or flags.get("seq_length"),
+            model_vocab_size=model.vocab_rows(self._run["tokenizer"]["vocab_size"]),
+        )
+        self._shapes = {name: each.shape for name, each in checkpoint.manifest.tensors.items()}
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return self._shapes
+
+    @property
+    def dtype(self) -> str:
+        return self._run["flags"].get("imported_dtype", "float32")
+
+    def tokenizer(self) -> Tokenizer:
+        folder = self._checkpoint.path / TOKENIZER_FOLDER
+        return load_saved_tokenizer(folder, self._run["tokenizer"])
+
+    def read(self, name: str, box: Box) -> Tensor:
+        piece = Piece(name, self.shapes[name], box, torch.empty(box.shape))
+        self._checkpoint.fill([(WEIGHT, piece)])
+        return piece.values

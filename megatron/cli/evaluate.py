@@ -1,0 +1,57 @@
+"""`megatron evaluate`"""
+
+import importlib.util
+import json
+import os
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, TextIO
+
+from megatron.config.command_line import Request
+from megatron.config.errors import UserError
+from megatron.config.inference import EvaluateConfig, SamplingConfig
+from megatron.config.launch import is_first_on_machine
+from megatron.config.model_commands import read_model_request
+from megatron.hf.inheritance import inherit
+from megatron.training.failures import reported_by_first
+from megatron.training.local_ranks import launch
+
+if TYPE_CHECKING:
+    from megatron.training.engine import Engine
+    from megatron.training.job import Job
+
+
+def run(argv: Sequence[str]) -> None:
+    with reported_by_first(not is_first_on_machine(os.environ)):
+        request, config = read_model_request("evaluate", EvaluateConfig, argv, os.environ, inherit)
+    if config.tasks and importlib.util.find_spec("lm_eval") is None:
+        raise UserError("--tasks needs lm-evaluation-harness. Run `pip install lm-eval`.")
+    if (config.stride or 0) > (length := request.config.batch.seq_length):
+        raise UserError(f"--stride {config.stride} would skip tokens. Use at most {length}.")
+    launch(request, partial(_evaluate, config=config))
+
+
+def _evaluate(request: Request, config: EvaluateConfig) -> None:
+    from megatron.training.running import run_model
+
+    run_model(request, partial(_report, config))
+
+
+def _report(config: EvaluateConfig, job: "Job", engine: "Engine", out: TextIO) -> None:
+    from megatron.inference.perplexity import measure, read_ids
+    from megatron.inference.scoring import Scorer
+    from megatron.training.running import writer
+
+    scorer, length = Scorer(engine, config.micro_batch_size), job.config.batch.seq_length
+    if config.tasks:
+        from megatron.inference.harness import HarnessModel, run_tasks
+
+        greedy = writer(job, engine, SamplingConfig(greedy=True), config.micro_batch_size)
+        results, text = run_tasks(HarnessModel(scorer, greedy, length), config)
+    else:
+        ids, stride = read_ids(config, job.tokenizer), config.stride or max(1, length // 2)
+        results = measure(scorer, ids, length, stride, job.config.model.vocab_rows(0))
+        text = "loss {loss:.6f} | perplexity {perplexity:.4f} | {tokens:,} tokens".format(**results)
+        text += f" | window {length:,}, stride {stride:,}"
+    if engine.world.is_last:
+        print(json.dumps(results, default=float) if config.json else text, file=out, flush=True)

@@ -1,0 +1,144 @@
+"""The flags of the commands that convert or run a trained model."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from megatron.config.errors import UserError
+from megatron.config.fields import Config, flag
+
+_DEFAULT_NEW_TOKENS = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertConfig(Config):
+    """Convert from Hugging Face (--from-hf, --save) or to it (--to-hf, --load)."""
+
+    from_hf: str | None = flag("A name on the Hub, or a folder.", None, metavar="NAME_OR_DIR")
+    save: Path | None = flag("Folder to write our checkpoint to.", None)
+    to_hf: Path | None = flag("A new or empty folder to export to.", None)
+    load: Path | None = flag("One of our checkpoints, or a folder of them for its latest.", None)
+    family: Literal["gpt2", "gpt_neox", "opt", "bloom", "llama"] | None = flag(
+        "What to export as. Unset: the one that fits.", None
+    )
+    dtype: Literal["float32", "bfloat16", "float16"] | None = flag(
+        "Of the exported weights. Unset: float32, or as imported if they are untrained since.", None
+    )
+
+    def check(self) -> None:
+        inwards = self.set_flags("from_hf", "save")
+        outwards = self.set_flags("to_hf", "load", "family", "dtype")
+        if inwards and outwards:
+            raise UserError(f"{inwards[0]} imports, and {outwards[0]} exports. Keep one direction.")
+        if len(inwards) < 2 and not (self.to_hf and self.load):
+            raise UserError("give --from-hf NAME_OR_DIR --save DIR, or --to-hf DIR --load DIR.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingConfig(Config):
+    """Sampling."""
+
+    greedy: bool = flag("Always take the likeliest token.", False)
+    temperature: float = flag("Divides the logits; 0 is greedy.", 1.0, at_least=0)
+    top_k: int = flag("Draw among so many tokens; 0 is all.", 0, aliases=("--top_k",), at_least=0)
+    top_p: float = flag(
+        "Draw among the fewest tokens that have this probability; 0 is all.",
+        0.0,
+        aliases=("--top_p",),
+        at_least=0,
+        at_most=1,
+    )
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.greedy or self.temperature == 0
+
+    @property
+    def nucleus(self) -> float:
+        return self.top_p or 1
+
+    def unused_flags(self) -> list[str]:
+        names = ["top_k", "top_p"] + ["temperature"] * self.greedy
+        return self.set_flags(*names) if self.is_greedy else []
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelCommandConfig(Config):
+    load: str = flag(
+        "One of our checkpoints or a folder of them, a Hugging Face folder, or a name on the Hub.",
+        aliases=("--pretrained-checkpoint",),
+        metavar="NAME_OR_DIR",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateConfig(ModelCommandConfig):
+    """Continue prompts. Given none, it reads them from standard input."""
+
+    prompt: tuple[str, ...] = flag("One or more.", ())
+    prompts_file: Path | None = flag(
+        'A prompt a line or, if named .jsonl, a {"prompt": ...} a line.',
+        None,
+        aliases=("--sample-input-file",),
+    )
+    num_samples: int = flag(
+        "For each prompt. Without prompts: so many from nothing.", 0, at_least=0, at_most=10**7
+    )
+    max_new_tokens: int | None = flag(
+        f"The longest continuation. Unset: {_DEFAULT_NEW_TOKENS}.", None, at_least=1
+    )
+    out_seq_length: int | None = flag("The longest prompt with its continuation.", None, at_least=1)
+    genfile: Path | None = flag(
+        "Also write each sample to this file, as a line of JSON.",
+        None,
+        aliases=("--sample-output-file",),
+    )
+    micro_batch_size: int = flag("Prompts at a time.", 8, at_least=1)
+    recompute: bool = flag("No effect: the KV cache gives the same tokens.", False)
+    sampling: SamplingConfig
+
+    def most_new_tokens(self, prompt_length: int) -> int:
+        if self.out_seq_length is None:
+            return self.max_new_tokens or _DEFAULT_NEW_TOKENS
+        if (left := self.out_seq_length - prompt_length) < 1:
+            raise UserError(
+                f"a prompt of {prompt_length:,} tokens leaves nothing of --out-seq-length "
+                f"{self.out_seq_length}. Raise it, or use --max-new-tokens."
+            )
+        return min(left, self.max_new_tokens or left)
+
+    def check(self) -> None:
+        self.at_most_one("prompt", "prompts_file")
+        if (
+            self.genfile
+            and self.prompts_file
+            and self.genfile.resolve() == self.prompts_file.resolve()
+        ):
+            raise UserError("--genfile would overwrite the file of prompts. Name another.")
+
+    def unused_flags(self) -> list[str]:
+        return self.set_flags("recompute") + self.sampling.unused_flags()
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateConfig(ModelCommandConfig):
+    """Measure loss and perplexity on a text, or run tasks of lm-evaluation-harness."""
+
+    data_path: Path | None = flag("Prefix of .bin and .idx files.", None, metavar="PREFIX")
+    text_file: Path | None = flag("A UTF-8 text.", None)
+    tasks: tuple[str, ...] = flag("Names or YAML files of the harness's tasks.", (), metavar="TASK")
+    seq_length: int | None = flag("The window. Unset: the model's, up to 2048.", None, at_least=1)
+    stride: int | None = flag("Tokens between windows. Unset: half a window.", None, at_least=1)
+    limit: int | None = flag("Use only so many tokens, or documents of a task.", None, at_least=2)
+    num_fewshot: int | None = flag("Examples before a task's question.", None, at_least=0)
+    include_path: Path | None = flag("A folder with more tasks.", None)
+    micro_batch_size: int = flag("Windows at a time.", 1, at_least=1)
+    json: bool = flag("Print the results as one JSON object.", False)
+
+    def check(self) -> None:
+        self.at_most_one("data_path", "text_file", "tasks")
+        if not self.set_flags("data_path", "text_file", "tasks"):
+            raise UserError("say what to evaluate on: --data-path, --text-file or --tasks.")
+
+    def unused_flags(self) -> list[str]:
+        return self.set_flags(*(["stride"] if self.tasks else ["num_fewshot", "include_path"]))

@@ -1,0 +1,56 @@
+"""A command that runs a trained model is a training command that does not train."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+from megatron.config.command_line import Inherit, Request, settle
+from megatron.config.fields import flag_name
+from megatron.config.inference import GenerateConfig, ModelCommandConfig
+from megatron.config.launch import LaunchConfig
+from megatron.config.legacy import add_legacy_flags
+from megatron.config.model import ModelConfig
+from megatron.config.parallel import ParallelConfig
+from megatron.config.parser import FlagParser, build_config
+from megatron.config.tokenizer import TokenizerConfig
+from megatron.config.training import TrainConfig
+
+C = TypeVar("C", bound=ModelCommandConfig)
+
+_SHOWN = "nproc device tensor_model_parallel_size pipeline_model_parallel_size bf16 fp16 seed"
+_ALSO_USED = """
+    attention_backend tf32 deterministic_mode fp32_residual_connection log_level log_level_replica
+    skip_memory_check without_effect
+"""
+
+
+def model_parser(command: str, own: type[ModelCommandConfig]) -> FlagParser:
+    """Megatron's scripts pass their training flags too. Those stay out of --help."""
+    parser = FlagParser(command, own)
+    parser.add_config(TrainConfig, shown=_SHOWN.split())
+    add_legacy_flags(parser)
+    return parser
+
+
+def read_model_request(
+    command: str, own: type[C], argv: Sequence[str], environ: Mapping[str, str], inherit: Inherit
+) -> tuple[Request, C]:
+    given = model_parser(command, own).given(argv)
+    config = build_config(own, given)
+    sections = ModelConfig, TokenizerConfig, ParallelConfig, LaunchConfig
+    used = {field.name for section in sections for field in dataclasses.fields(section)}
+    used |= {*_SHOWN.split(), *_ALSO_USED.split(), "seq_length"}
+    # A decoding step has one position to share, and replicas take different numbers of them.
+    used -= {"sequence_parallel", "zero_stage", "seq_length"} if own is GenerateConfig else set()
+    used -= {"zero_stage", "sequence_parallel"} if given.get("tasks") else set()
+    used -= {"attention_dropout", "hidden_dropout", "init_method_std", "max_restarts"}
+    unused = [flag_name(name) for name in given if name not in used | set(dict(config.flags()))]
+    flags = {name: value for name, value in given.items() if name in used} | {
+        "pretrained_checkpoint": config.load,
+        "eval_only": True,
+        "micro_batch_size": given.get("micro_batch_size", 1),
+        "without_effect": (*given.get("without_effect", ()), *unused, *config.unused_flags()),
+    }
+    if own is GenerateConfig:
+        flags["seq_length"] = 1  # for the memory check: prompts may be that short
+    return settle(inherit(flags), environ), config

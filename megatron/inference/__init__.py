@@ -1,0 +1,1 @@
+"""Running a trained model: generation and scoring, on the layers that train."""

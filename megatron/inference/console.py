@@ -1,0 +1,107 @@
+"""`megatron generate` between its user and the model. Every rank runs it, and rank 0 speaks."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterator
+from concurrent.futures import wait
+from pathlib import Path
+from typing import TextIO
+
+from megatron.config.errors import UserError
+from megatron.config.inference import GenerateConfig
+from megatron.data.files import printable, read_text
+from megatron.inference.generation import Prompt
+from megatron.inference.text import Sample, Writer
+from megatron.parallel.background import in_background
+
+#: Results come out in order, so prompts are sorted by length only among so many batches.
+_BATCHES_AT_ONCE = 8
+
+
+def read_prompts(path: Path) -> list[str]:
+    """A prompt a line or, in a .jsonl file, an object with a `prompt` a line."""
+    lines = [(n, line) for n, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
+    if not lines:
+        raise UserError(f"{path} holds no prompt. Write one on each line.")
+    if path.suffix.lower() not in (".jsonl", ".json", ".ndjson"):
+        return [line for _, line in lines]
+    return [_prompt_of(line, f"{path}:{number}") for number, line in lines]
+
+
+def _prompt_of(line: str, place: str) -> str:
+    with contextlib.suppress(ValueError, RecursionError, AttributeError):
+        record = {key.lower(): value for key, value in json.loads(line.lstrip("\ufeff")).items()}
+        if isinstance(prompt := record.get("prompt", record.get("text")), str):
+            return prompt
+    raise UserError(f'{place} is not like {{"prompt": "..."}}. Fix it, or name the file .txt.')
+
+
+class Console:
+    def __init__(self, writer: Writer, config: GenerateConfig, out: TextIO) -> None:
+        self._writer, self._config, self._out = writer, config, out
+        self._world = writer.generator.runner.world
+        self._file: TextIO | None = None
+        self._count = 0
+
+    def run(self, texts: list[str] | None) -> None:
+        """Without `texts`, it answers the lines of standard input."""
+        with contextlib.ExitStack() as stack:
+            with self._world.together():
+                if (path := self._config.genfile) and self._world.rank == 0:
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    self._file = stack.enter_context(path.open("w", encoding="utf-8"))
+            for each in [texts] if texts else ([line] for line in self._lines()):
+                self._answer([text for text in each for _ in range(self._config.num_samples or 1)])
+
+    def _answer(self, texts: list[str]) -> None:
+        prompts = list(map(self._prompt, texts))
+        if len(texts) == 1:
+            self._say(texts[0])
+            self._keep(texts[0], self._writer.stream(prompts[0], self._say))
+            self._say("\n")
+            return
+        size = _BATCHES_AT_ONCE * self._writer.batch_size * self._world.data.size
+        for first in range(0, len(texts), size):
+            samples = self._writer.write(prompts[first : first + size])
+            for number, sample in enumerate(samples, start=first):
+                self._say(f"----- {number + 1} -----\n{texts[number]}{sample.text}\n")
+                self._keep(texts[number], sample)
+
+    def _prompt(self, text: str) -> Prompt:
+        self._count += 1
+        ids = self._writer.tokenizer.encode(text)
+        return self._writer.prompt(ids, self._count, self._config.most_new_tokens(len(ids)))
+
+    def _keep(self, prompt: str, sample: Sample) -> None:
+        if self._file:
+            row = {
+                "prompt": prompt,
+                "text": sample.text,
+                "ids": sample.ids,
+                "length": len(sample.ids),
+                "finished": sample.has_ended,
+            }
+            print(json.dumps(row), file=self._file, flush=True)
+
+    def _say(self, text: str) -> None:
+        if self._world.rank == 0:
+            print(printable(text), end="", file=self._out, flush=True)
+
+    def _lines(self) -> Iterator[str]:
+        with open(0, encoding="utf-8-sig", errors="replace", closefd=False) as typed:
+            while line := self._next_line(typed):
+                if line.strip():
+                    yield line.removesuffix("\n")
+
+    def _next_line(self, typed: TextIO) -> str:
+        """The ranks keep in touch while the user thinks, or the watchdog would end the job."""
+        reading = None
+        if self._world.rank == 0:
+            print("> " * typed.isatty(), end="", file=sys.stderr, flush=True)
+            reading = in_background(typed.readline, "input")
+        while True:
+            self._world.pulse.enter("waiting for a prompt")
+            line = reading.result() if reading and wait([reading], timeout=1).done else None
+            if (line := self._world.control.exchange(line)[0]) is not None:
+                return line

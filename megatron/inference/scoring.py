@@ -1,0 +1,97 @@
+"""How likely a model finds given tokens, and a long text's windows."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from megatron.config.divisors import round_up
+from megatron.inference.runner import Runner
+from megatron.model.batch import MicroBatch
+from megatron.model.gpt import Head
+
+Ids = Sequence[int] | NDArray[np.integer]
+
+_LOGITS_AT_ONCE = 512
+#: Keeps a pipeline full for most of a round.
+_MICRO_BATCHES_A_STAGE = 4
+
+
+class Span(NamedTuple):
+    """Its last `scored` tokens are predicted, each from all that are before it."""
+
+    ids: Ids
+    scored: int
+
+
+class Score(NamedTuple):
+    log_probability: float
+    #: Whether greedy generation would have given just these tokens.
+    is_greedy: bool
+
+
+def windows(ids: Ids, length: int, stride: int) -> Iterator[Span]:
+    """Each token but the first is scored once, after at least `length - stride` others."""
+    done = 1
+    while done < len(ids):
+        end = min(len(ids), done + stride if done > 1 else length + 1)
+        yield Span(ids[max(0, end - length - 1) : end], end - done)
+        done = end
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """All ranks make the same calls, and get the same results."""
+
+    runner: Runner
+    micro_batch_size: int
+
+    def scores(self, spans: Iterable[Span]) -> Iterator[Score]:
+        world, spans = self.runner.world, iter(spans)
+        row = self.micro_batch_size * world.data.size
+        while taken := list(
+            itertools.islice(spans, row * world.pipe.size * _MICRO_BATCHES_A_STAGE)
+        ):
+            # All replicas make as many passes, since under ZeRO-3 they fetch weights together.
+            filled = taken + [Span([0, 0], 0)] * (-len(taken) % row)
+            places = torch.arange(len(filled)).view(-1, world.data.size, self.micro_batch_size)
+            own = places[:, world.data.rank]
+            batches = [self._batch([filled[n] for n in each]) for each in own.tolist()]
+            results = torch.zeros(len(filled), 2, dtype=torch.float64)
+            if (outputs := self.runner.outputs(batches, _sums)) and world.tensor.rank == 0:
+                results[own.flatten()] = torch.cat(outputs).cpu()
+            for total, misses in world.control.all_reduce(results)[: len(taken)].tolist():
+                yield Score(total, not misses)
+
+    def _batch(self, spans: list[Span]) -> MicroBatch:
+        """Padded on the right, which causal attention never looks at."""
+        world = self.runner.world
+        length = round_up(max(len(span.ids) for span in spans) - 1, world.tensor.size)
+        text = np.zeros((len(spans), length + 1), np.int64)
+        mask, positions = np.zeros_like(text[:, 1:], np.float32), np.zeros_like(text[:, 1:])
+        for row, (ids, scored) in enumerate(spans):
+            end = len(ids) - 1
+            text[row, : end + 1], mask[row, end - scored : end] = ids, 1
+            positions[row, :end] = np.arange(end)
+        fields = text[:, :-1], text[:, 1:], mask, positions
+        tokens, labels, *rest = (torch.tensor(each, device=world.device) for each in fields)
+        return MicroBatch(tokens, labels, rest[0], rest[1], None, 0)
+
+
+def _sums(head: nn.Module, x: Tensor, batch: MicroBatch) -> Tensor:
+    """For each row, the scored tokens' log-probability, and how many were not the likeliest."""
+    assert isinstance(head, Head)
+    sums = x.new_zeros(len(x), 2, dtype=torch.float64)
+    for places in batch.loss_mask.nonzero().split(_LOGITS_AT_ONCE):
+        if len(places):
+            rows, columns = places.T
+            logits = head.whole_logits(x[rows, columns][None])[0].float()
+            chosen = logits.gather(1, batch.labels[rows, columns][:, None])[:, 0]
+            terms = chosen - logits.logsumexp(-1), chosen < logits.amax(-1)
+            sums.index_add_(0, rows, torch.stack([term.double() for term in terms], 1))
+    return sums

@@ -1,0 +1,54 @@
+"""The life of a rank that runs a trained model, and reads no corpus."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import TextIO
+
+from megatron.config.command_line import Request
+from megatron.config.errors import UserError
+from megatron.config.inference import SamplingConfig
+from megatron.config.training import TrainConfig
+from megatron.data.corpus import Corpus, Targets
+from megatron.data.tokenizer import Tokenizer
+from megatron.inference.generation import Generator
+from megatron.inference.text import Writer
+from megatron.parallel.world import World
+from megatron.training.engine import Engine
+from megatron.training.job import Job, Recipe
+from megatron.training.rank import run_rank
+
+
+class _NoData(Recipe):
+    def check_data(self, config: TrainConfig, tokenizer: Tokenizer, targets: Targets) -> None:
+        pass
+
+    def open_data(self, job: Job, targets: Targets) -> Corpus:
+        return Corpus({"train": {}, "valid": {}, "test": {}}, [])
+
+
+def run_model(request: Request, use: Callable[[Job, Engine, TextIO], None]) -> None:
+    """`use` is given standard output. All else goes to standard error."""
+
+    def work(job: Job, world: World) -> None:
+        source = job.origin.pretrained
+        assert source
+        if odd := set(job.layout.shapes) ^ set(source.shapes):
+            raise UserError(
+                f"{source.name} is no plain language model: it differs in {min(odd)}. "
+                "Use another checkpoint."
+            )
+        engine = Engine(job, world)
+        use(job, engine, out)
+        engine.state.settle()
+
+    out = sys.stdout
+    with contextlib.redirect_stdout(sys.stderr):
+        run_rank(request, work, recipe=_NoData())
+
+
+def writer(job: Job, engine: Engine, sampling: SamplingConfig, batch_size: int) -> Writer:
+    model, tokenizer = job.config.model, job.tokenizer
+    longest = model.max_position_embeddings if model.positions == "absolute" else None
+    generator = Generator(engine, sampling, job.config.run.seed, {tokenizer.eod})
+    return Writer(generator, tokenizer, longest, batch_size)
