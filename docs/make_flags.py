@@ -3,11 +3,12 @@
 import argparse
 from collections.abc import Iterator
 
-from megatron.config import commands, inference, plan, preprocess
+from megatron.config import commands, inference, plan, posttrain, preprocess
 from megatron.config.command_line import training_parser
 from megatron.config.legacy import REFUSED, WITHOUT_EFFECT
 from megatron.config.model_commands import model_parser
 from megatron.config.parser import FlagParser
+from megatron.config.posttrain_commands import posttrain_parser, rlhf_parser
 
 OTHERS = {
     "plan": plan.PlanConfig,
@@ -43,6 +44,16 @@ def shown(actions: list[argparse.Action]) -> list[argparse.Action]:
     return [each for each in actions if each.help != argparse.SUPPRESS and each.dest != "help"]
 
 
+def post_training() -> Iterator[str]:
+    common = {action.dest for action in training_parser()._actions}
+    steps = posttrain.SftConfig, posttrain.RewardConfig, posttrain.DpoConfig, posttrain.PpoConfig
+    for parser in *map(posttrain_parser, steps), rlhf_parser():
+        yield f"## {parser.prog}\n\n{parser.description} Beside the flags above:\n"
+        own = [action for action in shown(parser._actions) if action.dest not in common]
+        common |= {action.dest for action in own}
+        yield from table(own)
+
+
 def lines() -> Iterator[str]:
     yield "# Flags\n\nGenerated from `--help` by `make docs`.\n"
     yield "## megatron pretrain\n\n`plan`, `verify`, `samples` and `index` take these too.\n"
@@ -55,6 +66,7 @@ def lines() -> Iterator[str]:
     yield "### Refused\n\n| Flag | Instead |\n|---|---|"
     yield from (f"| `{name}` | {advice} |" for name, advice in REFUSED.items())
     yield ""
+    yield from post_training()
     for command, config in OTHERS.items():
         runs_a_model = issubclass(config, inference.ModelCommandConfig)
         parser = (model_parser if runs_a_model else FlagParser)(command, config)

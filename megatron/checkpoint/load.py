@@ -21,11 +21,16 @@ class Checkpoint:
         if missing := next((file for file in self.files if not file.exists()), None):
             raise Damaged(missing, "the file is missing")
 
-    def check_fits(self, shapes: Mapping[str, Shape]) -> None:
+    def shapes(self, prefix: str = "") -> dict[str, Shape]:
+        """Of the run's model, or of another that is stored beside it as `PREFIX/NAME`."""
+        parts = ((name.rpartition("/"), each.shape) for name, each in self.manifest.tensors.items())
+        return {name: shape for (owner, _, name), shape in parts if owner == prefix}
+
+    def check_fits(self, shapes: Mapping[str, Shape], prefix: str = "") -> None:
         """The model must have exactly the stored tensors."""
-        tensors = self.manifest.tensors
+        tensors = self.shapes(prefix)
         for name in sorted({*shapes, *tensors}):
-            stored = tensors[name].shape if name in tensors else "absent"
+            stored = tensors.get(name, "absent")
             if stored != shapes.get(name, "absent"):
                 raise UserError(
                     f"{name} is {shapes.get(name, 'absent')} in this model, but {stored} in "

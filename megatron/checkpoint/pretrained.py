@@ -17,7 +17,7 @@ from megatron.config.model import ModelConfig
 from megatron.config.run import CheckpointConfig
 from megatron.data.files import JSON
 from megatron.data.tokenizer import Tokenizer, load_saved_tokenizer
-from megatron.optim.master import WEIGHT
+from megatron.optim.master import AVERAGE, WEIGHT
 from megatron.parallel.boxes import Box, Shape
 from megatron.parallel.group import Group
 from megatron.parallel.weight import Piece
@@ -54,7 +54,9 @@ class Pretrained(ABC):
                     f"{self.name}. Rename it, or use the model that it was trained with."
                 )
         odd = {
-            "New, so initialised at random": [name for name in shapes if name not in self.shapes],
+            "New, so initialised at random": [
+                name for name in shapes if name not in self.shapes and not is_adapter(name)
+            ],
             "Not used": [name for name in self.shapes if name not in shapes],
         }
         return [
@@ -86,9 +88,9 @@ class Pretrained(ABC):
 
 
 class OwnCheckpoint(Pretrained):
-    """One checkpoint, or the latest in a folder of them."""
+    """One checkpoint, or the latest in a folder of them. Adapters come merged."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, averaged: bool = False) -> None:
         checkpoint, _, self.notices = choose_checkpoint(CheckpointConfig(load=path))
         assert checkpoint
         self._checkpoint, self._run = checkpoint, checkpoint.manifest.run
@@ -99,7 +101,12 @@ class OwnCheckpoint(Pretrained):
             max_position_embeddings=model.max_position_embeddings or flags.get("seq_length"),
             model_vocab_size=model.vocab_rows(self._run["tokenizer"]["vocab_size"]),
         )
-        self._shapes = {name: each.shape for name, each in checkpoint.manifest.tensors.items()}
+        self._stored, self._kind = checkpoint.shapes(), AVERAGE if averaged else WEIGHT
+        self._shapes = {name: shape for name, shape in self._stored.items() if not is_adapter(name)}
+        if averaged and not any(
+            AVERAGE in each.slices for each in checkpoint.manifest.tensors.values()
+        ):
+            raise UserError(f"{self.name} holds no moving average. Drop --ema.")
 
     @property
     def shapes(self) -> dict[str, Shape]:
@@ -114,6 +121,23 @@ class OwnCheckpoint(Pretrained):
         return load_saved_tokenizer(folder, self._run["tokenizer"])
 
     def read(self, name: str, box: Box) -> Tensor:
-        piece = Piece(name, self.shapes[name], box, torch.empty(box.shape))
-        self._checkpoint.fill([(WEIGHT, piece)])
+        values, layer = self._read(name, box), name.removesuffix(".weight")
+        if f"{layer}.lora_a" not in self._stored:
+            return values
+        (row, column), (rows, columns), flags = *box, self._run["flags"]
+        a = self._read(f"{layer}.lora_a", Box((0, column), (flags["lora_rank"], columns)))
+        b = self._read(f"{layer}.lora_b", Box((row, 0), (rows, flags["lora_rank"])))
+        return values.addmm_(b, a, alpha=flags["lora_alpha"] / flags["lora_rank"])
+
+    def _read(self, name: str, box: Box) -> Tensor:
+        """What is frozen has no average."""
+        kind = (
+            self._kind if self._kind in self._checkpoint.manifest.tensors[name].slices else WEIGHT
+        )
+        piece = Piece(name, self._stored[name], box, torch.empty(box.shape))
+        self._checkpoint.fill([(kind, piece)])
         return piece.values
+
+
+def is_adapter(name: str) -> bool:
+    return name.endswith((".lora_a", ".lora_b"))

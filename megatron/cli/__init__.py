@@ -23,6 +23,11 @@ COMMANDS = {
     "convert": "Bring a model in from Hugging Face, or take one out",
     "generate": "Continue prompts with a trained model",
     "evaluate": "Measure a trained model's perplexity, or run tasks on it",
+    "sft": "Fine-tune a model on conversations",
+    "reward": "Train a reward model on preferences",
+    "dpo": "Tune a model on preferences directly",
+    "ppo": "Tune a model to please a reward model",
+    "rlhf": "Run sft, reward and ppo in turn",
     "inspect": "Describe and check a checkpoint or a dataset",
     "schedule": "Draw a pipeline schedule",
 }

@@ -34,7 +34,7 @@ def _export(load: Path, folder: Path, config: ConvertConfig) -> None:
     from megatron.checkpoint.pretrained import OwnCheckpoint
     from megatron.hf.export import choose_family, export
 
-    source = OwnCheckpoint(load)
+    source = OwnCheckpoint(load, averaged=config.ema)
     for notice in source.notices:
         print(notice, file=sys.stderr)
     family, dtype = choose_family(source, config.family), config.dtype or source.dtype

@@ -48,9 +48,12 @@ def run(argv: Sequence[str]) -> None:
         f"--save checkpoints --load checkpoints --save-interval {max(1, iterations // 2)}",
         "--override-lr-scheduler",
     )
+    if (config.folder / "checkpoints/interrupted").exists():
+        raise KeyboardInterrupt
     _show_and_run(
         config.folder,
         "generate --load checkpoints --prompt 'def main(' --max-new-tokens 96 --top-p 0.8",
+        "--log-level error",
     )
     print(
         "\nDone. To go on under another layout, run `megatron pretrain` again in that folder with a"

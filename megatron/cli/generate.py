@@ -27,7 +27,7 @@ def _generate(request: Request, config: GenerateConfig, texts: list[str] | None)
     from megatron.inference.console import Console
     from megatron.training.running import run_model, writer
 
-    settings = config.sampling, config.micro_batch_size
+    settings = config.sampling, config.micro_batch_size, config.chat
     run_model(
         request,
         lambda job, engine, out: Console(writer(job, engine, *settings), config, out).run(texts),

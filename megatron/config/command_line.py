@@ -1,6 +1,6 @@
 """From a training command, as Megatron users write it, to checked settings."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -93,13 +93,15 @@ def settle(
     environ: Mapping[str, str],
     world_size: int | None = None,
     size_is_guessed: bool = False,
+    kind: type[TrainConfig] = TrainConfig,
+    untyped: Collection[str] = (),
 ) -> Request:
     """Apply ds_config.json to the typed flags, and check them against the number of ranks."""
-    config = build_config(TrainConfig, given)
+    config = build_config(kind, given)
     file = None
     if config.deepspeed.deepspeed and config.deepspeed.deepspeed_config:
         file = DeepSpeedFile(config.deepspeed.deepspeed_config)
-        config = build_config(TrainConfig, file.overrule(given))
+        config = build_config(kind, file.overrule(given))
     launch = config.launch.launch(environ)
     topology = config.parallel.topology(world_size or launch.world_size)
     config = config.on(topology)
@@ -115,6 +117,6 @@ def settle(
         file.check_batch(config.batch.micro_batch_size, config.batch.full_size, data_size)
         notices += file.notices
         unused += [f"{file.path.name}:{key}" for key in file.unused]
-    if unused:
+    if unused := [name for name in unused if name not in map(flag_name, untyped)]:
         notices.append(f"These have no effect here: {' '.join(dict.fromkeys(unused))}")
     return Request(config, launch, topology, tuple(notices))

@@ -25,9 +25,11 @@ class ConvertConfig(Config):
         "Of the exported weights. Unset: float32, or as imported if they are untrained since.", None
     )
 
+    ema: bool = flag("Export the moving average that `megatron ppo --enable-ema` keeps.", False)
+
     def check(self) -> None:
         inwards = self.set_flags("from_hf", "save")
-        outwards = self.set_flags("to_hf", "load", "family", "dtype")
+        outwards = self.set_flags("to_hf", "load", "family", "dtype", "ema")
         if inwards and outwards:
             raise UserError(f"{inwards[0]} imports, and {outwards[0]} exports. Keep one direction.")
         if len(inwards) < 2 and not (self.to_hf and self.load):
@@ -81,6 +83,7 @@ class GenerateConfig(ModelCommandConfig):
         None,
         aliases=("--sample-input-file",),
     )
+    chat: bool = flag("Take each prompt as a user's turn. Typed ones make one conversation.", False)
     num_samples: int = flag(
         "For each prompt. Without prompts: so many from nothing.", 0, at_least=0, at_most=10**7
     )

@@ -42,6 +42,8 @@ WITHOUT_EFFECT: dict[int | str, str] = {
 REFUSED = {
     "--batch-size": "Use --micro-batch-size.",
     "--model-parallel-size": "Use --tensor-model-parallel-size.",
+    "--inference-tp-size": "Generation and training share --tensor-model-parallel-size.",
+    "--per-device-training-batch-size": "Use --micro-batch-size.",
     "--warmup": "Use --lr-warmup-fraction.",
     "--use-bnb-optimizer": "Drop it; --zero-stage 1 saves optimizer memory without 8-bit state.",
 }

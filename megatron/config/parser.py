@@ -19,7 +19,16 @@ C = TypeVar("C", bound=Config)
 class FlagParser(argparse.ArgumentParser):
     """A parser whose result holds only the flags that were typed."""
 
-    def __init__(self, command: str, config: type[Config], *, allow_abbrev: bool = False) -> None:
+    def __init__(
+        self,
+        command: str,
+        config: type[Config],
+        *,
+        allow_abbrev: bool = False,
+        defaults: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`defaults` are what --help shows, where the command replaces those of its fields."""
+        self._shown_defaults = defaults or {}
         super().__init__(
             prog=f"megatron {command}",
             usage="%(prog)s [FLAGS]",
@@ -61,11 +70,13 @@ class FlagParser(argparse.ArgumentParser):
                 title = (inspect.getdoc(inner) or field.name).splitlines()[0].rstrip(".")
                 self._add_fields(inner, self.add_argument_group(title), shown)
             elif (declared := field.metadata["flag"]).positional:
-                section.add_argument(field.name, **_argument(field, declared))
+                section.add_argument(field.name, **_argument(field, declared, field.default))
                 self.usage = f"%(prog)s {field.name.upper()} [FLAGS]"
             elif flag_name(field.name) not in self._option_string_actions:
                 names = flag_name(field.name), *declared.aliases
-                options = _argument(field, declared)
+                options = _argument(
+                    field, declared, self._shown_defaults.get(field.name, field.default)
+                )
                 if shown is not None and field.name not in shown:
                     options["help"] = argparse.SUPPRESS
                 section.add_argument(*names, dest=field.name, **options)
@@ -100,6 +111,14 @@ def build_config(config: type[C], given: Mapping[str, Any]) -> C:
     return config(**values)
 
 
+def field_names(config: type[Config]) -> list[str]:
+    """Those of its sections included."""
+    of_fields = (
+        field_names(s) if (s := _section(f)) else [f.name] for f in dataclasses.fields(config)
+    )
+    return [name for names in of_fields for name in names]
+
+
 def _required(config: type[Config]) -> list[str]:
     names = []
     for field in dataclasses.fields(config):
@@ -114,17 +133,17 @@ def _section(field: dataclasses.Field[Any]) -> type[Config] | None:
     return None if "flag" in field.metadata else typing.cast(type[Config], field.type)
 
 
-def _argument(field: dataclasses.Field[Any], declared: Flag) -> dict[str, Any]:
+def _argument(field: dataclasses.Field[Any], declared: Flag, default: Any) -> dict[str, Any]:
     kind = without_none(field.type)
     text = declared.help.replace("%", "%%")
     if declared.takes_word:
         return {"nargs": "?", "const": True, "type": _affirmative, "metavar": "true", "help": text}
     if kind is bool:
         return {"action": "store_true", "help": text}
-    if field.default is MISSING:
+    if default is MISSING:
         text += " (required)"
-    elif field.default not in (None, ()):
-        shown = " ".join(field.default) if isinstance(field.default, tuple) else field.default
+    elif default not in (None, ()):
+        shown = " ".join(default) if isinstance(default, tuple) else default
         text += f" (default: {shown})"
     options: dict[str, Any] = {"help": text}
     if declared.bare is not None:

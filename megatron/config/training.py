@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar, Self
 
 from megatron.config.batch import BatchConfig
 from megatron.config.data import DataConfig
@@ -24,6 +24,8 @@ from megatron.config.topology import Topology
 class TrainConfig(Config):
     """Train a GPT. Run it alone, under srun or torchrun, or with --nproc."""
 
+    command: ClassVar[str] = "pretrain"
+
     model: ModelConfig
     batch: BatchConfig
     data: DataConfig
@@ -43,6 +45,16 @@ class TrainConfig(Config):
     @property
     def saves(self) -> bool:
         return self.checkpoint.save is not None and not self.run.eval_only
+
+    @property
+    def ema_decay(self) -> float | None:
+        """If the run keeps a moving average of its weights."""
+        return None
+
+    def own_sections(self) -> list[Config]:
+        """Those that another command has added to pretraining's."""
+        added = dataclasses.fields(self)[len(dataclasses.fields(TrainConfig)) :]
+        return [getattr(self, field.name) for field in added]
 
     def on(self, topology: Topology) -> Self:
         """These settings checked against a layout, with the default batch size filled in."""

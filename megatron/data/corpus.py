@@ -18,7 +18,15 @@ from megatron.data.stream import BlendedStream, Part, SampleStream
 from megatron.data.summary import describe_resume, describe_stream
 from megatron.data.tokenizer import Tokenizer
 
-__all__ = ["Corpus", "SampleStream", "Targets", "check_files", "open_corpus", "require_tokenizer"]
+__all__ = [
+    "Corpus",
+    "SampleStream",
+    "Streams",
+    "Targets",
+    "check_files",
+    "open_corpus",
+    "require_tokenizer",
+]
 
 _BLEND_MARGIN = 1.005
 _NO_DATA = "no data given. Add --data-path PREFIX, or --mock-data to try things out."

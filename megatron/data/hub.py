@@ -21,7 +21,8 @@ def locate(name: str, patterns: Sequence[str], suffices: Callable[[Path], bool])
 
     # What it raises depends on its version's HTTP client.
     with contextlib.suppress(Exception):
-        if suffices(cached := Path(snapshot_download(name, local_files_only=True))):
+        cached = Path(snapshot_download(name, allow_patterns=list(patterns), local_files_only=True))
+        if suffices(cached):
             return cached
     try:
         return Path(snapshot_download(name, allow_patterns=list(patterns)))

@@ -36,7 +36,7 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
     }
     if isinstance(tokenizer, HuggingFaceTokenizer):
         write_json(folder / DEFINITION_FILE, tokenizer.full_definition())
-        write_json(folder / SETTINGS_FILE, settings | tokenizer.settings)
+        write_json(folder / SETTINGS_FILE, {**settings, **tokenizer.settings})
         return
     write_json(folder / _DESCRIPTION, description)
     if isinstance(tokenizer, SentencePieceTokenizer):

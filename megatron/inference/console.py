@@ -10,6 +10,7 @@ from typing import TextIO
 
 from megatron.config.errors import UserError
 from megatron.config.inference import GenerateConfig
+from megatron.data.chat import ASSISTANT, Chat, Message, chat_format
 from megatron.data.files import printable, read_text
 from megatron.inference.generation import Prompt
 from megatron.inference.text import Sample, Writer
@@ -17,6 +18,7 @@ from megatron.parallel.background import in_background
 
 #: Results come out in order, so prompts are sorted by length only among so many batches.
 _BATCHES_AT_ONCE = 8
+_LONGEST_CONVERSATION = 2048
 
 
 def read_prompts(path: Path) -> list[str]:
@@ -43,6 +45,8 @@ class Console:
         self._world = writer.generator.runner.world
         self._file: TextIO | None = None
         self._count = 0
+        self._chat = chat_format(writer.tokenizer) if config.chat else None
+        self._history: list[Message] = []
 
     def run(self, texts: list[str] | None) -> None:
         """Without `texts`, it answers the lines of standard input."""
@@ -57,21 +61,38 @@ class Console:
     def _answer(self, texts: list[str]) -> None:
         prompts = list(map(self._prompt, texts))
         if len(texts) == 1:
-            self._say(texts[0])
-            self._keep(texts[0], self._writer.stream(prompts[0], self._say))
+            self._say(self._echo(texts[0]))
+            sample = self._writer.stream(prompts[0], self._say)
+            self._keep(texts[0], sample)
+            self._history += [Message("user", texts[0]), Message(ASSISTANT, sample.text.strip())]
             self._say("\n")
             return
         size = _BATCHES_AT_ONCE * self._writer.batch_size * self._world.data.size
         for first in range(0, len(texts), size):
             samples = self._writer.write(prompts[first : first + size])
             for number, sample in enumerate(samples, start=first):
-                self._say(f"----- {number + 1} -----\n{texts[number]}{sample.text}\n")
+                self._say(f"----- {number + 1} -----\n{self._echo(texts[number])}{sample.text}\n")
                 self._keep(texts[number], sample)
 
     def _prompt(self, text: str) -> Prompt:
         self._count += 1
-        ids = self._writer.tokenizer.encode(text)
+        ids = self._turn(self._chat, text) if self._chat else self._writer.tokenizer.encode(text)
         return self._writer.prompt(ids, self._count, self._config.most_new_tokens(len(ids)))
+
+    def _turn(self, chat: Chat, text: str) -> list[int]:
+        """The oldest turns are forgotten when they would leave the answer too little room."""
+        while True:
+            ids = chat.prompt([*self._history, Message("user", text)])
+            room = self._config.out_seq_length or self._writer.longest or _LONGEST_CONVERSATION
+            if (
+                not self._history
+                or len(ids) + min(self._config.most_new_tokens(0), room // 2) <= room
+            ):
+                return ids
+            del self._history[:2]
+
+    def _echo(self, prompt: str) -> str:
+        return "" if self._chat else prompt
 
     def _keep(self, prompt: str, sample: Sample) -> None:
         if self._file:

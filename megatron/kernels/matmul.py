@@ -11,7 +11,7 @@ from megatron.kernels.gemm import gemm, project_few_rows
 
 # With fewer rows, packing the weight takes longer than the product.
 _LEAST_ROWS = 8
-_MOST_ROWS_UNPACKED = 32
+_MOST_ROWS_UNPACKED = 16
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -46,6 +46,10 @@ def weight_shapes(model: PipeModel) -> list[dict[str, Shape]]:
     names = [spec.name for spec in model.layers]
     if len(set(names)) < len(names):
         raise UserError(f"two layers are named {max(names, key=names.count)}. Rename one.")
+    if slashed := [name for name in names if "/" in name]:
+        raise UserError(
+            f"a layer is named {slashed[0]}, but checkpoints keep / for themselves. Rename it."
+        )
     shapes = []
     for spec in model.layers:
         with torch.device("meta"):

@@ -1,5 +1,6 @@
 """Weights that are treated alike, in one flat buffer. ZeRO decides what a rank keeps of it."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -85,6 +86,24 @@ class Bucket:
         if self.sharding.stage == 3:
             self.await_values()
             _free(self._values)
+
+    def offload(self) -> Tensor:
+        """Frees the resident values, and returns a copy of them on the host."""
+        self.await_values()
+        copy = self._resident.to("cpu", copy=True)
+        _free(self._resident)
+        return copy
+
+    @contextlib.contextmanager
+    def onloaded(self, copy: Tensor) -> Iterator[None]:
+        _allocate(self._resident)
+        self._resident.copy_(copy)
+        yield
+        _free(self._resident)
+
+    @property
+    def _resident(self) -> Tensor:
+        return self.owned_values if self.sharding.stage == 3 else self._values
 
     def zero_gradients(self) -> None:
         (self.owned_grads if self.sharding.stage >= 2 else self._grads).zero_()

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from megatron.config.optimizer import PrecisionConfig
 from megatron.optim.bucket import Bucket, Sharding
@@ -23,6 +24,7 @@ class _Kind(NamedTuple):
     #: A replicated weight that saw only this rank's positions.
     has_partial_gradient: bool
     trainable: bool
+    lr_factor: float
 
 
 class ModelState:
@@ -46,6 +48,8 @@ class ModelState:
         self._vectors: dict[_Kind, list[Weight]] = defaultdict(list)
         self._pooled: list[Bucket] = []
         self._in_focus: list[Bucket] = []
+        self._is_gathered = False
+        self._on_host: list[Tensor] = []
         self._uses_left: Counter[Bucket] = Counter()
         self._last_reduced: Bucket | None = None
         #: Backward is seeded this much higher, and the reduction divides by it. As in Megatron,
@@ -63,6 +67,7 @@ class ModelState:
                 replicated,
                 replicated and sees_own_positions,
                 weight.requires_grad,
+                weight.lr_factor,
             )
             (self._vectors if kind.is_vector and not kind.tied_name else kinds)[kind].append(weight)
         self._of_layer[number] = [self._bucket(kind, alike) for kind, alike in kinds.items()]
@@ -74,6 +79,8 @@ class ModelState:
 
     def focus(self, layers: Sequence[int], upcoming: Sequence[int] = ()) -> None:
         """Have the weights of `layers` at hand and those of `upcoming` on their way; no others."""
+        if self._is_gathered:
+            return
         wanted = self._buckets_of([*layers, *upcoming])
         for bucket in self._in_focus:
             if bucket not in wanted:
@@ -83,6 +90,26 @@ class ModelState:
             bucket.fetch()
         for bucket in self._pooled + self._buckets_of(layers):
             bucket.await_values()
+
+    @contextlib.contextmanager
+    def gathered(self) -> Iterator[None]:
+        """All weights are at hand throughout, so a replica may make any number of passes."""
+        self.focus(list(self._of_layer))
+        self._is_gathered = True
+        yield
+        self._is_gathered = False
+        self.focus([])
+
+    def offload(self) -> None:
+        """Of a frozen model: from now on its device has the weights only while `onloaded`."""
+        self._on_host = [bucket.offload() for bucket in self.buckets]
+
+    @contextlib.contextmanager
+    def onloaded(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for bucket, values in zip(self.buckets, self._on_host, strict=False):
+                stack.enter_context(bucket.onloaded(values))
+            yield
 
     def begin_gradients(self, micro_batches: int) -> None:
         self._uses_left = Counter(self._buckets_of(self._of_layer) * micro_batches)

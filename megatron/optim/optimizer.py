@@ -32,11 +32,18 @@ class Measures(NamedTuple):
 
 class Optimizer:
     def __init__(
-        self, state: ModelState, world: World, config: OptimizerConfig, precision: PrecisionConfig
+        self,
+        state: ModelState,
+        world: World,
+        config: OptimizerConfig,
+        precision: PrecisionConfig,
+        ema_decay: float | None = None,
     ) -> None:
         self._state, self._world, self._config, self._precision = state, world, config, precision
         rule = choose_rule(config, world.device)
-        self.masters = [MasterState(b, rule, config.optimizer_cpu_offload) for b in state.buckets]
+        self.masters = [
+            MasterState(b, rule, config.optimizer_cpu_offload, ema_decay) for b in state.buckets
+        ]
         self._trained = [master for master in self.masters if master.bucket.trainable]
         self.loss_scale = LossScale.initial(precision)
         self.updates = 0
@@ -94,8 +101,10 @@ class Optimizer:
             for kind, tensor in master.tensors().items():
                 yield from ((kind, piece) for piece in master.bucket.owned_pieces(tensor))
 
-    def adopt_weights(self) -> None:
+    def adopt_weights(self, restarts_average: bool) -> None:
         for master in self.masters:
+            if restarts_average:
+                master.restart_average()
             master.adopt_weights()
 
     def _sum_of_squares(self, flats: Iterable[Tensor]) -> Tensor:

@@ -46,18 +46,23 @@ class RowParallelLinear(nn.Module):
         self.bias = Weight.declare(Placement.replicated((outputs,))) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return _Linear.apply(x, self.weight, None, _LOCAL, self.stream)
+        return linear(x, self.weight, None, _LOCAL, self.stream)
 
 
 def column_parallel_linear(
     x: Tensor, weight: Weight, bias: Weight | None, stream: ResidualStream
 ) -> Tensor:
-    return _Linear.apply(x, weight, bias, stream, _LOCAL)
+    return linear(x, weight, bias, stream, _LOCAL)
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Weight | None, source: ResidualStream, sink: ResidualStream
+) -> Tensor:
+    """Collects its input from `source` and sums its output into `sink`; backward, the reverse."""
+    return _Linear.apply(x, weight, bias, source, sink)
 
 
 class _Linear(torch.autograd.Function):
-    """Collects its input from `source` and sums its output into `sink`; backward, the reverse."""
-
     @staticmethod
     def forward(
         ctx: Any,

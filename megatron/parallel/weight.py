@@ -57,6 +57,8 @@ class Weight(nn.Parameter):
     #: Initial values are drawn from N(mean, std²).
     distribution: tuple[float, float]
     global_name: str
+    #: Its learning rate over that of the schedule.
+    lr_factor: float = 1
     #: A view of the flat gradient buffer, once an optimizer owns the weight.
     main_grad: Tensor | None = None
     #: While this is a list, work on the gradient is put there and not done.
@@ -88,7 +90,9 @@ class Weight(nn.Parameter):
             kernels.body(rows).fill_normal(rows, key, std, row * columns + column, columns)
         if mean:
             real += mean
-        return Weight.named(name, values, placement, self.requires_grad)
+        weight = Weight.named(name, values, placement, self.requires_grad)
+        weight.lr_factor = self.lr_factor
+        return weight
 
     def add_gradient(self, add_to: Callable[[Tensor], object]) -> Tensor | None:
         """Have `add_to(total)` add to the gradient. Returns what backward should return for it."""

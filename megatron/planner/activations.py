@@ -29,7 +29,7 @@ def footprint(layer: Layer, work: Workload) -> Footprint:
         return _block(layer, work)
     if layer.module is Embedding:
         return _embedding(work)
-    if layer.module is Head:
+    if issubclass(layer.module, Head):
         return _head(layer, work)
     # Of a user's layer, only the input is sure to be kept.
     return Footprint(0, work.stream_bytes, work.stream_bytes)

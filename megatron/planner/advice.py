@@ -1,5 +1,7 @@
 """What training asks of the planner: whether to start at all, and what to say when memory ends."""
 
+from collections.abc import Sequence
+
 import torch
 
 from megatron.config.errors import UserError
@@ -24,16 +26,27 @@ def check_fits(
     layout: PipelineLayout,
     device: torch.device,
     local_size: int,
+    others: Sequence[tuple[TrainConfig, PipelineLayout]] = (),
 ) -> None:
-    """Refuse what surely cannot fit. Ranks on equal machines all come to the same verdict."""
+    """Refuse what surely cannot fit. Ranks on equal machines all come to the same verdict.
+
+    `others` are models on the same ranks. They take turns, so only their state adds up.
+    """
     if config.memory_check.skip_memory_check:
         return
     cluster = Cluster.here(device, local_size)
     work = Workload.of(config, topology, layout, cluster)
     memories = estimate_memory(work)
-    certain = cluster.fullest_device([memory.certain for memory in memories], topology)
-    if certain > cluster.capacity:
-        remedy = _way_out(work, cluster.usable)
+    beside = [0] * topology.pipe
+    for its_config, its_layout in others:
+        for rank, its in enumerate(
+            estimate_memory(Workload.of(its_config, topology, its_layout, cluster))
+        ):
+            beside[rank] += its.weights + its.gradients + its.optimizer
+    by_rank = [memory.certain + more for memory, more in zip(memories, beside, strict=True)]
+    if (certain := cluster.fullest_device(by_rank, topology)) > cluster.capacity:
+        # Under another layout the others keep about the same share of the whole.
+        remedy = _way_out(work, cluster.usable * (1 - sum(beside) / sum(by_rank)))
         raise UserError(f"this job needs at least {_on(certain, cluster)}. {remedy} {_OVERRIDE}")
     if any(offloaded := [memory.offloaded for memory in memories]):
         needed, present = cluster.fullest_node(offloaded, topology), host_memory()

@@ -16,6 +16,7 @@ from megatron.parallel.world import World
 class BatchReader:
     def __init__(self, config: TrainConfig, eod: int, world: World) -> None:
         self._data, self._micro_batch_size = config.data, config.batch.micro_batch_size
+        self._config = config
         self._eod, self._replicas, self._device = eod, world.data, world.device
 
     def read(self, stream: SampleStream, batches: Iterable[range]) -> Iterator[list[MicroBatch]]:
@@ -58,6 +59,10 @@ class BatchReader:
             start = (positions * ends.roll(1, dims=-1)).cummax(dim=-1).values
             positions = positions - start if data.reset_position_ids else positions
             starts = start.int().unbind() if data.reset_attention_mask else starts
-        size = self._micro_batch_size
-        firsts = samples[self._replicas.rank * size :: self._replicas.size * size]
+        firsts = self._first_samples(samples)
         return list(map(MicroBatch, tokens, labels, loss_mask, positions, starts, firsts))
+
+    def _first_samples(self, samples: range) -> range:
+        """Of each of this rank's micro-batches."""
+        size = self._micro_batch_size
+        return samples[self._replicas.rank * size :: self._replicas.size * size]

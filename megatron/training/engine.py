@@ -1,6 +1,7 @@
 """One rank's part of the model, and what it does with a global batch."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from megatron.optim.master import WEIGHT
 from megatron.optim.model_state import ModelState
 from megatron.optim.optimizer import Measures, Optimizer
 from megatron.parallel.residual import ResidualStream
-from megatron.parallel.weight import Weight
+from megatron.parallel.weight import Piece, Weight
 from megatron.parallel.world import World
 from megatron.pipeline.executor import Executor
 from megatron.pipeline.loss import LossLayer, Readout
@@ -22,13 +23,18 @@ from megatron.training.job import Job
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
+#: Times a named part of an iteration.
+Timing = Callable[[str], AbstractContextManager[None]]
+
 
 class Engine:
     """Starts with the weights and the optimizer state of the job's origin."""
 
-    def __init__(self, job: Job, world: World) -> None:
+    def __init__(self, job: Job, world: World, prefix: str = "") -> None:
+        """With a `prefix`, checkpoints hold its tensors beside those of the run's own model."""
+        self._prefix = f"{prefix}/" if prefix else ""
         config, precision = job.config, job.config.precision
-        self._job, self.world = job, world
+        self.job, self.world = job, world
         self._dtype = _DTYPES[precision.name]
         self._residual_dtype = torch.float32 if precision.fp32_residual_connection else self._dtype
         self._stream = ResidualStream(world.tensor, config.parallel.splits_sequence)
@@ -40,8 +46,29 @@ class Engine:
         world.pulse.enter("building the model")
         self.layers: list[BuiltLayer] = []
         self._executor = self._build_pipeline()
-        self.optimizer = Optimizer(self.state, world, config.optimizer, precision)
+        self.optimizer = Optimizer(
+            self.state, world, config.optimizer, precision, None if prefix else config.ema_decay
+        )
         self._restore()
+
+    def train_on(self, batches: Sequence[MicroBatch], lr: float, timing: Timing) -> Measures:
+        """One iteration, on this rank's share of a global batch."""
+        with timing("forward-backward"):
+            measures = self.compute_gradients(batches)
+        with timing("optimizer"):
+            self.optimizer.step(measures, lr)
+        return measures
+
+    def take_figures(self) -> dict[str, float]:
+        """What it has to report beside the loss, since the last call. Every rank calls it."""
+        return {}
+
+    def saved_pieces(self) -> Iterator[tuple[str, Piece]]:
+        return self._prefixed(self.optimizer.counted_pieces())
+
+    def settle(self) -> None:
+        """Wait until no weights are under way."""
+        self.state.settle()
 
     def compute_gradients(self, batches: Sequence[MicroBatch]) -> Measures:
         """Forward and backward over this rank's share of a global batch."""
@@ -54,7 +81,7 @@ class Engine:
         losses = self._executor.run(batches, (scale / denominator).float())
         self.state.focus([])
         self.state.finish_gradients()
-        counts_zeros = self._job.config.logging.log_num_zeros_in_grad
+        counts_zeros = self.job.config.logging.log_num_zeros_in_grad
         return self.optimizer.measure(self._counted(losses) / denominator, counts_zeros)
 
     def evaluate(self, global_batches: Iterable[Sequence[MicroBatch]]) -> float:
@@ -91,14 +118,14 @@ class Engine:
                 layer.module.train(training)
 
     def _build_pipeline(self) -> Executor:
-        layout, pipe = self._job.layout, self.world.pipe
+        layout, pipe = self.job.layout, self.world.pipe
         weights: dict[str, Weight] = {}
         stages, loss = {}, None
         for stage in layout.schedule.stages_of(pipe.rank):
             layers = [self._build_layer(number, weights) for number in layout.stages[stage]]
             if stage == layout.schedule.stages - 1:
                 loss = LossLayer(layers.pop(), self.state, self._stream)
-            stages[stage] = Stage(layers, self.state, self._stream, self._job.config.compute)
+            stages[stage] = Stage(layers, self.state, self._stream, self.job.config.compute)
         self.state.pool_vectors()
         hidden = layout.model.hidden_size
         return Executor(
@@ -106,7 +133,7 @@ class Engine:
         )
 
     def _build_layer(self, number: int, weights: dict[str, Weight]) -> BuiltLayer:
-        config, spec = self._job.config, self._job.layout.model.layers[number]
+        config, spec = self.job.config, self.job.layout.model.layers[number]
         stream = self._stream if spec.splits_sequence else ResidualStream(self.world.tensor)
         context = LayerContext(
             spec.name,
@@ -117,8 +144,8 @@ class Engine:
             self._residual_dtype,
             config.compute,
         )
-        module = build_layer(spec, context, weights, self._job.layout.first_users)
-        model = self._job.layout.model
+        module = build_layer(spec, context, weights, self.job.layout.first_users)
+        model = self.job.layout.model
         width = None if number == len(model.layers) - 1 else model.hidden_size
         layer = BuiltLayer(number, spec, context, module, width)
         if config.run.eval_only:
@@ -128,14 +155,19 @@ class Engine:
         self.world.pulse.beat()
         return layer
 
+    def _prefixed(self, pieces: Iterable[tuple[str, Piece]]) -> Iterator[tuple[str, Piece]]:
+        return ((kind, piece._replace(name=self._prefix + piece.name)) for kind, piece in pieces)
+
     def _restore(self) -> None:
-        origin, optimizer = self._job.origin, self.optimizer
+        origin, optimizer = self.job.origin, self.optimizer
         if (source := origin.checkpoint or origin.pretrained) is None:
             return
         self.world.pulse.enter("loading the weights")
         with self.world.together():
             pieces = (p for p in optimizer.owned_pieces() if origin.loads_moments or p[0] == WEIGHT)
-            source.fill(pieces, self.world.pulse.beat)
-        optimizer.adopt_weights()
+            source.fill(
+                self._prefixed(pieces) if origin.checkpoint else pieces, self.world.pulse.beat
+            )
+        optimizer.adopt_weights(restarts_average=not origin.loads_moments)
         optimizer.updates = origin.counters.updates
         optimizer.loss_scale = origin.loss_scale or optimizer.loss_scale

@@ -43,6 +43,10 @@ class Recipe:
             raise UserError("there is no validation or test data. Give them a share of --split.")
         return corpus
 
+    def companions(self, job: "Job") -> list["Job"]:
+        """The other models that share the job's ranks."""
+        return []
+
 
 PRETRAINING = Recipe()
 
@@ -84,7 +88,6 @@ def prepare(
     if not isinstance(model, PipeModel) or len(model.layers) < 2:
         raise UserError("`customize` must return a PipeModel of at least two layers.")
     layout = PipelineLayout.of(model, config.parallel, config.model.num_layers)
-    check_fits(config, request.topology, layout, hardware.device, request.launch.local_size)
 
     origin = find_origin(config, tokenizer, request.launch.restarts > 0, damage)
     if origin.checkpoint:
@@ -104,7 +107,7 @@ def prepare(
         if config.checkpoint.save:
             check_can_save(config.checkpoint.save, origin.continued, origin.superseded)
     recipe.check_data(config, tokenizer, _targets(config, itinerary))
-    return Job(
+    job = Job(
         recipe,
         config,
         request.launch,
@@ -117,6 +120,9 @@ def prepare(
         learning_rate,
         tuple(notices),
     )
+    others = [(each.config, each.layout) for each in recipe.companions(job)]
+    check_fits(config, job.topology, layout, hardware.device, job.launch.local_size, others)
+    return job
 
 
 def open_data(

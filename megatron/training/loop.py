@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 from megatron.config.errors import UserError
 from megatron.data.corpus import SampleStream
@@ -25,10 +26,12 @@ _MOST_OVERFLOWS_IN_A_ROW = 100
 _PROFILED_ITERATION = 3
 
 
-def train(job: Job, world: World) -> None:
+def train(
+    job: Job, world: World, engine: type[Engine] = Engine, reader: type[BatchReader] = BatchReader
+) -> None:
     log.info(describe(job))
     with holding_save_folder(job, world), contextlib.ExitStack() as stack:
-        trainer = Trainer(job, world)
+        trainer = Trainer(job, world, engine, reader)
         with world.together():
             reports = stack.enter_context(open_reports(job)) if world.is_last else []
             if profile := job.config.logging.profile:
@@ -37,11 +40,17 @@ def train(job: Job, world: World) -> None:
 
 
 class Trainer:
-    def __init__(self, job: Job, world: World) -> None:
+    def __init__(
+        self,
+        job: Job,
+        world: World,
+        engine: type[Engine] = Engine,
+        reader: type[BatchReader] = BatchReader,
+    ) -> None:
         self._job, self._config, self._world = job, job.config, world
-        self.engine = Engine(job, world)
+        self.engine = engine(job, world)
         self.counters = dataclasses.replace(job.origin.counters)
-        self._reader = BatchReader(job.config, job.tokenizer.eod, world)
+        self._reader = reader(job.config, job.tokenizer.eod, world)
         folder = job.config.checkpoint.save
         self.saves = Saves(job, world, self.engine, folder) if folder and job.config.saves else None
         self._roll_call, self._stopwatch = RollCall(job, world), Stopwatch(world.pulse)
@@ -57,7 +66,7 @@ class Trainer:
                 with contextlib.suppress(Exception):
                     self.saves.finish()
             raise
-        self.engine.state.settle()
+        self.engine.settle()
 
     def iterations(self) -> Iterator[Iteration]:
         """Trains one iteration for each that is taken."""
@@ -116,14 +125,14 @@ class Trainer:
         return None
 
     def _step(self, number: int, batches: Iterator[list[MicroBatch]]) -> Iteration:
-        optimizer, counters, timing = self.engine.optimizer, self.counters, self._stopwatch.timing
+        optimizer, counters = self.engine.optimizer, self.counters
+        timing = partial(self._stopwatch.timing, iteration=number)
         samples, wishes = self._job.itinerary.samples(number), self._config.logging
-        with timing("batch-generator", number):
+        with timing("batch-generator"):
             micro_batches = next(batches)
-        with timing("forward-backward", number):
-            measures = self.engine.compute_gradients(micro_batches)
-        with timing("optimizer", number):
-            optimizer.step(measures, self._job.learning_rate(counters.applied_samples))
+        lr = self._job.learning_rate(counters.applied_samples)
+        measures = self.engine.train_on(micro_batches, lr, timing)
+        figures = self.engine.take_figures()
         counters.iteration, counters.updates = number, optimizer.updates
         counters.applied_samples += 0 if measures.overflowed else len(samples)
         counters.overflows_in_a_row = counters.overflows_in_a_row + 1 if measures.overflowed else 0
@@ -143,6 +152,7 @@ class Trainer:
             weight_norm,
             lap.seconds,
             lap.parts,
+            figures,
             answers.busy_seconds,
             answers.peak_memory_bytes,
         )
@@ -184,11 +194,12 @@ class Trainer:
                 stream, (range(n, n + size) for n in range(start, end, size))
             )
             loss = self.engine.evaluate(itertools.takewhile(lambda _: self._has_time(), batches))
+            figures = self.engine.take_figures()
             if self._is_urgent:
                 log.info(f"The evaluation at {when} was cut short.")
                 break
             for report in self._reports:
-                report.evaluation(Evaluation(name, when, iteration, consumed, loss))
+                report.evaluation(Evaluation(name, when, iteration, consumed, loss, figures))
         self._stopwatch.lap()
         return end
 

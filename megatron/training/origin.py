@@ -164,7 +164,7 @@ def _own_progress(config: TrainConfig) -> CheckpointConfig | None:
         latest = choose_checkpoint(resuming).checkpoint if config.saves else None
     if latest is None:
         return None
-    flags = stored_flags(config) | {"local_rank": None}
+    flags = run_flags(config) | {"local_rank": None}
     return resuming if latest.manifest.run["flags"] | {"local_rank": None} == flags else None
 
 
@@ -187,8 +187,16 @@ def _from(
             notices=(f"Evaluating {path}.", *_changes(past.flags, stored_flags(config.model))),
         )
 
+    if (command := past.flags.get("command", "pretrain")) != config.command:
+        raise UserError(
+            f"`megatron {command}` saved {path}, so `megatron {config.command}` cannot resume it. "
+            "To start from its weights, name it in --pretrained-checkpoint."
+        )
     sections = config.model, config.batch, config.data, config.optimizer, config.precision
-    notices = f"Resuming from {path}.", *_changes(past.flags, stored_flags(*sections, config.run))
+    notices = (
+        f"Resuming from {path}.",
+        *_changes(past.flags, stored_flags(*sections, config.run, *config.own_sections())),
+    )
     if wishes.no_load_optim:
         # Megatron counts the schedule as part of the optimizer; DeepSpeed does not.
         keeps_schedule = config.deepspeed.deepspeed
@@ -229,6 +237,10 @@ def settle_learning_rate(
         f"the checkpoint's learning rate is {old}, but the flags make it {new}. Add "
         "--override-lr-scheduler to follow the flags, or --use-checkpoint-lr-scheduler."
     )
+
+
+def run_flags(config: TrainConfig) -> dict[str, JSON]:
+    return stored_flags(config) | {"command": config.command}
 
 
 def stored_flags(*sections: Config) -> dict[str, JSON]:

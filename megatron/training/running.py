@@ -9,6 +9,7 @@ from megatron.config.command_line import Request
 from megatron.config.errors import UserError
 from megatron.config.inference import SamplingConfig
 from megatron.config.training import TrainConfig
+from megatron.data.chat import chat_format
 from megatron.data.corpus import Corpus, Targets
 from megatron.data.tokenizer import Tokenizer
 from megatron.inference.generation import Generator
@@ -47,8 +48,11 @@ def run_model(request: Request, use: Callable[[Job, Engine, TextIO], None]) -> N
         run_rank(request, work, recipe=_NoData())
 
 
-def writer(job: Job, engine: Engine, sampling: SamplingConfig, batch_size: int) -> Writer:
+def writer(
+    job: Job, engine: Engine, sampling: SamplingConfig, batch_size: int, chats: bool = False
+) -> Writer:
     model, tokenizer = job.config.model, job.tokenizer
     longest = model.max_position_embeddings if model.positions == "absolute" else None
-    generator = Generator(engine, sampling, job.config.run.seed, {tokenizer.eod})
+    ends = {tokenizer.eod, chat_format(tokenizer).end_token} if chats else {tokenizer.eod}
+    generator = Generator(engine, sampling, job.config.run.seed, ends)
     return Writer(generator, tokenizer, longest, batch_size)

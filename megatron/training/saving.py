@@ -8,12 +8,12 @@ from megatron.checkpoint.folder import check_can_save
 from megatron.checkpoint.retention import SET_ASIDE, set_aside
 from megatron.checkpoint.save import claimed
 from megatron.checkpoint.saver import Saver
-from megatron.optim.master import WEIGHT
+from megatron.optim.master import AVERAGE, WEIGHT
 from megatron.parallel.world import World
 from megatron.training.engine import Engine
 from megatron.training.job import Job
 from megatron.training.notices import log
-from megatron.training.origin import Counters, Snapshot, stored_flags
+from megatron.training.origin import Counters, Snapshot, run_flags
 
 #: An empty file, which tells a batch script to requeue its job.
 INTERRUPTED = "interrupted"
@@ -45,8 +45,10 @@ class Saves:
                 set_aside(superseded if world.rank == 0 else ())
             names = ", ".join(path.name for path in superseded)
             log.warning(f"Moved to {folder / SET_ASIDE}: {names}")
-        config, pieces = job.config.checkpoint, engine.optimizer.counted_pieces()
-        wanted = [each for each in pieces if each[0] == WEIGHT or not config.no_save_optim]
+        config, pieces = job.config.checkpoint, engine.saved_pieces()
+        wanted = [
+            each for each in pieces if each[0] in (WEIGHT, AVERAGE) or not config.no_save_optim
+        ]
         self.saver = Saver(config, job.tokenizer, world, wanted)
 
     def save(self, counters: Counters, *, is_last: bool, is_healthy: bool) -> None:
@@ -56,7 +58,7 @@ class Saves:
             return
         self._latest = counters.iteration
         self._world.pulse.enter(f"saving iteration {self._latest}")
-        self._engine.state.settle()
+        self._engine.settle()
         overlap = self.saver.can_overlap and not is_last
         run = self._snapshot(counters).to_json()
         self.saver.start(self._latest, run, overlap=overlap, prune=is_healthy)
@@ -82,7 +84,7 @@ class Saves:
     def _snapshot(self, counters: Counters) -> Snapshot:
         job, config = self._job, self._job.config
         return Snapshot(
-            stored_flags(config),
+            run_flags(config),
             config.model.architecture(),
             job.tokenizer.description(),
             counters,

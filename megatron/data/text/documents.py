@@ -69,22 +69,29 @@ class DocumentParser:
                 )
 
     def _parse_json(self, line: bytes) -> Texts:
-        source = _decode_line(line)
-        if not source or source.isspace():
+        if (record := json_object(line)) is None:
             return []
-        try:
-            record = json.loads(source)
-        except (ValueError, RecursionError) as error:
-            where = f"column {error.colno}; " if isinstance(error, json.JSONDecodeError) else ""
-            raise BadRecordError("invalid JSON", f"{where}a line must be one object") from None
-        if not isinstance(record, dict):
-            raise BadRecordError("not a JSON object", 'a line must be one {"text": "..."}')
         return [_json_text(record, key) for key in self._config.json_keys]
 
     def _parse_row(self, row: Row) -> Texts:
         if None in row:
             raise BadRecordError("not text", f"{self._config.json_keys[row.index(None)]!r} is null")
         return [cell.decode() for cell in row if cell is not None]
+
+
+def json_object(line: bytes) -> dict[str, Any] | None:
+    """None for a blank line."""
+    source = _decode_line(line)
+    if not source or source.isspace():
+        return None
+    try:
+        record = json.loads(source)
+    except (ValueError, RecursionError) as error:
+        where = f"column {error.colno}; " if isinstance(error, json.JSONDecodeError) else ""
+        raise BadRecordError("invalid JSON", f"{where}a line must be one object") from None
+    if not isinstance(record, dict):
+        raise BadRecordError("not a JSON object", 'a line must be one {"text": "..."}')
+    return record
 
 
 def _json_text(record: dict[str, Any], key: str) -> str:

@@ -43,6 +43,11 @@ def find_inputs(config: InputConfig) -> list[InputFile]:
     return [_inspect(path, config) for pattern in config.input for path in _files(pattern)]
 
 
+def jsonl_file(path: Path) -> InputFile:
+    """Whatever its name, which says only how it is compressed."""
+    return _inspect(path, InputConfig(input=(str(path),), input_format="jsonl"))
+
+
 def unused_input_flags(config: InputConfig) -> list[str]:
     """The flags that are set but that none of the files' formats reads."""
     has_text = any(file.format == "text" for file in find_inputs(config))

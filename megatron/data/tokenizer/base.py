@@ -1,9 +1,10 @@
 """What every tokenizer offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
+from types import MappingProxyType
 from typing import ClassVar
 
 import numpy as np
@@ -20,6 +21,8 @@ class Tokenizer(ABC):
     kind: ClassVar[str]
     vocab_size: int
     eod: int
+    #: What transformers keeps beside a definition, such as a chat template.
+    settings: Mapping[str, JSON] = MappingProxyType({})
 
     @property
     @abstractmethod

@@ -27,6 +27,10 @@ class LogLines(Report):
             f"{record.name} loss at {record.when} | lm loss value: {record.loss:.6E} | "
             f"lm loss PPL: {record.perplexity:.6E} | "
         )
+        if figures := "".join(f"{name}: {value:.4f} | " for name, value in record.figures.items()):
+            line = (
+                f"{record.name} loss at {record.when} | loss value: {record.loss:.6E} | {figures}"
+            )
         rule = "-" * (len(line) + 1)
         print(f"{rule}\n{line}\n{rule}", flush=True)
 
@@ -55,6 +59,10 @@ class LogLines(Report):
             f"samples per second: {samples_per_second:.3f}",
             f"TFLOPs: {tflops:.2f}",
             _optional("MFU: {:.1%}", self._peak_flops and model_flops / self._peak_flops),
+            *(
+                f"{name}: {statistics.fmean(r.figures[name] for r in records):.4f}"
+                for name in last.figures
+            ),
         ]
 
 

@@ -21,7 +21,7 @@ class MetricsFile(Report):
             "seconds": record.seconds,
             "tokens_per_second": record.tokens_per_second,
             "peak_memory_bytes": record.peak_memory_bytes,
-        }
+        } | {name: _finite(value) for name, value in record.figures.items()}
         self._file.write(json.dumps(row) + "\n")
         self._file.flush()
 

@@ -20,6 +20,8 @@ class Iteration:
     #: Of the whole iteration without validation and saving, and of its parts on the host's clock.
     seconds: float
     timers: dict[str, float]
+    #: What post-training has to report beside the loss.
+    figures: dict[str, float]
     #: By rank: its seconds without those in which it waited for another.
     busy_seconds: list[float]
     #: The largest of any rank since the start.
@@ -38,6 +40,7 @@ class Evaluation:
     iteration: int
     consumed_samples: int
     loss: float
+    figures: dict[str, float]
 
     @property
     def perplexity(self) -> float:

@@ -2,6 +2,7 @@
 
 import torch
 
+from megatron.checkpoint.pretrained import is_adapter
 from megatron.hf.export import obstacles
 from megatron.hf.families import FAMILIES
 from megatron.training.job import Job
@@ -36,7 +37,7 @@ def _model(job: Job) -> str:
 
 
 def _export(job: Job) -> str:
-    found = obstacles(job.config.model, job.layout.shapes)
+    found = obstacles(job.config.model, [n for n in job.layout.shapes if not is_adapter(n)])
     names = [FAMILIES[kind].name for kind, obstacle in found.items() if obstacle is None]
     return f"as {names[0]}" if names else "to no Hugging Face family: none can express this model"
 

@@ -41,6 +41,8 @@ class TensorBoardEvents(Report):
             self._writer.add_scalar(f"steps-vs-{unit}/y=steps,x={unit}", record.number, count)
         self._write("lm-loss-training/lm loss", record.measures.loss, axes)
         del axes[_FLOS]
+        for name, figure in record.figures.items():
+            self._write(f"{name}/training", figure, axes)
         plain = {
             "learning-rate": (record.learning_rate, not config.no_log_learning_rate_to_tensorboard),
             "loss-scale": (record.loss_scale or 1.0, not config.no_log_loss_scale_to_tensorboard),
@@ -63,6 +65,8 @@ class TensorBoardEvents(Report):
         axes = self._axes(record.iteration, record.consumed_samples)
         tag = f"lm-loss-validation/{record.name}/lm loss validation"
         self._write(tag, record.loss, axes)
+        for name, figure in record.figures.items():
+            self._write(f"{name}/{record.name}", figure, axes)
         if self._config.log_validation_ppl_to_tensorboard:
             self._write(f"{tag} ppl", record.perplexity, axes)
 

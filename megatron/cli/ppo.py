@@ -1,0 +1,10 @@
+"""`megatron ppo`"""
+
+from collections.abc import Sequence
+
+from megatron.cli.posttrain import run_command
+from megatron.config.posttrain import PpoConfig
+
+
+def run(argv: Sequence[str]) -> None:
+    run_command(PpoConfig, argv)

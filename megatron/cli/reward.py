@@ -1,0 +1,10 @@
+"""`megatron reward`"""
+
+from collections.abc import Sequence
+
+from megatron.cli.posttrain import run_command
+from megatron.config.posttrain import RewardConfig
+
+
+def run(argv: Sequence[str]) -> None:
+    run_command(RewardConfig, argv)

@@ -1,0 +1,10 @@
+"""`megatron sft`"""
+
+from collections.abc import Sequence
+
+from megatron.cli.posttrain import run_command
+from megatron.config.posttrain import SftConfig
+
+
+def run(argv: Sequence[str]) -> None:
+    run_command(SftConfig, argv)

@@ -1,0 +1,240 @@
+"""Post-training takes the flags of pretraining, and these."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from megatron.config.blends import parse_split
+from megatron.config.errors import UserError
+from megatron.config.fields import Config, flag
+from megatron.config.training import TrainConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraConfig(Config):
+    """LoRA."""
+
+    lora_rank: int = flag(
+        "Freeze the blocks' matrices, and train adapters of this rank. 0 trains all.",
+        0,
+        at_least=0,
+        at_most=4096,
+    )
+    lora_alpha: float = flag("An adapter's output is scaled by this over the rank.", 1.0, above=0)
+    lora_lr: float = flag(
+        "The adapters' peak rate. It follows the schedule of --lr.", 5e-4, above=0
+    )
+    lora_targets: tuple[str, ...] = flag(
+        "Adapt the linear layers whose names hold one of these, as in attention.qkv or mlp.",
+        ("blocks",),
+        metavar="PART",
+    )
+    only_optimize_lora: bool = flag("Also freeze embeddings, norms and biases.", False)
+
+    def unused_flags(self) -> list[str]:
+        return [] if self.lora_rank else self.set_flags(*dict(self.flags()))
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordsConfig(Config):
+    """Records. --data-path takes JSONL files, also as a.jsonl:0.2,b.jsonl:0.5."""
+
+    stage_split: str | None = flag(
+        "Shares of each file for SFT, the reward model or DPO, and PPO, as in 2,4,4. Unset: all.",
+        None,
+    )
+    skip_bad_lines: bool = flag("Count faulty records, and go on without them.", False)
+
+    def check(self) -> None:
+        if self.stage_split is not None:
+            try:
+                parse_split(self.stage_split)
+            except UserError as error:
+                raise UserError(str(error).replace("--split", "--stage-split")) from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PostTrainConfig(TrainConfig):
+    #: Which share of --stage-split is this command's.
+    stage: ClassVar[int]
+    #: DeepSpeed-Chat's, in place of pretraining's. They beat those of the pretrained model.
+    defaults: ClassVar[dict[str, Any]] = {
+        "adam_beta2": 0.95,
+        "weight_decay": 0.0,
+        "lr_decay_style": "cosine",
+        "split": "98,2,0",
+        "eval_iters": 10,
+        "log_interval": 10,
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+    }
+
+    records: RecordsConfig
+    lora: LoraConfig
+
+    def check(self) -> None:
+        super().check()
+        if self.checkpoint.pretrained_checkpoint is None:
+            raise UserError("add the required --pretrained-checkpoint.")
+        if self.data.mock_data or self.data.dataloader_type != "single":
+            name = "--mock-data" if self.data.mock_data else "--dataloader-type"
+            raise UserError(f"{name} belongs to pretraining. Drop it.")
+        if self.lora.lora_rank and self.learning_rate.lr == 0:
+            raise UserError("--lora-lr follows the schedule of --lr, which is 0. Raise it.")
+
+    def unused_flags(self) -> list[str]:
+        always_on = self.data.set_flags(
+            "eod_mask_loss", "reset_position_ids", "reset_attention_mask"
+        )
+        return super().unused_flags() + always_on
+
+
+@dataclass(frozen=True, kw_only=True)
+class SupervisionConfig(Config):
+    """Supervision."""
+
+    train_on_prompts: bool = flag("Put loss on every token, not only on the answers.", False)
+    sft_only_data_path: tuple[Path, ...] = flag("More files, which --stage-split spares.", ())
+
+
+@dataclass(frozen=True, kw_only=True)
+class SftConfig(PostTrainConfig):
+    """Fine-tune on records with `messages`, with `prompt` and `chosen`, or with `text`."""
+
+    command, stage = "sft", 0
+    #: It alone keeps the model's dropout.
+    defaults: ClassVar[dict[str, Any]] = {
+        k: v for k, v in PostTrainConfig.defaults.items() if "dropout" not in k
+    } | {"lr": 9.65e-6}
+
+    supervision: SupervisionConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankingConfig(Config):
+    """Ranking."""
+
+    reward_loss: Literal["scores", "tokens"] = flag(
+        "Rank the two final scores, or those at each token from where the answers part.", "scores"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewardConfig(PostTrainConfig):
+    """Train a reward model on records with `prompt`, `chosen` and `rejected`."""
+
+    command, stage = "reward", 1
+    defaults: ClassVar[dict[str, Any]] = PostTrainConfig.defaults | {"lr": 5e-5}
+
+    ranking: RankingConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreferenceConfig(Config):
+    """Preference."""
+
+    dpo_beta: float = flag("The higher, the nearer it stays to its start.", 0.1, above=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DpoConfig(PostTrainConfig):
+    """Optimize preferences directly, on records with `prompt`, `chosen` and `rejected`."""
+
+    command, stage = "dpo", 1
+    defaults: ClassVar[dict[str, Any]] = PostTrainConfig.defaults | {"lr": 9.65e-6}
+
+    preference: PreferenceConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicyConfig(Config):
+    """Rollouts and updates. An iteration is a round of both."""
+
+    reward_checkpoint: str = flag("The reward model. The critic starts from it too.", metavar="DIR")
+    max_prompt_seq_len: int | None = flag(
+        "Longer prompts are dropped. Unset: what the answer leaves of --seq-length.",
+        None,
+        at_least=1,
+    )
+    max_answer_seq_len: int | None = flag(
+        "Answers are cut here. Unset: what the prompt leaves, or half of --seq-length.",
+        None,
+        at_least=1,
+    )
+    generation_batches: int = flag(
+        "Global batches of prompts a round.", 1, at_least=1, at_most=4096
+    )
+    ppo_epochs: int = flag("Passes over a round's answers, with an update a batch.", 1, at_least=1)
+    per_device_generation_batch_size: int = flag("Prompts answered at a time.", 16, at_least=1)
+    kl_coef: float = flag("Penalty for each nat above the reference.", 0.1, at_least=0)
+    clip_reward: float = flag("Scores are clipped to plus and minus this.", 5.0, above=0)
+    clip_ratio: float = flag("How far the probability ratio may leave 1.", 0.2, above=0)
+    clip_value: float = flag("How far a value may leave its old one.", 0.2, above=0)
+    gamma: float = flag("Discount a token.", 1.0, at_least=0, at_most=1)
+    gae_lambda: float = flag("Of the advantage estimate.", 0.95, at_least=0, at_most=1)
+    critic_lr: float | None = flag("The critic's peak rate. Unset: --lr.", None, at_least=0)
+    unsup_data_path: tuple[Path, ...] = flag("JSONL files with `text` to keep training on.", ())
+    unsup_coef: float = flag("The weight of that loss.", 27.8, at_least=0)
+    enable_ema: bool = flag("Keep a moving average of the actor, for `convert --ema`.", False)
+    ema_decay: float = flag("Its decay an update.", 0.992, at_least=0, below=1)
+    offload_reference_model: bool = flag("Keep it in host memory between uses.", False)
+    enable_hybrid_engine: bool = flag("No effect: rollouts always work that way.", False)
+
+    def lengths(self, seq_length: int) -> tuple[int, int]:
+        """Of the longest prompt and the longest answer."""
+        prompt, answer = self.max_prompt_seq_len, self.max_answer_seq_len
+        answer = answer or (seq_length - prompt if prompt else seq_length // 2)
+        return prompt or seq_length - answer, answer
+
+    def unused_flags(self) -> list[str]:
+        names = ["enable_hybrid_engine"]
+        names += [] if self.unsup_data_path else ["unsup_coef"]
+        return self.set_flags(*names, *([] if self.enable_ema else ["ema_decay"]))
+
+
+@dataclass(frozen=True, kw_only=True)
+class PpoConfig(PostTrainConfig):
+    """Train a model by PPO to please a reward model, on records with `prompt` or `messages`."""
+
+    command, stage = "ppo", 2
+    defaults: ClassVar[dict[str, Any]] = PostTrainConfig.defaults | {
+        "lr": 9.65e-6,
+        "log_interval": 1,
+    }
+
+    policy: PolicyConfig
+
+    @property
+    def ema_decay(self) -> float | None:
+        return self.policy.ema_decay if self.policy.enable_ema else None
+
+    def check(self) -> None:
+        super().check()
+        prompt, answer = self.policy.lengths(length := self.batch.seq_length)
+        if min(prompt, answer) < 1 or prompt + answer > length:
+            raise UserError(
+                f"--max-prompt-seq-len {prompt} and --max-answer-seq-len {answer} must be positive "
+                f"and fit into --seq-length {length}. Change one of the three."
+            )
+        if self.parallel.splits_sequence:
+            raise UserError(
+                "generation has one position, which --sequence-parallel cannot share. Drop it."
+            )
+        if dropout := [
+            name for name in ("hidden", "attention") if getattr(self.model, f"{name}_dropout")
+        ]:
+            raise UserError(
+                f"with --{dropout[0]}-dropout, an answer's probability would change without an "
+                "update. Drop the flag."
+            )
+        if self.policy.critic_lr and self.learning_rate.lr == 0:
+            raise UserError("--critic-lr follows the schedule of --lr, which is 0. Raise it.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RlhfConfig(Config):
+    """Run sft, reward and ppo, each into its own folder under --save. It takes all their flags."""
+
+    sft_flags: str = flag("Flags for that step alone, in quotes.", "", metavar="FLAGS")
+    reward_flags: str = flag("The same for the reward model.", "", metavar="FLAGS")
+    ppo_flags: str = flag("The same for PPO.", "", metavar="FLAGS")

@@ -1,0 +1,15 @@
+"""Starts a step from its checked flags."""
+
+from typing import Any
+
+from megatron.config.command_line import Request
+from megatron.posttrain.ppo import Ppo
+from megatron.posttrain.step import Step
+from megatron.posttrain.supervised import Dpo, Reward, Sft
+from megatron.training.local_ranks import launch
+
+STEPS: dict[str, Step[Any]] = {"sft": Sft(), "reward": Reward(), "dpo": Dpo(), "ppo": Ppo()}
+
+
+def run_step(request: Request) -> None:
+    launch(request, STEPS[request.config.command].run_rank)

@@ -1,0 +1,166 @@
+"""The last layers of post-training. Each gives its summed loss, and tallies what it saw."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megatron.config.model import ModelConfig
+from megatron.config.posttrain import PolicyConfig
+from megatron.model.batch import MicroBatch, unmasked_tokens
+from megatron.model.gpt import Head, gpt
+from megatron.model.norm import Norm
+from megatron.model.spec import LayerContext, PipeModel
+from megatron.parallel.vocabulary import cross_entropy
+from megatron.parallel.weight import Placement, Weight
+from megatron.posttrain import losses
+from megatron.posttrain.rows import last_positions
+from megatron.posttrain.tally import Tally
+
+_LOGITS_AT_ONCE = 512
+
+
+@dataclass(frozen=True, kw_only=True)
+class Annotated(MicroBatch):
+    """With what other passes found, by name. Only the last stage has and needs that."""
+
+    notes: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, batch: MicroBatch, **notes: Tensor) -> "Annotated":
+        return cls(**vars(batch), notes=notes)
+
+
+def log_probabilities(head: nn.Module, x: Tensor, batch: MicroBatch) -> Tensor:
+    """Of the targets, and 0 elsewhere. Only the targets get logits."""
+    assert isinstance(head, Head)
+    mask = batch.loss_mask.bool()
+    parts = zip(
+        *(each[mask][None].split(_LOGITS_AT_ONCE, 1) for each in (x, batch.labels)), strict=True
+    )
+    found = [
+        cross_entropy(head.logits(rows), ids, head.words.placement, head.group)
+        for rows, ids in parts
+    ]
+    return torch.zeros_like(batch.loss_mask).masked_scatter(mask, -torch.cat(found, 1))
+
+
+def values(head: nn.Module, x: Tensor, batch: MicroBatch) -> Tensor:
+    """What a reward model or a critic makes of the text up to each position."""
+    assert isinstance(head, ScoreHead)
+    normed, _ = head.norm(x)
+    return (normed.float() * head.score.float()).sum(-1)
+
+
+def scores(head: nn.Module, x: Tensor, batch: MicroBatch) -> Tensor:
+    """[row]: the value at each row's last token."""
+    return values(head, x, batch).gather(1, last_positions(batch)[:, None])[:, 0]
+
+
+class ScoreHead(nn.Module):
+    def __init__(
+        self, config: ModelConfig, vocab_size: int, context: LayerContext, setting: Any
+    ) -> None:
+        super().__init__()
+        self.norm, self.setting, self.tally = Norm.of(config), setting, Tally()
+        # No ranking loss fixes the scores' mean, so it must start well within PPO's clipping.
+        shape, std = (1, config.hidden_size), config.init_method_std / config.hidden_size**0.5
+        self.score = Weight.declare(Placement.replicated(shape), std=std)
+
+
+class WordHead(Head):
+    def __init__(
+        self, config: ModelConfig, vocab_size: int, context: LayerContext, setting: Any
+    ) -> None:
+        super().__init__(config, vocab_size, context)
+        self.setting, self.tally = setting, Tally()
+
+
+class RewardHead(ScoreHead):
+    """Rows alternate chosen and rejected."""
+
+    setting: str
+
+    def forward(self, x: Tensor, batch: MicroBatch) -> Tensor:
+        each, last = values(self, x, batch), last_positions(batch)
+        chosen, rejected = each.gather(1, last[:, None]).view(-1, 2).T
+        self.tally.add(accuracy=chosen > rejected, chosen_score=chosen, rejected_score=rejected)
+        if self.setting == "tokens":
+            return losses.tokenwise_ranking_loss(each, batch.tokens, last).sum()
+        return losses.ranking_loss(chosen - rejected).sum()
+
+
+class DpoHead(WordHead):
+    """Rafailov et al., 2023. The setting is beta."""
+
+    setting: float
+
+    def forward(self, x: Tensor, batch: MicroBatch) -> Tensor:
+        assert isinstance(batch, Annotated)
+        gains = (log_probabilities(self, x, batch) - batch.notes["reference"]).sum(1)
+        margins = self.setting * (gains[0::2] - gains[1::2])
+        self.tally.add(accuracy=margins > 0, margin=margins)
+        return losses.ranking_loss(margins).sum()
+
+
+class ActorHead(WordHead):
+    """A batch with a `weight` is plain text of the pretraining mix."""
+
+    setting: PolicyConfig
+
+    def forward(self, x: Tensor, batch: MicroBatch) -> Tensor:
+        assert isinstance(batch, Annotated)
+        now, notes, mask = log_probabilities(self, x, batch), batch.notes, batch.loss_mask.bool()
+        if "weight" in notes:
+            self.tally.add(unsup_loss=-now[mask])
+            return -now.sum() * notes["weight"]
+        log_ratio, clip = (now - notes["old"])[mask], self.setting.clip_ratio
+        self.tally.add(ratio=log_ratio.exp(), clip_fraction=log_ratio.expm1().abs() > clip)
+        return losses.actor_loss(log_ratio, notes["advantages"][mask], clip).sum()
+
+
+class CriticHead(ScoreHead):
+    setting: PolicyConfig
+
+    def forward(self, x: Tensor, batch: MicroBatch) -> Tensor:
+        assert isinstance(batch, Annotated)
+        old, clip = batch.notes["values"], self.setting.clip_value
+        each = losses.critic_loss(
+            values(self, x, batch), old, old + batch.notes["advantages"], clip
+        )
+        self.tally.add(critic_loss=each[batch.loss_mask.bool()])
+        return (each * batch.loss_mask).sum()
+
+
+def pairs(batch: MicroBatch) -> Tensor:
+    return batch.loss_mask.new_full((), len(batch.tokens) // 2)
+
+
+def answer_tokens(batch: MicroBatch) -> Tensor:
+    is_text = isinstance(batch, Annotated) and "weight" in batch.notes
+    return unmasked_tokens(batch) * (not is_text)
+
+
+def with_head(
+    config: ModelConfig,
+    length: int,
+    head: type[ScoreHead | WordHead],
+    setting: object,
+    denominator: Callable[[MicroBatch], Tensor],
+) -> PipeModel:
+    """A pretrained GPT, whose config knows its vocabulary, with another last layer."""
+    vocab_size = config.vocab_rows(0)
+    model = gpt(config, vocab_size, length)
+    *body, last = model.layers
+    last = dataclasses.replace(
+        last,
+        build=partial(head, config, vocab_size, setting=setting),
+        tokenwise=False,
+        denominator=denominator,
+        flops=last.flops if issubclass(head, WordHead) else None,
+    )
+    return dataclasses.replace(model, layers=(*body, last))

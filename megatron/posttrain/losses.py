@@ -1,0 +1,58 @@
+"""The maths of post-training, in float32. Tensors are [row, position] unless noted.
+
+Whatever belongs to a token stands at the position before it, from which it is predicted.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron.config.posttrain import PolicyConfig
+
+
+def ranking_loss(margins: Tensor) -> Tensor:
+    """Bradley and Terry's, by how far the chosen answer is ahead."""
+    return -F.logsigmoid(margins)
+
+
+def tokenwise_ranking_loss(scores: Tensor, tokens: Tensor, last: Tensor) -> Tensor:
+    """[pair]: the mean from where a pair's rows part to where the longer ends.
+
+    Past its end the shorter keeps its last score, so padding plays no part.
+    """
+    columns = torch.arange(scores.shape[1], device=scores.device)
+    held = scores.gather(1, columns.minimum(last[:, None]))
+    ends = last.view(-1, 2, 1)
+    has_parted = ((tokens[0::2] != tokens[1::2]) | (columns > ends.amin(1))).cumsum(1) > 0
+    counts = has_parted & (columns <= ends.amax(1))
+    return (ranking_loss(held[0::2] - held[1::2]) * counts).sum(1) / counts.sum(1).clamp(min=1)
+
+
+def shaped_rewards(kl: Tensor, scores: Tensor, mask: Tensor, config: PolicyConfig) -> Tensor:
+    """Each token pays for leaving the reference, and an answer's last gets its score [row]."""
+    is_last = mask * (1 - _next(mask))
+    clipped = scores.clamp(-config.clip_reward, config.clip_reward)
+    return -config.kl_coef * kl * mask + clipped[:, None] * is_last
+
+
+def advantages(rewards: Tensor, values: Tensor, mask: Tensor, config: PolicyConfig) -> Tensor:
+    """Generalized advantage estimation (Schulman et al., 2015). Past the end, the value is 0."""
+    values = values * mask
+    errors = (rewards + config.gamma * _next(values) - values) * mask
+    columns = torch.arange(mask.shape[1], device=mask.device, dtype=torch.float64)
+    decay = ((config.gamma * config.gae_lambda) ** (columns[:, None] - columns).abs()).tril()
+    return (errors.double() @ decay).float() * mask
+
+
+def actor_loss(log_ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
+    ratio = log_ratio.exp()
+    return torch.maximum(-advantage * ratio, -advantage * ratio.clamp(1 - clip, 1 + clip))
+
+
+def critic_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
+    clipped = values.clamp(old_values - clip, old_values + clip)
+    return torch.maximum((values - returns).square(), (clipped - returns).square()) / 2
+
+
+def _next(x: Tensor) -> Tensor:
+    return F.pad(x[:, 1:], (0, 1))

@@ -1,0 +1,207 @@
+"""PPO (Schulman et al., 2017) with four models on the same ranks. An iteration is one round."""
+
+import contextlib
+import dataclasses
+import math
+import statistics
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import cast
+
+import numpy as np
+import torch
+
+from megatron.config.errors import UserError
+from megatron.config.posttrain import PpoConfig
+from megatron.config.training import TrainConfig
+from megatron.data.corpus import Corpus, SampleStream, Targets
+from megatron.data.tokenizer import Tokenizer
+from megatron.hf.family import SCORE
+from megatron.hf.inheritance import open_pretrained
+from megatron.model.batch import MicroBatch
+from megatron.model.spec import PipeModel
+from megatron.optim.optimizer import Measures
+from megatron.parallel.weight import Piece
+from megatron.parallel.world import World
+from megatron.posttrain import heads, losses
+from megatron.posttrain.corpus import Records, check_paths
+from megatron.posttrain.heads import ActorHead, Annotated, CriticHead, answer_tokens, with_head
+from megatron.posttrain.lora import with_adapters
+from megatron.posttrain.records import Conversations, Prompts
+from megatron.posttrain.rollout import roll_out
+from megatron.posttrain.rows import micro_batch
+from megatron.posttrain.step import Step, TallyingEngine, companion, reference_job
+from megatron.posttrain.tally import Tally, take_means
+from megatron.training.engine import Engine, Timing
+from megatron.training.job import Job
+
+#: Starts the names of the critic's tensors in the actor's checkpoints.
+_CRITIC = "critic"
+
+
+class PpoEngine(TallyingEngine):
+    """It is the actor's engine, and has those of the critic, the reference and the scorer."""
+
+    def __init__(self, job: Job, world: World) -> None:
+        super().__init__(job, world)
+        self._config = cast(PpoConfig, job.config)
+        self._policy = self._config.policy
+        critic, reference, scorer = job.recipe.companions(job)
+        self.critic = TallyingEngine(critic, world, _CRITIC)
+        self.scorer, self.reference = Engine(scorer, world), Engine(reference, world)
+        if self._policy.offload_reference_model:
+            self.reference.state.offload()
+        self._tally = Tally()
+
+    def train_on(self, batches: Sequence[MicroBatch], lr: float, timing: Timing) -> Measures:
+        experience = self._experience(batches, timing)
+        with timing("updates"):
+            mixed = [(each, [*each, *self._text_for(each)]) for each in experience]
+            done = [
+                self._update(*each, lr) for _ in range(self._policy.ppo_epochs) for each in mixed
+            ]
+        if not (applied := [each for each in done if not each.overflowed]):
+            return done[-1]
+        loss = statistics.fmean(each.loss for each in applied)
+        norm = statistics.fmean(each.grad_norm for each in applied)
+        return applied[-1]._replace(loss=loss, grad_norm=norm)
+
+    def evaluate(self, global_batches: Iterable[Sequence[MicroBatch]]) -> float:
+        """The loss is minus the mean score."""
+        for batches in global_batches:
+            self._experience(batches, lambda _: contextlib.nullcontext())
+        scores = Tally()
+        scores.seen["reward"] += self._tally.seen.get("reward", [torch.zeros(0)])
+        return -take_means([scores], self.world)["reward"]
+
+    def tallies(self) -> list[Tally]:
+        return [self._tally, *super().tallies(), *self.critic.tallies()]
+
+    def saved_pieces(self) -> Iterator[tuple[str, Piece]]:
+        yield from super().saved_pieces()
+        yield from self.critic.saved_pieces()
+
+    def settle(self) -> None:
+        super().settle()
+        for engine in self.critic, self.reference, self.scorer:
+            engine.settle()
+
+    def _experience(
+        self, prompts: Sequence[MicroBatch], timing: Timing
+    ) -> list[Sequence[MicroBatch]]:
+        """The micro-batches of each update."""
+        with timing("generation"):
+            start = time.perf_counter()
+            answered = roll_out(self, prompts, self._config, self.job.tokenizer)
+            self._tally.add(generation_seconds=torch.tensor(time.perf_counter() - start))
+        with timing("scoring"), self.reference.state.onloaded():
+            return [self._judged(batches) for batches in answered]
+
+    def _judged(self, batches: Sequence[MicroBatch]) -> Sequence[MicroBatch]:
+        """The old probabilities come from the pass that training makes, so the first ratio is 1."""
+        found = (
+            self.outputs(batches, heads.log_probabilities),
+            self.reference.outputs(batches, heads.log_probabilities),
+            self.critic.outputs(batches, heads.values),
+            self.scorer.outputs(batches, heads.scores),
+        )
+        judged = []
+        for batch, old, reference, values, scores in zip(batches, *found, strict=False):
+            mask, kl = batch.loss_mask, old - reference
+            self._tally.add(reward=scores, kl=kl.sum(1), answer_length=mask.sum(1))
+            rewards = losses.shaped_rewards(kl, scores, mask, self._policy)
+            advantages = losses.advantages(rewards, values, mask, self._policy)
+            judged.append(Annotated.of(batch, old=old, values=values, advantages=advantages))
+        return judged or batches
+
+    def _text_for(self, answers: Sequence[MicroBatch]) -> list[MicroBatch]:
+        """As many rows of the pretraining mix, weighted so that their mean loss is added."""
+        if (stream := cast(PpoCorpus, self.job.corpus).text) is None:
+            return []
+        rows, texts = np.arange(self._config.batch.micro_batch_size), []
+        counts = torch.zeros(2, device=self.world.device)
+        for batch in answers:
+            codes = torch.from_numpy(stream.read(batch.first_sample + rows))
+            texts.append(micro_batch(codes, 0, self.world.device, is_packed=True))
+            counts += torch.stack([batch.loss_mask.sum(), texts[-1].loss_mask.sum()])
+        of_answers, of_texts = self.world.everyone.all_reduce(counts)
+        weight = self._policy.unsup_coef * of_answers / of_texts
+        return [Annotated.of(text, weight=weight) for text in texts]
+
+    def _update(
+        self, answers: Sequence[MicroBatch], with_text: Sequence[MicroBatch], lr: float
+    ) -> Measures:
+        """If either model overflows both skip, so they share one count and one loss scale."""
+        actor, critic = self.compute_gradients(with_text), self.critic.compute_gradients(answers)
+        if actor.overflowed or critic.overflowed:
+            actor = critic = actor._replace(grad_norm=math.inf)
+        peak, critic_peak = self._config.learning_rate.lr, self._policy.critic_lr
+        self.optimizer.step(actor, lr)
+        self.critic.optimizer.step(
+            critic, lr if critic_peak is None else lr and lr * critic_peak / (peak or 1)
+        )
+        return actor
+
+
+class PpoCorpus(Corpus):
+    #: The pretraining mix.
+    text: SampleStream | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Ppo(Step[PpoConfig]):
+    engine = PpoEngine
+    #: For a check ahead of time, when the model that the reward model will start from stands in.
+    is_rehearsal: bool = False
+
+    def network(self, config: PpoConfig) -> PipeModel:
+        return with_head(
+            config.model, config.batch.seq_length, ActorHead, config.policy, answer_tokens
+        )
+
+    def records(self, config: PpoConfig, tokenizer: Tokenizer) -> Records:
+        longest, _ = config.policy.lengths(config.batch.seq_length)
+        return Records(config, tokenizer, Prompts(longest), config.policy.generation_batches)
+
+    def check_data(self, config: TrainConfig, tokenizer: Tokenizer, targets: Targets) -> None:
+        check_paths(cast(PpoConfig, config), cast(PpoConfig, config).policy.unsup_data_path)
+
+    def open_data(self, job: Job, targets: Targets) -> Corpus:
+        config, prompts = cast(PpoConfig, job.config), super().open_data(job, targets)
+        summary, paths = prompts.describe(), config.policy.unsup_data_path
+        records = Records(config, job.tokenizer, Conversations(config.batch.seq_length, True))
+        rows = targets.train * config.policy.generation_batches
+        text = records.mix("unsup", rows, [], paths, summary) if rows else None
+        train = {"train": prompts.train} if prompts.train else {}
+        corpus = PpoCorpus({"train": train, "valid": prompts.valid, "test": prompts.test}, summary)
+        corpus.text = text
+        return corpus
+
+    def companions(self, job: Job) -> list[Job]:
+        """The critic, the reference and the scorer."""
+        config = cast(PpoConfig, job.config)
+        source = open_pretrained(config.policy.reward_checkpoint)
+        if SCORE not in source.shapes and not self.is_rehearsal:
+            raise UserError(f"{source.name} is no reward model. Train one with `megatron reward`.")
+        theirs = source.tokenizer()
+        if (
+            theirs and not theirs.agrees_with(job.tokenizer.description())
+        ) or source.model.vocab_rows(0) < job.tokenizer.vocab_size:
+            raise UserError(
+                f"the reward model {source.name} has another tokenizer than the actor, so its "
+                "scores would be nonsense. Train it from a model with the actor's."
+            )
+        quiet = dataclasses.replace(source.model, hidden_dropout=0, attention_dropout=0)
+        network = with_head(
+            quiet, config.batch.seq_length, CriticHead, config.policy, answer_tokens
+        )
+        rate = config.policy.critic_lr or config.learning_rate.lr
+        try:
+            critic = companion(job, source, with_adapters(network, config.lora, rate), trains=True)
+            scorer = companion(job, source, network, trains=False)
+        except UserError as error:
+            raise UserError(f"for the reward model {source.name}, {error}") from None
+        if job.origin.checkpoint and job.origin.checkpoint.shapes(_CRITIC):
+            job.origin.checkpoint.check_fits(critic.layout.shapes, _CRITIC)
+            critic = dataclasses.replace(critic, origin=job.origin)
+        return [critic, reference_job(job), scorer]

@@ -1,0 +1,68 @@
+"""SFT, the reward model and PPO, one after another."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from megatron.checkpoint.folder import checkpoint_path
+from megatron.config.errors import UserError
+from megatron.config.launch import is_first_on_machine
+from megatron.config.posttrain import PostTrainConfig, PpoConfig, RewardConfig, SftConfig
+from megatron.config.posttrain_commands import Given, settle_step
+from megatron.hf.inheritance import inherit
+from megatron.posttrain.entry import STEPS, run_step
+from megatron.posttrain.ppo import Ppo
+from megatron.training.failures import reported_by_first
+from megatron.training.job import Job, prepare
+from megatron.training.saving import INTERRUPTED
+
+
+def run_rlhf(steps: Mapping[type[PostTrainConfig], Given], environ: Mapping[str, str]) -> None:
+    sft, reward = steps[SftConfig], steps[RewardConfig]
+    with reported_by_first(not is_first_on_machine(environ)):
+        # The models that PPO starts from are yet to be made, but will have the shapes of these.
+        bases = _ppo_models(sft.get("pretrained_checkpoint"), reward.get("pretrained_checkpoint"))
+        jobs = {
+            kind: _rehearse(kind, given | (bases if kind is PpoConfig else {}), environ)
+            for kind, given in steps.items()
+        }
+    marker, speaks = sft["save"].parent / INTERRUPTED, jobs[SftConfig].launch.rank == 0
+    if speaks:
+        marker.unlink(missing_ok=True)
+    for kind, given in steps.items():
+        last = checkpoint_path(given["save"], jobs[kind].itinerary.last_iteration)
+        is_done = jobs[kind].origin.continued == last
+        if speaks:
+            print(f"\n===== {kind.command}{': done already' * is_done} =====", flush=True)
+        if is_done:
+            continue
+        made = _ppo_models(str(sft["save"]), str(reward["save"])) if kind is PpoConfig else {}
+        with _named(kind):
+            run_step(settle_step(kind, given | made, environ, inherit))
+        if (was_interrupted := Path(given["save"], INTERRUPTED).exists()) and speaks:
+            marker.touch()
+        if was_interrupted or not last.exists():
+            return
+
+
+def _ppo_models(actor: str | None, reward: str | None) -> Given:
+    return {"pretrained_checkpoint": actor, "reward_checkpoint": reward}
+
+
+def _rehearse(kind: type[PostTrainConfig], given: Given, environ: Mapping[str, str]) -> Job:
+    """All the checks of a step's start: flags, layout, memory, checkpoints and every record."""
+    with _named(kind):
+        recipe = Ppo(is_rehearsal=True) if kind is PpoConfig else STEPS[kind.command]
+        job = prepare(settle_step(kind, given, environ, inherit), recipe=recipe)
+        if not job.itinerary.last_iteration or job.config.run.eval_only:
+            raise UserError("it would train nothing. Raise --train-iters, and drop --eval-only.")
+        _ = job.corpus
+        return job
+
+
+@contextlib.contextmanager
+def _named(kind: type[PostTrainConfig]) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"in the step {kind.command}: {error}") from None

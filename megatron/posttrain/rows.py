@@ -1,0 +1,86 @@
+"""Rows of tokens, each coded as one number with what the loss needs to know of it."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from megatron.config.divisors import round_up
+from megatron.model.batch import MicroBatch
+from megatron.training.batches import BatchReader
+
+Codes = NDArray[np.int32]
+
+_IS_TARGET, _IS_FIRST, _FLAG_BITS = 1, 2, 2
+#: Each pad is a document of its own. So no id marks padding, and any id may end an answer.
+PAD = _IS_FIRST
+
+
+def coded(ids: Sequence[int], targets: Iterable[range]) -> Codes:
+    """One document. Its first token cannot be a target, since nothing predicts it."""
+    codes = np.array(ids, np.int32) << _FLAG_BITS
+    for span in targets:
+        codes[max(1, span.start) : span.stop] |= _IS_TARGET
+    codes[:1] |= _IS_FIRST
+    return codes
+
+
+def has_targets(codes: Codes) -> bool:
+    return bool((codes & _IS_TARGET).any())
+
+
+def padded(rows: Sequence[NDArray[np.integer]], length: int) -> NDArray[np.int64]:
+    table = np.full((len(rows), length), PAD, np.int64)
+    for row, codes in zip(table, rows, strict=True):
+        row[: len(codes)] = codes
+    return table
+
+
+def micro_batch(
+    codes: Tensor, first_sample: int, device: torch.device, *, is_packed: bool, multiple: int = 1
+) -> MicroBatch:
+    """From [row, position] on the host, cut to a `multiple` that holds the longest row."""
+    used = int((codes != PAD).any(0).nonzero()[-1:].sum()) + 1
+    codes = codes[:, : round_up(used, multiple)].contiguous().to(device, non_blocking=True)
+    tokens, columns = codes >> _FLAG_BITS, torch.arange(codes.shape[1], device=device)
+    start = (columns * (codes & _IS_FIRST).bool()).cummax(dim=1).values
+    mask = (codes & _IS_TARGET).roll(-1, dims=1).float()
+    document_start = start.int() if is_packed else None
+    labels = tokens.roll(-1, dims=1)
+    return MicroBatch(tokens, labels, mask, columns - start, document_start, first_sample)
+
+
+def last_positions(batch: MicroBatch) -> Tensor:
+    """Of rows with one document that ends in a target: where each has its last token."""
+    columns = torch.arange(1, batch.tokens.shape[1] + 1, device=batch.tokens.device)
+    return (columns * batch.loss_mask.bool()).amax(dim=1)
+
+
+class RowReader(BatchReader):
+    """A sample is one packed row, or several rows of one document each, such as a pair."""
+
+    is_packed = False
+
+    def _micro_batches(self, text: Tensor, samples: range) -> list[MicroBatch]:
+        config = self._config
+        rows = text.view(len(text), -1, config.batch.seq_length)
+        rows_a_sample = rows.shape[1] // config.batch.micro_batch_size
+        multiple = (
+            config.parallel.tensor_model_parallel_size if config.parallel.splits_sequence else 1
+        )
+        return [
+            micro_batch(
+                codes,
+                first * rows_a_sample,
+                self._device,
+                is_packed=self.is_packed,
+                multiple=multiple,
+            )
+            for codes, first in zip(rows, self._first_samples(samples), strict=True)
+        ]
+
+
+class PackedRowReader(RowReader):
+    is_packed = True

@@ -1,0 +1,239 @@
+"""Each known failure of PPO, ruled out."""
+
+import json
+import statistics
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from megatron import UserError
+from megatron.cli import main
+from megatron.config.inference import SamplingConfig
+from megatron.inference import generation
+from megatron.inference.generation import Generator, Prompt
+from megatron.posttrain import rollout
+from megatron.posttrain.lora import merged
+from tests import harness
+from tests.harness import assert_same_tensors, layout
+from tests.hf.models import random_model, saved, transformers
+from tests.inference.test_generation import plainly
+from tests.posttrain.rig import (
+    EOD,
+    command,
+    documents,
+    first_batches,
+    on_ranks,
+    reward_model,
+    run,
+    run_once,
+    words,
+    write_jsonl,
+)
+from tests.posttrain.test_supervised import LORA, alone, assert_follows, export
+
+
+def figures(found, name):
+    return [each.figures[name] for each in found.iterations]
+
+
+def answers(trainer):
+    job = trainer.engine.job
+    (batches,) = rollout.roll_out(trainer.engine, first_batches(trainer), job.config, job.tokenizer)
+    return list(documents(batches))
+
+
+def test_the_first_update_against_transformers(tmp_path):
+    text = write_jsonl(tmp_path / "text.jsonl", [{"text": words(range(15))}])
+    actor, found = random_model("gpt2"), on_ranks(answers, "ppo")[0]
+    theirs = export(reward_model(), tmp_path / "theirs")
+    critic = transformers.AutoModelForSequenceClassification.from_pretrained(theirs).eval()
+    actor_terms, critic_terms = [], []
+    for ids, targets in found:
+        values = critic.score(critic.transformer(torch.tensor([ids])).last_hidden_state)[0, :, 0]
+        scores = actor(torch.tensor([ids])).logits[0].log_softmax(-1)
+        advantage, reward, following = 0, values[-1].clamp(-5, 5).item(), 0
+        for t in (t for t in reversed(range(len(ids) - 1)) if targets[t + 1]):
+            advantage = reward + following - values[t].item() + 0.95 * advantage
+            reward, following, now = 0, values[t].item(), scores[t, ids[t + 1]]
+            actor_terms.append(-advantage * (now - now.detach()).exp())
+            critic_terms.append(advantage**2 / 2)
+    mixed = -alone(actor, [*range(15), EOD], [False] + [True] * 15) / 15
+    ours = run("ppo", f"--unsup-data-path {text} --unsup-coef 0.5")
+    assert_follows(ours, actor, torch.stack(actor_terms).mean() + 0.5 * mixed)
+    assert figures(ours, "critic_loss")[0] == pytest.approx(statistics.fmean(critic_terms), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("flags", "spread"),
+    [
+        ("", f"{layout(2, 1, 2)} --zero-stage 2 --per-device-generation-batch-size 3"),
+        (LORA, f"{layout(2, 1, 1)} --offload-reference-model"),
+        ("--generation-batches 2 --ppo-epochs 2", f"{layout(1, 2, 2)} --micro-batch-size 1"),
+        ("", f"{layout(dp=2)} --zero-stage 0"),
+    ],
+    ids=range(4),
+)
+def test_any_layout_matches_one_process(flags, spread):
+    found, expected = run("ppo", flags, spread), run_once("ppo", flags)
+    assert found.losses == pytest.approx(expected.losses, rel=1e-4, abs=1e-5)
+    assert found.norms == pytest.approx(expected.norms, rel=1e-3)
+    for name in "reward", "kl", "answer_length", "critic_loss":
+        assert figures(found, name) == pytest.approx(figures(expected, name), rel=1e-3, abs=1e-4)
+    if "epochs" not in flags:
+        assert_same_tensors(found.first_gradients, expected.first_gradients, rtol=1e-4)
+        # The model's dropout is 0.1, and the prompts were padded on the left.
+        assert (figures(found, "ratio"), figures(found, "kl")[0]) == ([1, 1, 1], 0)
+
+
+def test_zero_3_with_lora_equals_the_unsharded_run_through_100_rounds():
+    flags = f"{LORA} --lora-lr 1e-3 --lr 1e-4 --train-iters 100 --max-answer-seq-len 3"
+    flags += f" --global-batch-size 4 {layout(dp=2)} --offload-reference-model"
+    sharded, whole = run("ppo", flags, "--zero-stage 3"), run("ppo", flags, "--zero-stage 0")
+    assert figures(sharded, "reward") == pytest.approx(figures(whole, "reward"), abs=1e-4)
+    assert sharded.losses == pytest.approx(whole.losses, abs=1e-4)
+    for name, weight in whole.final["weight"].items():
+        if not name.endswith("qkv.bias"):  # a key's bias has no gradient, so Adam follows rounding
+            assert_same_tensors(sharded.final["weight"][name], weight, atol=1e-4)
+
+
+def generated_and_plain(trainer):
+    trainer.run()
+    actor, prompts = trainer.engine, [Prompt([5], 0, 6), Prompt([7, 8, 9, 3], 1, 6)]
+    with actor.state.gathered(), merged(layer.module for layer in actor.layers):
+        cached = Generator(actor, SamplingConfig(greedy=True), 1, ()).complete(prompts)
+    return [each.ids for each in cached], [plainly(actor, each.ids, 6) for each in prompts]
+
+
+def test_generation_after_an_update_equals_the_plain_forward_pass():
+    flags = f"{LORA} --lr 1e-2 {layout(2, 1, 2)} --zero-stage 3"
+    cached, plain = on_ranks(generated_and_plain, "ppo", flags)[-1]
+    assert cached == plain != on_ranks(generated_and_plain, "ppo", "--train-iters 0")[0][1]
+
+
+def ending_early(trainer):
+    """The first replica ends every answer at once, and any other at its third token."""
+    end, steps = 2 * trainer.engine.world.data.rank, []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(generation, "draws", lambda _, rows, step, __: steps.append(step) or rows)
+        patch.setattr(
+            generation, "choose", lambda x, *_: torch.full((len(x),), EOD * (steps[-1] == end))
+        )
+        return answers(trainer), harness.record_trainer(trainer).iterations
+
+
+def test_answers_stop_at_their_end_token_and_no_rank_waits_for_another():
+    of_ranks = on_ranks(ending_early, "ppo", layout(dp=2), "--zero-stage 3")
+    for (found, iterations), expected in zip(of_ranks, ([EOD], [0, 0, EOD]), strict=True):
+        assert all(ids[targets.index(True) :] == expected for ids, targets in found)
+        assert [each.figures["answer_length"] for each in iterations] == [2, 2, 2]
+
+
+def test_the_reward_rises_with_reused_rollouts():
+    flags = "--train-iters 10 --ppo-epochs 4 --global-batch-size 32 --micro-batch-size 32"
+    rewards = figures(run("ppo", flags, "--max-answer-seq-len 2 --lr 2e-3"), "reward")
+    assert statistics.fmean(rewards[-3:]) > rewards[0] + 1
+
+
+def test_it_resumes_with_its_critic_and_its_average_on_any_layout(tmp_path):
+    flags, folder = "--train-iters 4 --enable-ema --ema-decay 0.5", tmp_path / "run"
+    first = run("ppo", flags, f"--save {folder} --exit-interval 1")
+    whole, name = run("ppo", flags), "blocks.0.mlp.up.weight"
+    average = (first.initial["weight"][name] + first.final["weight"][name]) / 2
+    for how, expected in ([], first.final["weight"][name]), (["--ema"], average):
+        exported = load_file(export(folder, tmp_path / f"hf{len(how)}", *how) / "model.safetensors")
+        assert_same_tensors(exported["transformer.h.0.mlp.c_fc.weight"].T, expected)
+
+    rest = run("ppo", flags, f"--load {folder}")
+    assert first.losses + rest.losses == whole.losses
+    assert_same_tensors(rest.final, whole.final, rtol=0, atol=0)
+    spread = run("ppo", flags, f"--load {folder} {layout(2, 1, 2)} --zero-stage 3")
+    assert spread.losses == pytest.approx(rest.losses, rel=1e-4, abs=1e-5)
+
+
+def test_the_reference_holds_no_storage_between_uses():
+    def resident(trainer):
+        trainer.run()
+        layers = trainer.engine.reference.layers
+        return sum(w.untyped_storage().size() for layer in layers for w in layer.weights)
+
+    assert (
+        on_ranks(resident, "ppo", "--offload-reference-model") == [0] != on_ranks(resident, "ppo")
+    )
+
+
+def test_a_critic_that_stays_nan_stops_the_run_and_spares_the_actor():
+    def poisoned(trainer):
+        before = harness.copied(trainer.engine.optimizer.counted_pieces())
+        trainer.engine.critic.layers[-1].module.score.data.fill_(torch.nan)
+        with pytest.raises(UserError, match="not finite for 100 iterations"):
+            trainer.run()
+        return before, harness.copied(trainer.engine.optimizer.counted_pieces())
+
+    flags = "--fp16 --train-iters 200 --global-batch-size 2 --max-answer-seq-len 1"
+    before, after = map(harness.assemble, on_ranks(poisoned, "ppo", flags)[0])
+    assert_same_tensors(after, before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--hidden-dropout 0.1", "would change without an update"),
+        ("--max-prompt-seq-len 10 --max-answer-seq-len 10", "--seq-length 20 is above"),
+        ("--inference-tp-size 2", "--inference-tp-size.*--tensor-model-parallel-size"),
+        ("--only-optimizer-lora", "Did you mean --only-optimize-lora"),
+        ("--reward-checkpoint {base}", "is no reward model"),
+        ("--reward-checkpoint {other}", "another tokenizer"),
+    ],
+)
+def test_what_cannot_work_is_refused(flags, message, tmp_path):
+    if "other" in flags:
+        random_model("gpt2", vocab_size=120).save_pretrained(tmp_path / "base")
+        run("reward", f"--pretrained-checkpoint {tmp_path}/base --save {tmp_path}/other")
+    with pytest.raises(UserError, match=message):
+        run("ppo", flags.format(base=saved("gpt2"), other=tmp_path / "other"))
+
+
+def rlhf(folder, *words):
+    flags = f"--save {folder} --metrics-file {folder}/log.jsonl --max-answer-seq-len 4"
+    main(["rlhf", *command("rlhf", flags), *words])
+
+
+def logged(folder):
+    paths = {step: folder / f"log-{step}.jsonl" for step in ("sft", "reward", "ppo")}
+    rows = {step: path.read_text().splitlines() for step, path in paths.items() if path.exists()}
+    return {step: [json.loads(row)["loss"] for row in each] for step, each in rows.items()}
+
+
+def test_rlhf_resumes_where_it_stopped(tmp_path):
+    rlhf(tmp_path / "whole")
+    rlhf(tmp_path / "parts", "--reward-flags", "--exit-interval 2")
+    assert {step: len(rows) for step, rows in logged(tmp_path / "parts").items()} == {
+        "sft": 3,
+        "reward": 2,
+    }
+    rlhf(tmp_path / "parts")
+    assert logged(tmp_path / "parts") == logged(tmp_path / "whole")
+    last = json.loads((tmp_path / "whole/log-ppo.jsonl").read_text().splitlines()[-1])
+    assert last["kl"] and last["reward"] and 0 < last["generation_seconds"] < last["seconds"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--ppo-epoch 2", "in --ppo-flags: there is no flag"),
+        ("--lora-rank 2 --lora-targets x", "in the step ppo: --lora-targets x"),
+        ("--data-path nowhere.jsonl", "in the step ppo: nowhere.jsonl is not a file"),
+        ("--micro-batch-size 16777216 --global-batch-size 16777216", "in the step ppo: .*memory"),
+    ],
+)
+def test_rlhf_checks_the_last_step_before_the_first_starts(flags, message, tmp_path):
+    with pytest.raises(SystemExit, match=message):
+        rlhf(tmp_path / "run", "--ppo-flags", flags)
+    assert not (tmp_path / "run").exists()
+
+
+def test_rlhf_stops_at_the_first_failure(tmp_path):
+    with pytest.raises(SystemExit, match=r"in the step reward: .*/dev/null"):
+        rlhf(tmp_path, "--reward-flags", "--metrics-file /dev/null/log")
+    assert list(logged(tmp_path)) == ["sft"]
