@@ -17,7 +17,7 @@ demo: install
 	$(BIN)/megatron demo
 
 test: install
-	$(BIN)/pytest --quiet --numprocesses 2
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
 
 test-sweep: install
 	$(BIN)/python -m tests.training.sweep

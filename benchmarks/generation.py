@@ -74,6 +74,10 @@ def main() -> None:
                 line.send(True)
                 tokens[name], taken = line.recv()
                 seconds[name].append(taken)
+    for line in lines.values():
+        line.send(False)
+    for process in multiprocessing.active_children():
+        process.join()
     for name, (_, *taken) in seconds.items():
         ratios = [a / b for a, b in zip(taken, seconds["megatron3d"][1:], strict=True)]
         print(

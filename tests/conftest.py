@@ -1,5 +1,12 @@
 import os
+import sys
 from pathlib import Path
+
+# Tests share the cores, so an idle thread must not spin. OpenMP reads this when torch loads it.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Otherwise every process that a test starts would compile the package anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 import pytest
 import torch

@@ -1,5 +1,5 @@
-// x w^T for the few rows of a decoding step. Reading w is then most of the work, so w is not packed:
-// each of its rows is read once, and dotted with every row of x.
+// x w^T for the few rows of a decoding step. Reading w is then most of the work, so w is not
+// packed: each of its rows is read once, and dotted with every row of x.
 
 #pragma once
 

@@ -117,6 +117,16 @@ def test_megatrons_script_answers_standard_input_under_tp(trained, tmp_path):
     assert "no effect here: --lr" in done.stderr
 
 
+def test_typed_turns_make_one_conversation(trained, tmp_path):
+    flags = f"--load {trained()} --max-new-tokens 3 --greedy --device cpu"
+    words = [sys.executable, "-m", "megatron", "generate", "--chat", *flags.split()]
+    first, second = subprocess.check_output(
+        words, input="5\n7 8\n", text=True, cwd=ROOT
+    ).splitlines()
+    rows = generate(trained(), tmp_path, flags, "--prompt", "5", f"5{first} 100 7 8")
+    assert [row["text"] for row in rows] == [first, second]
+
+
 def test_a_table_of_positions_ends_a_row_and_refuses_a_longer_prompt(trained, tmp_path):
     rows = generate(trained(), tmp_path, "--max-new-tokens 6 --greedy", "--prompt", "3 " * 158, "3")
     assert [row["length"] for row in rows] == [2, 6]

@@ -27,6 +27,7 @@ from megatron.planner.memory import estimate_memory
 from megatron.planner.workload import Workload
 from megatron.training.engine import Engine
 from megatron.training.loop import Trainer
+from megatron.training.origin import Origin
 
 REFERENCE = """
     --tensor-model-parallel-size 1 --pipeline-model-parallel-size 2 --num-layers 32
@@ -106,9 +107,7 @@ def workload(*flags, customize=lambda model: model):
 def traced_peak(work, pipe_rank):
     """One step of one rank, on fake tensors, with the fake process group for its peers."""
     config, device = work.config, torch.device("meta")
-    job = SimpleNamespace(
-        config=config, layout=work.layout, origin=SimpleNamespace(checkpoint=None)
-    )
+    job = SimpleNamespace(config=config, layout=work.layout, origin=Origin())
     with _fake_world(work.topology, pipe_rank, device) as world, _allocating_as_a_gpu():
         census = Census()
         with census.of(device):  # a Weight cannot be made of a fake tensor

@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include "last_query.h"
 #include "tiles.h"
 
 namespace megatron::TARGET {
@@ -92,6 +93,12 @@ class AttentionForward {
 // `log_totals` gets the logarithm of each query's softmax denominator.
 inline void attention_forward(Heads out, Buffer log_totals, Heads query, Heads key, Heads value,
                               Attention attention) {
+  if (attention.queries == 1 && !attention.dropout) {
+    const int64_t items = attention.samples * attention.heads;
+    return parallel_for(items, attention.keys * attention.channels, [&](int64_t item) {
+      attend_with_last_query(out, log_totals, query, key, value, attention, item);
+    });
+  }
   const int64_t sharing = attention.heads / attention.groups;
   const int64_t parts = best_parts(attention, 0);
   for_each_part(attention, parts, [&](int64_t sample, int64_t group, int64_t part) {

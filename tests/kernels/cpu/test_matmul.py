@@ -5,7 +5,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from megatron.kernels import matmul
-from megatron.kernels.gemm import gemm
+from megatron.kernels.gemm import gemm, project_few_rows
 from tests.kernels.compare import assert_rounded, assert_same_function, exact, randn
 
 LAYOUTS = {
@@ -99,3 +99,19 @@ def test_traced_tensors_get_their_outputs_without_a_launch(each_library):
         y = matmul.project(x, weight, weight[:, 0].contiguous())
         matmul.add_weight_gradient(weight, y, x)
         assert (y.shape, matmul.matmul(y, weight).shape) == ((2, 9, 7), x.shape)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_few_rows_against_float64(dtype, each_set):
+    generator = torch.Generator().manual_seed(0)
+    for rows, columns, depth in (1, 1, 1), (7, 5, 33), (8, 3, 16), (15, 1001, 130):
+        x, weight, bias = (
+            torch.randn(shape, generator=generator).to(dtype)
+            for shape in ((1, rows, depth), (columns, depth), (columns,))
+        )
+        for addend in bias, None:
+            exact = x.double() @ weight.double().T + (0 if addend is None else addend.double())
+            found = project_few_rows(x, weight, addend)
+            torch.testing.assert_close(
+                found, exact.to(dtype), rtol=2 * torch.finfo(dtype).eps, atol=2e-5
+            )
