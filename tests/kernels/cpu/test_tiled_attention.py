@@ -42,6 +42,12 @@ def test_every_mask(each_set, dtype, features):
     check_attention(make_inputs(2, 151, 151, 4, 2, 10, dtype), scores)
 
 
+@pytest.mark.parametrize("features", FEATURES)
+def test_one_query(each_set, dtype, features):
+    scores = make_scores(features, 2, 4, 151, "cpu")
+    check_attention(make_inputs(2, 1, 151, 4, 2, 21, dtype), scores)
+
+
 @pytest.mark.parametrize("features", [FEATURES[0], FEATURES[-1]])
 @pytest.mark.parametrize(
     ("positions", "channels"), [(2, 3), (33, 1), (64, 64), (65, 17), (97, 131), (256, 16)]
