@@ -1,7 +1,9 @@
 """Each known failure of PPO, ruled out."""
 
 import json
+import os
 import statistics
+import subprocess
 
 import pytest
 import torch
@@ -9,7 +11,10 @@ from safetensors.torch import load_file
 
 from megatron import UserError
 from megatron.cli import main
-from megatron.config.inference import SamplingConfig
+from megatron.config.inference import GenerateConfig, SamplingConfig
+from megatron.config.model_commands import model_parser
+from megatron.config.posttrain import RewardConfig
+from megatron.config.posttrain_commands import posttrain_parser, rlhf_steps
 from megatron.inference import generation
 from megatron.inference.generation import Generator, Prompt
 from megatron.posttrain import rollout
@@ -237,3 +242,30 @@ def test_rlhf_stops_at_the_first_failure(tmp_path):
     with pytest.raises(SystemExit, match=r"in the step reward: .*/dev/null"):
         rlhf(tmp_path, "--reward-flags", "--metrics-file /dev/null/log")
     assert list(logged(tmp_path)) == ["sft"]
+
+
+def test_every_command_of_the_example_parses(tmp_path):
+    (tmp_path / "python").write_text("#!/bin/sh\n")
+    (tmp_path / "megatron").write_text('#!/bin/sh\nprintf "%s\\t" "$@" >&2; echo >&2\n')
+    for stand_in in tmp_path.iterdir():
+        stand_in.chmod(0o755)
+    environ = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    done = subprocess.run(
+        [harness.ROOT / "examples/rlhf/run.sh"], env=environ, capture_output=True, text=True
+    )
+    readers = {
+        "rlhf": rlhf_steps,
+        "reward": posttrain_parser(RewardConfig).given,
+        "generate": model_parser("generate", GenerateConfig).given,
+    }
+    commands = [line.split("\t")[:-1] for line in done.stderr.splitlines()]
+    assert len(commands) == 4 and all(readers[name](flags) for name, *flags in commands)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("step", ["sft", "reward", "dpo", "ppo"])
+def test_a_gpu_follows_a_cpu(step):
+    flags = f"{LORA} --train-iters 1"
+    on_gpu, on_cpu = run(step, flags, "--device cuda"), run(step, flags)
+    assert on_gpu.losses == pytest.approx(on_cpu.losses, rel=1e-4, abs=1e-5)
+    assert on_gpu.norms == pytest.approx(on_cpu.norms, rel=1e-3)

@@ -100,7 +100,7 @@ def _extra_tokens(count: int) -> list[str]:
 
 def _build_engine(definition: str, origin: Path, *, extra_ids: int) -> Any:
     try:
-        engine = tokenizers.Tokenizer.from_str(definition)
+        engine: Any = tokenizers.Tokenizer.from_str(definition)
         engine.add_special_tokens(_extra_tokens(extra_ids))
         return engine.compile() if _VERSION_1 else engine
     except Exception as error:  # Before version 1 the library raises nothing narrower.
