@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from megatron.config.errors import UserError
 from megatron.config.inference import ConvertConfig
 from megatron.config.parser import parse_flags
 
@@ -34,6 +35,10 @@ def _export(load: Path, folder: Path, config: ConvertConfig) -> None:
     from megatron.checkpoint.pretrained import OwnCheckpoint
     from megatron.hf.export import choose_family, export
 
+    if (load / "config.json").exists():
+        raise UserError(
+            f"--load {load} is a Hugging Face folder already. To import it, use --from-hf."
+        )
     source = OwnCheckpoint(load, averaged=config.ema)
     for notice in source.notices:
         print(notice, file=sys.stderr)

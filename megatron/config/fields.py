@@ -22,6 +22,8 @@ class Flag:
     takes_word: bool = False
     #: What the flag means without a value, if it may stand alone.
     bare: Any = None
+    #: Given again, it adds to its values and does not replace them.
+    accumulates: bool = False
     #: Its value is given alone, without the flag's name.
     positional: bool = False
     at_least: float | None = None

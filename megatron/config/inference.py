@@ -77,7 +77,7 @@ class ModelCommandConfig(Config):
 class GenerateConfig(ModelCommandConfig):
     """Continue prompts. Given none, it reads them from standard input."""
 
-    prompt: tuple[str, ...] = flag("One or more.", ())
+    prompt: tuple[str, ...] = flag("One or more.", (), accumulates=True)
     prompts_file: Path | None = flag(
         'A prompt a line or, if named .jsonl, a {"prompt": ...} a line.',
         None,
@@ -129,7 +129,9 @@ class EvaluateConfig(ModelCommandConfig):
 
     data_path: Path | None = flag("Prefix of .bin and .idx files.", None, metavar="PREFIX")
     text_file: Path | None = flag("A UTF-8 text.", None)
-    tasks: tuple[str, ...] = flag("Names or YAML files of the harness's tasks.", (), metavar="TASK")
+    tasks: tuple[str, ...] = flag(
+        "Names or YAML files of the harness's tasks.", (), metavar="TASK", accumulates=True
+    )
     seq_length: int | None = flag("The window. Unset: the model's, up to 2048.", None, at_least=1)
     stride: int | None = flag("Tokens between windows. Unset: half a window.", None, at_least=1)
     limit: int | None = flag("Use only so many tokens, or documents of a task.", None, at_least=2)

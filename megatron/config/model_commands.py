@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from megatron.config.command_line import Inherit, Request, settle
+from megatron.config.errors import UserError
 from megatron.config.fields import flag_name
 from megatron.config.inference import GenerateConfig, ModelCommandConfig
 from megatron.config.launch import LaunchConfig
@@ -37,6 +38,10 @@ def read_model_request(
 ) -> tuple[Request, C]:
     given = model_parser(command, own).given(argv)
     config = build_config(own, given)
+    if iteration := given.get("load_iteration"):
+        raise UserError(
+            f"in place of --load-iteration, use --load {config.load}/iter_{iteration:07d}."
+        )
     sections = ModelConfig, TokenizerConfig, ParallelConfig, LaunchConfig
     used = {field.name for section in sections for field in dataclasses.fields(section)}
     used |= {*_SHOWN.split(), *_ALSO_USED.split(), "seq_length"}

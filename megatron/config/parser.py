@@ -146,6 +146,8 @@ def _argument(field: dataclasses.Field[Any], declared: Flag, default: Any) -> di
         shown = " ".join(default) if isinstance(default, tuple) else default
         text += f" (default: {shown})"
     options: dict[str, Any] = {"help": text}
+    if declared.accumulates:
+        options["action"] = "extend"
     if declared.bare is not None:
         options |= {
             "nargs": "?",

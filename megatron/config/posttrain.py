@@ -31,8 +31,9 @@ class LoraConfig(Config):
     )
     only_optimize_lora: bool = flag("Also freeze embeddings, norms and biases.", False)
 
-    def unused_flags(self) -> list[str]:
-        return [] if self.lora_rank else self.set_flags(*dict(self.flags()))
+    def check(self) -> None:
+        if not self.lora_rank and (given := self.set_flags(*dict(self.flags()))):
+            raise UserError(f"{given[0]} needs --lora-rank, or all weights would train. Add it.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +77,8 @@ class PostTrainConfig(TrainConfig):
         super().check()
         if self.checkpoint.pretrained_checkpoint is None:
             raise UserError("add the required --pretrained-checkpoint.")
+        if self.checkpoint.finetune and self.checkpoint.load:
+            raise UserError("drop --finetune, and name --load's folder in --pretrained-checkpoint.")
         if self.data.mock_data or self.data.dataloader_type != "single":
             name = "--mock-data" if self.data.mock_data else "--dataloader-type"
             raise UserError(f"{name} belongs to pretraining. Drop it.")

@@ -116,7 +116,12 @@ class TemplateChat(Chat):
         ids, answers = self._encode(text), []
         for turn in (n for n, message in enumerate(messages) if message.role == ASSISTANT):
             through = self._encode(self._text(messages[: turn + 1]).rstrip())
-            answers.append(range(_shared(self.prompt(messages[:turn]), ids), _shared(through, ids)))
+            start, end = _shared(self.prompt(messages[:turn]), ids), _shared(through, ids)
+            if (
+                end < len(through) and through[-1] in ids[start:]
+            ):  # a last turn is written otherwise
+                end = ids.index(through[-1], start) + 1
+            answers.append(range(start, end))
         last = messages[-1]
         if last.role == ASSISTANT and last.content.strip() and text.endswith(last.content.strip()):
             ids.append(self.tokenizer.eod)  # the template has no end token

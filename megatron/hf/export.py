@@ -12,6 +12,7 @@ from megatron.checkpoint.pretrained import Pretrained
 from megatron.checkpoint.tensor_file import write_tensors
 from megatron.config.errors import UserError
 from megatron.config.model import ModelConfig
+from megatron.data.tokenizer import NullTokenizer
 from megatron.hf.families import FAMILIES
 from megatron.hf.family import SCORE, Family
 from megatron.hf.source import CONFIG, INDEX, SINGLE_FILE
@@ -56,15 +57,22 @@ def export(source: Pretrained, family: Family, folder: Path, dtype_name: str) ->
         config = family.write_config(source.model) | {
             "architectures": [family.classes[SCORE in source.shapes]],
             "torch_dtype": dtype_name,
+            **dict.fromkeys(("bos_token_id", "eos_token_id")),
         }
         if SCORE in source.shapes:
             config["id2label"] = {"0": "reward"}
         if tokenizer := source.tokenizer():
             write_tokenizer(staging, tokenizer)
+        if tokenizer and not isinstance(tokenizer, NullTokenizer):
             start = next(iter(tokenizer.encode("")), tokenizer.eod)
             config |= {"bos_token_id": start, "eos_token_id": tokenizer.eod}
         write_json(staging / CONFIG, config)
-        staging.rename(folder)
+        if not folder.exists():
+            staging.rename(folder)
+            return
+        # A shell may be in it. Without its config, it is no model yet.
+        for file in sorted(staging.iterdir(), key=lambda each: each.name == CONFIG):
+            shutil.move(file, folder)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 

@@ -49,6 +49,11 @@ def inherit(given: Mapping[str, Any]) -> Mapping[str, Any]:
     for flag, (now, before) in pairs.items():
         if now != before:
             raise UserError(f"{flag} is {now}, but {source.name} has {before}. Drop the flag.")
+    if trained.positions == "absolute" and flags["seq_length"] > longest:
+        raise UserError(
+            f"--seq-length {flags['seq_length']} is above the {longest} positions of "
+            f"{source.name}. Lower it."
+        )
     return flags
 
 

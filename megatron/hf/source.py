@@ -13,7 +13,7 @@ from megatron.config.errors import UserError
 from megatron.data.files import read_json_object
 from megatron.data.hub import locate
 from megatron.data.tokenizer import Tokenizer
-from megatron.data.tokenizer.pretrained import TOKENIZER_FILES
+from megatron.data.tokenizer.pretrained import TOKENIZER_FILES, has_definition
 from megatron.hf.families import FAMILIES
 from megatron.hf.family import SCORE
 from megatron.hf.tensors import Counterpart
@@ -23,6 +23,7 @@ from megatron.model.gpt import gpt
 from megatron.parallel.boxes import Box, Shape
 
 CONFIG, SINGLE_FILE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+_ROWS_COMPARED = 1024
 #: Tables that older versions stored among the weights.
 _BUFFERS = re.compile(r".*\.(attn|attention)\.(bias|masked_bias)|.*\.inv_freq")
 
@@ -32,13 +33,11 @@ class HuggingFaceModel(Pretrained):
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._folder = locate(
-            name, [*TOKENIZER_FILES, *SMALL_FILES], lambda f: (f / CONFIG).exists()
-        )
+        self._folder = locate(name, [*TOKENIZER_FILES, *SMALL_FILES], _has_small_files)
         if not (self._folder / CONFIG).is_file():
             raise UserError(
-                f"{name} is neither a checkpoint of ours nor a Hugging Face folder with a "
-                f"{CONFIG}. Check the path."
+                f"{name} is no Hugging Face folder, since it has no {CONFIG}. Check the path. A "
+                "checkpoint of ours needs no --from-hf."
             )
         config = read_json_object(self._folder / CONFIG)
         if (kind := str(config.get("model_type"))) not in FAMILIES:
@@ -68,6 +67,13 @@ class HuggingFaceModel(Pretrained):
                         f"{theirs} is {found} in {self.name}, but its {CONFIG} makes it "
                         f"{expected}. Check that the files belong together."
                     )
+        if "head.words" not in shapes and self._head in self._files and SCORE not in shapes:
+            words = self._tensor(self.family.tensors["embedding.words"])
+            if not torch.equal(words[:_ROWS_COMPARED], self._tensor(self._head)[:_ROWS_COMPARED]):
+                raise UserError(
+                    f"{self.name} has a head of its own, but its {CONFIG} ties it to the "
+                    "embedding. Set tie_word_embeddings to false there."
+                )
         if left:
             raise UserError(
                 f"{self.name} has {min(left)}, for which its {CONFIG} has no place. Check that the "
@@ -148,6 +154,12 @@ def _weight_files(folder: Path) -> list[Path]:
         return [folder / SINGLE_FILE]
     index = read_json_object(folder / INDEX) if (folder / INDEX).exists() else {}
     return [folder / Path(name).name for name in sorted(set(index.get("weight_map", {}).values()))]
+
+
+def _has_small_files(folder: Path) -> bool:
+    return (folder / CONFIG).exists() and (
+        has_definition(folder) or any((folder / name).exists() for name in SMALL_FILES)
+    )
 
 
 def _has_weights(folder: Path) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import sys
 from collections.abc import Iterator
 from concurrent.futures import wait
@@ -56,7 +57,14 @@ class Console:
                     path.parent.mkdir(parents=True, exist_ok=True)
                     self._file = stack.enter_context(path.open("w", encoding="utf-8"))
             for each in [texts] if texts else ([line] for line in self._lines()):
-                self._answer([text for text in each for _ in range(self._config.num_samples or 1)])
+                try:
+                    self._answer(
+                        [text for text in each for _ in range(self._config.num_samples or 1)]
+                    )
+                except UserError as error:  # all ranks get it alike
+                    if texts or not self._world.control.exchange(os.isatty(0))[0]:
+                        raise
+                    self._say(f"{error}\n")
 
     def _answer(self, texts: list[str]) -> None:
         prompts = list(map(self._prompt, texts))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import lm_eval
+import yaml
 from lm_eval.api.model import LM
 from lm_eval.tasks import TaskManager
 from lm_eval.utils import make_table
@@ -17,6 +18,7 @@ from megatron.inference.scoring import Scorer, Span, windows
 from megatron.inference.text import Writer
 
 _NEW_TOKENS = 256
+_LIMITS = "max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens"
 
 
 class HarnessModel(LM):  # type: ignore[misc]
@@ -46,7 +48,12 @@ class HarnessModel(LM):  # type: ignore[misc]
                 raise UserError("a task asks for sampling, but evaluation is greedy. Drop it.")
             until = options.get("until") or []
             stops = [until] if isinstance(until, str) else until
-            most = min(options.get("max_gen_toks", _NEW_TOKENS), self._length - 1)
+            stated = next((options[name] for name in _LIMITS if options.get(name)), None)
+            if (most := stated or min(_NEW_TOKENS, self._length // 2)) >= self._length:
+                raise UserError(
+                    f"a task asks for {most:,} new tokens, which leave its question nothing of "
+                    f"--seq-length {self._length:,}. Lower its max_gen_toks."
+                )
             contexts = (self._encode(request.args[0])[most - self._length :] for request in alike)
             prompts = [self._writer.prompt(ids, 0, most) for ids in contexts]
             for text, *_ in self._writer.write(prompts, stops):
@@ -75,12 +82,15 @@ def find_tasks(names: Sequence[str], folder: Path | None) -> tuple[TaskManager, 
 def run_tasks(model: HarnessModel, config: EvaluateConfig) -> tuple[JSON, str]:
     """The results by task, and as a table."""
     manager, tasks = find_tasks(config.tasks, config.include_path)
-    results = lm_eval.simple_evaluate(
-        model,
-        tasks=tasks,
-        num_fewshot=config.num_fewshot,
-        limit=config.limit,
-        task_manager=manager,
-        log_samples=False,
-    )
+    try:
+        results = lm_eval.simple_evaluate(
+            model,
+            tasks=tasks,
+            num_fewshot=config.num_fewshot,
+            limit=config.limit,
+            task_manager=manager,
+            log_samples=False,
+        )
+    except (ValueError, KeyError, yaml.YAMLError) as error:
+        raise UserError(f"the harness cannot run these tasks: {error}") from None
     return results["results"], make_table(results)

@@ -20,7 +20,9 @@ def choose(logits: Tensor, config: SamplingConfig, uniform: Tensor) -> Tensor:
     """One id for each row. Temperature, top-k and top-p apply in that order."""
     if config.is_greedy:
         return logits.argmax(-1)
-    probabilities = (logits.float() / config.temperature).softmax(-1)
+    probabilities = (
+        (logits.float() - logits.amax(-1, keepdim=True)) / max(config.temperature, 1e-30)
+    ).softmax(-1)
     ids = None
     if config.top_k:
         probabilities, ids = probabilities.topk(min(config.top_k, logits.shape[-1]))

@@ -99,11 +99,12 @@ class PpoEngine(TallyingEngine):
 
     def _judged(self, batches: Sequence[MicroBatch]) -> Sequence[MicroBatch]:
         """The old probabilities come from the pass that training makes, so the first ratio is 1."""
+        readable = self._for_reward_model(batches)
         found = (
             self.outputs(batches, heads.log_probabilities),
             self.reference.outputs(batches, heads.log_probabilities),
-            self.critic.outputs(batches, heads.values),
-            self.scorer.outputs(batches, heads.scores),
+            self.critic.outputs(readable, heads.values),
+            self.scorer.outputs(readable, heads.scores),
         )
         judged = []
         for batch, old, reference, values, scores in zip(batches, *found, strict=False):
@@ -113,6 +114,14 @@ class PpoEngine(TallyingEngine):
             advantages = losses.advantages(rewards, values, mask, self._policy)
             judged.append(Annotated.of(batch, old=old, values=values, advantages=advantages))
         return judged or batches
+
+    def _for_reward_model(self, batches: Sequence[MicroBatch]) -> list[MicroBatch]:
+        """The actor may draw spare ids beyond the tokenizer's, and beyond the reward model's."""
+        rows, eod = self.scorer.job.config.model.vocab_rows(0), self.job.tokenizer.eod
+        return [
+            dataclasses.replace(b, tokens=b.tokens.masked_fill(b.tokens >= rows, eod))
+            for b in batches
+        ]
 
     def _text_for(self, answers: Sequence[MicroBatch]) -> list[MicroBatch]:
         """As many rows of the pretraining mix, weighted so that their mean loss is added."""
@@ -132,7 +141,10 @@ class PpoEngine(TallyingEngine):
         self, answers: Sequence[MicroBatch], with_text: Sequence[MicroBatch], lr: float
     ) -> Measures:
         """If either model overflows both skip, so they share one count and one loss scale."""
-        actor, critic = self.compute_gradients(with_text), self.critic.compute_gradients(answers)
+        actor, critic = (
+            self.compute_gradients(with_text),
+            self.critic.compute_gradients(self._for_reward_model(answers)),
+        )
         if actor.overflowed or critic.overflowed:
             actor = critic = actor._replace(grad_norm=math.inf)
         peak, critic_peak = self._config.learning_rate.lr, self._policy.critic_lr

@@ -75,14 +75,12 @@ class Prompts(Form):
     """All of a prompt counts as a target, which tells its length."""
 
     def encode(self, record: Record, chat: Chat, notes: Counter[str]) -> list[Codes]:
-        key = "prompt" if record.get("prompt") is not None else "messages"
-        if record.get(key) is None:
-            raise _lacks(record, '"prompt" or "messages"')
-        if key == "prompt" and not isinstance(record[key], list):
-            ids = chat.tokenizer.encode(_text(record, key)) or [chat.tokenizer.eod]
+        if any(isinstance(record.get(key), list) for key in ("messages", "prompt", "chosen")):
+            ids = chat.prompt(_question(record))
+        elif record.get("prompt") is not None:
+            ids = chat.tokenizer.encode(_text(record, "prompt")) or [chat.tokenizer.eod]
         else:
-            messages = _messages(record, key)
-            ids = chat.prompt(messages[:-1] if messages[-1].role == ASSISTANT else messages)
+            raise _lacks(record, '"prompt" or "messages"')
         if len(ids) > self.longest:
             notes["dropped, as longer than --max-prompt-seq-len"] += 1
             return []
@@ -96,19 +94,34 @@ def _answered(record: Record, key: str, chat: Chat) -> Rendered:
     prompt, answer = record.get("prompt"), record[key]
     if not isinstance(prompt, list) and not isinstance(answer, list):
         return chat.answered("" if prompt is None else _text(record, "prompt"), _text(record, key))
-    turns = (
-        _messages(record, key)
-        if isinstance(answer, list)
-        else [Message(ASSISTANT, _text(record, key))]
-    )
+    return chat.render(_conversation(record, key))
+
+
+def _conversation(record: Record, key: str) -> list[Message]:
+    """The prompt and one of its answers, which may repeat the prompt."""
+    turns = _turns(record, key, ASSISTANT)
     if turns[-1].role != ASSISTANT:
         raise BadRecordError("no answer", f"{key!r} must end with the assistant's turn")
-    if turns[0].role == ASSISTANT and prompt is not None:  # otherwise it repeats the prompt
-        is_list = isinstance(prompt, list)
-        turns[:0] = (
-            _messages(record, "prompt") if is_list else [Message("user", _text(record, "prompt"))]
-        )
-    return chat.render(turns)
+    prompt = [] if record.get("prompt") is None else _turns(record, "prompt", "user")
+    has_question = isinstance(record.get("prompt"), str) and turns[0].role != ASSISTANT
+    return turns if has_question or turns[: len(prompt)] == prompt else prompt + turns
+
+
+def _question(record: Record) -> list[Message]:
+    """All that SFT and the reward model have before the last answer."""
+    if record.get("messages") is not None:
+        turns = _messages(record, "messages")
+    elif record.get("chosen") is not None:
+        turns = _conversation(record, "chosen")
+    else:
+        turns = _messages(record, "prompt")
+    return turns[:-1] if turns[-1].role == ASSISTANT else turns
+
+
+def _turns(record: Record, key: str, role_of_a_text: str) -> list[Message]:
+    if isinstance(record[key], list):
+        return _messages(record, key)
+    return [Message(role_of_a_text, _text(record, key))]
 
 
 def _messages(record: Record, key: str) -> list[Message]:

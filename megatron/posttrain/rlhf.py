@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from megatron.checkpoint.folder import checkpoint_path
@@ -26,23 +27,36 @@ def run_rlhf(steps: Mapping[type[PostTrainConfig], Given], environ: Mapping[str,
             kind: _rehearse(kind, given | (bases if kind is PpoConfig else {}), environ)
             for kind, given in steps.items()
         }
+    behind = [kind.command for kind in (SftConfig, RewardConfig) if not _is_done(jobs[kind])]
+    if behind and jobs[PpoConfig].origin.continued:
+        raise UserError(
+            f"{behind[0]} has iterations left, but PPO has already started from it. Move "
+            f"{steps[PpoConfig]['save']} away to redo PPO, or undo the change of flags."
+        )
     marker, speaks = sft["save"].parent / INTERRUPTED, jobs[SftConfig].launch.rank == 0
     if speaks:
         marker.unlink(missing_ok=True)
     for kind, given in steps.items():
         last = checkpoint_path(given["save"], jobs[kind].itinerary.last_iteration)
-        is_done = jobs[kind].origin.continued == last
+        is_done = _is_done(jobs[kind])
         if speaks:
             print(f"\n===== {kind.command}{': done already' * is_done} =====", flush=True)
         if is_done:
             continue
         made = _ppo_models(str(sft["save"]), str(reward["save"])) if kind is PpoConfig else {}
         with _named(kind):
-            run_step(settle_step(kind, given | made, environ, inherit))
+            request = settle_step(kind, given | made, environ, inherit)
+            # --exit-duration-in-mins is that of the whole command.
+            place = replace(request.launch, started=jobs[SftConfig].launch.started)
+            run_step(replace(request, launch=place))
         if (was_interrupted := Path(given["save"], INTERRUPTED).exists()) and speaks:
             marker.touch()
         if was_interrupted or not last.exists():
             return
+
+
+def _is_done(job: Job) -> bool:
+    return job.origin.counters.iteration == job.itinerary.last_iteration
 
 
 def _ppo_models(actor: str | None, reward: str | None) -> Given:

@@ -131,6 +131,7 @@ def test_what_no_family_can_express_is_refused_by_name(flags, family, reason, tm
         ("gpt2", {"n_layer": "4"}, "cannot use"),
         ("gpt2", {"vocab_size": 102}, r"wte.weight is \(101, 32\)"),
         ("gpt2", {"model_type": "t5"}, "of the type t5"),
+        ("llama", {"tie_word_embeddings": True}, "has a head of its own"),
         ("opt", {"word_embed_proj_dim": 16}, "word_embed_proj_dim"),
         ("opt", {"do_layer_norm_before": False}, "do_layer_norm_before"),
         ("llama", {"rope_scaling": {"rope_type": "yarn", "factor": 2}}, "rope_scaling"),

@@ -156,6 +156,13 @@ def test_it_resumes_with_its_critic_and_its_average_on_any_layout(tmp_path):
     assert spread.losses == pytest.approx(rest.losses, rel=1e-4, abs=1e-5)
 
 
+def test_the_actor_may_have_spare_ids_that_the_reward_model_lacks(tmp_path):
+    random_model("gpt2", vocab_size=200).save_pretrained(tmp_path)
+    flags = f"--pretrained-checkpoint {tmp_path} --vocab-size 101"
+    assert max(max(ids) for ids, _ in on_ranks(answers, "ppo", flags)[0]) > 100
+    assert figures(run("ppo", flags), "ratio") == [1, 1, 1]
+
+
 def test_the_reference_holds_no_storage_between_uses():
     def resident(trainer):
         trainer.run()
@@ -186,6 +193,7 @@ def test_a_critic_that_stays_nan_stops_the_run_and_spares_the_actor():
         ("--hidden-dropout 0.1", "would change without an update"),
         ("--max-prompt-seq-len 10 --max-answer-seq-len 10", "--seq-length 20 is above"),
         ("--inference-tp-size 2", "--inference-tp-size.*--tensor-model-parallel-size"),
+        ("--only-optimize-lora", "--only-optimize-lora needs --lora-rank"),
         ("--only-optimizer-lora", "Did you mean --only-optimize-lora"),
         ("--reward-checkpoint {base}", "is no reward model"),
         ("--reward-checkpoint {other}", "another tokenizer"),
@@ -219,6 +227,8 @@ def test_rlhf_resumes_where_it_stopped(tmp_path):
     }
     rlhf(tmp_path / "parts")
     assert logged(tmp_path / "parts") == logged(tmp_path / "whole")
+    with pytest.raises(SystemExit, match="sft has iterations left, but PPO has already started"):
+        rlhf(tmp_path / "parts", "--sft-flags", "--train-iters 4 --override-lr-scheduler")
     last = json.loads((tmp_path / "whole/log-ppo.jsonl").read_text().splitlines()[-1])
     assert last["kl"] and last["reward"] and 0 < last["generation_seconds"] < last["seconds"]
 

@@ -54,6 +54,9 @@ def test_without_a_template_it_is_deepspeed_chats_format(tokenizer):
     whole = f"{prompt} See you{END}", f" Hello there{END} See you{END}"
     assert read(Conversations(200), {"messages": TALK}, tokenizer) == [whole]
     assert read(Prompts(200), {"messages": TALK}, tokenizer)[0][0] == prompt
+    for record in {"prompt": "Bye", "chosen": TALK}, {"prompt": TALK[:1], "chosen": TALK[1:]}:
+        assert read(Prompts(200), record, tokenizer)[0][0] == prompt
+        assert read(Conversations(200), record, tokenizer) == [whole]
     record = {"prompt": "Hel", "chosen": "lo", "rejected": "p me"}
     assert read(Pairs(200), record, tokenizer) == [
         (f"Hello{END}", f"lo{END}"),
