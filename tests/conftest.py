@@ -14,7 +14,7 @@ from hypothesis import settings
 
 from megatron.training import local_ranks
 
-local_ranks._PRELOADED += ["pytest", "hypothesis.strategies", "tests.harness"]
+local_ranks._PRELOADED += ["pytest", "hypothesis.strategies", "tests.harness", "torch._dynamo"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")

@@ -89,5 +89,7 @@ class Counterpart(NamedTuple):
         return type(self.form) is Form
 
     def shapes(self, ours: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-        theirs = self.form.theirs(torch.empty(ours, device="meta"), self.order)
-        return {name: tuple(each.shape) for name, each in zip(self.names, theirs, strict=True)}
+        """From a tensor without columns. A meta tensor would have torch import its compiler."""
+        theirs = self.form.theirs(torch.empty(ours[0], *(0 for _ in ours[1:])), self.order)
+        shapes = (tuple(size or ours[-1] for size in each.shape) for each in theirs)
+        return dict(zip(self.names, shapes, strict=True))
