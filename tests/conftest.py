@@ -8,13 +8,12 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 
+# Tests get a cache of their own, but models need not be fetched anew for it.
+os.environ.setdefault("HF_HOME", str(Path.home() / ".cache/huggingface"))
+
 import pytest
 import torch
 from hypothesis import settings
-
-from megatron.training import local_ranks
-
-local_ranks._PRELOADED += ["pytest", "hypothesis.strategies", "tests.harness", "torch._dynamo"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")

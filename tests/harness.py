@@ -22,10 +22,14 @@ from megatron.config.command_line import read_request
 from megatron.data.indexed import write_dataset
 from megatron.hf.inheritance import inherit
 from megatron.parallel.boxes import Box
+from megatron.training import local_ranks
 from megatron.training.local_ranks import launch
 from megatron.training.loop import Trainer
 from megatron.training.rank import run_rank
 from megatron.training.reports import Report
+
+# Each rank of each test would import these anew.
+local_ranks._PRELOADED += ["hypothesis.strategies", "tests.harness", "torch._dynamo"]
 
 ROOT = Path(__file__).parents[1]
 VOCAB_SIZE, EOD = 101, 100

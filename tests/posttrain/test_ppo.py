@@ -91,9 +91,13 @@ def test_any_layout_matches_one_process(flags, spread):
         assert (figures(found, "ratio"), figures(found, "kl")[0]) == ([1, 1, 1], 0)
 
 
-def test_zero_3_with_lora_equals_the_unsharded_run_through_100_rounds():
+def test_zero_3_with_lora_equals_the_unsharded_run_through_100_rounds(tmp_path):
+    random_model("gpt2", num_hidden_layers=2).save_pretrained(tmp_path / "base")
+    models = f"--pretrained-checkpoint {tmp_path}/base"
+    run("reward", models, f"--save {tmp_path}/reward")
     flags = f"{LORA} --lora-lr 1e-3 --lr 1e-4 --train-iters 100 --max-answer-seq-len 3"
     flags += f" --global-batch-size 4 {layout(dp=2)} --offload-reference-model"
+    flags += f" {models} --reward-checkpoint {tmp_path}/reward"
     sharded, whole = run("ppo", flags, "--zero-stage 3"), run("ppo", flags, "--zero-stage 0")
     assert figures(sharded, "reward") == pytest.approx(figures(whole, "reward"), abs=1e-4)
     assert sharded.losses == pytest.approx(whole.losses, abs=1e-4)
