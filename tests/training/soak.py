@@ -16,17 +16,20 @@ from megatron.training import loop
 from tests.harness import layout, on_ranks, train
 
 RUN = f"{layout(pp=2, dp=2)} --zero-stage 1 --eval-iters 1 --eval-interval 3"
-_BEATS_IN_FOUR_ITERATIONS = 60
+_PHASES_IN_FOUR_ITERATIONS = 24
 
 
 def doomed(job, world, kills, log):
     chance = random.Random(job.launch.restarts)
-    victim, beats = chance.randrange(job.topology.size), chance.randrange(_BEATS_IN_FOUR_ITERATIONS)
+    victim, phases = (
+        chance.randrange(job.topology.size),
+        chance.randrange(_PHASES_IN_FOUR_ITERATIONS),
+    )
 
     def kill():
-        while world.pulse.beats < beats and not finished.is_set():
+        while world.pulse.phases < phases and not finished.is_set():
             time.sleep(0.001)
-        time.sleep(chance.uniform(0, 0.03))
+        time.sleep(chance.uniform(0, 0.05))
         with log.open("a") as file:
             print(any(job.config.checkpoint.save.glob("*.partial")), file=file)
         os.kill(os.getpid(), signal.SIGKILL)
