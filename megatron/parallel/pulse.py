@@ -2,11 +2,15 @@
 
 import contextlib
 import time
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from typing import Any
 
 import torch
+
+#: Generation and evaluation never take them, so they must not pile up.
+_MOST_STALLS = 1 << 16
 
 
 class Pulse:
@@ -19,7 +23,7 @@ class Pulse:
         self.beats = 0
         self.is_waiting = False
         self._waited = 0.0
-        self._stalls: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
+        self._stalls: deque[tuple[torch.cuda.Event, torch.cuda.Event]] = deque(maxlen=_MOST_STALLS)
 
     def enter(self, phase: str) -> None:
         self.phase, self.phases = phase, self.phases + 1
@@ -56,5 +60,6 @@ class Pulse:
     def take_seconds_waited(self) -> float:
         """Since the last call. It never waits for the GPU."""
         stalled = sum(start.elapsed_time(end) for start, end in self._stalls if end.query())
-        seconds, self._waited, self._stalls = self._waited + stalled / 1000, 0.0, []
+        seconds, self._waited = self._waited + stalled / 1000, 0.0
+        self._stalls.clear()
         return seconds
