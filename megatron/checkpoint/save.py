@@ -96,8 +96,9 @@ def save_checkpoint(
                 (staging / MANIFEST).write_bytes(Manifest(run, _by_name(of_ranks)).to_bytes())
                 _commit(staging, path, ranks)
     except UserError:
-        if ranks.rank == 0:
-            shutil.rmtree(staging, ignore_errors=True)
+        with ranks.together():  # the first rank to fail has the launcher stop the others
+            if ranks.rank == 0:
+                shutil.rmtree(staging, ignore_errors=True)
         raise
 
 

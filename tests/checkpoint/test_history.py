@@ -4,6 +4,7 @@ import errno
 import json
 import shutil
 import threading
+import time
 from functools import partial
 
 import pytest
@@ -104,7 +105,12 @@ def out_of_space_on_rank_1(job, world, failures):
         if (failures := failures - 1) >= 0:
             raise OSError(errno.ENOSPC, "No space left on device")
 
+    def remove_slowly(path, remove=shutil.rmtree, **options):
+        time.sleep(0.1)  # long enough for the launcher to stop this rank, if another has failed
+        remove(path, **options)
+
     saver._PAUSES = 0, 0, 0
+    shutil.rmtree = remove_slowly
     if world.rank == 1:
         tensor_file.flush_to_disk = flush
     return record(job, world)
