@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 
+from megatron.cli import main
 from megatron.config.posttrain import DpoConfig, PpoConfig, RewardConfig, SftConfig
 from megatron.config.posttrain_commands import posttrain_parser, settle_step
 from megatron.hf.inheritance import inherit
@@ -21,7 +22,7 @@ from megatron.training.local_ranks import launch
 from megatron.training.loop import Trainer
 from megatron.training.rank import run_rank
 from tests import harness
-from tests.hf.models import saved
+from tests.hf.models import saved, transformers
 
 KINDS = {kind.command: kind for kind in (SftConfig, RewardConfig, DpoConfig, PpoConfig)}
 COMMON = """
@@ -66,6 +67,17 @@ def reward_model():
     return folder
 
 
+def export(folder, target, *flags):
+    main(["convert", "--load", str(folder), "--to-hf", str(target), *flags])
+    return target
+
+
+def classifier(folder):
+    """A reward model, as transformers runs it."""
+    theirs = export(folder, scratch() / "theirs")
+    return transformers.AutoModelForSequenceClassification.from_pretrained(theirs).eval()
+
+
 def command(step, *flags):
     given = " ".join(map(str, flags))
     defaults = f"{COMMON} --pretrained-checkpoint {saved('gpt2')} --data-path {preferences()}"
@@ -74,10 +86,14 @@ def command(step, *flags):
     return shlex.split(f"{defaults} {given}")
 
 
+def request_for(step, *flags):
+    given = posttrain_parser(KINDS[step]).given(command(step, *flags))
+    return settle_step(KINDS[step], given, {}, inherit)
+
+
 def on_ranks(work, step, *flags):
     """What `work(trainer)` returns on each rank."""
-    given = posttrain_parser(KINDS[step]).given(command(step, *flags))
-    request = settle_step(KINDS[step], given, {}, inherit)
+    request = request_for(step, *flags)
     with tempfile.TemporaryDirectory() as folder:
         launch(request, partial(_rank, work=work, folder=Path(folder)))
         paths = (Path(folder, str(rank)) for rank in range(request.topology.size))
@@ -107,7 +123,10 @@ run_once = functools.cache(run)
 
 
 def first_batches(trainer):
-    return next(trainer._reader.read(trainer.engine.job.corpus.train, [range(8)]))
+    """Of a resumed run, the first that are left."""
+    job = trainer.engine.job
+    start = 8 * job.origin.counters.iteration
+    return next(trainer._reader.read(job.corpus.train, [range(start, start + 8)]))
 
 
 def documents(batches):

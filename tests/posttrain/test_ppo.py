@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import statistics
 import subprocess
 
@@ -11,22 +12,23 @@ from safetensors.torch import load_file
 
 from megatron import UserError
 from megatron.cli import main
-from megatron.config.inference import GenerateConfig, SamplingConfig
+from megatron.config.inference import GenerateConfig
 from megatron.config.model_commands import model_parser
-from megatron.config.posttrain import RewardConfig
 from megatron.config.posttrain_commands import posttrain_parser, rlhf_steps
 from megatron.inference import generation
-from megatron.inference.generation import Generator, Prompt
-from megatron.posttrain import rollout
-from megatron.posttrain.lora import merged
+from megatron.posttrain import heads, rollout
+from megatron.training.loop import Trainer
 from tests import harness
+from tests.data.helpers import write_gpt2
 from tests.harness import assert_same_tensors, layout
-from tests.hf.models import random_model, saved, transformers
-from tests.inference.test_generation import plainly
+from tests.hf.models import load, random_model, saved
 from tests.posttrain.rig import (
     EOD,
+    KINDS,
+    classifier,
     command,
     documents,
+    export,
     first_batches,
     on_ranks,
     reward_model,
@@ -35,7 +37,7 @@ from tests.posttrain.rig import (
     words,
     write_jsonl,
 )
-from tests.posttrain.test_supervised import LORA, alone, assert_follows, export
+from tests.posttrain.test_supervised import LORA, alone, assert_follows, values_alone
 
 
 def figures(found, name):
@@ -51,11 +53,10 @@ def answers(trainer):
 def test_the_first_update_against_transformers(tmp_path):
     text = write_jsonl(tmp_path / "text.jsonl", [{"text": words(range(15))}])
     actor, found = random_model("gpt2"), on_ranks(answers, "ppo")[0]
-    theirs = export(reward_model(), tmp_path / "theirs")
-    critic = transformers.AutoModelForSequenceClassification.from_pretrained(theirs).eval()
+    critic = classifier(reward_model())
     actor_terms, critic_terms = [], []
     for ids, targets in found:
-        values = critic.score(critic.transformer(torch.tensor([ids])).last_hidden_state)[0, :, 0]
+        values = values_alone(critic, ids)
         scores = actor(torch.tensor([ids])).logits[0].log_softmax(-1)
         advantage, reward, following = 0, values[-1].clamp(-5, 5).item(), 0
         for t in (t for t in reversed(range(len(ids) - 1)) if targets[t + 1]):
@@ -67,6 +68,38 @@ def test_the_first_update_against_transformers(tmp_path):
     ours = run("ppo", f"--unsup-data-path {text} --unsup-coef 0.5")
     assert_follows(ours, actor, torch.stack(actor_terms).mean() + 0.5 * mixed)
     assert figures(ours, "critic_loss")[0] == pytest.approx(statistics.fmean(critic_terms), 1e-4)
+
+
+def answers_and_values(trainer):
+    job = trainer.engine.job
+    (batches,) = rollout.roll_out(trainer.engine, first_batches(trainer), job.config, job.tokenizer)
+    values = [row for each in trainer.engine.critic.outputs(batches, heads.values) for row in each]
+    return list(documents(batches)), [row.tolist() for row in values]
+
+
+def test_a_later_update_pays_for_leaving_the_reference_and_asks_the_frozen_scorer(tmp_path):
+    flags = "--kl-coef 0.7 --gamma 0.9 --gae-lambda 0.8 --clip-reward 1"
+    run("ppo", flags, f"--save {tmp_path}/ours --exit-interval 2")
+    flags += f" --load {tmp_path}/ours"
+    actor = load(export(tmp_path / "ours", tmp_path / "theirs"))
+    reference, scorer = random_model("gpt2"), classifier(reward_model())
+    terms, scores, kls = [], [], []
+    for (ids, targets), values in zip(*on_ranks(answers_and_values, "ppo", flags)[0], strict=True):
+        tokens = torch.tensor([ids])
+        ours, theirs = (model(tokens).logits[0].log_softmax(-1) for model in (actor, reference))
+        scores.append(scorer(tokens).logits.item())
+        advantage, reward, following = 0, max(-1, min(1, scores[-1])), 0
+        for t in (t for t in reversed(range(len(ids) - 1)) if targets[t + 1]):
+            now = ours[t, ids[t + 1]]
+            kls.append((now - theirs[t, ids[t + 1]]).item())
+            advantage = reward - 0.7 * kls[-1] + 0.9 * following - values[t] + 0.72 * advantage
+            reward, following = 0, values[t]
+            terms.append(-advantage * (now - now.detach()).exp())
+    assert max(map(abs, scores)) > 1 and max(map(abs, kls)) > 0.1
+    found = run("ppo", flags)
+    assert_follows(found, actor, torch.stack(terms).mean())
+    assert figures(found, "reward") == pytest.approx([statistics.fmean(scores)], abs=1e-5)
+    assert figures(found, "kl") == pytest.approx([sum(kls) / 8], abs=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -101,23 +134,37 @@ def test_zero_3_with_lora_equals_the_unsharded_run_through_100_rounds(tmp_path):
     sharded, whole = run("ppo", flags, "--zero-stage 3"), run("ppo", flags, "--zero-stage 0")
     assert figures(sharded, "reward") == pytest.approx(figures(whole, "reward"), abs=1e-4)
     assert sharded.losses == pytest.approx(whole.losses, abs=1e-4)
+    assert len(set(figures(whole, "answer_length"))) > 1
     for name, weight in whole.final["weight"].items():
-        if not name.endswith("qkv.bias"):  # a key's bias has no gradient, so Adam follows rounding
-            assert_same_tensors(sharded.final["weight"][name], weight, atol=1e-4)
+        ours = sharded.final["weight"][name]
+        if name.endswith("qkv.bias"):
+            # Softmax cancels a key's bias, so its gradient is rounding, which Adam scales up.
+            gradient = whole.first_gradients[name].view(4, 3, 8).abs().amax((0, 2))
+            assert gradient[1] < 1e-5 * gradient[0::2].min()
+            ours, weight = (each.view(4, 3, 8)[:, 0::2] for each in (ours, weight))
+        assert_same_tensors(ours, weight, atol=1e-5)
 
 
-def generated_and_plain(trainer):
+def rollout_with_its_logits(trainer):
+    """It has generated before, so whatever it kept from then is stale."""
     trainer.run()
-    actor, prompts = trainer.engine, [Prompt([5], 0, 6), Prompt([7, 8, 9, 3], 1, 6)]
-    with actor.state.gathered(), merged(layer.module for layer in actor.layers):
-        cached = Generator(actor, SamplingConfig(greedy=True), 1, ()).complete(prompts)
-    return [each.ids for each in cached], [plainly(actor, each.ids, 6) for each in prompts]
+    job, steps, choose = trainer.engine.job, [], generation.choose
+    prompts = next(trainer._reader.read(job.corpus.train, [range(8)]))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(generation, "choose", lambda x, *rest: steps.append(x) or choose(x, *rest))
+        (batches,) = rollout.roll_out(trainer.engine, prompts, job.config, job.tokenizer)
+    return list(documents(batches)), torch.stack(steps, 1).numpy()
 
 
-def test_generation_after_an_update_equals_the_plain_forward_pass():
-    flags = f"{LORA} --lr 1e-2 {layout(2, 1, 2)} --zero-stage 3"
-    cached, plain = on_ranks(generated_and_plain, "ppo", flags)[-1]
-    assert cached == plain != on_ranks(generated_and_plain, "ppo", "--train-iters 0")[0][1]
+def test_generation_after_an_update_equals_the_plain_forward_pass(tmp_path):
+    flags = f"{LORA} --lr 1e-2 {layout(2, 1, 2)} --zero-stage 3 --train-iters 1 --eval-iters 0"
+    found, cached = on_ranks(rollout_with_its_logits, "ppo", flags, f"--save {tmp_path}/ours")[-1]
+    after, before = load(export(tmp_path / "ours", tmp_path / "theirs")), random_model("gpt2")
+    assert len({targets.index(True) for _, targets in found}) > 1  # so some were padded
+    for (ids, targets), logits in zip(found, torch.tensor(cached), strict=True):
+        plain, old = (m(torch.tensor([ids])).logits[0, :-1][targets[1:]] for m in (after, before))
+        assert_same_tensors(logits[: len(plain)], plain, atol=1e-5)
+        assert torch.dist(plain, old) > 1
 
 
 def ending_early(trainer):
@@ -178,16 +225,22 @@ def test_the_reference_holds_no_storage_between_uses():
     )
 
 
-def test_a_critic_that_stays_nan_stops_the_run_and_spares_the_actor():
-    def poisoned(trainer):
-        before = harness.copied(trainer.engine.optimizer.counted_pieces())
-        trainer.engine.critic.layers[-1].module.score.data.fill_(torch.nan)
-        with pytest.raises(UserError, match="not finite for 100 iterations"):
-            trainer.run()
-        return before, harness.copied(trainer.engine.optimizer.counted_pieces())
-
+def test_a_critic_that_stays_nan_ends_the_command_and_spares_the_actor(monkeypatch):
     flags = "--fp16 --train-iters 200 --global-batch-size 2 --max-answer-seq-len 1"
-    before, after = map(harness.assemble, on_ranks(poisoned, "ppo", flags)[0])
+    words, states, run_trainer = command("ppo", flags), [], Trainer.run
+
+    def poisoned(trainer, *reports):
+        states.append(harness.copied(trainer.engine.optimizer.counted_pieces()))
+        trainer.engine.critic.layers[-1].module.score.data.fill_(torch.nan)
+        try:
+            run_trainer(trainer, *reports)
+        finally:
+            states.append(harness.copied(trainer.engine.optimizer.counted_pieces()))
+
+    monkeypatch.setattr(Trainer, "run", poisoned)
+    with pytest.raises(SystemExit, match=r"megatron: error: .*not finite for 100 iterations"):
+        main(["ppo", *words])
+    before, after = map(harness.assemble, states)
     assert_same_tensors(after, before, rtol=0, atol=0)
 
 
@@ -196,6 +249,7 @@ def test_a_critic_that_stays_nan_stops_the_run_and_spares_the_actor():
     [
         ("--hidden-dropout 0.1", "would change without an update"),
         ("--max-prompt-seq-len 10 --max-answer-seq-len 10", "--seq-length 20 is above"),
+        (f"{layout(tp=2)} --sequence-parallel", "--sequence-parallel cannot share"),
         ("--inference-tp-size 2", "--inference-tp-size.*--tensor-model-parallel-size"),
         ("--only-optimize-lora", "--only-optimize-lora needs --lora-rank"),
         ("--only-optimizer-lora", "Did you mean --only-optimize-lora"),
@@ -209,6 +263,23 @@ def test_what_cannot_work_is_refused(flags, message, tmp_path):
         run("reward", f"--pretrained-checkpoint {tmp_path}/base --save {tmp_path}/other")
     with pytest.raises(UserError, match=message):
         run("ppo", flags.format(base=saved("gpt2"), other=tmp_path / "other"))
+
+
+def test_a_reward_model_with_as_many_tokens_but_other_ids_is_refused(tmp_path):
+    for name in "actor", "other":
+        random_model("gpt2", vocab_size=400).save_pretrained(tmp_path / name)
+        write_gpt2(tmp_path / name)
+    path = tmp_path / "other/vocab.json"
+    ids = json.loads(path.read_text())
+    path.write_text(json.dumps(ids | {"1": ids["2"], "2": ids["1"]}))
+    pairs = [{"prompt": "1", "chosen": "2", "rejected": "3"}]
+    flags = f"--data-path {write_jsonl(tmp_path / 'pairs.jsonl', pairs)} --split 1,0,0"
+    flags += f" --train-iters 1 --pretrained-checkpoint {tmp_path}/other"
+    run("reward", flags, f"--save {tmp_path}/reward")
+    flags += f" --reward-checkpoint {tmp_path}/reward"
+    assert figures(run("ppo", flags), "ratio") == [1]
+    with pytest.raises(UserError, match="another tokenizer"):
+        run("ppo", flags, f"--pretrained-checkpoint {tmp_path}/actor")
 
 
 def rlhf(folder, *words):
@@ -258,18 +329,19 @@ def test_rlhf_stops_at_the_first_failure(tmp_path):
     assert list(logged(tmp_path)) == ["sft"]
 
 
-def test_every_command_of_the_example_parses(tmp_path):
+@pytest.mark.parametrize("recipe", ["examples/rlhf/run.sh", "docs/post-training.md"])
+def test_every_command_of_a_recipe_parses(recipe, tmp_path):
     (tmp_path / "python").write_text("#!/bin/sh\n")
     (tmp_path / "megatron").write_text('#!/bin/sh\nprintf "%s\\t" "$@" >&2; echo >&2\n')
     for stand_in in tmp_path.iterdir():
         stand_in.chmod(0o755)
     environ = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
-    done = subprocess.run(
-        [harness.ROOT / "examples/rlhf/run.sh"], env=environ, capture_output=True, text=True
-    )
-    readers = {
+    path = harness.ROOT / recipe
+    blocks = re.findall(r"```sh\n(.*?)```", path.read_text(), re.S)
+    words = ["sh", "-c", "".join(blocks)] if blocks else [path]
+    done = subprocess.run(words, env=environ, capture_output=True, text=True)
+    readers = {name: posttrain_parser(kind).given for name, kind in KINDS.items()} | {
         "rlhf": rlhf_steps,
-        "reward": posttrain_parser(RewardConfig).given,
         "generate": model_parser("generate", GenerateConfig).given,
     }
     commands = [line.split("\t")[:-1] for line in done.stderr.splitlines()]

@@ -7,11 +7,20 @@ import torch
 import torch.nn.functional as F
 
 from megatron import UserError
-from megatron.cli import main
+from megatron.posttrain.lora import merged
 from tests.harness import NO_DROPOUT, assert_same_run, assert_same_tensors, layout
 from tests.hf.models import load, random_model, saved, transformers
 from tests.hf.test_families import assert_logits_are, logits, logits_of
-from tests.posttrain.rig import documents, first_batches, on_ranks, reward_model, run, run_once
+from tests.posttrain.rig import (
+    classifier,
+    documents,
+    export,
+    first_batches,
+    on_ranks,
+    reward_model,
+    run,
+    run_once,
+)
 
 LORA = "--lora-rank 4 --lora-alpha 8 --lora-lr 2e-2"
 
@@ -20,6 +29,10 @@ def alone(model, ids, targets):
     """The summed log-probability of one document's targets, with nothing packed or padded."""
     scores = model(torch.tensor([ids])).logits[0, :-1].log_softmax(-1)
     return scores[range(len(ids) - 1), ids[1:]][targets[1:]].sum()
+
+
+def values_alone(model, ids):
+    return model.score(model.transformer(torch.tensor([ids])).last_hidden_state)[0, :, 0]
 
 
 def first_documents(step, *flags):
@@ -43,11 +56,6 @@ def test_packed_sft_equals_each_conversation_alone(flags):
     assert_follows(run("sft", flags, NO_DROPOUT), model, loss)
 
 
-def export(folder, target, *flags):
-    main(["convert", "--load", str(folder), "--to-hf", str(target), *flags])
-    return target
-
-
 def test_the_reward_loss_is_that_of_each_answer_scored_alone(tmp_path):
     theirs = export(reward_model(), tmp_path / "theirs")
     model = transformers.AutoModelForSequenceClassification.from_pretrained(theirs).eval()
@@ -60,15 +68,24 @@ def test_the_reward_loss_is_that_of_each_answer_scored_alone(tmp_path):
     assert found.evaluations[0].figures["accuracy"] >= 0.75
 
 
+def test_the_tokenwise_reward_loss_is_that_of_each_answer_scored_alone():
+    model, found, terms = classifier(reward_model()), first_documents("reward"), []
+    for (chosen, _), (rejected, _) in zip(found[0::2], found[1::2], strict=True):
+        ours, theirs = values_alone(model, chosen), values_alone(model, rejected)
+        parting = next(t for t in range(len(chosen)) if chosen[t] != rejected[t])
+        margins = [
+            ours[min(t, len(ours) - 1)] - theirs[min(t, len(theirs) - 1)]
+            for t in range(parting, max(len(ours), len(theirs)))
+        ]
+        terms.append(-torch.stack(margins).sigmoid().log().mean())
+    flags = f"--pretrained-checkpoint {reward_model()} --reward-loss tokens --train-iters 1"
+    assert_follows(run("reward", flags), model, torch.stack(terms).mean())
+
+
 def test_the_dpo_loss(tmp_path):
     run("dpo", f"--train-iters 4 --exit-interval 3 --save {tmp_path}/ours")
     model, reference = load(export(tmp_path / "ours", tmp_path / "theirs")), random_model("gpt2")
-
-    def fourth(trainer):
-        batches = next(trainer._reader.read(trainer.engine.job.corpus.train, [range(24, 32)]))
-        return list(documents(batches))
-
-    (found,) = on_ranks(fourth, "dpo", "--train-iters 4")
+    found = first_documents("dpo", f"--train-iters 4 --load {tmp_path}/ours")
     gains = torch.stack([alone(model, *each) - alone(reference, *each).detach() for each in found])
     resumed = run("dpo", f"--train-iters 4 --dpo-beta 0.3 --load {tmp_path}/ours")
     assert_follows(resumed, model, -F.logsigmoid(0.3 * (gains[0::2] - gains[1::2])).mean())
@@ -111,17 +128,22 @@ def test_another_steps_checkpoint_is_not_resumed():
         run("sft", f"--load {reward_model()}")
 
 
-def unmerged_logits(trainer):
+def logits_around_a_merge(trainer):
     trainer.run()
-    return logits_of(trainer.engine)
+    engine = trainer.engine
+    before = logits_of(engine)
+    with engine.state.gathered(), merged(layer.module for layer in engine.layers):
+        during = logits_of(engine)
+    return before[0], during[0], logits_of(engine)[0]
 
 
 @pytest.mark.parametrize(("family", "flags"), [("gpt2", ""), ("llama", layout(tp=2))])
 def test_merged_equals_unmerged_and_the_matrices_stay(family, flags, tmp_path):
     start = f"--pretrained-checkpoint {saved(family)} {LORA} --only-optimize-lora {flags}"
-    unmerged = torch.tensor(
-        on_ranks(unmerged_logits, "sft", start, f"--save {tmp_path}/ours")[-1][0]
-    )
+    of_ranks = on_ranks(logits_around_a_merge, "sft", start, f"--save {tmp_path}/ours")
+    unmerged, during, after = map(torch.tensor, of_ranks[-1])
+    assert_same_tensors(during, unmerged, atol=1e-5)
+    assert torch.equal(after, unmerged)
     assert_logits_are(load(export(tmp_path / "ours", tmp_path / "theirs")), unmerged)
     assert_same_tensors(logits(tmp_path / "ours"), unmerged, atol=1e-5)
     assert torch.dist(logits(saved(family)), unmerged) > 1
@@ -148,11 +170,19 @@ def test_a_target_that_matches_nothing_is_refused():
         run("sft", "--lora-rank 2 --lora-targets mlp decoder.layers")
 
 
-@pytest.mark.parametrize("stages", [2, 3])
+def logits_at_the_start(trainer):
+    found = logits_of(trainer.engine)
+    trainer.run()
+    return found
+
+
+@pytest.mark.parametrize("stages", [1, 2, 3])
 def test_the_depth_comes_from_the_checkpoint(stages, tmp_path):
     model = random_model("gpt_neox", num_hidden_layers=5)
     model.save_pretrained(tmp_path / "five")
     flags = f"--pretrained-checkpoint {tmp_path}/five --lr 0 --train-iters 1 --save {tmp_path}/ours"
-    run("sft", flags, layout(pp=stages))
+    (loaded,) = on_ranks(logits_at_the_start, "sft", flags, layout(pp=stages))[-1]
+    assert_logits_are(model, torch.tensor(loaded))
     again = load(export(tmp_path / "ours", tmp_path / "back"))
+    assert_logits_are(again, torch.tensor(loaded))
     assert_same_tensors(dict(again.state_dict()), dict(model.state_dict()), rtol=0, atol=0)
