@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from megatron.kernels.heap import allocate
 from megatron.kernels.native import expect, launch
 from megatron.kernels.philox import Dropout
 from megatron.kernels.specs import Activation, AdamStep, Scores
@@ -37,7 +38,7 @@ def norm_forward(
 ) -> tuple[Tensor, Tensor | None, Tensor]:
     rows, columns = _as_matrix(x)
     expect((columns,), weight, bias)
-    y = torch.empty_like(x, dtype=weight.dtype)
+    y = allocate(x, dtype=weight.dtype)
     rstd = x.new_empty(x.shape[:-1], dtype=torch.float32)
     mean = torch.empty_like(rstd) if centre else None
     launch("norm_forward", y, mean, rstd, x, weight, bias, rows, columns, eps)
@@ -58,7 +59,7 @@ def norm_backward(
     expect(x.shape, grad, grad_skip)
     expect((columns,), weight, weight_sum, bias_sum)
     expect(x.shape[:-1], mean, rstd, dtypes=_FLOAT32)
-    grad_x = torch.empty_like(x)
+    grad_x = allocate(x)
     inputs = grad, grad_skip, x, weight, mean, rstd
     partials = _partials(x, rows, 2 * columns)
     launch("norm_backward", grad_x, weight_sum, bias_sum, *inputs, rows, columns, *partials)
@@ -69,7 +70,7 @@ def activation_forward(x: Tensor, bias: Tensor | None, activation: Activation) -
     rows, columns = _as_matrix(x)
     expect((columns,), bias)
     outputs = _activation_outputs(columns, activation)
-    y = x.new_empty((*x.shape[:-1], outputs))
+    y = allocate(x, (*x.shape[:-1], outputs))
     launch("activation_forward", y, x, bias, rows, outputs, *activation)
     return y
 
@@ -81,7 +82,7 @@ def activation_backward(
     outputs = _activation_outputs(columns, activation)
     expect((columns,), bias, bias_sum)
     expect((*x.shape[:-1], outputs), grad)
-    grad_x = torch.empty_like(x)
+    grad_x = allocate(x)
     partials = _partials(x, rows, columns, wanted=bias_sum is not None)
     tensors = grad_x, bias_sum, grad, x, bias
     launch("activation_backward", *tensors, rows, outputs, *activation, *partials)
@@ -94,7 +95,7 @@ def dropout_add_forward(
     samples, positions, columns = x.shape
     expect(x.shape, x, residual)
     expect((columns,), bias)
-    y = torch.empty_like(x if residual is None else residual)
+    y = allocate(x if residual is None else residual)
     launch("dropout_add_forward", y, x, bias, residual, samples, positions, columns, dropout)
     return y
 
@@ -107,7 +108,7 @@ def dropout_add_backward(
             add_column_sums(bias_sum, grad)
         return grad
     samples, positions, columns = grad.shape
-    grad_x = torch.empty_like(grad, dtype=dtype)
+    grad_x = allocate(grad, dtype=dtype)
     expect(grad.shape, grad, grad_x)
     expect((columns,), bias_sum)
     partials = _partials(grad, samples * positions, columns, wanted=bias_sum is not None)
@@ -118,7 +119,7 @@ def dropout_add_backward(
 def softmax_forward(products: Tensor, scores: Scores, first_query: int) -> tuple[Tensor, Tensor]:
     expect(products.shape, products)
     expect(products.shape[1:2], scores.alibi_slopes, dtypes=_FLOAT32)
-    dropped = None if scores.dropout is None else torch.empty_like(products)
+    dropped = None if scores.dropout is None else allocate(products)
     masks = _softmax_masks(products, scores, first_query)
     launch("softmax_forward", products, dropped, scores.alibi_slopes, *masks)
     return products, products if dropped is None else dropped
@@ -128,7 +129,7 @@ def softmax_backward(
     grad: Tensor, probabilities: Tensor, scores: Scores, first_query: int
 ) -> tuple[Tensor, Tensor]:
     expect(grad.shape, grad, probabilities)
-    dropped = None if scores.dropout is None else torch.empty_like(grad)
+    dropped = None if scores.dropout is None else allocate(grad)
     masks = _softmax_masks(grad, scores, first_query)
     launch("softmax_backward", grad, dropped, probabilities, *masks)
     return grad, probabilities.to(grad.dtype) if dropped is None else dropped
@@ -142,7 +143,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, backwards: bool) -> Tensor:
     x = x if x.stride(-1) == 1 else x.contiguous()
     expect(x.shape, x, strided=True)
     expect((positions, pairs), cos, sin)
-    y = x.new_empty(x.shape)
+    y = allocate(x)
     launch("rotate", y, x, cos, sin, x.shape, pairs, backwards)
     return y
 
@@ -199,7 +200,7 @@ def _partials(
 ) -> tuple[Tensor | None, int]:
     """Room for the column sums of each chunk of rows, and the number of chunks."""
     chunks = _chunks(rows, _ROWS_A_CHUNK)
-    return like.new_empty((chunks, columns), dtype=torch.float32) if wanted else None, chunks
+    return allocate(like, (chunks, columns), torch.float32) if wanted else None, chunks
 
 
 def _activation_outputs(columns: int, activation: Activation) -> int:

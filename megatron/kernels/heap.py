@@ -1,6 +1,17 @@
-"""Keeps a CPU training loop from paying for its memory again at every step."""
+"""Keeps a CPU training loop from paying for its memory again at every step, or twice over."""
 
-from megatron.kernels.native import extension
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatron.kernels.native import describe, extension
+
+_ALIGNMENT = 64
+#: In bytes. The holes that smaller tensors leave do not add up to much.
+_LARGE = 1 << 19
 
 
 def keep_freed_memory() -> bool:
@@ -10,3 +21,20 @@ def keep_freed_memory() -> bool:
     anew. Returns False where the C library is another.
     """
     return extension().keep_freed_memory()
+
+
+def allocate(
+    like: Tensor, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None
+) -> Tensor:
+    """An empty, contiguous tensor that fits the hole of a freed one of its size.
+
+    torch's do not: glibc's aligned allocation looks for a larger block than it later frees, so
+    the heap outgrows its tensors by a third. NumPy calls plain malloc.
+    """
+    shape, dtype = like.shape if shape is None else shape, dtype or like.dtype
+    size = math.prod(shape) * dtype.itemsize
+    if size < _LARGE or describe(like) is None:
+        return like.new_empty(shape, dtype=dtype)
+    block = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -block.ctypes.data % _ALIGNMENT
+    return torch.from_numpy(block[start : start + size]).view(dtype).view(shape).detach()

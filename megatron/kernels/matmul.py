@@ -8,6 +8,7 @@ from torch import Tensor
 
 from megatron.kernels import native
 from megatron.kernels.gemm import gemm, project_few_rows
+from megatron.kernels.heap import allocate
 
 # With fewer rows, packing the weight takes longer than the product.
 _LEAST_ROWS = 8
@@ -76,6 +77,6 @@ def _needs_autograd(*operands: Tensor | None) -> bool:
 
 
 def _product(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-    out = a.new_empty((*a.shape[:-1], b.shape[1]), dtype=torch.float32)
+    out = allocate(a, (*a.shape[:-1], b.shape[1]), torch.float32)
     gemm(out.flatten(0, -2), a.flatten(0, -2), b, None if bias is None else bias.float())
     return out.to(a.dtype)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from megatron.kernels.heap import allocate
 from megatron.kernels.native import Memory, describe, expect, launch
 from megatron.kernels.philox import Dropout
 from megatron.kernels.specs import Scores
@@ -24,7 +25,7 @@ class _TiledAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
         attention = _checked(query, key, value, scores)
-        out = query.new_empty(query.shape)
+        out = allocate(query)
         log_totals = query.new_empty(
             (attention.samples, attention.heads, attention.queries), dtype=torch.float32
         )
@@ -38,7 +39,7 @@ class _TiledAttention(torch.autograd.Function):
         out, log_totals, *inputs = ctx.saved_tensors
         query, key, value = inputs
         attention = _checked(query, key, value, ctx.scores)
-        grads = [x.new_empty(x.shape) for x in inputs]
+        grads = [allocate(x) for x in inputs]
         grad = _channels_together(grad)
         launch("attention_backward", *grads, grad, out, log_totals, *inputs, attention)
         return *grads, None

@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 from megatron.training.loop import Trainer
 from tests.harness import layout, on_ranks
+from tests.planner.census import FROM_NUMPY
 
 # Gloo by name keeps the fixed mailboxes of shared-memory collectives out of the count.
 LEAN = "--micro-batch-size 1 --distributed-backend gloo"
@@ -21,7 +22,7 @@ class LiveBytes(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
-        if not function.is_view:
+        if not function.is_view or function is FROM_NUMPY:
             for tensor in tree_leaves(result):
                 if getattr(tensor, "is_cpu", False):
                     reference = StorageWeakRef(tensor.untyped_storage())

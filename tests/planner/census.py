@@ -29,6 +29,7 @@ from megatron.training.engine import Engine
 from megatron.training.loop import Trainer
 from megatron.training.origin import Origin
 
+FROM_NUMPY = torch.ops.aten.lift_fresh.default
 REFERENCE = """
     --tensor-model-parallel-size 1 --pipeline-model-parallel-size 2 --num-layers 32
     --hidden-size 4096 --num-attention-heads 32 --seq-length 2048 --max-position-embeddings 2048
@@ -60,7 +61,8 @@ class Census(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
         # The others return an argument, which a trace would wrap in a second, fake storage.
-        if not (function.is_view or function._schema.is_mutable or function.namespace == "c10d"):
+        is_old = function.is_view or function._schema.is_mutable or function.namespace == "c10d"
+        if not is_old or function is FROM_NUMPY:
             for tensor in tree_leaves(result):
                 if isinstance(tensor, torch.Tensor) and tensor.device == self.device:
                     self._count(tensor.untyped_storage())
