@@ -124,7 +124,7 @@ class ComputeConfig(Config):
 
     checkpoint_activations: bool = flag("Recompute each block's forward in backward.", False)
     recompute_granularity: Literal["full", "selective"] | None = flag(
-        "full is the flag above; selective recomputes only attention's core.", None
+        "full is the flag above; selective recomputes all but the linear layers.", None
     )
     recompute_activations: bool = flag("The same as --recompute-granularity selective.", False)
     recompute_method: Literal["uniform", "block"] = flag(
@@ -146,6 +146,10 @@ class ComputeConfig(Config):
     @property
     def recompute_attention(self) -> bool:
         return self.recompute_activations or self.recompute_granularity == "selective"
+
+    def remakes_linear_inputs(self, on_cpu: bool) -> bool:
+        """The norms' and the activation's outputs. Beside a CPU's products they cost nothing."""
+        return on_cpu or self.recompute_attention
 
     def check(self) -> None:
         if self.recompute_blocks and self.recompute_attention:

@@ -22,6 +22,8 @@ class Footprint(NamedTuple):
     backward: int
     #: From backward until the weights' gradients, under a schedule that parts the two.
     postponed: int = 0
+    #: Dropped after forward, and made again in backward.
+    remade: int = 0
 
 
 def footprint(layer: Layer, work: Workload) -> Footprint:
@@ -56,20 +58,23 @@ def _block(layer: Layer, work: Workload) -> Footprint:
 
     attention = normed + mixed + (qkv if work.config.compute.recompute_attention else core.kept)
     between_branches = stream * (not model.parallel_residual)
-    kept = attention + between_branches + normed + up + activated
+    needed = attention + between_branches + normed + up + activated
+    remakes = work.config.compute.remakes_linear_inputs(work.cluster.is_cpu)
+    remade = (2 * normed + activated) * remakes
+    kept, at_mlp = needed - remade, needed - 2 * normed * remakes
     forward = stream + normed + max(core.forward, up + activated, activated + whole + reordered)
 
     # A column-parallel linear's backward has its gathered input, and its input's gradient.
     in_linear = gathered + whole + 2 * reordered
     in_attention = stream + normed + mixed + max(core.backward, qkv + in_linear - mixed)
     if not (work.layout.schedule.splits_backward and any(s.trainable for s in layer.matrices)):
-        in_mlp = kept + max(up, whole + activated, in_linear - activated)
-        return Footprint(kept, forward, max(in_mlp, in_attention))
+        in_mlp = at_mlp + max(up, whole + activated, in_linear - activated)
+        return Footprint(kept, forward, max(in_mlp, in_attention), 0, remade)
     # Each linear leaves its whole input, and its output's whole gradient.
     of_mlp, of_attention = 2 * whole + activated + up, 2 * whole + mixed + qkv
-    in_mlp = kept + whole + max(up + activated, in_linear)
+    in_mlp = at_mlp + whole + max(up + activated, in_linear)
     in_attention += of_mlp + whole
-    return Footprint(kept, forward, max(in_mlp, in_attention), of_mlp + of_attention)
+    return Footprint(kept, forward, max(in_mlp, in_attention), of_mlp + of_attention, remade)
 
 
 def _attention_core(work: Workload, query: int, qkv: int) -> Footprint:

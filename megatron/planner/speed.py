@@ -85,7 +85,9 @@ def _layer_seconds(layer: Layer, work: Workload) -> tuple[float, float]:
     ways = tensor if is_split else 1
     products = layer.flops * work.tokens / ways / _product_rate(work, hidden / ways)
     # What is kept was written once and read once, and so was each branch's result.
-    traffic = 2 * (footprint(layer, work).kept + 2 * work.stream_bytes) / _memory_rate(work)
+    held = footprint(layer, work)
+    traffic = 2 * (held.kept + held.remade + 2 * work.stream_bytes) / _memory_rate(work)
+    remaking = 2 * held.remade / _memory_rate(work)
     trained = sum(share.elements for share in layer.shares if share.trainable)
     accumulation = 2 * trained * work.gradient_bytes / _memory_rate(work)
 
@@ -93,7 +95,9 @@ def _layer_seconds(layer: Layer, work: Workload) -> tuple[float, float]:
     sums = (2 if layer.module is Block else is_split) * sent / _ring_rate(work, tensor, stride=1)
     # Sequence parallelism gathers each linear's input a second time.
     backward_sums = sums * (1.5 if work.config.parallel.splits_sequence else 1)
-    backward = 2 * (products + traffic) + accumulation + _exposed(backward_sums, products)
+    backward = (
+        2 * (products + traffic) + remaking + accumulation + _exposed(backward_sums, products)
+    )
     return max(products + traffic + sums, _LAUNCH_SECONDS), max(backward, 2 * _LAUNCH_SECONDS)
 
 
