@@ -6,6 +6,8 @@ What this module exports is the public API, which docs/api.md describes.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from megatron import _build
+
 if TYPE_CHECKING:
     from megatron.config.errors import UserError
     from megatron.model.batch import MicroBatch
@@ -29,4 +31,9 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name != "UserError":
+        _build.require_extension()
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+_build.yield_to_installed_copy()

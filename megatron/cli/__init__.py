@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from megatron import __version__
+from megatron._build import require_extension
 from megatron.config.errors import RankCrashed, UserError, explain
 
 COMMANDS = {
@@ -57,6 +58,7 @@ def _dispatch(argv: list[str]) -> None:
     elif command == "--version":
         print(f"megatron3d {__version__}")
     elif command in COMMANDS:
+        require_extension()
         importlib.import_module(f"{__name__}.{command.replace('-', '_')}").run(flags)
     else:
         nearest = difflib.get_close_matches(command, COMMANDS, n=1)
