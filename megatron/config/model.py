@@ -172,8 +172,7 @@ class ModelConfig(Config):
             "num_query_groups": self.query_groups,
             "add_qkv_bias": self.add_qkv_bias and self.disable_bias_linear,
         }
-        idle = {name[2:].replace("-", "_") for name in self.unused_flags()} | set(_NOT_CANONICAL)
-        idle |= set() if self.use_rope_scaling else {"rope_scaling_factor"}
+        idle = {*self._idle_fields(), *_NOT_CANONICAL}
         return flags | {k: v for k, v in self.flags() if k not in idle and k not in flags}
 
     def architecture(self) -> dict[str, object]:
@@ -260,6 +259,9 @@ class ModelConfig(Config):
                 )
 
     def unused_flags(self) -> list[str]:
+        return self.set_flags(*self._idle_fields())
+
+    def _idle_fields(self) -> list[str]:
         names = []
         if not self.group_query_attention:
             names += ["num_query_groups"]
@@ -273,7 +275,7 @@ class ModelConfig(Config):
             names += ["activation"]
         if self.gate or self.activation != "gelu":
             names += ["no_bias_gelu_fusion", "openai_gelu"]
-        return self.set_flags(*names)
+        return names
 
 
 def nonlinearity_flags(function: Nonlinearity, is_gated: bool) -> dict[str, Any]:

@@ -101,18 +101,19 @@ class Family:
 
     def obstacle(self, model: ModelConfig) -> str | None:
         """The first option that would not survive the way there and back."""
-        try:
-            back = self.read_config(self.write_config(model)).canonical()
-        except UserError:  # the family derives one size from another
-            return f"--kv-channels {model.head_size}"
         ours = model.canonical()
-        for name in ours | back:
-            value = ours.get(name)
-            if value != back.get(name) and name not in (*_DISPENSABLE, "model_vocab_size"):
-                if value is None or value is False:
-                    return f"a model without {flag_name(name)}"
-                return flag_name(name) + ("" if value is True else f" {value}")
-        return None
+        # With any of these wrong, the way back may make no valid model to compare with.
+        needed = {"position_embedding_type": "absolute", **self.implied}
+        if self.is_gated != bool(model.gate):
+            needed["glu_activation"] = "swiglu" if self.is_gated else None
+        if "kv_channels" not in self.keys:
+            needed["kv_channels"] = model.hidden_size / model.num_attention_heads
+        if found := _difference(ours, ours | needed):
+            return found
+        try:
+            return _difference(ours, self.read_config(self.write_config(model)).canonical())
+        except UserError as error:
+            return f"this model ({error})"
 
     def counterpart(self, name: str, model: ModelConfig) -> Counterpart | None:
         module, suffix = re.fullmatch(r"(.*?)(\.weight|\.bias|)", name).groups()  # type: ignore[union-attr]
@@ -129,6 +130,16 @@ class Family:
     @property
     def _fixed_rope(self) -> dict[str, object]:
         return {} if "rope_scaling_factor" in self.keys else {LLAMA3_FACTOR: None}
+
+
+def _difference(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str | None:
+    for name in {**ours, **theirs}:
+        value = ours.get(name)
+        if value != theirs.get(name) and name not in (*_DISPENSABLE, "model_vocab_size"):
+            if value is None or value is False:
+                return f"a model without {flag_name(name)}"
+            return flag_name(name) + ("" if value is True else f" {value}")
+    return None
 
 
 def _flattened(config: Mapping[str, JSON]) -> dict[str, JSON]:
