@@ -24,7 +24,8 @@ from megatron.parallel.world import World
 from megatron.pipeline.layout import PipelineLayout
 from megatron.training.batches import BatchReader
 from megatron.training.engine import Engine
-from megatron.training.job import Job
+from megatron.training.failures import reported_by_first
+from megatron.training.job import Job, prepare
 from megatron.training.notices import log
 from megatron.training.reports.summary import describe
 
@@ -54,6 +55,9 @@ def comparable(request: Request, wishes: VerifyConfig) -> Request:
     if on_gpu and config.model.attention_dropout:
         config = replace(config, compute=replace(config.compute, attention_backend="softmax"))
         changes.append("--attention-backend is softmax")
+    if load and _has_finished(replace(request, config=config)):
+        config = replace(config, checkpoint=replace(config.checkpoint, finetune=True))
+        changes.append(f"the run in {load} has finished, so its weights start again at iteration 0")
     if request.topology.size == 1:
         changes.append("there is one rank, so add --nproc or a launcher to test a layout")
     notice = f"For this check, {'; '.join(changes)}."
@@ -104,6 +108,12 @@ def verify(job: Job, world: World, steps: int) -> None:
         )
     if world.is_last:
         print(f"{job.topology} matches one process, within {tolerance:g}.", flush=True)
+
+
+def _has_finished(request: Request) -> bool:
+    with reported_by_first(request.launch.local_rank):
+        job = prepare(request)
+    return job.origin.counters.iteration >= job.itinerary.last_iteration
 
 
 def _judge(

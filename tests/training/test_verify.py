@@ -34,6 +34,14 @@ def test_the_report_names_the_tensor_that_differs_most(capsys):
     assert verdict == "TP 1 x PP 1 x DP 1 matches one process, within 0.001."
 
 
+def test_a_finished_run_is_checked_on_its_weights(tmp_path, capsys):
+    flags = command(f"--train-iters 1 --save {tmp_path} --load {tmp_path} --log-level info")
+    main(["pretrain", *flags])
+    main(["verify", *flags])
+    said = capsys.readouterr().out
+    assert "has finished" in said and "matches one process" in said
+
+
 def without_the_sum_over_tied_stages(job, world):
     world.across_stages = lambda ranks: silenced(type(world).across_stages(world, ranks))
     verify(job, world, steps=1)
