@@ -89,10 +89,9 @@ class Trainer:
         if not reason and not self._config.run.eval_only:
             reason = self._train()
         if not reason:
-            before = self.counters.validated_samples
-            self._validate("the end of training for val data")
-            if self._is_urgent:  # the next job does it again
-                self.counters.validated_samples = before
+            # The position stays, so that a job that loads the last checkpoint reads the same.
+            start = self.counters.validated_samples
+            self._evaluate(self._job.corpus.valid, start, "the end of training for val data")
         self.save(is_last=True)
         if not reason:
             self._evaluate(self._job.corpus.test, 0, "the end of training for test data")

@@ -207,3 +207,8 @@ def test_resuming_a_finished_run_writes_nothing(tmp_path):
     written = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
     assert not train(RUN, chain(tmp_path)).iterations
     assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")} == written
+
+
+def test_a_finished_run_repeats_its_last_evaluations(tmp_path):
+    first, again = (train(RUN, chain(tmp_path)) for _ in range(2))
+    assert again.evaluations == first.evaluations[-2:]
