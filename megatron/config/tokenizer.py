@@ -32,7 +32,8 @@ class TokenizerConfig(Config):
     """Tokenizer."""
 
     tokenizer_type: TokenizerType | None = flag(
-        "Default: GPT2BPETokenizer, or NullTokenizer if only --vocab-size is given", None
+        "Default: the one that reads the flags given; for a .model file, GPTSentencePieceTokenizer",
+        None,
     )
     vocab_file: Path | None = flag("vocab.json of GPT2BPETokenizer", None, aliases=("--vocab",))
     merge_file: Path | None = flag("merges.txt of GPT2BPETokenizer", None)
@@ -64,8 +65,16 @@ class TokenizerConfig(Config):
     def chosen_type(self) -> TokenizerType:
         if self.tokenizer_type:
             return self.tokenizer_type
-        only_size = self.is_set("vocab_size") and not any(map(self.is_set, _FILES))
-        return "NullTokenizer" if only_size else "GPT2BPETokenizer"
+        match [name for name in _FILES if self.is_set(name)]:
+            case [] if self.is_set("vocab_size"):
+                return "NullTokenizer"
+            case ["tokenizer_model"] if str(self.tokenizer_model).endswith(".model"):
+                return "GPTSentencePieceTokenizer"
+            case ["tokenizer_model"]:
+                return "HuggingFaceTokenizer"
+            case ["tokenizer_name_or_path"]:
+                return "PretrainedFromHF"
+        return "GPT2BPETokenizer"
 
     def require_inputs(self) -> None:
         """Refuse a type that lacks the flags it reads. Only those who load it need them."""

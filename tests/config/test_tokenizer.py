@@ -14,6 +14,9 @@ def parse(line):
     [
         ("--vocab v --merge-file m", "GPT2BPETokenizer", []),
         ("--vocab-size 9", "NullTokenizer", []),
+        ("--tokenizer-model tok.model", "GPTSentencePieceTokenizer", []),
+        ("--tokenizer-model org/name --vocab-size 9", "HuggingFaceTokenizer", ["--vocab-size"]),
+        ("--tokenizer-name-or-path p", "PretrainedFromHF", []),
         ("--vocab-file v --merge-file m --vocab-size 9", "GPT2BPETokenizer", ["--vocab-size"]),
         (
             "--tokenizer-type llama2tokenizer --tokenizer-model m --vocab-extra-ids 2",
