@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
+from functools import partial
 
 from megatron.config.commands import BandwidthConfig
 from megatron.config.errors import UserError
@@ -11,6 +12,7 @@ from megatron.config.parallel import ComputeConfig
 from megatron.config.parser import parse_flags
 from megatron.config.topology import Topology
 from megatron.training.failures import reported_by_first, reported_once
+from megatron.training.local_ranks import start_ranks
 
 _TIMEOUT = timedelta(minutes=3)
 _ROW = "{:<7}{:>5}  {:<16}{:>11}{:>14}  {}"
@@ -22,8 +24,12 @@ def run(argv: Sequence[str]) -> None:
         config = parse_flags("bandwidth", BandwidthConfig, argv)
         place = config.launch.launch(os.environ)
         if place.world_size == 1:
-            raise UserError("one rank has no links. Start several, with srun or torchrun.")
+            raise UserError("one rank has no links. Start several, with --nproc, srun or torchrun.")
         topology = config.parallel.topology(place.world_size)
+    start_ranks(config.launch, place, partial(_report, config, topology))
+
+
+def _report(config: BandwidthConfig, topology: Topology, place: Launch) -> None:
     for line in _table(config, place, topology):
         if place.rank == 0:
             print(line, flush=True)

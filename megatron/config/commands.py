@@ -32,8 +32,14 @@ class VerifyConfig(Config):
 
 @dataclass(frozen=True, kw_only=True)
 class BandwidthConfig(Config):
-    """Measure the collectives of a layout's TP, PP and DP groups. Run it under srun or torchrun."""
+    """Measure the collectives of a layout's TP, PP and DP groups."""
 
+    nproc: int | None = flag(
+        "Start this many ranks here. Leave it out under srun or torchrun.",
+        None,
+        at_least=1,
+        at_most=256,
+    )
     tensor_model_parallel_size: int = flag("As in training.", 1, at_least=1)
     pipeline_model_parallel_size: int = flag("As in training.", 1, at_least=1)
     megabytes: int = flag("Size of each rank's buffer.", 256, at_least=1, at_most=4096)
@@ -42,7 +48,9 @@ class BandwidthConfig(Config):
 
     @property
     def launch(self) -> LaunchConfig:
-        return LaunchConfig(device=self.device, distributed_backend=self.distributed_backend)
+        return LaunchConfig(
+            nproc=self.nproc, device=self.device, distributed_backend=self.distributed_backend
+        )
 
     @property
     def parallel(self) -> ParallelConfig:

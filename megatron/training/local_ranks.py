@@ -12,6 +12,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from functools import partial
 from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -19,6 +20,7 @@ from pathlib import Path
 
 from megatron.config.command_line import Request
 from megatron.config.errors import RankCrashed, UserError, explain
+from megatron.config.launch import Launch, LaunchConfig
 from megatron.training import signals
 from megatron.training.failures import HOST_MEMORY_ADVICE, LostContact
 
@@ -32,7 +34,7 @@ _PRELOADED = [
     "torch.fx.experimental.symbolic_shapes",
 ]
 
-Main = Callable[[Request], None]
+Main = Callable[[Launch], None]
 _Ranks = dict[Connection, BaseProcess]
 
 
@@ -40,27 +42,35 @@ class RankDied(UserError):
     """Unlike a user's mistake, it may not happen again."""
 
 
-def launch(request: Request, main: Main) -> None:
+def launch(request: Request, main: Callable[[Request], None]) -> None:
+    """`start_ranks` for a training command."""
+    config = request.config
+    start_ranks(config.launch, request.launch, partial(_placed, request, main), config.saves)
+
+
+def _placed(request: Request, main: Callable[[Request], None], place: Launch) -> None:
+    main(dataclasses.replace(request, launch=place))
+
+
+def start_ranks(wishes: LaunchConfig, place: Launch, main: Main, saves: bool = False) -> None:
     """Run `main` here or, with --nproc, on each of that many new ranks. It must be picklable."""
-    wishes = request.config.launch
-    with signals.listening() if request.config.saves else contextlib.nullcontext():
+    with signals.listening() if saves else contextlib.nullcontext():
         if wishes.nproc and (wishes.nproc > 1 or wishes.max_restarts):
-            _run_with_restarts(request, main)
+            _run_with_restarts(place, main, saves, wishes.max_restarts)
         else:
-            main(request)
+            main(place)
 
 
-def _run_with_restarts(request: Request, main: Main) -> None:
+def _run_with_restarts(first: Launch, main: Main, saves: bool, most: int) -> None:
     try:
         pickle.dumps(main)
     except (pickle.PicklingError, AttributeError) as error:
         raise UserError(f"--nproc needs functions at a module's top level: {error}.") from None
     _start_fork_server()
-    most = request.config.launch.max_restarts
     for restarts in range(most + 1):
-        place = dataclasses.replace(request.launch, restarts=request.launch.restarts + restarts)
+        place = dataclasses.replace(first, restarts=first.restarts + restarts)
         try:
-            _run_ranks(dataclasses.replace(request, launch=place), main)
+            _run_ranks(place, main, saves)
             break
         except (RankDied, RankCrashed, LostContact) as error:
             if restarts == most or signals.heard():
@@ -84,18 +94,18 @@ def _start_fork_server() -> None:
         os.environ.update(before)
 
 
-def _run_ranks(request: Request, main: Main) -> None:
+def _run_ranks(first: Launch, main: Main, saves: bool) -> None:
     context = multiprocessing.get_context("forkserver")
     with tempfile.TemporaryDirectory(prefix="megatron-") as folder, contextlib.ExitStack() as stack:
         ranks: _Ranks = {}
         stack.callback(_stop, ranks)
-        for rank in range(request.launch.world_size):
+        for rank in range(first.world_size):
             place = dataclasses.replace(
-                request.launch, rank=rank, local_rank=rank, meeting_file=Path(folder, "store")
+                first, rank=rank, local_rank=rank, meeting_file=Path(folder, "store")
             )
             ours, theirs = context.Pipe()
             stack.enter_context(ours)
-            arguments = main, dataclasses.replace(request, launch=place), theirs
+            arguments = main, place, saves, theirs
             with theirs:
                 process = context.Process(target=_run_rank, args=arguments, name=f"rank {rank}")
                 process.start()
@@ -152,24 +162,23 @@ def _stop(ranks: _Ranks) -> None:
         process.join()
 
 
-def _run_rank(main: Main, request: Request, parent: Connection) -> None:
+def _run_rank(main: Main, place: Launch, saves: bool, parent: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears Ctrl-C too
-    saves = request.config.saves
     with signals.listening(at_terminal=False) if saves else contextlib.nullcontext():
         signals.unblock()
         threading.Thread(target=_exit_with, args=(parent,), name="watchdog", daemon=True).start()
-        parent.send(_failure_of(main, request))
+        parent.send(_failure_of(main, place))
 
 
-def _failure_of(main: Main, request: Request) -> Exception | None:
+def _failure_of(main: Main, place: Launch) -> Exception | None:
     try:
-        main(request)
+        main(place)
     except (BrokenPipeError, LostContact) as error:
         return error
     except (UserError, OSError) as error:
         return UserError(explain(error))
     except Exception:
-        return RankCrashed(f"rank {request.launch.rank} failed:\n{traceback.format_exc().rstrip()}")
+        return RankCrashed(f"rank {place.rank} failed:\n{traceback.format_exc().rstrip()}")
     return None
 
 

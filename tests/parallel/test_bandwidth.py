@@ -27,5 +27,9 @@ def test_bus_bandwidth_follows_the_ring_formula_and_names_the_slowest_rank():
 
 
 def test_one_rank_is_told_to_start_more():
-    with pytest.raises(SystemExit, match="Start several, with srun or torchrun"):
+    with pytest.raises(SystemExit, match="Start several, with --nproc, srun or torchrun"):
         main(["bandwidth"])
+
+
+def test_it_starts_its_own_ranks():
+    main(["bandwidth", "--nproc", "2", "--megabytes", "1", "--device", "cpu"])
