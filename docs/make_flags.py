@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from megatron.config import commands, inference, plan, posttrain, preprocess
 from megatron.config.command_line import training_parser
-from megatron.config.legacy import REFUSED, WITHOUT_EFFECT
+from megatron.config.legacy import ONLY_ONE, REFUSED, WITHOUT_EFFECT
 from megatron.config.model_commands import model_parser
 from megatron.config.parser import FlagParser
 from megatron.config.posttrain_commands import posttrain_parser, rlhf_parser
@@ -65,6 +65,7 @@ def lines() -> Iterator[str]:
     yield " ".join(f"`{name}`" for name in " ".join(WITHOUT_EFFECT.values()).split()) + "\n"
     yield "### Refused\n\n| Flag | Instead |\n|---|---|"
     yield from (f"| `{name}` | {advice} |" for name, advice in REFUSED.items())
+    yield from (f"| `{name}` other than 1 | {advice} |" for name, advice in ONLY_ONE.items())
     yield ""
     yield from post_training()
     for command, config in OTHERS.items():

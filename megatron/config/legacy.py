@@ -24,6 +24,7 @@ WITHOUT_EFFECT: dict[int | str, str] = {
         --universal-checkpoint --use-contiguous-buffers-in-ddp --use-cpu-initialization
         --use-flash-attn --use-one-sent-docs --use-pin-memory --zero-contigious-gradients
         --zero-reduce-scatter
+        --log-throughput --no-gradient-accumulation-fusion --no-rope-fusion --use-mcore-models
     """,
     1: """
         --DDP-impl --adlr-autoresume-interval --bert-load --biencoder-projection-dim
@@ -34,6 +35,7 @@ WITHOUT_EFFECT: dict[int | str, str] = {
         --query-in-block-prob --remote-device --retriever-seq-length --sample-rate
         --short-seq-prob --tensorboard-queue-size --tile-factor --titles-data-path
         --valid-num-workers --zero-allgather-bucket-size --zero-reduce-bucket-size
+        --ckpt-format --transformer-impl
     """,
     "+": "--retriever-report-topk-accuracies",
 }
@@ -46,6 +48,15 @@ REFUSED = {
     "--per-device-training-batch-size": "Use --micro-batch-size.",
     "--warmup": "Use --lr-warmup-fraction.",
     "--use-bnb-optimizer": "Drop it; --zero-stage 1 saves optimizer memory without 8-bit state.",
+    "--use-rotary-position-embeddings": "Use --position-embedding-type rope.",
+    "--no-position-embedding": "Use --position-embedding-type alone: rope, alibi or none.",
+    "--curriculum-learning": "Drop it; every sample has --seq-length tokens.",
+}
+
+#: Axes that we lack. A size of 1 has no effect, and any other is refused with this advice.
+ONLY_ONE = {
+    "--context-parallel-size": "Split long sequences with TP and --sequence-parallel.",
+    "--expert-model-parallel-size": "Drop it; there are no mixture-of-experts layers.",
 }
 
 
@@ -56,8 +67,12 @@ def add_legacy_flags(parser: argparse.ArgumentParser) -> None:
             parser.add_argument(
                 name, action=_Collect, nargs=values, dest="without_effect", help=argparse.SUPPRESS
             )
+    for name in ONLY_ONE:
+        parser.add_argument(
+            name, action=_Collect, type=int, dest="without_effect", help=argparse.SUPPRESS
+        )
     for name in REFUSED:
-        parser.add_argument(name, action=_Refuse, nargs="*", help=argparse.SUPPRESS)
+        parser.add_argument(name, action=Refuse, nargs="*", help=argparse.SUPPRESS)
 
 
 class _Collect(argparse.Action):
@@ -68,10 +83,12 @@ class _Collect(argparse.Action):
         values: str | Sequence[Any] | None,
         name: str | None = None,
     ) -> None:
+        if name in ONLY_ONE and str(values) != "1":
+            raise UserError(f"{name} {values} is not supported, only 1. {ONLY_ONE[name]}")
         setattr(namespace, self.dest, [*getattr(namespace, self.dest, []), name])
 
 
-class _Refuse(argparse.Action):
+class Refuse(argparse.Action):
     def __call__(
         self,
         parser: Any,

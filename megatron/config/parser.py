@@ -4,14 +4,16 @@ import argparse
 import dataclasses
 import difflib
 import inspect
+import re
 import typing
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from megatron.config.errors import UserError
 from megatron.config.fields import Config, Flag, choices, flag_name, without_none
+from megatron.config.legacy import Refuse
 
 C = TypeVar("C", bound=Config)
 
@@ -38,8 +40,11 @@ class FlagParser(argparse.ArgumentParser):
         )
         self.add_config(config)
 
-    def add_config(self, config: type[Config], shown: Collection[str] | None = None) -> None:
-        """Flags that it has already are passed over. With `shown`, --help lists only those."""
+    def add_config(self, config: type[Config], shown: Mapping[str, str] | None = None) -> None:
+        """Flags that it has already are passed over.
+
+        With `shown`, --help lists only those, each with the help given there unless it is empty.
+        """
         self._add_fields(config, self, shown)
 
     def given(self, argv: Sequence[str]) -> dict[str, Any]:
@@ -50,7 +55,7 @@ class FlagParser(argparse.ArgumentParser):
             )
         namespace, leftovers = self.parse_known_args([word.removesuffix("\r") for word in argv])
         if leftovers:
-            self.error(self._explain_unknown(leftovers[0]))
+            self.error(self._explain_unknown(leftovers))
         return {
             name: tuple(value) if isinstance(value, list) else value
             for name, value in vars(namespace).items()
@@ -63,7 +68,7 @@ class FlagParser(argparse.ArgumentParser):
         self,
         config: type[Config],
         section: argparse._ActionsContainer,
-        shown: Collection[str] | None,
+        shown: Mapping[str, str] | None,
     ) -> None:
         for field in dataclasses.fields(config):
             if inner := _section(field):
@@ -74,6 +79,8 @@ class FlagParser(argparse.ArgumentParser):
                 self.usage = f"%(prog)s {field.name.upper()} [FLAGS]"
             elif flag_name(field.name) not in self._option_string_actions:
                 names = flag_name(field.name), *declared.aliases
+                if shown and shown.get(field.name):
+                    declared = dataclasses.replace(declared, help=shown[field.name])
                 options = _argument(
                     field, declared, self._shown_defaults.get(field.name, field.default)
                 )
@@ -81,15 +88,17 @@ class FlagParser(argparse.ArgumentParser):
                     options["help"] = argparse.SUPPRESS
                 section.add_argument(*names, dest=field.name, **options)
 
-    def _explain_unknown(self, word: str) -> str:
-        if not word.startswith("-"):
-            return f"{word!r} belongs to no flag. Remove it, or quote a value that has spaces."
-        name = word.partition("=")[0]
-        nearest = difflib.get_close_matches(
-            name.lower(), self._option_string_actions, n=1, cutoff=0.75
-        )
-        fix = f"Did you mean {nearest[0]}?" if nearest else f"See `{self.prog} --help`."
-        return f"there is no flag {name}. {fix}"
+    def _explain_unknown(self, words: Sequence[str]) -> str:
+        names = [word.partition("=")[0] for word in words if re.match(r"--|-[a-zA-Z]", word)]
+        if not names:
+            return f"{words[0]!r} belongs to no flag. Remove it, or quote a value that has spaces."
+        known = [n for n, does in self._option_string_actions.items() if type(does) is not Refuse]
+        lines = []
+        for name in dict.fromkeys(names):
+            nearest = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.75)
+            fix = f"Did you mean {nearest[0]}?" if nearest else f"See `{self.prog} --help`."
+            lines.append(f"there is no flag {name}. {fix}")
+        return "\n".join(lines)
 
 
 def parse_flags(
@@ -142,7 +151,7 @@ def _argument(field: dataclasses.Field[Any], declared: Flag, default: Any) -> di
         return {"action": "store_true", "help": text}
     if default is MISSING:
         text += " (required)"
-    elif default not in (None, ()):
+    elif default not in (None, (), ""):
         shown = " ".join(default) if isinstance(default, tuple) else default
         text += f" (default: {shown})"
     options: dict[str, Any] = {"help": text}

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from megatron import UserError
 from megatron.config.command_line import read_request, training_parser
-from megatron.config.legacy import REFUSED, WITHOUT_EFFECT
+from megatron.config.legacy import ONLY_ONE, REFUSED, WITHOUT_EFFECT
 from megatron.config.topology import Topology
 from tests.harness import ROOT, command
 
@@ -59,6 +59,10 @@ def test_every_flag_in_the_specification_is_known(megatron_data):
         ("--tokenizer-type BertWordPieceCase", 1, "BertWordPieceCase is not supported"),
         ("--nproc 2", 2, "Drop --nproc"),
         *((f"{name} 1", 1, f"{name} is not supported") for name in REFUSED),
+        *((f"{name} 2", 1, f"{name} 2 is not supported") for name in ONLY_ONE),
+        ("--oops -1 --num-layer=4", 1, "no flag --oops. .*\n.*no flag --num-layer. Did you"),
+        ("--use-bnb-optimiser", 1, "no flag --use-bnb-optimiser. (?!.*bnb)"),
+        ("--lr 1 2", 1, "'2' belongs to no flag"),
     ],
 )  # fmt: skip
 def test_a_mistake_is_refused_with_its_numbers_and_a_fix(flags, size, message):
@@ -91,7 +95,7 @@ def test_following_the_advice_leads_to_a_layout_that_works(tp, pp, size, batch):
 def test_flags_without_effect_are_reported_in_one_line_and_hidden_from_help():
     names = {
         name: "x" * (count != 0) for count, of in WITHOUT_EFFECT.items() for name in of.split()
-    }
+    } | dict.fromkeys(ONLY_ONE, "1")
     idle = "--rotary-base 5 --sgd-momentum 0.5 --save-interval 3 --zero-stage 3 --sequence-parallel"
     (notice,) = request_of(idle, *(f"{name} {value}" for name, value in names.items())).notices
     assert set(notice.split(": ")[1].split()) == {*names, *re.findall(r"--\S+", idle)}
