@@ -86,5 +86,12 @@ def draw(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    command, *arguments = sys.argv[1:]
-    {"write": write, "judge": judge, "draw": draw}[command](*map(Path, arguments))
+    match sys.argv[1:]:
+        case ["write", folder]:
+            write(Path(folder))
+        case ["judge", *files] if files:
+            judge(*map(Path, files))
+        case ["draw", folder]:
+            draw(Path(folder))
+        case _:
+            sys.exit(__doc__)

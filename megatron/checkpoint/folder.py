@@ -47,6 +47,12 @@ def list_checkpoints(folder: Path, flag: str) -> dict[int, Path]:
     for entry in entries:
         # One of ours that a running job has just removed is nobody's.
         if (maker := _maker(entry.name)) and not is_checkpoint(entry) and entry.exists():
+            if maker == "Hugging Face" and flag != "--save" and (folder / "config.json").exists():
+                raise UserError(
+                    f"{flag} {folder} holds a Hugging Face model, not a checkpoint of ours. Train "
+                    f"from it with --pretrained-checkpoint {folder}, or import it with "
+                    "`megatron convert --from-hf`."
+                )
             raise UserError(
                 f"{flag} {folder} holds a {maker} checkpoint ({entry.name}), which megatron3d "
                 "neither reads nor overwrites. Use another folder."

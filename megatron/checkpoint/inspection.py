@@ -1,10 +1,12 @@
 """What `megatron inspect` says of a checkpoint."""
 
 import math
+import textwrap
 from collections.abc import Iterator
 
 from megatron.checkpoint.load import Checkpoint
 from megatron.checkpoint.manifest import TOKENIZER_FOLDER
+from megatron.config.plural import counted
 from megatron.data.tokenizer import load_saved_tokenizer
 
 
@@ -16,11 +18,18 @@ def describe_checkpoint(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
     counters, flags = run["counters"], run["flags"]
     yield "iteration", f"{counters['iteration']:,}"
     yield "model", f"{parameters:,} parameters in {len(tensors)} tensors"
-    yield "", ", ".join(f"{name} {value}" for name, value in run["architecture"].items())
+    yield from (("", line) for line in _as_flags(run["architecture"]))
     yield "tokenizer", "{kind}, {vocab_size:,} ids, end {eod}".format(**run["tokenizer"])
-    yield "state", f"{', '.join(kinds)}; {size:,} bytes from {len(checkpoint.files)} ranks"
+    ranks = counted(len(checkpoint.files), "rank")
+    yield "state", f"{', '.join(kinds)}; {size:,} bytes from {ranks}"
     layout = (flags.get(f"{axis}_model_parallel_size", 1) for axis in ("tensor", "pipeline"))
     yield "saved under", "TP {} x PP {}; any layout loads it".format(*layout)
+
+
+def _as_flags(architecture: dict[str, object]) -> list[str]:
+    flags = [k if value is True else f"{k}={value}" for k, value in architecture.items() if value]
+    lines = textwrap.wrap(" ".join(flags), 80, break_on_hyphens=False)
+    return [line.replace("=", " ") for line in lines]  # the sign kept each value with its flag
 
 
 def check_checkpoint(checkpoint: Checkpoint) -> None:

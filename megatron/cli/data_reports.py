@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from megatron.config.plural import counted
 from megatron.data.indexed import IndexedDataset
 from megatron.data.text.documents import describe_skipped
 
@@ -21,5 +22,5 @@ def report_skipped(skipped: Counter[str]) -> None:
 
 def report_dataset(verb: str, prefix: Path) -> None:
     dataset = IndexedDataset(prefix)
-    documents, tokens = len(dataset.document_ends), len(dataset.tokens)
-    print(f"{verb} {prefix}.bin and .idx: {documents:,} documents, {tokens:,} tokens")
+    documents = counted(len(dataset.document_ends), "document")
+    print(f"{verb} {prefix}.bin and .idx: {documents}, {counted(len(dataset.tokens), 'token')}")

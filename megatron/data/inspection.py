@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from megatron.config.errors import UserError
+from megatron.config.plural import counted
 from megatron.data.indexed import IndexedDataset
 
 _CHUNK = 1 << 24
@@ -12,7 +13,7 @@ _CHUNK = 1 << 24
 
 def describe_dataset(dataset: IndexedDataset) -> Iterator[tuple[str, str]]:
     lengths, made_by = dataset.lengths, dataset.metadata.get("tokenizer")
-    yield "documents", f"{len(dataset.document_ends):,} in {len(dataset):,} sequences"
+    yield "documents", f"{len(dataset.document_ends):,} in {counted(len(dataset), 'sequence')}"
     yield "tokens", f"{len(dataset.tokens):,}, as {dataset.tokens.dtype}"
     if len(lengths):
         yield "lengths", f"{lengths.min():,} to {lengths.max():,}, mean {lengths.mean():,.1f}"

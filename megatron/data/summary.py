@@ -1,5 +1,6 @@
 """The data's lines in the start-up summary."""
 
+from megatron.config.plural import counted
 from megatron.data.history import History
 from megatron.data.stream import BlendedStream
 
@@ -18,7 +19,7 @@ def describe_stream(
         origin, repeats = sources[0].dataset.prefix.name, f"{epochs[0]:,.2f} epochs"
     else:
         origin, repeats = f"{len(sources)} sources", f"up to {max(epochs):,.2f} epochs"
-    line = f"{label}: {target:,} samples from {origin} ({size}, {repeats})"
+    line = f"{label}: {counted(target, 'sample')} from {origin} ({size}, {repeats})"
     lines = [f"{line}; {left_out} more have no documents here" if left_out else line]
 
     if len(sources) > 1 and label.startswith("train"):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from megatron.config.blends import SPLITS, Ingredient, parse_split
 from megatron.config.errors import UserError
+from megatron.config.plural import counted
 from megatron.config.posttrain import PostTrainConfig
 from megatron.data.cache import IndexCache
 from megatron.data.chat import chat_format
@@ -80,9 +81,9 @@ class Records:
             cache=self._cache,
         )
         for (path, _, source), epochs in zip(found, mix.epochs(), strict=True):
-            rows = "" if source.bounds is None else f" in {len(source):,} rows"
+            rows = "" if source.bounds is None else f" in {counted(len(source), 'row')}"
             notes = source.dataset.metadata["notes"].items() if name not in SPLITS[1:] else ()
-            line = f"{name}: {len(source.examples):,} examples{rows} from {path.name}"
+            line = f"{name}: {counted(len(source.examples), 'example')}{rows} from {path.name}"
             line += f", {epochs:,.2f} epochs"
             summary.append(line + "".join(f"; {count:,} {what}" for what, count in notes))
         return mix

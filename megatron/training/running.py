@@ -12,6 +12,7 @@ from megatron.config.training import TrainConfig
 from megatron.data.chat import chat_format
 from megatron.data.corpus import Corpus, Targets
 from megatron.data.tokenizer import Tokenizer
+from megatron.hf.family import SCORE
 from megatron.inference.generation import Generator
 from megatron.inference.text import Writer
 from megatron.parallel.world import World
@@ -34,6 +35,11 @@ def run_model(request: Request, use: Callable[[Job, Engine, TextIO], None]) -> N
     def work(job: Job, world: World) -> None:
         source = job.origin.pretrained
         assert source
+        if SCORE in source.shapes:
+            raise UserError(
+                f"{source.name} is a reward model: it scores a text, and predicts no tokens. Give "
+                "it to `megatron ppo` as --reward-checkpoint, and load a language model here."
+            )
         if odd := set(job.layout.shapes) ^ set(source.shapes):
             raise UserError(
                 f"{source.name} is no plain language model: it differs in {min(odd)}. "

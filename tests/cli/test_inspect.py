@@ -11,6 +11,14 @@ def test_a_checkpoint(path, capsys):
     main(["inspect", str(ROOT / "tests/checkpoint/format_1" / path)])
     said = capsys.readouterr().out
     assert "iter_0000003: good" in said and "weight, exp_avg, exp_avg_sq" in said
+    assert "--num-layers 2 --hidden-size 4" in said and "None" not in said and "False" not in said
+
+
+def test_a_hugging_face_folder_is_pointed_to_its_flag(tmp_path):
+    for name in "config.json", "model.safetensors":
+        (tmp_path / name).touch()
+    with pytest.raises(SystemExit, match="--pretrained-checkpoint"):
+        main(["inspect", str(tmp_path)])
 
 
 def test_a_dataset(tmp_path, capsys):

@@ -103,3 +103,10 @@ def test_a_missing_shard_is_named_and_nothing_starts_afresh(tmp_path):
     shard.unlink()
     assert shard.name in refusal("sft", flags)
     assert not list(tmp_path.glob("iter_*/*.safetensors"))
+
+
+def test_a_short_run_logs_its_loss_and_a_reward_model_does_not_generate(tmp_path, capsys):
+    main(["reward", *command("reward", f"--train-iters 1 --log-interval 10 --save {tmp_path}")])
+    assert "| loss: " in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="is a reward model"):
+        main(["generate", "--load", str(tmp_path), "--prompt", "1"])

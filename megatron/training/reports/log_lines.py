@@ -17,7 +17,11 @@ class LogLines(Report):
 
     def iteration(self, record: Iteration) -> None:
         self._since_last_line.append(record)
-        if record.number % self._interval == 0:
+        # Pretraining keeps to Megatron's lines. A fine-tuning may be shorter than one interval.
+        is_last = record.number == self._job.itinerary.last_iteration
+        if record.number % self._interval == 0 or (
+            is_last and self._job.config.command != "pretrain"
+        ):
             fields = self._fields(self._since_last_line)
             print("".join(f" {field} |" for field in fields if field), flush=True)
             self._since_last_line = []
@@ -37,6 +41,7 @@ class LogLines(Report):
     def _fields(self, records: list[Iteration]) -> list[str | None]:
         job, last = self._job, records[-1]
         applied = [each.measures.loss for each in records if not each.measures.overflowed]
+        loss = statistics.fmean(applied) if applied else last.measures.loss
         nans = sum(not math.isfinite(each.measures.loss) for each in records)
         seconds = sum(each.seconds for each in records)
         samples_per_second = sum(each.batch_size for each in records) / seconds
@@ -49,7 +54,7 @@ class LogLines(Report):
             f"elapsed time per iteration (s): {seconds / len(records):.2f}",
             f"learning rate: {last.learning_rate:.3E}",
             f"global batch size: {last.batch_size:5d}",
-            f"lm loss: {statistics.fmean(applied) if applied else last.measures.loss:.6E}",
+            f"{'loss' if last.figures else 'lm loss'}: {loss:.6E}",
             _optional("loss scale: {:.1f}", last.loss_scale),
             f"grad norm: {last.measures.grad_norm:.3f}",
             _optional("num zeros: {:.1f}", last.measures.zeros),

@@ -3,6 +3,7 @@
 import torch
 
 from megatron.checkpoint.pretrained import is_adapter
+from megatron.config.plural import counted
 from megatron.hf.export import obstacles
 from megatron.hf.families import FAMILIES
 from megatron.training.job import Job
@@ -30,9 +31,9 @@ def _model(job: Job) -> str:
     model, vocab_size = job.config.model, job.config.model.vocab_rows(job.tokenizer.vocab_size)
     padded = model.padded_vocab_size(vocab_size, job.topology.tensor)
     return (
-        f"{job.layout.parameters:,} parameters: {model.num_layers} layers, hidden "
-        f"{model.hidden_size}, {model.num_attention_heads} heads, vocabulary {vocab_size:,}"
-        + (f" (padded to {padded:,})" if padded > vocab_size else "")
+        f"{job.layout.parameters:,} parameters: {counted(model.num_layers, 'layer')}, hidden "
+        f"{model.hidden_size}, {counted(model.num_attention_heads, 'head')}, "
+        f"vocabulary {vocab_size:,}" + (f" (padded to {padded:,})" if padded > vocab_size else "")
     )
 
 
@@ -76,9 +77,8 @@ def _batch(job: Job) -> str:
     batch = job.config.batch
     count = batch.full_size // (batch.micro_batch_size * job.topology.data)
     text = (
-        f"{batch.full_size:,} samples of {batch.seq_length:,} tokens, as {count} x "
+        f"{counted(batch.full_size, 'sample')} of {batch.seq_length:,} tokens, as {count} x "
         f"{batch.micro_batch_size} on each DP rank"
     )
-    return (
-        text if job.config.run.eval_only else f"{text}; {job.itinerary.last_iteration:,} iterations"
-    )
+    length = counted(job.itinerary.last_iteration, "iteration")
+    return text if job.config.run.eval_only else f"{text}; {length}"
