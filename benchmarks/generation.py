@@ -1,17 +1,13 @@
 """Greedy generation with GPT-2 124M at batch 8, beside transformers' `generate`, interleaved."""
 
 import argparse
-import multiprocessing
-import os
 import tempfile
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
-from statistics import median
-from unittest import mock
 
-from benchmarks.training.race import peer_tuning
+from benchmarks.turns import peer_tuning, report_rates, started, take_turns
 
 NAME, BATCH, PROMPT, NEW = "openai-community/gpt2", 8, 32, 64
 PROMPTS = [[1000 + 37 * row + column for column in range(PROMPT)] for row in range(BATCH)]
@@ -60,31 +56,19 @@ def theirs(driver: Connection) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
-    rounds, context, lines = parser.parse_args().rounds, multiprocessing.get_context("spawn"), {}
-    with tempfile.TemporaryDirectory() as folder:
-        tuned = {name: str(value) for name, value in peer_tuning(Path(folder)).items()}
-        entries = ("megatron3d", ours, {}), ("transformers", theirs, tuned), ("untuned", theirs, {})
-        for name, contender, environment in entries:
-            lines[name], end = context.Pipe()
-            with end, mock.patch.dict(os.environ, environment):
-                context.Process(target=contender, args=(end,), daemon=True).start()
-        seconds, tokens = {name: [] for name in lines}, {}
-        for _ in range(rounds + 1):
-            for name, line in lines.items():
-                line.send(True)
-                tokens[name], taken = line.recv()
-                seconds[name].append(taken)
-    for line in lines.values():
-        line.send(False)
-    for process in multiprocessing.active_children():
-        process.join()
-    for name, (_, *taken) in seconds.items():
-        ratios = [a / b for a, b in zip(taken, seconds["megatron3d"][1:], strict=True)]
-        print(
-            f"{name:14}{BATCH * NEW / median(taken):7.0f} tokens/s  ours / this "
-            f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})  "
-            f"same tokens: {tokens[name] == tokens['megatron3d']}"
-        )
+    rounds = parser.parse_args().rounds
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        started(ours) as megatron,
+        started(theirs, tuning=peer_tuning(Path(folder))) as tuned,
+        started(theirs) as untuned,
+    ):
+        lines = {"megatron3d": megatron, "transformers": tuned, "transformers, untuned": untuned}
+        turns = take_turns(lines, rounds)
+    rates = {name: [BATCH * NEW / taken for [(_, taken)] in each] for name, each in turns.items()}
+    report_rates("Greedy generation", rates)
+    texts = {str(tokens) for each in turns.values() for [(tokens, _)] in each}
+    print("All gave the same tokens." if len(texts) == 1 else "Their tokens differ.")
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from benchmarks.training.contenders import GEMM, GEMM_SIZE, GEMMS_A_STEP, OURS, 
 from benchmarks.training.launch_time import report_launch_time
 from benchmarks.training.race import race
 from benchmarks.training.scenarios import CPU, GPU, Scenario
+from benchmarks.turns import ratio_with_range
 from megatron.data.indexed import write_dataset
 
 
@@ -32,9 +33,8 @@ def report(scenario: Scenario, turns: dict[str, list[Turn]]) -> dict[str, float]
     print(f"\n{scenario.title}, {scenario.precision} (GEMM rate {gemm_rate / 1e9:,.0f} GFLOP/s)")
     print(f"{'':36}{'tokens/s':>10}{'of GEMM':>9}{'peak GiB':>10}{'loss':>7}  ours / this (range)")
     for name, rate in rates.items():
-        ratios = [a / b for a, b in zip(seconds[name], seconds[OURS], strict=True)]
         last, share = turns[name][-1], rate * scenario.flops_a_token / gemm_rate
-        ratio = f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})" * (name != OURS)
+        ratio = ratio_with_range(seconds[name], seconds[OURS]) * (name != OURS)
         peak = last.peak_bytes / 2**30
         print(
             f"{name:36}{rate:10,.0f}{share:9.0%}{peak:10.2f}{last.loss:7.2f}  {ratio}", flush=True

@@ -3,7 +3,6 @@
 import importlib
 import os
 import resource
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -53,7 +52,6 @@ def flags_of(scenario: Scenario) -> list[str]:
 
 
 def contend(name: str, scenario: Scenario, driver: Connection) -> None:
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # some peers chatter
     if name == OURS:
         _ours(scenario, driver)
     elif name == GEMM:
