@@ -61,6 +61,13 @@ def scores(head: nn.Module, x: Tensor, batch: MicroBatch) -> Tensor:
     return values(head, x, batch).gather(1, last_positions(batch)[:, None])[:, 0]
 
 
+class AnswerHead(Head):
+    """Spares the prompts their logits. A GPU would have to wait for the host to learn how many."""
+
+    def forward(self, x: Tensor, batch: MicroBatch) -> Tensor:
+        return -log_probabilities(self, x, batch).sum() if x.is_cpu else super().forward(x, batch)
+
+
 class ScoreHead(nn.Module):
     def __init__(
         self, config: ModelConfig, vocab_size: int, context: LayerContext, setting: Any
@@ -153,14 +160,20 @@ def with_head(
     denominator: Callable[[MicroBatch], Tensor],
 ) -> PipeModel:
     """A pretrained GPT, whose config knows its vocabulary, with another last layer."""
+    changes = {} if issubclass(head, WordHead) else {"flops": None}
+    build = partial(head, setting=setting)
+    return _ending_in(build, config, length, tokenwise=False, denominator=denominator, **changes)
+
+
+def with_answer_head(config: ModelConfig, length: int) -> PipeModel:
+    return _ending_in(AnswerHead, config, length)
+
+
+def _ending_in(
+    head: Callable[..., nn.Module], config: ModelConfig, length: int, **changes: Any
+) -> PipeModel:
     vocab_size = config.vocab_rows(0)
     model = gpt(config, vocab_size, length)
     *body, last = model.layers
-    last = dataclasses.replace(
-        last,
-        build=partial(head, config, vocab_size, setting=setting),
-        tokenwise=False,
-        denominator=denominator,
-        flops=last.flops if issubclass(head, WordHead) else None,
-    )
+    last = dataclasses.replace(last, build=partial(head, config, vocab_size), **changes)
     return dataclasses.replace(model, layers=(*body, last))

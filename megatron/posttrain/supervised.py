@@ -6,7 +6,6 @@ from pathlib import Path
 from megatron.config.posttrain import DpoConfig, RewardConfig, SftConfig
 from megatron.data.tokenizer import Tokenizer
 from megatron.model.batch import MicroBatch
-from megatron.model.gpt import gpt
 from megatron.model.spec import PipeModel
 from megatron.optim.optimizer import Measures
 from megatron.parallel.world import World
@@ -17,6 +16,7 @@ from megatron.posttrain.heads import (
     RewardHead,
     log_probabilities,
     pairs,
+    with_answer_head,
     with_head,
 )
 from megatron.posttrain.records import Conversations, Pairs
@@ -30,7 +30,7 @@ class Sft(Step[SftConfig]):
     engine, reader = Engine, PackedRowReader
 
     def network(self, config: SftConfig) -> PipeModel:
-        return gpt(config.model, config.model.vocab_rows(0), config.batch.seq_length)
+        return with_answer_head(config.model, config.batch.seq_length)
 
     def records(self, config: SftConfig, tokenizer: Tokenizer) -> Records:
         form = Conversations(config.batch.seq_length, config.supervision.train_on_prompts)

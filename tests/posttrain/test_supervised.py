@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from megatron import UserError
+from megatron.pipeline.loss import TOKENS_AT_ONCE
 from megatron.posttrain.lora import merged
 from tests.harness import NO_DROPOUT, assert_same_run, assert_same_tensors, layout
 from tests.hf.models import load, random_model, saved, transformers
@@ -48,8 +49,10 @@ def assert_follows(found, model, loss):
     assert_same_tensors(found.first_gradients["blocks.1.mlp.up.weight"], expected, rtol=1e-4)
 
 
-@pytest.mark.parametrize("flags", ["", "--train-on-prompts"])
-def test_packed_sft_equals_each_conversation_alone(flags):
+@pytest.mark.parametrize(("flags", "at_once"), [("", 512), ("", 2), ("--train-on-prompts", 512)])
+def test_packed_sft_equals_each_conversation_alone(flags, at_once, monkeypatch):
+    """At two tokens, the head also gets pieces without any target."""
+    monkeypatch.setitem(TOKENS_AT_ONCE, "cpu", at_once)
     model, found = random_model("gpt2"), first_documents("sft", flags)
     assert len(found) > 8 and all(all(targets[1:]) for _, targets in found) == bool(flags)
     loss = -sum(alone(model, *each) for each in found) / sum(sum(targets) for _, targets in found)
