@@ -12,6 +12,7 @@ from megatron.config.topology import Topology
 
 ScheduleName = Literal["gpipe", "1f1b", "interleaved", "zb-h1", "zb-v"]
 
+_LEAST_HIDDEN_TO_REMAKE = 512
 _LONGEST_PATTERN = 200
 
 
@@ -147,9 +148,9 @@ class ComputeConfig(Config):
     def recompute_attention(self) -> bool:
         return self.recompute_activations or self.recompute_granularity == "selective"
 
-    def remakes_linear_inputs(self, on_cpu: bool) -> bool:
-        """The norms' and the activation's outputs. Beside a CPU's products they cost nothing."""
-        return on_cpu or self.recompute_attention
+    def remakes_linear_inputs(self, hidden_size: int, on_cpu: bool) -> bool:
+        """The norms' and the activation's outputs. Beside a CPU's wide products they are cheap."""
+        return self.recompute_attention or (on_cpu and hidden_size >= _LEAST_HIDDEN_TO_REMAKE)
 
     def check(self) -> None:
         if self.recompute_blocks and self.recompute_attention:

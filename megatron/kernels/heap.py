@@ -10,8 +10,8 @@ from torch import Tensor
 from megatron.kernels.native import describe, extension
 
 _ALIGNMENT = 64
-#: In bytes. The holes that smaller tensors leave do not add up to much.
-_LARGE = 1 << 19
+#: In bytes. For smaller tensors the detour costs several percent of a step.
+_LARGE = 4 << 20
 
 
 def keep_freed_memory() -> bool:

@@ -22,7 +22,7 @@ class Mlp(nn.Module):
         super().__init__()
         hidden, width, bias = config.hidden_size, config.ffn_size, not config.disable_bias_linear
         self.activation = kernels.Activation(config.nonlinearity, gated=config.gate is not None)
-        self.remakes, stream = _remakes(context), context.stream
+        self.remakes, stream = _remakes(config, context), context.stream
         rows = 2 * width if self.activation.gated else width
         self.up = ColumnParallelLinear(hidden, rows, stream, std=config.init_method_std, bias=bias)
         self.down = RowParallelLinear(width, hidden, stream, std=config.output_std, bias=bias)
@@ -39,7 +39,7 @@ class Block(nn.Module):
     def __init__(self, config: ModelConfig, context: LayerContext) -> None:
         super().__init__()
         self.skip_from_norm = config.apply_residual_connection_post_layernorm
-        self.is_parallel, self.remakes = config.parallel_residual, _remakes(context)
+        self.is_parallel, self.remakes = config.parallel_residual, _remakes(config, context)
         self.attention_norm = Norm.of(config)
         self.attention = Attention(config, context)
         self.attention_dropout = context.dropout("attention_output", config.hidden_dropout)
@@ -68,5 +68,5 @@ class Block(nn.Module):
             return layer(normed), normed.to(x.dtype) if self.skip_from_norm else skip
 
 
-def _remakes(context: LayerContext) -> bool:
-    return context.compute.remakes_linear_inputs(on_cpu=context.device.type == "cpu")
+def _remakes(config: ModelConfig, context: LayerContext) -> bool:
+    return context.compute.remakes_linear_inputs(config.hidden_size, context.device.type == "cpu")

@@ -59,7 +59,7 @@ def _block(layer: Layer, work: Workload) -> Footprint:
     attention = normed + mixed + (qkv if work.config.compute.recompute_attention else core.kept)
     between_branches = stream * (not model.parallel_residual)
     needed = attention + between_branches + normed + up + activated
-    remakes = work.config.compute.remakes_linear_inputs(work.cluster.is_cpu)
+    remakes = work.config.compute.remakes_linear_inputs(model.hidden_size, work.cluster.is_cpu)
     remade = (2 * normed + activated) * remakes
     kept, at_mlp = needed - remade, needed - 2 * normed * remakes
     forward = stream + normed + max(core.forward, up + activated, activated + whole + reordered)

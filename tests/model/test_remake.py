@@ -3,7 +3,9 @@ import weakref
 import pytest
 import torch
 
+from megatron.config import parallel
 from megatron.model.remake import remade_in_backward
+from tests.harness import assert_same_tensors, train
 
 
 @pytest.mark.parametrize("wanted", [True, False])
@@ -18,3 +20,10 @@ def test_the_tensor_is_freed_and_the_gradients_are_the_same(wanted):
     del made
     assert (storage() is None) == wanted
     torch.testing.assert_close(torch.autograd.grad(loss, (x, weight)), expected, rtol=0, atol=0)
+
+
+def test_a_wide_model_trains_to_the_same_bits_without_it(monkeypatch):
+    flags = "--hidden-size 512 --num-layers 1 --train-iters 2"
+    remade = train(flags)
+    monkeypatch.setattr(parallel, "_LEAST_HIDDEN_TO_REMAKE", 513)
+    assert_same_tensors(remade.final, train(flags).final, rtol=0, atol=0)

@@ -27,6 +27,7 @@ NARROW = "--hidden-size 64 --micro-batch-size 4"
 SHORT = "--seq-length 8 --micro-batch-size 1"
 SETTINGS = {
     "plain": NARROW,
+    "wide": "--hidden-size 512 --num-layers 2 --micro-batch-size 16 --global-batch-size 16",
     "bf16 sgd": f"--bf16 --optimizer sgd {SHORT}",
     "logits": "--vocab-size 4000 --micro-batch-size 8 --global-batch-size 8",
     "scores": "--attention-backend softmax --num-attention-heads 8",

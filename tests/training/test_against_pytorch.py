@@ -90,6 +90,17 @@ def test_each_architecture(name, ranks):
     check_against_pytorch(f"{BASE} {flags} {ranks}", **plain)
 
 
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_each_architecture_with_all_but_its_linears_recomputed(name):
+    flags, plain = ARCHITECTURES[name]
+    check_against_pytorch(f"{BASE} {flags} --recompute-granularity selective", **plain)
+
+
+def test_selective_recomputation_with_every_other_saving():
+    savings = "--recompute-activations --sequence-parallel --zero-stage 3 --pipeline-schedule zb-v"
+    check_against_pytorch(f"{BASE} {layout(2, 2, 2)} {savings}")
+
+
 def test_flags_decide_which_weights_exist():
     def of_first_block(flags):
         names = train("--train-iters 0", flags).initial["weight"]

@@ -46,7 +46,7 @@ def test_a_freed_tensors_pages_are_reused():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("shape", [(3, 5), (513, 1021)])
+@pytest.mark.parametrize("shape", [(3, 5), (2053, 1031)])
 def test_an_allocation_is_an_ordinary_aligned_tensor(shape, dtype):
     x = allocate(torch.empty(0), shape, dtype)
     assert (x.shape, x.dtype, x.data_ptr() % 64, x._base) == (shape, dtype, 0, None)
