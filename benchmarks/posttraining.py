@@ -84,7 +84,7 @@ def our_sft(records: Path, driver: Connection) -> None:
 
 
 def trl_sft(records: Path, driver: Connection, compiles: bool = False) -> None:
-    """With what is fastest on a CPU: fp32, no recomputation, and attention over one row."""
+    """With the settings that are fastest on a CPU: fp32, one row at a time, no checkpointing."""
     for name in "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE":
         del os.environ[name]  # or it would set up DDP
     os.environ["TQDM_DISABLE"] = "1"
@@ -171,7 +171,7 @@ def sft_contenders(records: Path) -> dict[str, contextlib.AbstractContextManager
 def rollout_contenders(records: Path) -> dict[str, contextlib.AbstractContextManager]:
     reward = f"--micro-batch-size 1 --train-iters 1 --save {records.parent}/reward".split()
     command = [sys.executable, "-m", "megatron", "reward", *common_flags(PPO_MODEL, records)]
-    subprocess.run([*command, *reward], check=True)
+    subprocess.run([*command, *reward], check=True, stdout=subprocess.DEVNULL)
     return {
         name: started(partial(rollouts, records, f"--zero-stage {stage}"), ranks=2)
         for name, stage in (("ZeRO-3", 3), ("unsharded", 0))

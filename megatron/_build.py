@@ -6,6 +6,10 @@ from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
 
 _EXTENSION = "megatron._native"
+NOT_BUILT = (
+    f"the C++ extension is not built for this Python. In {Path(__file__).parents[1]}, run "
+    "`pip install .` or `python setup.py build_ext --inplace`."
+)
 
 
 def yield_to_installed_copy() -> None:
@@ -25,7 +29,4 @@ def require_extension() -> None:
     from megatron.config.errors import UserError  # not before the copy has been chosen
 
     if not find_spec(_EXTENSION):
-        raise UserError(
-            f"the C++ extension is not built for this Python. In {Path(__file__).parents[1]}, run "
-            "`pip install .` or `python setup.py build_ext --inplace`."
-        )
+        raise UserError(NOT_BUILT)

@@ -155,11 +155,15 @@ class ModelConfig(Config):
         return self.init_method_std / math.sqrt(2 * self.num_layers)
 
     def block_flops(self, seq_length: int) -> int:
-        """Of one token's forward pass. Causal attention looks at half the sequence on average."""
+        """Of one token's forward pass."""
         queries = self.num_attention_heads * self.head_size
         keys = self.query_groups * self.head_size
         rows = 2 * queries + 2 * keys + (3 if self.gate else 2) * self.ffn_size
-        return 2 * self.hidden_size * rows + 2 * queries * seq_length
+        return 2 * self.hidden_size * rows + self.attention_flops(seq_length)
+
+    def attention_flops(self, seq_length: int) -> int:
+        """Without the projections. Causal attention looks at half the sequence on average."""
+        return 2 * self.num_attention_heads * self.head_size * seq_length
 
     def canonical(self) -> dict[str, Any]:
         """The flags that make this model, in one spelling, without those that it ignores."""

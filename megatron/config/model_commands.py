@@ -26,18 +26,22 @@ _SHOWN = {
     "pipeline_model_parallel_size": "",
     "bf16": "Run the model in bfloat16.",
     "fp16": "Run the model in float16.",
-    "seed": "Fixes the tokens that sampling draws.",
 }
+_SHOWN_FOR_SAMPLING = {"seed": "Fixes the tokens that sampling draws."}
 _ALSO_USED = """
     attention_backend tf32 deterministic_mode fp32_residual_connection log_level log_level_replica
     skip_memory_check without_effect
 """
 
 
+def _shown(own: type[ModelCommandConfig]) -> dict[str, str]:
+    return _SHOWN | _SHOWN_FOR_SAMPLING if own is GenerateConfig else _SHOWN
+
+
 def model_parser(command: str, own: type[ModelCommandConfig]) -> FlagParser:
     """Megatron's scripts pass their training flags too. Those stay out of --help."""
     parser = FlagParser(command, own)
-    parser.add_config(TrainConfig, shown=_SHOWN)
+    parser.add_config(TrainConfig, shown=_shown(own))
     add_legacy_flags(parser)
     return parser
 
@@ -53,7 +57,7 @@ def read_model_request(
         )
     sections = ModelConfig, TokenizerConfig, ParallelConfig, LaunchConfig
     used = {field.name for section in sections for field in dataclasses.fields(section)}
-    used |= {*_SHOWN, *_ALSO_USED.split(), "seq_length"}
+    used |= {*_shown(own), *_ALSO_USED.split(), "seq_length"}
     # A decoding step has one position to share, and replicas take different numbers of them.
     used -= {"sequence_parallel", "zero_stage", "seq_length"} if own is GenerateConfig else set()
     used -= {"zero_stage", "sequence_parallel"} if given.get("tasks") else set()

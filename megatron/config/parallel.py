@@ -150,7 +150,8 @@ class ComputeConfig(Config):
 
     def remakes_linear_inputs(self, hidden_size: int, on_cpu: bool) -> bool:
         """The norms' and the activation's outputs. Beside a CPU's wide products they are cheap."""
-        return self.recompute_attention or (on_cpu and hidden_size >= _LEAST_HIDDEN_TO_REMAKE)
+        is_cheap = on_cpu and hidden_size >= _LEAST_HIDDEN_TO_REMAKE
+        return self.recompute_attention or (is_cheap and not self.recompute_blocks)
 
     def check(self) -> None:
         if self.recompute_blocks and self.recompute_attention:

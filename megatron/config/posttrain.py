@@ -1,6 +1,6 @@
 """Post-training takes the flags of pretraining, and these."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -207,12 +207,6 @@ class PpoConfig(PostTrainConfig):
 
     policy: PolicyConfig
 
-    def __post_init__(self) -> None:
-        # Generation cannot split its one position. The planner asks for that with every TP size,
-        # so only the typed flag is refused.
-        object.__setattr__(self, "parallel", replace(self.parallel, sequence_parallel=False))
-        super().__post_init__()
-
     @property
     def ema_decay(self) -> float | None:
         return self.policy.ema_decay if self.policy.enable_ema else None
@@ -224,6 +218,10 @@ class PpoConfig(PostTrainConfig):
             raise UserError(
                 f"--max-prompt-seq-len {prompt} and --max-answer-seq-len {answer} must be positive "
                 f"and fit into --seq-length {length}. Change one of the three."
+            )
+        if self.parallel.splits_sequence:
+            raise UserError(
+                "generation has one position, which --sequence-parallel cannot share. Drop it."
             )
         if dropout := [
             name for name in ("hidden", "attention") if getattr(self.model, f"{name}_dropout")

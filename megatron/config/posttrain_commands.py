@@ -44,11 +44,6 @@ def settle_step(
 ) -> Request:
     if "pretrained_checkpoint" not in given:
         raise UserError("add the required --pretrained-checkpoint.")
-    is_split = given.get("sequence_parallel") and given.get("tensor_model_parallel_size", 1) > 1
-    if config is PpoConfig and is_split:
-        raise UserError(
-            "generation has one position, which --sequence-parallel cannot share. Drop it."
-        )
     flags = dict(inherit(_with_defaults(config, given)))
     if "seq_length" not in given:
         stated = [given.get(f"max_{part}_seq_len") for part in ("prompt", "answer")]

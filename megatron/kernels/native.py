@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
+from megatron._build import NOT_BUILT
 from megatron.config.errors import UserError
 
 FLOATS = torch.float32, torch.bfloat16, torch.float16
@@ -91,8 +92,5 @@ def extension() -> ModuleType:
 
         _ = _native.keep_freed_memory  # A build from before a `git pull` may lack it.
     except (ImportError, AttributeError) as error:
-        raise UserError(
-            f"the C++ kernels are not built for this Python ({error}); "
-            "run `python setup.py build_ext --inplace` in the checkout"
-        ) from error
+        raise UserError(f"{error}: {NOT_BUILT}") from error
     return _native

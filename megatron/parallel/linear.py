@@ -4,6 +4,7 @@ A column-parallel layer reads the residual stream and feeds a row-parallel one, 
 So a pair costs one sum over the ranks each way.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -79,11 +80,13 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         grad = ctx.sink.start_collect(grad.contiguous())()
+        trains, grad_weight = ctx.weight.requires_grad, None
         # Each message travels during the matrix product that follows it.
-        collected = ctx.source.start_collect(ctx.saved_tensors[0].detach())
+        collected = ctx.source.start_collect(ctx.saved_tensors[0].detach()) if trains else None
         grad_x = ctx.source.start_sum(matmul(grad, ctx.weight))
-        x = collected()
-        grad_weight = ctx.weight.add_gradient(lambda total: add_weight_gradient(total, grad, x))
+        if collected:
+            add_to = partial(add_weight_gradient, grad=grad, x=collected())
+            grad_weight = ctx.weight.add_gradient(add_to)
         bias_sum = gradient_sum(ctx.bias)
         if bias_sum is not None:
             kernels.body(grad).add_column_sums(bias_sum, grad)

@@ -37,7 +37,7 @@ def footprint(layer: Layer, work: Workload) -> Footprint:
     return Footprint(0, work.stream_bytes, work.stream_bytes)
 
 
-def stores_scores(work: Workload) -> bool:
+def _stores_scores(work: Workload) -> bool:
     too_wide = work.config.model.head_size > WIDEST_HEAD and not work.cluster.is_cpu
     return work.config.compute.attention_backend == "softmax" or too_wide
 
@@ -87,7 +87,7 @@ def _attention_core(work: Workload, query: int, qkv: int) -> Footprint:
     elif shares_keys and model.query_groups > tensor:
         inputs += query  # the groups' queries, side by side
     again = query * work.config.compute.recompute_attention
-    if not stores_scores(work):
+    if not _stores_scores(work):
         return Footprint(inputs, inputs + query, inputs + query + qkv + again)
     inputs = 3 * query if shares_keys else inputs  # keys and values are repeated
     scores = _columns(work, model.num_attention_heads * work.config.batch.seq_length)

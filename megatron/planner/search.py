@@ -9,7 +9,6 @@ from megatron.config.errors import UserError
 from megatron.config.parallel import ComputeConfig, ParallelConfig, ScheduleName
 from megatron.config.plan import MOST_RANKS
 from megatron.config.topology import Topology
-from megatron.planner.activations import stores_scores
 from megatron.planner.layers import sketch_layers
 from megatron.planner.memory import peak_on_device
 from megatron.planner.model_state import resident_state
@@ -79,9 +78,11 @@ def _tensor_splits(run: Workload, world_size: int, budget: float) -> Iterator[Wo
             zero_stage=3,
         )
         topology = Topology(data=world_size // tensor, tensor=tensor)
-        split = dataclasses.replace(
-            _changed(run, parallel=parallel), topology=topology, layers=layers
-        )
+        try:
+            split = _changed(run, parallel=parallel)
+        except UserError:  # PPO generates, one position at a time
+            split = _changed(run, parallel=dataclasses.replace(parallel, sequence_parallel=False))
+        split = dataclasses.replace(split, topology=topology, layers=layers)
         leanest = resident_state(layers, split)
         if leanest.weights + leanest.gradients <= budget:
             yield split
@@ -152,8 +153,7 @@ def _recomputations(work: Workload) -> list[ComputeConfig]:
         checkpoint_num_layers=1,
     )
     selective = dataclasses.replace(none, recompute_activations=True)
-    full = dataclasses.replace(none, checkpoint_activations=True)
-    return [none, selective, full] if stores_scores(work) else [none, full]
+    return [none, selective, dataclasses.replace(none, checkpoint_activations=True)]
 
 
 def _divides_batch(work: Workload, micro_batch_size: int, data_size: int) -> bool:

@@ -88,6 +88,9 @@ def _layer_seconds(layer: Layer, work: Workload) -> tuple[float, float]:
     held = footprint(layer, work)
     traffic = 2 * (held.kept + held.remade + 2 * work.stream_bytes) / _memory_rate(work)
     remaking = 2 * held.remade / _memory_rate(work)
+    if layer.module is Block and work.config.compute.recompute_attention:
+        core = work.config.model.attention_flops(work.config.batch.seq_length)
+        remaking += products * core / layer.flops
     trained = sum(share.elements for share in layer.shares if share.trainable)
     accumulation = 2 * trained * work.gradient_bytes / _memory_rate(work)
 

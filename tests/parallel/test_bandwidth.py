@@ -1,6 +1,9 @@
 import itertools
 from unittest import mock
 
+import subprocess
+import sys
+
 import pytest
 
 from megatron.cli import main
@@ -32,4 +35,6 @@ def test_one_rank_is_told_to_start_more():
 
 
 def test_it_starts_its_own_ranks():
-    main(["bandwidth", "--nproc", "2", "--megabytes", "1", "--device", "cpu"])
+    command = "-m megatron bandwidth --nproc 2 --megabytes 1 --device cpu"
+    table = subprocess.check_output([sys.executable, *command.split()], text=True)
+    assert "all-reduce" in table

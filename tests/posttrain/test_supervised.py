@@ -1,6 +1,7 @@
 """SFT, the reward model and DPO, against transformers and on every layout."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from megatron import UserError
 from megatron.pipeline.loss import TOKENS_AT_ONCE
 from megatron.posttrain.lora import merged
-from tests.harness import NO_DROPOUT, assert_same_run, assert_same_tensors, layout
+from tests.harness import NO_DROPOUT, assert_same_run, assert_same_tensors, joined, layout, record_trainer
 from tests.hf.models import load, random_model, saved, transformers
 from tests.hf.test_families import assert_logits_are, logits, logits_of
 from tests.posttrain.rig import (
@@ -57,6 +58,23 @@ def test_packed_sft_equals_each_conversation_alone(flags, at_once, monkeypatch):
     assert len(found) > 8 and all(all(targets[1:]) for _, targets in found) == bool(flags)
     loss = -sum(alone(model, *each) for each in found) / sum(sum(targets) for _, targets in found)
     assert_follows(run("sft", flags, NO_DROPOUT), model, loss)
+
+
+def in_pieces_of_two(trainer):
+    with mock.patch.dict(TOKENS_AT_ONCE, cpu=2):
+        return record_trainer(trainer)
+
+
+@pytest.mark.parametrize("backend", ["", "--distributed-backend gloo"])
+def test_pieces_without_targets_pass_between_ranks(backend):
+    found = joined(on_ranks(in_pieces_of_two, "sft", layout(tp=2), backend))
+    assert_same_run(found, run_once("sft"))
+
+
+@pytest.mark.parametrize("precision", ["", "--bf16"])
+def test_selective_recomputation_changes_no_bit_of_adapters(precision):
+    kept, remade = (run("sft", LORA, precision, each) for each in ("", "--recompute-activations"))
+    assert_same_tensors(remade.final, kept.final, rtol=0, atol=0)
 
 
 def test_the_reward_loss_is_that_of_each_answer_scored_alone(tmp_path):
