@@ -1,8 +1,7 @@
 import itertools
-from unittest import mock
-
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 

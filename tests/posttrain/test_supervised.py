@@ -10,7 +10,14 @@ import torch.nn.functional as F
 from megatron import UserError
 from megatron.pipeline.loss import TOKENS_AT_ONCE
 from megatron.posttrain.lora import merged
-from tests.harness import NO_DROPOUT, assert_same_run, assert_same_tensors, joined, layout, record_trainer
+from tests.harness import (
+    NO_DROPOUT,
+    assert_same_run,
+    assert_same_tensors,
+    joined,
+    layout,
+    record_trainer,
+)
 from tests.hf.models import load, random_model, saved, transformers
 from tests.hf.test_families import assert_logits_are, logits, logits_of
 from tests.posttrain.rig import (
