@@ -4,7 +4,6 @@ A column-parallel layer reads the residual stream and feeds a row-parallel one, 
 So a pair costs one sum over the ranks each way.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -85,8 +84,8 @@ class _Linear(torch.autograd.Function):
         collected = ctx.source.start_collect(ctx.saved_tensors[0].detach()) if trains else None
         grad_x = ctx.source.start_sum(matmul(grad, ctx.weight))
         if collected:
-            add_to = partial(add_weight_gradient, grad=grad, x=collected())
-            grad_weight = ctx.weight.add_gradient(add_to)
+            x = collected()
+            grad_weight = ctx.weight.add_gradient(lambda total: add_weight_gradient(total, grad, x))
         bias_sum = gradient_sum(ctx.bias)
         if bias_sum is not None:
             kernels.body(grad).add_column_sums(bias_sum, grad)
