@@ -105,8 +105,14 @@ class Bucket:
     def _resident(self) -> Tensor:
         return self.owned_values if self.sharding.stage == 3 else self._values
 
-    def zero_gradients(self) -> None:
-        (self.owned_grads if self.sharding.stage >= 2 else self._grads).zero_()
+    def zero_gradients(self, late: bool) -> None:
+        """If `late`, that is left to `open_gradients`, and until then they have no storage."""
+        if self.sharding.stage >= 2:
+            self.owned_grads.zero_()
+        elif late:
+            _free(self._grads)
+        else:
+            self._grads.zero_()
 
     def open_gradients(self) -> None:
         """Make the weights' `main_grad` ready to be added to."""

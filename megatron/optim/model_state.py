@@ -111,10 +111,11 @@ class ModelState:
                 stack.enter_context(bucket.onloaded(values))
             yield
 
-    def begin_gradients(self, micro_batches: int) -> None:
+    def begin_gradients(self, micro_batches: int, late: bool) -> None:
+        """If `late`, a matrix's gradient takes no memory until backward has reached its layer."""
         self._uses_left = Counter(self._buckets_of(self._of_layer) * micro_batches)
         for bucket in self.buckets:
-            bucket.zero_gradients()
+            bucket.zero_gradients(late and not bucket.of_vectors)
 
     @contextlib.contextmanager
     def accumulating(self, layers: Sequence[int]) -> Iterator[None]:

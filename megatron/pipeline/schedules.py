@@ -28,6 +28,10 @@ class Schedule:
     def splits_backward(self) -> bool:
         return self.name in ("zb-h1", "zb-v")
 
+    def is_one_round_trip(self, micro_batches: int) -> bool:
+        """Whether a step is one forward pass and one backward pass, with nothing left over."""
+        return self.stages == micro_batches == 1 and not self.splits_backward
+
     def rank_of(self, stage: int) -> int:
         if self.name == "zb-v":
             return min(stage, self.stages - 1 - stage)

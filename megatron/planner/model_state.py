@@ -16,7 +16,7 @@ class StateBytes(NamedTuple):
 
 
 def resident_state(layers: Iterable[Layer], work: Workload) -> StateBytes:
-    """What a rank with these layers holds throughout."""
+    """What a rank with these layers holds between steps."""
     config, replicas = work.config.optimizer, work.topology.data
     moments = (Sgd if config.optimizer == "sgd" else AdamW).moments
     has_master = work.value_bytes < 4 or config.optimizer_cpu_offload
@@ -30,6 +30,14 @@ def resident_state(layers: Iterable[Layer], work: Workload) -> StateBytes:
             gradients += (shard if stage >= 2 else whole) * gradient_bytes
             optimizer += (shard if stage else whole) * 4 * (len(moments) + has_master)
     return StateBytes(weights, gradients, optimizer)
+
+
+def late_gradients(layers: Iterable[Layer], work: Workload) -> int:
+    """Of `resident_state`, what these layers take only once backward has reached them."""
+    if work.zero_stage >= 2 or not work.layout.schedule.is_one_round_trip(work.micro_batches):
+        return 0
+    matrices = once_each(share for layer in layers for share in layer.matrices)
+    return sum(each.elements for each in matrices if each.trainable) * work.gradient_bytes
 
 
 def gathered_weights(layers: Layers, work: Workload) -> int:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from megatron.pipeline.stage import cut_segments
 from megatron.planner.activations import Footprint
 from megatron.planner.layers import Layer
-from megatron.planner.model_state import gathered_weights, unreduced_gradients
+from megatron.planner.model_state import gathered_weights, late_gradients, unreduced_gradients
 from megatron.planner.workload import Layers, Workload
 
 
@@ -30,7 +30,8 @@ def trace_passes(
     in_order = [run for run, _ in runs] + [layers[-1:]] * ends_in_loss
     lingering = unreduced_gradients((), layers[0], work)
 
-    live = forward = 0
+    # Until gradients need their room, activations have it.
+    live, forward = -late_gradients(layers, work), 0
     for (run, drops), following in zip(runs, [*in_order[1:], ()], strict=False):
         inside = max(each.forward if drops else each.kept for each in map(footprint, run))
         buffers = gathered_weights(run + following, work) + lingering
@@ -40,6 +41,7 @@ def trace_passes(
     output = stream if runs and not runs[-1][1] else 0
     if ends_in_loss:
         loss = footprint(layers[-1])
+        live += late_gradients(layers[-1:], work)
         buffers = gathered_weights(layers[-2:], work)
         buffers += unreduced_gradients(layers[-1:], layers[0], work)
         inside = loss.backward if work.trains else loss.forward
@@ -50,6 +52,8 @@ def trace_passes(
 
     backward, postponed, previous = 0, 0, layers[-1 if ends_in_loss else 0]
     for (run, drops), (following, _) in itertools.pairwise([*runs[::-1], ((), False)]):
+        # The loss has made room for the weights that are tied to it.
+        live += late_gradients(run + layers[-1:], work) - late_gradients(layers[-1:], work)
         buffers = gathered_weights(run + following, work) + unreduced_gradients(run, previous, work)
         if drops:
             live += sum(stream + footprint(layer).kept for layer in run) - stream

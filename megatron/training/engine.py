@@ -77,7 +77,8 @@ class Engine:
         denominator = torch.where(denominator > 0, denominator, 1)
         scale = self.optimizer.loss_scale.value * self.state.headroom
         self._set_training(True)
-        self.state.begin_gradients(len(batches))
+        late = self.job.layout.schedule.is_one_round_trip(len(batches))
+        self.state.begin_gradients(len(batches), late)
         losses = self._executor.run(batches, (scale / denominator).float())
         self.state.focus([])
         self.state.finish_gradients()

@@ -89,3 +89,9 @@ def test_recomputation_and_sequence_parallelism_each_save_memory():
     assert used("--checkpoint-activations") < 0.7 * block < 0.63 * kept
     assert used("--recompute-activations") < 0.9 * kept
     assert used(f"{layout(tp=2)} --sequence-parallel") < 0.92 * used(layout(tp=2))
+
+
+def test_without_accumulation_activations_use_the_room_of_the_gradients():
+    deep = "--hidden-size 128 --num-layers 8"
+    one, two = (activation_bytes(deep, f"--global-batch-size {count}") for count in (1, 2))
+    assert one < 0.3 * two

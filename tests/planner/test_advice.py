@@ -61,7 +61,9 @@ def following(message, flags):
 def test_what_cannot_fit_is_refused_with_a_layout_that_does(world_size, machine):
     flags = f"{UNSHARDED} --world-size {world_size}"
     message = refusal(workload(flags), GPU, min(8, world_size))
-    assert re.search(r"at least 1\d\d\.\d GiB .* offers 79.0 GiB.*--skip-memory-check", message)
+    assert re.search(
+        r"at least (99|1\d\d)\.\d GiB .* offers 79.0 GiB.*--skip-memory-check", message
+    )
     assert ("On 2 ranks" in message) == (world_size == 1)
     mended = workload(following(message, flags))
     assert refusal(mended) is None

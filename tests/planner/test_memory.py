@@ -28,6 +28,8 @@ SHORT = "--seq-length 8 --micro-batch-size 1"
 SETTINGS = {
     "plain": NARROW,
     "wide": "--hidden-size 512 --num-layers 2 --micro-batch-size 16 --global-batch-size 16",
+    "one pass": "--micro-batch-size 1 --global-batch-size 1",
+    "one pass, zero 1": f"{layout(dp=4)} {SHORT} --untie-embeddings-and-output-weights",
     "bf16 sgd": f"--bf16 --optimizer sgd {SHORT}",
     "logits": "--vocab-size 4000 --micro-batch-size 8 --global-batch-size 8",
     "scores": "--attention-backend softmax --num-attention-heads 8",
