@@ -7,6 +7,7 @@ import torch
 from megatron.config.command_line import Request
 from megatron.config.errors import UserError
 from megatron.config.plan import PlanConfig
+from megatron.config.plural import counted
 from megatron.hf.inheritance import choose_tokenizer
 from megatron.model.gpt import gpt
 from megatron.optim.learning_rate import LearningRateSchedule
@@ -39,8 +40,8 @@ def report(request: Request, plan: PlanConfig) -> str:
     found = search(work, world_size, cluster.usable, _LISTED)
     if not found:
         raise UserError(
-            f"no layout of {world_size:,} ranks both divides the model and the batch, and fits in "
-            f"{size(cluster.capacity)}. {more_ranks(work, world_size, cluster.usable)}"
+            f"no layout of {counted(world_size, 'rank')} both divides the model and the batch, and "
+            f"fits in {size(cluster.capacity)}. {more_ranks(work, world_size, cluster.usable)}"
         )
     ranked = [_facts(candidate.work, vocab_size) for candidate in found]
     if plan.json:

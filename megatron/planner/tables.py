@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from megatron.config.plural import counted
 from megatron.model.block import Block
 from megatron.planner.cluster import USABLE_SHARE, Cluster
 from megatron.planner.memory import estimate_memory, peak_on_device
@@ -59,9 +60,9 @@ def plan_text(work: Workload, facts: Facts) -> str:
         + f", of which {padding:,} pad the vocabulary to {facts['padded_vocab_size']:,}"
         * (padding > 0),
         "layout": ", ".join(layout),
-        "batch": f"{batch.full_size:,} samples of {batch.seq_length:,} tokens, as "
+        "batch": f"{counted(batch.full_size, 'sample')} of {batch.seq_length:,} tokens, as "
         f"{work.micro_batches:,} x {batch.micro_batch_size} on each DP rank; "
-        f"{facts['train_iters']:,} iterations",
+        f"{counted(facts['train_iters'], 'iteration')}",
         "device": _device(work.cluster),
         "memory": _verdict(work.cluster, facts),
         "bubble": f"{facts['bubble']:.1%} idle over useful time",

@@ -127,7 +127,7 @@ def test_a_trillion_parameters_on_3072_gpus_take_seconds(plan):
         (f"{REFERENCE} --device cpu --gpu h200", "--gpu and --device cpu exclude"),
         (f"{REFERENCE.replace('--vocab-size 50257', ELSEWHERE)}", "--vocab-size can stand for"),
         (f"{SMALL} --search", "needs both --world-size and"),
-        (f"{SMALL} --search --world-size 1 --gpu-memory 24", "no layout of 1 .* On 2 ranks"),
+        (f"{SMALL} --search --world-size 1 --gpu-memory 24", "of 1 rank both .* On 2 ranks"),
         (f"{SMALL} --search --world-size 11", "no layout of 11 .* On 16 ranks"),
     ],
     ids=range(8),
