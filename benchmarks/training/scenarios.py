@@ -52,6 +52,15 @@ def _also_compiled(*peers: str) -> tuple[str, ...]:
 _ALONE = "PyTorch, untuned", "PyTorch", "torch.compile", "transformers"
 _SMALL = Scenario("Small model", 6, 384, 6, 512, 8192, 1, 8, _ALONE, steps_a_turn=2)
 _GPT2 = Scenario("GPT-2 124M", 12, 768, 12, 1024, 50257, 1, 2, _ALONE)
+_MEMORY = replace(
+    _GPT2,
+    title="GPT-2 124M at micro-batch 4",
+    micro_batch=4,
+    batch=4,
+    peers=_ALONE[1:],
+    serial=True,
+    for_speed=False,
+)
 
 CPU = {
     "small": _SMALL,
@@ -79,14 +88,10 @@ CPU = {
         flags="--tensor-model-parallel-size 2",
         peers=_also_compiled("DTensor"),
     ),
-    "memory": replace(
-        _GPT2,
-        title="GPT-2 124M at micro-batch 4",
-        micro_batch=4,
-        batch=4,
-        peers=_ALONE[1:],
-        serial=True,
-        for_speed=False,
+    "memory": _MEMORY,
+    # Here gradients and activations are alive together, for every contender.
+    "memory-accumulating": replace(
+        _MEMORY, title="GPT-2 124M, two micro-batches of 4", batch=8, peers=("torch.compile",)
     ),
 }
 
