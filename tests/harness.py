@@ -153,8 +153,9 @@ def record_trainer(trainer):
 
 
 def copied(pieces):
+    """Copies first: storage that NumPy has seen can no longer be freed."""
     return [
-        (kind, piece._replace(values=piece.values.float().cpu().numpy().copy()))
+        (kind, piece._replace(values=piece.values.to("cpu", torch.float32, copy=True).numpy()))
         for kind, piece in pieces
     ]
 

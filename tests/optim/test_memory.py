@@ -5,8 +5,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from megatron.pipeline.schedules import Schedule
 from megatron.training.loop import Trainer
-from tests.harness import layout, on_ranks
+from tests.harness import layout, on_ranks, train
 from tests.planner.census import FROM_NUMPY
 
 # Gloo by name keeps the fixed mailboxes of shared-memory collectives out of the count.
@@ -95,3 +96,11 @@ def test_without_accumulation_activations_use_the_room_of_the_gradients():
     deep = "--hidden-size 128 --num-layers 8"
     one, two = (activation_bytes(deep, f"--global-batch-size {count}") for count in (1, 2))
     assert one < 0.3 * two
+
+
+def test_late_gradients_change_no_bit_as_the_batch_ramps_up(monkeypatch):
+    flags = "--train-samples 40 --rampup-batch-size 2 2 12 --global-batch-size 6"
+    late = train(flags)
+    monkeypatch.setattr(Schedule, "is_one_round_trip", lambda *_: False)
+    early = train(flags)
+    assert (late.losses, late.norms) == (early.losses, early.norms)
