@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.profiler import record_function
 
 from megatron.model.batch import MicroBatch
 from megatron.parallel.group import Group, Wait, no_wait
@@ -76,7 +77,7 @@ class Executor:
                 elif isinstance(each, Send):
                     mailbox.send(each)
                 elif each.kind == "W":
-                    self.stages[each.stage].weight_gradients(each.micro_batch)
+                    self._weight_gradients(each)
                 elif each.kind == "B":
                     self._backward(each, batches[each.micro_batch], mailbox, upcoming)
                 else:
@@ -86,6 +87,7 @@ class Executor:
         mailbox.flush()
         return losses
 
+    @record_function("forward")
     def _forward(
         self,
         action: Action,
@@ -109,6 +111,7 @@ class Executor:
             mailbox.put(action._replace(kind="B"), grad)
         return [loss]
 
+    @record_function("backward")
     def _backward(
         self, action: Action, batch: MicroBatch, mailbox: _Mailbox, upcoming: list[int]
     ) -> None:
@@ -118,6 +121,10 @@ class Executor:
         if consumer := action.feeds(self.schedule.stages):
             assert grad is not None
             mailbox.put(consumer, grad)
+
+    @record_function("weight-gradients")
+    def _weight_gradients(self, action: Action) -> None:
+        self.stages[action.stage].weight_gradients(action.micro_batch)
 
     def _buffer(self, batch: MicroBatch) -> Tensor:
         """Every stage has the micro-batch, so no shapes have to be sent."""

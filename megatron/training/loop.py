@@ -14,7 +14,7 @@ from megatron.parallel.world import World
 from megatron.training.batches import BatchReader
 from megatron.training.engine import Engine
 from megatron.training.job import Job
-from megatron.training.meters import Stopwatch, traced
+from megatron.training.meters import Stopwatch, Tracer
 from megatron.training.notices import log
 from megatron.training.reports import Evaluation, Iteration, Report, open_reports
 from megatron.training.reports.summary import describe
@@ -22,8 +22,6 @@ from megatron.training.roll_call import Answers, RollCall, Stop
 from megatron.training.saving import Saves, holding_save_folder
 
 _MOST_OVERFLOWS_IN_A_ROW = 100
-#: Counted from the start of this run: the first two compile kernels and fill caches.
-_PROFILED_ITERATION = 3
 
 
 def train(
@@ -54,6 +52,7 @@ class Trainer:
         folder = job.config.checkpoint.save
         self.saves = Saves(job, world, self.engine, folder) if folder and job.config.saves else None
         self._roll_call, self._stopwatch = RollCall(job, world), Stopwatch(world.pulse)
+        self._tracer = Tracer(job.config.logging.profile, self._remaining(), world.rank)
         self._reports: Sequence[Report] = ()
         self._stop: Stop | None = None
 
@@ -70,24 +69,26 @@ class Trainer:
 
     def iterations(self) -> Iterator[Iteration]:
         """Trains one iteration for each that is taken."""
-        itinerary, stream = self._job.itinerary, self._job.corpus.train
-        numbers = range(self.counters.iteration + 1, itinerary.last_iteration + 1)
+        itinerary, stream, numbers = self._job.itinerary, self._job.corpus.train, self._remaining()
         if not numbers:
             return
         assert stream is not None
-        traces = {numbers[:_PROFILED_ITERATION][-1]: self._config.logging.profile}
         batches = self._reader.read(stream, map(itinerary.samples, numbers))
         self._stopwatch.lap()
         for number in numbers:
-            with traced(traces.get(number), self._world):
+            with self._tracer.watching(number):
                 record = self._step(number, batches)
             yield record
+
+    def _remaining(self) -> range:
+        return range(self.counters.iteration + 1, self._job.itinerary.last_iteration + 1)
 
     def _run(self) -> None:
         self._call_roll()
         reason = self._reason_to_stop()
-        if not reason and not self._config.run.eval_only:
-            reason = self._train()
+        if not self._config.run.eval_only:
+            reason = reason or self._train()
+            self._tracer.finish()
         if not reason:
             # The position stays, so that a job that loads the last checkpoint reads the same.
             start = self.counters.validated_samples

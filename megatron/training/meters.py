@@ -11,7 +11,10 @@ from typing import NamedTuple
 import torch
 
 from megatron.parallel.pulse import Pulse
-from megatron.parallel.world import World
+from megatron.training.notices import log
+
+#: Counted from the start of this run: the first two compile kernels and fill caches.
+_TRACED_ITERATION = 3
 
 
 class Lap(NamedTuple):
@@ -31,7 +34,8 @@ class Stopwatch:
     def timing(self, part: str, iteration: int) -> Iterator[None]:
         self._pulse.enter(f"{part} of iteration {iteration}")
         start = time.perf_counter()
-        yield
+        with torch.profiler.record_function(part):
+            yield
         self._parts[part] = time.perf_counter() - start
 
     def lap(self) -> Lap:
@@ -49,12 +53,24 @@ def peak_memory_bytes(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
-@contextlib.contextmanager
-def traced(folder: Path | None, world: World) -> Iterator[None]:
-    """Given a folder, writes a trace for Perfetto or chrome://tracing."""
-    if folder is None:
-        yield
-        return
-    with torch.profiler.profile(record_shapes=True, acc_events=True) as profiler:
-        yield
-    profiler.export_chrome_trace(str(folder / f"rank_{world.rank:05d}.json"))
+class Tracer:
+    """Given a folder, writes a trace of one iteration for Perfetto or chrome://tracing."""
+
+    def __init__(self, folder: Path | None, iterations: range, rank: int) -> None:
+        self._folder, self._rank = folder, rank
+        self._chosen = iterations[:_TRACED_ITERATION][-1:]
+
+    @contextlib.contextmanager
+    def watching(self, iteration: int) -> Iterator[None]:
+        if self._folder is None or iteration not in self._chosen:
+            yield
+            return
+        with torch.profiler.profile(record_shapes=True, acc_events=True) as profiler:
+            yield
+        profiler.export_chrome_trace(str(self._folder / f"rank_{self._rank:05d}.json"))
+        log.info(f"Wrote each rank's trace of iteration {iteration} to {self._folder}.")
+        self._folder = None
+
+    def finish(self) -> None:
+        if self._folder is not None:
+            log.warning("--profile wrote nothing: this run stopped before its third iteration.")

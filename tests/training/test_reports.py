@@ -1,15 +1,22 @@
+import dataclasses
 import json
 import os
 import pty
 import re
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
+import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import megatron
 from megatron.config.command_line import read_request
+from megatron.optim.optimizer import Measures
+from megatron.training.job import prepare
+from megatron.training.reports import Iteration
+from megatron.training.reports.log_lines import LogLines
 from megatron.training.reports.throughput import megatron_flops_per_sample
 from tests.harness import ROOT, command, corpus, train
 
@@ -152,10 +159,34 @@ def test_named_groups_are_evaluated_each_on_its_own(capsys, tmp_path):
 
 
 def test_settings_and_a_profile_are_written_on_request(capsys, tmp_path):
-    pretrain(capsys, f"--log-path {tmp_path} --profile {tmp_path}/traces")
+    lines = pretrain(capsys, f"--log-path {tmp_path} --profile {tmp_path}/traces")
+    assert f"Wrote each rank's trace of iteration 3 to {tmp_path}/traces." in lines
     assert "--hidden-size 32\n" in next(tmp_path.glob("args_*.txt")).read_text()
     events = json.loads((tmp_path / "traces/rank_00000.json").read_text())["traceEvents"]
-    assert sum(event["name"] == "_CrossEntropy" for event in events) == 4
+    counts = Counter(event["name"] for event in events)
+    names = "batch-generator", "forward", "_CrossEntropy", "backward", "optimizer"
+    assert [counts[name] for name in names] == [1, 4, 4, 4, 1]
+
+
+def test_a_run_that_stops_before_its_trace_says_so(capsys, tmp_path):
+    lines = pretrain(capsys, f"--profile {tmp_path} --exit-interval 2")
+    assert any("--profile wrote nothing" in line for line in lines)
+    assert not any(tmp_path.iterdir())
+
+
+def test_mfu_is_the_models_flops_over_the_cards_peak(capsys, monkeypatch):
+    job = prepare(read_request(command("--train-iters 1 --bf16"), {}))
+    job = dataclasses.replace(job, hardware=job.hardware._replace(device=torch.device("cuda")))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "NVIDIA H100 80GB HBM3")
+    model, length = job.config.model, job.config.batch.seq_length
+    block = 24 * model.hidden_size**2 + 2 * length * model.hidden_size
+    head = 2 * model.hidden_size * job.tokenizer.vocab_size
+    seconds = 8 * length * 3 * (model.num_layers * block + head) / (0.4 * 989e12)
+    record = Iteration(
+        100, 8, 8, length, Measures(1, 1, None), 0, None, None, seconds, {}, {}, [], 0
+    )
+    LogLines(job).iteration(record)
+    assert capsys.readouterr().out.endswith("MFU: 40.0% |\n")
 
 
 def test_tflops_are_those_of_the_reference_run():
