@@ -40,13 +40,14 @@ def compile_only(kernel, grid):
 
 if __name__ == "__main__":
     triton.JITFunction.__getitem__ = compile_only
-    triton.runtime.driver.set_active(AbsentGpu(int(sys.argv[1])))
+    capability = int(sys.argv[1])
+    triton.runtime.driver.set_active(AbsentGpu(capability))
     for dtype in torch.float32, torch.bfloat16, torch.float16:
         examples = calls(dtype, "cpu")
         for label, (name, arguments) in examples.items():
-            if "/" not in label:
+            if "/" not in label or (capability, dtype) == (90, torch.bfloat16):
                 getattr(gpu, name)(*arguments)
         # The masks take seconds to compile, and are the same code in every dtype.
         scores = examples["softmax_forward"][1][1] if dtype == torch.float16 else Scores(0.7)
-        x = torch.empty(2, 48, 3, 32, dtype=dtype)
+        x = torch.empty(2, 48, 3, 128 if dtype == torch.bfloat16 else 32, dtype=dtype)
         gpu.attention_backward(x, x, x, x, *gpu.attention_forward(x, x, x, scores), scores)

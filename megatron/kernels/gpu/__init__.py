@@ -1,7 +1,8 @@
 """The kernels of `reference` in Triton, and tiled attention, on the current device and stream.
 
 A model's widths are compile-time constants, so loads are 16 bytes wide and needless masks vanish.
-Numbers that change during a run are never specialised on, so nothing compiles after step one.
+Numbers that change from step to step are never specialised on, so nothing compiles after step one.
+The exception is the length of post-training's rows, which has a few classes.
 """
 
 from megatron.kernels.gpu.activation import activation_backward, activation_forward

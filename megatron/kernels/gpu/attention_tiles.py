@@ -28,6 +28,10 @@ class Walk(NamedTuple):
     stages: int
 
 
+#: No tensor cores to feed. Larger tiles of wide heads spill kilobytes of registers.
+_FLOAT32_WALKS = {64: Walk(32, 16, 4, 1), 128: Walk(16, 16, 8, 1), 256: Walk(16, 16, 8, 1)}
+
+
 def launch(
     kernel: Any,
     walks: dict[int, Walk],
@@ -41,8 +45,7 @@ def launch(
     """Run one program for each tile of each held head. `walks` goes by the head size."""
     samples, positions, heads, channels = query.shape
     width = max(16, power_of_two(channels))
-    # float32 has no tensor cores to feed, and takes the smallest tiles.
-    walk = walks[max(64, width)] if query.itemsize == 2 else Walk(32, 16, warps=4, stages=1)
+    walk = (walks if query.itemsize == 2 else _FLOAT32_WALKS)[max(64, width)]
     starts = scores.document_start
     launcher(kernel, samples * held_heads * ceil_div(positions, walk.tile), walk.warps)(
         query,
