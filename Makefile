@@ -32,7 +32,8 @@ test-cluster: install
 # The two GPU targets install nothing: they use $(PYTHON) and the CUDA build of torch that it has.
 test-gpu:
 	$(PYTHON) setup.py --quiet build_ext --inplace
-	$(PYTHON) -m pytest --quiet --numprocesses 4 -m gpu
+	$(PYTHON) -m pytest --quiet --numprocesses 4 -m gpu \
+		tests/kernels tests/training/test_gpu.py tests/posttrain/test_ppo.py
 
 bench-gpu:
 	$(PYTHON) setup.py --quiet build_ext --inplace
