@@ -75,8 +75,10 @@ def read_plan_request(argv: Sequence[str], inherit: Inherit = dict) -> tuple[Req
     plan = build_config(PlanConfig, {"world_size": given.get("nproc")} | given)
     if given.get("device") == "cpu" and (named := [name for name in HARDWARE if name in given]):
         raise UserError(f"{flag_name(named[0])} and --device cpu exclude each other. Keep one.")
-    if plan.search and not (plan.world_size and "global_batch_size" in given):
-        raise UserError("--search needs both --world-size and --global-batch-size.")
+    if plan.search and not plan.world_size:
+        raise UserError("--search needs the number of ranks. Add --world-size.")
+    if plan.search and "global_batch_size" not in given:
+        raise UserError("--search needs a batch that all layouts share. Add --global-batch-size.")
     chosen = [flag_name(name) for name in SEARCHED if plan.search and name in given]
     given = {"micro_batch_size": 1} | given if plan.search else given
 

@@ -137,7 +137,7 @@ class ComputeConfig(Config):
         "be the same on every layout.",
         "auto",
     )
-    tf32: bool = flag("Let a GPU round the inputs of float32 matrix products to TF32.", False)
+    tf32: bool = flag("On Ampere and later GPUs, multiply float32 matrices in TF32.", False)
     deterministic_mode: bool = flag("Make GPU runs repeat bit for bit, at some cost.", False)
 
     @property

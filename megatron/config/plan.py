@@ -40,7 +40,10 @@ class PlanConfig(Config):
     """Estimate the memory and speed of a training command, without GPUs or data."""
 
     world_size: int | None = flag(
-        "The job's ranks. Unset: --nproc, or else TP x PP.", None, at_least=1, at_most=MOST_RANKS
+        "The job's ranks. Unset: --nproc, or else TP x PP, except in a search.",
+        None,
+        at_least=1,
+        at_most=MOST_RANKS,
     )
     search: bool = flag("Rank the layouts that fit, and print the flags of the fastest.", False)
     json: bool = flag("Print one JSON object instead.", False)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from megatron.config.errors import UserError
+from megatron.config.plural import counted
 from megatron.config.topology import Topology
 from megatron.config.training import TrainConfig
 from megatron.pipeline.layout import PipelineLayout
@@ -96,7 +97,8 @@ def _way_out(work: Workload, budget: float) -> str:
     ranks = work.topology.size
     if found := search(work, ranks, budget):
         return _suggest("These flags", found[0], work)
-    return f"No layout of its ranks needs little enough. {more_ranks(work, ranks, budget)}"
+    larger = more_ranks(work, ranks, budget)
+    return f"No layout of {counted(ranks, 'rank')} is small enough. {larger}"
 
 
 def _suggest(subject: str, candidate: Candidate, current: Workload) -> str:

@@ -1,5 +1,6 @@
 """What the data sheets say of each GPU."""
 
+import re
 from typing import NamedTuple
 
 from megatron.config.errors import UserError
@@ -17,6 +18,15 @@ class Card(NamedTuple):
     bandwidth: float
     link: float
     network: float
+    #: How many times longer a product takes in float32.
+    fp32_slowdown: float = 16
+    has_tf32_and_bf16: bool = True
+
+    def slowdown(self, precision: str, tf32: bool) -> float:
+        """Of products in that precision, against `tflops`."""
+        if precision == "fp16" or (precision == "bf16" and self.has_tf32_and_bf16):
+            return 1
+        return 2 if tf32 and self.has_tf32_and_bf16 else self.fp32_slowdown
 
 
 #: By a part of the name that the driver gives. The first match counts.
@@ -28,9 +38,9 @@ CARDS = {
     "H200": Card("h200", 139, 989, 4800, 450, 50),
     "A100-SXM4-40GB": Card("a100-40gb", 39, 312, 1555, 300, 25),
     "A100": Card("a100-80gb", 79, 312, 2039, 300, 25),
-    "V100-SXM2": Card("v100-32gb", 31, 125, 900, 150, 6),
-    "V100-PCIE": Card("v100-pcie-32gb", 31, 112, 900, 16, 6),
-    "L40S": Card("l40s", 44, 362, 864, 32, 12),
+    "V100-SXM2": Card("v100-32gb", 31, 125, 900, 150, 6, 8, has_tf32_and_bf16=False),
+    "V100-PCIE": Card("v100-pcie-32gb", 31, 112, 900, 16, 6, 8, has_tf32_and_bf16=False),
+    "L40S": Card("l40s", 44, 362, 864, 32, 12, 4),
 }
 
 
@@ -45,4 +55,5 @@ def card_named(name: str) -> Card:
 
 
 def recognize(device_name: str) -> Card | None:
-    return next((card for part, card in CARDS.items() if part in device_name), None)
+    found = (card for words, card in CARDS.items() if re.search(rf"{words}\b", device_name))
+    return next(found, None)

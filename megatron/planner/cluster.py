@@ -26,23 +26,23 @@ class Cluster:
     @classmethod
     def described(cls, config: PlanConfig) -> Self:
         card = card_named(config.gpu)
-        figures = (
-            config.gpu_memory,
-            config.gpu_tflops,
-            config.gpu_bandwidth,
-            config.link_bandwidth,
-            config.network_bandwidth,
+        described = card._replace(
+            memory=config.gpu_memory or card.memory,
+            tflops=config.gpu_tflops or card.tflops,
+            bandwidth=config.gpu_bandwidth or card.bandwidth,
+            link=config.link_bandwidth or card.link,
+            network=config.network_bandwidth or card.network,
         )
-        if any(figures):
-            merged = (given or listed for given, listed in zip(figures, card[1:], strict=True))
-            card = Card("custom GPU", *merged)
+        if described != card:
+            card = described._replace(name="custom GPU")
         return cls(card, config.gpus_per_node, config.gpus_per_node)
 
     @classmethod
     def here(cls, device: torch.device, ranks_per_node: int) -> Self:
         """The rates of a CPU or an unknown card are guesses, good only for ranking layouts."""
         if device.type == "cpu":
-            return cls(Card("CPU", host_memory() / GIB, 1.6, 20, 5, 1), 1, ranks_per_node)
+            cpu = Card("CPU", host_memory() / GIB, 0.2, 20, 5, 1, 1, has_tf32_and_bf16=False)
+            return cls(cpu, 1, ranks_per_node)
         found = torch.cuda.get_device_properties(device)
         card = recognize(found.name) or card_named("l40s")
         card = card._replace(name=found.name, memory=found.total_memory / GIB)

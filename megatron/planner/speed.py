@@ -109,7 +109,7 @@ def _exposed(messages: float, beside: float) -> float:
 
 
 def _product_rate(work: Workload, width: float) -> float:
-    slower = 1 if work.value_bytes == 2 else 2 if work.config.compute.tf32 else 16
+    slower = work.cluster.card.slowdown(work.config.precision.name, work.config.compute.tf32)
     fill = work.tokens / (work.tokens + _HALF_SPEED_SIDE) * width / (width + _HALF_SPEED_SIDE)
     return _EFFICIENCY * fill * work.cluster.card.tflops * 1e12 / slower
 

@@ -16,7 +16,6 @@ Facts = dict[str, Any]
 
 _KINDS = "weights", "gradients", "optimizer", "activations", "workspace", "peak"
 _SECONDS_A_DAY = 24 * 60 * 60
-_CAVEAT = "Times are estimates from data sheets, and have not been calibrated on GPUs."
 
 
 def layout_facts(work: Workload, run_samples: int) -> Facts:
@@ -67,7 +66,7 @@ def plan_text(work: Workload, facts: Facts) -> str:
         "memory": _verdict(work.cluster, facts),
         "bubble": f"{facts['bubble']:.1%} idle over useful time",
         "time": f"estimated {_rounded(facts['estimated_step_seconds'])} s a step "
-        f"({facts['estimated_mfu']:.0%} MFU), {_rounded(facts['estimated_days'])} days to train",
+        f"({facts['estimated_mfu']:.0%} MFU), {_duration(facts['estimated_days'])} to train",
     }
     stages = [
         [str(rank), _abridged(stage["layers"]), *(size(stage[f"{kind}_bytes"]) for kind in _KINDS)]
@@ -79,7 +78,7 @@ def plan_text(work: Workload, facts: Facts) -> str:
     ]
     if offloaded := max(stage["offloaded_bytes"] for stage in facts["stages"]):
         parts.append(f"A rank also keeps up to {size(offloaded)} in host memory.")
-    return "\n\n".join([*parts, _CAVEAT])
+    return "\n\n".join([*parts, _caveat(work.cluster)])
 
 
 def search_text(cluster: Cluster, ranked: Sequence[Facts], notes: Sequence[str]) -> str:
@@ -96,15 +95,15 @@ def search_text(cluster: Cluster, ranked: Sequence[Facts], notes: Sequence[str])
             size(facts["device_peak_bytes"]),
             f"{facts['bubble']:.1%}",
             _rounded(facts["estimated_step_seconds"]),
-            _rounded(facts["estimated_days"]),
+            _duration(facts["estimated_days"]),
         ]
         for facts in ranked
     ]
     return "\n\n".join(
         [
             f"The fastest layouts that fit {_device(cluster)}:",
-            _table([*header, "s a step", "days"], rows),
-            _CAVEAT,
+            _table([*header, "s a step", "to train"], rows),
+            _caveat(cluster),
             "\n".join(["The flags of the first:", f"  {ranked[0]['flags']}", *notes]),
         ]
     )
@@ -135,6 +134,12 @@ def _device(cluster: Cluster) -> str:
     )
 
 
+def _caveat(cluster: Cluster) -> str:
+    if cluster.is_cpu:
+        return "Times on a CPU come from nominal rates, and only serve to compare layouts."
+    return "Times are estimates from data sheets, and have not been calibrated on GPUs."
+
+
 def _verdict(cluster: Cluster, facts: Facts) -> str:
     peak = facts["device_peak_bytes"]
     estimate = f"estimated {size(peak)} of tensors at the peak"
@@ -147,6 +152,12 @@ def _verdict(cluster: Cluster, facts: Facts) -> str:
 
 def _rounded(value: float) -> str:
     return f"{value:.3g}" if value < 100 else f"{value:,.0f}"
+
+
+def _duration(days: float) -> str:
+    in_units = {"days": days, "hours": days * 24, "minutes": days * 24 * 60}
+    unit = next((unit for unit, count in in_units.items() if count >= 2), "minutes")
+    return f"{in_units[unit]:,.1f} {unit}"
 
 
 def _abridged(chunks: list[list[str]]) -> str:

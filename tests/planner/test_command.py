@@ -94,6 +94,22 @@ def test_each_cost_shows_in_the_step_time(slower, plan):
     assert after > 1.005 * before
 
 
+@pytest.mark.parametrize("faster", ["--tf32", "--bf16"])
+@pytest.mark.parametrize(
+    ("device", "has_it"),
+    [("--gpu a100-80gb", True), ("--gpu v100-32gb", False), ("--device cpu", False)],
+)
+def test_only_cards_with_a_format_multiply_faster_in_it(faster, device, has_it, plan):
+    flags = f"{SMALL.replace('--bf16', '')} --micro-batch-size 4 {device}"
+    before, after = (plan(flags, more, "--json")["estimated_step_seconds"] for more in ("", faster))
+    assert after < before / 4 if has_it else after == pytest.approx(before, rel=0.05)
+
+
+def test_a_short_run_is_not_measured_in_days(plan):
+    assert " minutes to train" in plan(SMALL, "--micro-batch-size 4 --train-iters 10")
+    assert " days to train" in plan(REFERENCE)
+
+
 def test_the_flags_of_each_layout_found_give_its_plan(plan):
     flags = f"{SMALL} --world-size 8 --gpu-memory 12"
     layouts = plan(flags, "--search", "--json")["layouts"]
@@ -126,11 +142,12 @@ def test_a_trillion_parameters_on_3072_gpus_take_seconds(plan):
         (f"{REFERENCE} --world-size 15", "needs a multiple of 2 ranks"),
         (f"{REFERENCE} --device cpu --gpu h200", "--gpu and --device cpu exclude"),
         (f"{REFERENCE.replace('--vocab-size 50257', ELSEWHERE)}", "--vocab-size can stand for"),
-        (f"{SMALL} --search", "needs both --world-size and"),
+        (f"{SMALL} --search", "Add --world-size"),
+        (f"{SMALL.replace('--global', '--micro')} --search --nproc 2", "Add --global-batch-size"),
         (f"{SMALL} --search --world-size 1 --gpu-memory 24", "of 1 rank both .* On 2 ranks"),
         (f"{SMALL} --search --world-size 11", "no layout of 11 .* On 16 ranks"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_mistake_gets_one_message(flags, message, plan):
     with pytest.raises(SystemExit, match=message):
@@ -154,4 +171,4 @@ sys.exit("torch" in sys.modules)
 def test_cards_are_known_by_the_drivers_names():
     names = "NVIDIA H100 PCIe", "NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-40GB"
     assert [recognize(name).name for name in names] == ["h100-pcie", "h100-80gb", "a100-40gb"]
-    assert recognize("Quadro P400") is None
+    assert recognize("Quadro P400") is recognize("NVIDIA RTX A1000") is None
