@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from megatron.config.divisors import nearest_divisor, round_up
 from megatron.config.errors import UserError
 from megatron.config.fields import Config, flag
+from megatron.config.plural import counted
 
 _LONGEST_RUN = 1 << 50
 
@@ -81,11 +82,10 @@ class BatchConfig(Config):
         if self.rampup_batch_size is None:
             return
         start, step, samples = self.rampup_batch_size
-        if self.train_iters is not None or self.global_batch_size is None:
-            raise UserError(
-                "--rampup-batch-size needs --global-batch-size, and --train-samples in place of "
-                "--train-iters."
-            )
+        if self.train_iters is not None:
+            raise UserError("--rampup-batch-size needs --train-samples in place of --train-iters.")
+        if self.global_batch_size is None:
+            raise UserError("--rampup-batch-size needs a size to end at. Add --global-batch-size.")
         growth = self.global_batch_size - start
         if min(start, step) < 1 or min(samples, growth) < 0 or growth % step:
             raise UserError(
@@ -110,7 +110,7 @@ class BatchConfig(Config):
                     )
                 raise UserError(
                     f"{name} is {size}, which is no multiple of --micro-batch-size {micro} x "
-                    f"{data_size} data-parallel ranks. {fix}."
+                    f"{counted(data_size, 'data-parallel rank')}. {fix}."
                 )
 
 

@@ -80,7 +80,9 @@ class DeepSpeedFile:
         """The typed flags, with those that the file decides replaced."""
         settled = dict(given)
         for precision in "fp16", "bf16":
-            self._require(f"{precision}.enabled", given.get(precision, False), flag_name(precision))
+            is_on = given.get(precision, False)
+            said = f"{flag_name(precision)} is {'given' if is_on else 'not given'}"
+            self._require(f"{precision}.enabled", is_on, said)
         for name, key, value in self._decisions(given):
             if value == "auto":
                 continue
@@ -103,11 +105,15 @@ class DeepSpeedFile:
         return settled
 
     def check_batch(self, micro_batch: int, global_batch: int, data_size: int | None) -> None:
-        self._require("train_micro_batch_size_per_gpu", micro_batch, "--micro-batch-size")
-        self._require("train_batch_size", global_batch, "--global-batch-size")
+        self._require(
+            "train_micro_batch_size_per_gpu", micro_batch, f"--micro-batch-size is {micro_batch}"
+        )
+        self._require("train_batch_size", global_batch, f"--global-batch-size is {global_batch}")
         if data_size:
             steps = global_batch // (micro_batch * data_size)
-            self._require("gradient_accumulation_steps", steps, f"the batches at DP {data_size}")
+            self._require(
+                "gradient_accumulation_steps", steps, f"the batches at DP {data_size} need {steps}"
+            )
 
     def _decisions(self, given: Mapping[str, Any]) -> Iterator[tuple[str, str, Any]]:
         """(field, key, value), with DeepSpeed's default where the key is absent."""
@@ -132,11 +138,11 @@ class DeepSpeedFile:
                 key for key in self._values if key.startswith("fp16.") and key != "fp16.enabled"
             ]
 
-    def _require(self, key: str, expected: Any, source: str) -> None:
+    def _require(self, key: str, expected: Any, conflict: str) -> None:
         if self._values.get(key, "auto") not in ("auto", expected):
             raise UserError(
-                f"{self.path} sets {key} to {json.dumps(self._values[key])}, but by {source} it is "
-                f'{json.dumps(expected)}. Make them agree, or write "auto" in the file.'
+                f"{self.path} sets {key} to {json.dumps(self._values[key])}, but {conflict}. "
+                'Make them agree, or write "auto" in the file.'
             )
 
     def _take(self, key: str, value: Any) -> None:

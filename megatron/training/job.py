@@ -159,4 +159,4 @@ def _idle_flags(request: Request, hardware: Hardware) -> list[str]:
     names = config.compute.set_flags("tf32", "deterministic_mode")
     names += config.optimizer.set_flags("optimizer_cpu_offload")
     on_cpu = hardware.device.type == "cpu"
-    return [f"These gain nothing on a CPU: {' '.join(names)}"] if on_cpu and names else []
+    return [f"A CPU gains nothing from {' '.join(names)}"] if on_cpu and names else []

@@ -89,6 +89,7 @@ def verify(job: Job, world: World, steps: int) -> None:
             _judge(number, ours, expected, differences, tolerance)
             compared += 1
         elif precision.fp16:  # which steps overflow depends on the layout
+            log.info(f"Iteration {number} overflowed in fp16, so it is not compared.")
             expected = expected._replace(grad_norm=math.inf)
         else:
             raise UserError(
@@ -104,7 +105,7 @@ def verify(job: Job, world: World, steps: int) -> None:
     if not compared:
         raise UserError(
             "no iteration with finite gradients was left to compare. Lengthen the run, or lower "
-            "the loss scale."
+            "--initial-loss-scale."
         )
     if world.is_last:
         print(f"{job.topology} matches one process, within {tolerance:g}.", flush=True)

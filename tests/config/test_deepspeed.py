@@ -63,9 +63,9 @@ def test_files_as_people_save_them(tmp_path, text):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ({"train_batch_size": 16}, "16, but by --global-batch-size it is 8"),
-        ({"gradient_accumulation_steps": 2}, "at DP 1 it is 4"),
-        ({"fp16": FP16}, "true, but by --fp16 it is false"),
+        ({"train_batch_size": 16}, "16, but --global-batch-size is 8"),
+        ({"gradient_accumulation_steps": 2}, "at DP 1 need 4"),
+        ({"fp16": FP16}, "true, but --fp16 is not given"),
         ({"curriculum_learning": {"enabled": True}}, "curriculum_learning.* not supported"),
         ({"scheduler": {"type": "WarmupLR"}}, "Use the --lr flags"),
         ({"gradient_cliping": 1}, "Did you mean gradient_clipping"),
