@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -188,7 +189,9 @@ def is_running(pid):
 def test_no_rank_outlives_the_job(victim, number, status, message):
     flags = command("--train-iters 100000 --log-interval 1", layout(pp=2))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, SCRIPT, *flags], **pipes) as job:
+    # A shell makes its background jobs ignore SIGINT, and their children inherit that.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen([sys.executable, SCRIPT, *flags], preexec_fn=heed, **pipes) as job:
         assert job.stdout.readline().startswith(" iteration"), shlex.join(flags)
         family = descendants(job.pid)
         os.kill(max(family) if victim == "rank" else job.pid, number)
