@@ -9,6 +9,7 @@ from megatron import kernels
 from megatron.config.errors import UserError
 from megatron.config.launch import Launch, LaunchConfig
 from megatron.config.parallel import ComputeConfig
+from megatron.config.training import TrainConfig
 
 
 class Hardware(NamedTuple):
@@ -43,6 +44,17 @@ def choose_hardware(config: LaunchConfig, launch: Launch) -> Hardware:
         notice = f"Only {launch.local_size} of a node's {gpus} GPUs will work: a task is one rank."
         return hardware._replace(notices=(f"{notice} Give srun --ntasks-per-node {gpus}.",))
     return hardware
+
+
+def idle_flags(config: TrainConfig, device: torch.device) -> list[str]:
+    """A notice of the flags that this device makes nothing of, if any are set."""
+    if device.type == "cpu":
+        names = config.compute.set_flags("tf32", "deterministic_mode")
+        names += config.optimizer.set_flags("optimizer_cpu_offload")
+        return [f"A CPU gains nothing from {' '.join(names)}"] if names else []
+    if config.compute.tf32 and (card := torch.cuda.get_device_properties(device)).major < 8:
+        return [f"--tf32 has no effect on the {card.name}, which is older than Ampere."]
+    return []
 
 
 def activate(device: torch.device, compute: ComputeConfig, place: Launch) -> None:

@@ -18,7 +18,7 @@ from megatron.model.gpt import gpt
 from megatron.model.spec import PipeModel
 from megatron.optim.learning_rate import LearningRateSchedule
 from megatron.optim.rules import choose_rule
-from megatron.parallel.device import Hardware, choose_hardware
+from megatron.parallel.device import Hardware, choose_hardware, idle_flags
 from megatron.pipeline.layout import PipelineLayout
 from megatron.planner.advice import check_fits
 from megatron.training.itinerary import Itinerary
@@ -94,7 +94,7 @@ def prepare(
         origin.checkpoint.check_fits(layout.shapes)
     notices = [
         *hardware.notices,
-        *_idle_flags(request, hardware),
+        *idle_flags(config, hardware.device),
         *request.notices,
         *origin.notices,
         *(origin.pretrained.check_fits(layout.shapes) if origin.pretrained else ()),
@@ -152,11 +152,3 @@ def _targets(config: TrainConfig, itinerary: Itinerary) -> Targets:
     train = max(batch.run_samples, itinerary.consumed(itinerary.last_iteration))
     valid = (itinerary.last_iteration // run.eval_interval + 1) * evaluation
     return Targets(0 if run.eval_only else train, valid, evaluation)
-
-
-def _idle_flags(request: Request, hardware: Hardware) -> list[str]:
-    config = request.config
-    names = config.compute.set_flags("tf32", "deterministic_mode")
-    names += config.optimizer.set_flags("optimizer_cpu_offload")
-    on_cpu = hardware.device.type == "cpu"
-    return [f"A CPU gains nothing from {' '.join(names)}"] if on_cpu and names else []

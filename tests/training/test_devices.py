@@ -1,6 +1,7 @@
 """What can be checked of the GPU path without one."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 from megatron import UserError, kernels
 from megatron.config.command_line import read_request
 from megatron.config.launch import Launch, LaunchConfig
-from megatron.parallel.device import choose_hardware
+from megatron.parallel.device import choose_hardware, idle_flags
 from megatron.parallel.world import World
 from megatron.training.batches import BatchReader
 from megatron.training.engine import Engine
@@ -69,3 +70,20 @@ def test_choice_of_device_and_backend(gpus, flags, local, expected, monkeypatch)
     else:
         device, backend, *_ = choose_hardware(LaunchConfig(**flags), place)
         assert (str(device), backend) == expected
+
+
+@pytest.mark.parametrize(
+    ("device", "major", "flags", "expected"),
+    [
+        ("cpu", None, "", []),
+        ("cpu", None, "--tf32", ["A CPU gains nothing from --tf32"]),
+        ("cuda", 7, "--tf32", ["--tf32 has no effect on the V100, which is older than Ampere."]),
+        ("cuda", 7, "--deterministic-mode", []),
+        ("cuda", 8, "--tf32", []),
+    ],
+)
+def test_flags_that_a_device_makes_nothing_of(device, major, flags, expected, monkeypatch):
+    card = SimpleNamespace(name="V100", major=major)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+    config = read_request(command("--train-iters 1", flags), {}).config
+    assert idle_flags(config, torch.device(device)) == expected
