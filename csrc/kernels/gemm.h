@@ -10,10 +10,13 @@
 
 namespace megatron::TARGET {
 
+// With 512-bit vectors, b is packed into half the L2 cache, and the next operands are prefetched
+// between multiply-adds. Narrower tiles have no instructions to spare for that, and smaller L2
+// caches: they pack more, into the L3 cache, so that a is read less often.
+constexpr bool kPrefetchesOperands = VECTOR_BITS == 512;
+constexpr int64_t kPackedFloats = (kPrefetchesOperands ? 512 : 1024) * 1024 / sizeof(float);
+constexpr int64_t kStripRows = (kPrefetchesOperands ? 8 : 12) * kTileRows;
 constexpr int64_t kMostDepth = 512;
-constexpr int64_t kStripRows = 8 * kTileRows;
-// Half the L2 cache that a CPU with such vectors usually has.
-constexpr int64_t kPackedFloats = (VECTOR_BITS == 512 ? 512 : 256) * 1024 / sizeof(float);
 
 // The size, a multiple of `unit`, that cuts `size` into the fewest even pieces of at most `most`.
 inline int64_t even_step(int64_t size, int64_t most, int64_t unit) {
@@ -49,7 +52,13 @@ inline Block in_float32(Matrix a, int64_t rows, int64_t depth, float* room) {
 inline void multiply_exactly(const Product& product, int64_t rows, int64_t columns, int64_t depth,
                              Prefetcher& prefetcher) {
   if (rows == kTileRows && columns == kTileColumns) {
-    return multiply_in_registers<kTileRows, kTileVectors>(product, depth, prefetcher);
+    if constexpr (kPrefetchesOperands) {
+      return multiply_in_registers<kTileRows, kTileVectors>(product, depth, prefetcher);
+    } else {
+      for (int row = 0; row < kTileRows; ++row) prefetch_ends(product.c[row], kTileColumns);
+      return multiply_in_registers<kTileRows, kTileVectors, /*packed=*/true>(product, depth,
+                                                                             Idle{});
+    }
   }
   if (columns % kLanes == 0) return multiply_tile(product, rows, columns / kLanes, depth);
   float values[kTileRows * kTileColumns] = {};
@@ -99,7 +108,7 @@ inline void multiply_strip(const Gemm& strip, Block panels, float* room, Prefetc
   }
 }
 
-// The block's b is packed once and stays in the L2 cache, while strips of a and c stream by.
+// The block's b is packed once and stays in a cache, while strips of a and c stream by.
 inline void multiply_block(const Gemm& block, const Gemm& next, Block panels, float* room) {
   pack_panels(panels, block.b, block.depth, block.columns);
   const int64_t strips = divide_up(block.rows, kStripRows);

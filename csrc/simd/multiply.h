@@ -46,13 +46,14 @@ struct Idle {
 };
 
 // Calls `meanwhile` at every other step, for scalar work that the vector units leave time for.
-template <int rows, int vectors, class Meanwhile>
+// If b is `packed`, its rows are end to end, and the loop is cut down to loads and multiply-adds.
+template <int rows, int vectors, bool packed = false, class Meanwhile>
 [[gnu::noinline, gnu::flatten]] void multiply_in_registers(const Product& product, int64_t depth,
                                                            Meanwhile&& meanwhile) {
   Floats sums[rows][vectors] = {};
   const float *a = product.a.data, *b = product.b.data;
   const int64_t a_row = product.a.row_stride, a_step = product.a.column_stride;
-  const int64_t b_step = product.b.row_stride;
+  const int64_t b_step = packed ? vectors * kLanes : product.b.row_stride;
   const auto step = [&] {
 #pragma GCC unroll 8
     for (int row = 0; row < rows; ++row) {
@@ -63,8 +64,14 @@ template <int rows, int vectors, class Meanwhile>
     }
     a += a_step, b += b_step;
   };
-  for (; depth >= 2; depth -= 2) step(), step(), meanwhile();
-  if (depth) step();
+  if constexpr (packed) {
+    // Unrolled by hand, these steps make GCC spill a sum when there are 16 registers.
+#pragma GCC unroll 4
+    for (; depth > 0; --depth) step();
+  } else {
+    for (; depth >= 2; depth -= 2) step(), step(), meanwhile();
+    if (depth) step();
+  }
 
   const Block c = product.c, addend = product.addend;
 #pragma GCC unroll 8

@@ -6,6 +6,12 @@
 
 namespace megatron::TARGET {
 
+// For a run no longer than a cache line, which may still lie across two.
+inline void prefetch_ends(const float* run, int64_t floats) {
+  __builtin_prefetch(run);
+  __builtin_prefetch(run + floats - 1);
+}
+
 // The contiguous runs of a block: its rows or its columns.
 struct Runs {
   const char* first;

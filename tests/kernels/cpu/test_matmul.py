@@ -33,7 +33,7 @@ def test_every_shape_of_tile(each_set):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize(("rows", "columns", "depth"), [(1, 1, 1), (7, 1, 20), (101, 403, 1031)])
+@pytest.mark.parametrize(("rows", "columns", "depth"), [(1, 1, 1), (7, 1, 20), (101, 1603, 1031)])
 def test_any_layout_across_the_edges_of_blocks(each_set, dtype, layout, rows, columns, depth):
     a, b = randn(rows, depth, dtype=dtype), randn(depth, columns, dtype=dtype)
     expected, bias, arrange = exact(a) @ exact(b), randn(columns), LAYOUTS[layout]
