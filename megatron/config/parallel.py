@@ -137,8 +137,17 @@ class ComputeConfig(Config):
         "be the same on every layout.",
         "auto",
     )
+    cuda_graph_impl: Literal["none", "local", "transformer_engine", "full_iteration"] = flag(
+        "none launches every kernel from Python. Megatron's other values all mean our CUDA graphs, "
+        "which are used where shapes repeat and no message lies inside a layer.",
+        "local",
+    )
     tf32: bool = flag("On Ampere and later GPUs, multiply float32 matrices in TF32.", False)
     deterministic_mode: bool = flag("Make GPU runs repeat bit for bit, at some cost.", False)
+
+    @property
+    def allows_graphs(self) -> bool:
+        return self.cuda_graph_impl != "none"
 
     @property
     def recompute_blocks(self) -> bool:

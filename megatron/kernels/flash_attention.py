@@ -1,15 +1,11 @@
 """Attention on a GPU without the matrix of scores: in cuDNN, FlashAttention or our own kernels."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from megatron.kernels.philox import random_key
 from megatron.kernels.specs import Scores
 from megatron.kernels.triton_attention import WIDEST_HEAD, triton_attention
 from megatron.kernels.triton_loader import triton_bodies
@@ -26,22 +22,18 @@ def flash_supports(query: Tensor, scores: Scores) -> bool:
 def flash_attention(query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
     if not _suits_torch(query, scores):
         return triton_attention(query, key, value, scores)
-    if scores.dropout is None:
-        return _torch_attention(query, key, value, scores.scale, 0.0)
-    # Torch's kernels draw from its generator. Recomputation must get the same masks from it.
-    seed = random_key(scores.dropout.key, f"{scores.dropout.first_sample}/{scores.first_head}")
-    with _seeded(torch.cuda.default_generators[query.device.index], seed):
-        return _torch_attention(query, key, value, scores.scale, scores.dropout.probability)
+    return _torch_attention(query, key, value, scores.scale, 0.0)
 
 
 def _suits_torch(query: Tensor, scores: Scores) -> bool:
     """Torch's fast kernels know only the causal mask and 16 bits, and add with atomics."""
     if scores.alibi_slopes is not None or scores.document_start is not None:
         return False
-    if torch.are_deterministic_algorithms_enabled():
+    # Their dropout rounds the rate, and draws other masks on every layout.
+    if scores.dropout or torch.are_deterministic_algorithms_enabled():
         return False
-    x, dropout = query.transpose(1, 2), scores.dropout.probability if scores.dropout else 0.0
-    return cuda.can_use_flash_attention(cuda.SDPAParams(x, x, x, None, dropout, True, False))
+    x = query.transpose(1, 2)
+    return cuda.can_use_flash_attention(cuda.SDPAParams(x, x, x, None, 0.0, True, False))
 
 
 def _torch_attention(
@@ -57,13 +49,3 @@ def _torch_attention(
             scale=scale,
             enable_gqa=key.shape[2] != query.shape[2],
         ).transpose(1, 2)
-
-
-@contextmanager
-def _seeded(generator: torch.Generator, seed: int) -> Iterator[None]:
-    state = generator.get_state()
-    generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        generator.set_state(state)

@@ -31,7 +31,8 @@ class Dropout(NamedTuple):
 
     probability: float
     key: int
-    first_sample: int
+    #: A GPU reads it from an int64 scalar, so that a CUDA graph serves every micro-batch.
+    first_sample: int | Tensor
     #: For hidden states, of which a rank may hold only some positions. Attention sees them all.
     first_position: int = 0
 
@@ -61,8 +62,8 @@ def keep_mask(dropout: Dropout, like: Tensor, first_head: int = 0, first_row: in
     """Which elements of a [sample, head, row, column] tensor survive."""
     samples, heads, rows, columns = like.shape
 
-    def count(first: int, size: int) -> Tensor:
-        return torch.arange(first, first + size, device=like.device)
+    def count(first: int | Tensor, size: int) -> Tensor:
+        return first + torch.arange(size, device=like.device)
 
     words = philox(
         dropout.key,

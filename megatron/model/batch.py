@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import Tensor
 
@@ -24,6 +25,11 @@ class MicroBatch:
     first_sample: int
     #: In generation. `document_start` then covers the cached positions too.
     cache: KVCache | None = None
+
+    @cached_property
+    def first_sample_on_device(self) -> Tensor:
+        """`first_sample` as an int64 scalar, which a CUDA graph reads anew at each replay."""
+        return self.tokens.new_full((), self.first_sample)
 
     def pieces(self, tokens: int) -> Iterator["MicroBatch"]:
         """All samples end to end, cut into one-sample batches of at most that many tokens."""

@@ -25,7 +25,8 @@ class DropoutSite:
         if not training or self.probability == 0:
             return None
         held = self.stream.positions(batch.tokens.shape[1])
-        return kernels.Dropout(self.probability, self.key, batch.first_sample, held.start)
+        first = batch.first_sample_on_device if batch.tokens.is_cuda else batch.first_sample
+        return kernels.Dropout(self.probability, self.key, first, held.start)
 
 
 @dataclass(frozen=True)

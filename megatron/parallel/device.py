@@ -49,7 +49,7 @@ def choose_hardware(config: LaunchConfig, launch: Launch) -> Hardware:
 def idle_flags(config: TrainConfig, device: torch.device) -> list[str]:
     """A notice of the flags that this device makes nothing of, if any are set."""
     if device.type == "cpu":
-        names = config.compute.set_flags("tf32", "deterministic_mode")
+        names = config.compute.set_flags("tf32", "deterministic_mode", "cuda_graph_impl")
         names += config.optimizer.set_flags("optimizer_cpu_offload")
         return [f"A CPU gains nothing from {' '.join(names)}"] if names else []
     if config.compute.tf32 and (card := torch.cuda.get_device_properties(device)).major < 8:

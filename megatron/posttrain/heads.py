@@ -32,7 +32,8 @@ class Annotated(MicroBatch):
 
     @classmethod
     def of(cls, batch: MicroBatch, **notes: Tensor) -> "Annotated":
-        return cls(**vars(batch), notes=notes)
+        fields = {each.name: getattr(batch, each.name) for each in dataclasses.fields(MicroBatch)}
+        return cls(**fields, notes=notes)
 
 
 def log_probabilities(head: nn.Module, x: Tensor, batch: MicroBatch) -> Tensor:

@@ -66,7 +66,7 @@ def _query_gradient(
     first_head: int,
     seed: tl.int64,
     threshold: tl.int64,
-    first_sample: tl.int64,
+    first_sample: tl.tensor,
     gain: float,
     DROPS: tl.constexpr,
     HEADS: tl.constexpr,
@@ -109,7 +109,13 @@ def _query_gradient(
             dp = dot(dy, load_rows(values, at, STEP, CHANNELS, WIDTH).T)
             if DROPS:
                 keep = keep_mask(
-                    seed, threshold, first_sample + sample, first_head + head, query_at, at, STEP
+                    seed,
+                    threshold,
+                    tl.load(first_sample) + sample,
+                    first_head + head,
+                    query_at,
+                    at,
+                    STEP,
                 )
                 dp = tl.where(keep, dp * gain, 0.0)
             dq = dot(tl.exp2(logits - log_total) * (dp - baseline), k, dq)
@@ -138,7 +144,7 @@ def _key_value_gradients(
     first_head: int,
     seed: tl.int64,
     threshold: tl.int64,
-    first_sample: tl.int64,
+    first_sample: tl.tensor,
     gain: float,
     DROPS: tl.constexpr,
     HEADS: tl.constexpr,
@@ -184,7 +190,7 @@ def _key_value_gradients(
                     keep = keep_mask(
                         seed,
                         threshold,
-                        first_sample + sample,
+                        tl.load(first_sample) + sample,
                         first_head + head,
                         query_at[:, None],
                         first,

@@ -51,7 +51,7 @@ def _attention_forward(
     first_head: int,
     seed: tl.int64,
     threshold: tl.int64,
-    first_sample: tl.int64,
+    first_sample: tl.tensor,
     gain: float,
     DROPS: tl.constexpr,
     HEADS: tl.constexpr,
@@ -90,7 +90,13 @@ def _attention_forward(
             peak, total = higher, total * fading + tl.sum(weights, 1)
             if DROPS:
                 keep = keep_mask(
-                    seed, threshold, first_sample + sample, first_head + head, query_at, at, STEP
+                    seed,
+                    threshold,
+                    tl.load(first_sample) + sample,
+                    first_head + head,
+                    query_at,
+                    at,
+                    STEP,
                 )
                 weights = tl.where(keep, weights, 0.0)
             v = load_rows(values, at, STEP, CHANNELS, WIDTH)

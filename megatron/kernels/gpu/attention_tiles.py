@@ -60,7 +60,7 @@ def launch(
         positions,
         float(scores.scale),
         scores.first_head,
-        *dropout_arguments(scores.dropout),
+        *dropout_arguments(scores.dropout, query),
         HEADS=heads,
         SHARING=heads // key.shape[2],
         CHANNELS=channels,

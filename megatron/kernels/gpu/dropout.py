@@ -35,7 +35,7 @@ def dropout_add_forward(
     rows = samples * positions
     out = torch.empty_like(x if residual is None else residual)
     _FORWARD_TILE.cover(_dropout_add_forward, rows, columns)(
-        x, bias, residual, out, rows, positions, *_mask_arguments(dropout), columns
+        x, bias, residual, out, rows, positions, *_mask_arguments(dropout, x), columns
     )
     return out
 
@@ -53,14 +53,21 @@ def dropout_add_backward(
     grad_x = torch.empty_like(grad, dtype=dtype)
     band_sums = empty_band_sums(bias_sum, rows, band_rows)
     _BACKWARD_TILE.cover(_dropout_add_backward, rows, columns, band_rows)(
-        grad, grad_x, band_sums, rows, band_rows, positions, *_mask_arguments(dropout), columns
+        grad,
+        grad_x,
+        band_sums,
+        rows,
+        band_rows,
+        positions,
+        *_mask_arguments(dropout, grad),
+        columns,
     )
     add_band_sums(bias_sum, band_sums)
     return grad_x
 
 
-def _mask_arguments(dropout: Dropout | None) -> tuple[object, ...]:
-    return dropout.first_position if dropout else 0, *dropout_arguments(dropout)
+def _mask_arguments(dropout: Dropout | None, like: Tensor) -> tuple[object, ...]:
+    return dropout.first_position if dropout else 0, *dropout_arguments(dropout, like)
 
 
 @triton.jit(do_not_specialize=["rows", "positions", "first_position", *DROPOUT_NUMBERS])
@@ -74,7 +81,7 @@ def _dropout_add_forward(
     first_position: int,
     seed: tl.int64,
     threshold: tl.int64,
-    first_sample: tl.int64,
+    first_sample: tl.tensor,
     gain: float,
     DROPS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -111,7 +118,7 @@ def _dropout_add_backward(
     first_position: int,
     seed: tl.int64,
     threshold: tl.int64,
-    first_sample: tl.int64,
+    first_sample: tl.tensor,
     gain: float,
     DROPS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -145,6 +152,6 @@ def _keep(
     COLUMNS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    sample, position = first_sample + row // positions, first_position + row % positions
+    sample, position = tl.load(first_sample) + row // positions, first_position + row % positions
     first = first_column(COLUMNS, TILE_COLUMNS)
     return keep_mask(seed, threshold, sample, 0, position, first, TILE_COLUMNS)

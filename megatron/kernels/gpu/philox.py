@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,11 +16,16 @@ DROPOUT_NUMBERS = ["seed", "threshold", "first_sample"]
 _NORMALS_PER_PROGRAM = 256
 
 
-def dropout_arguments(dropout: Dropout | None) -> tuple[int, int, int, float, bool]:
+def dropout_arguments(
+    dropout: Dropout | None, like: Tensor
+) -> tuple[int, int, Tensor | None, float, bool]:
     """A kernel's `seed, threshold, first_sample, gain, DROPS`."""
     if dropout is None:
-        return 0, 0, 0, 1.0, False
-    return dropout.key, dropout.threshold, dropout.first_sample, dropout.gain, True
+        return 0, 0, None, 1.0, False
+    first_sample = dropout.first_sample
+    if isinstance(first_sample, int):
+        first_sample = like.new_full((), first_sample, dtype=torch.int64)
+    return dropout.key, dropout.threshold, first_sample, dropout.gain, True
 
 
 @triton.jit

@@ -39,7 +39,7 @@ def _launch(kernel: Any, scores: Scores, first_query: int, x: Tensor, *others: A
     rows = samples * heads * queries
     place = rows, heads, queries, keys, scores.first_head, first_query
     _tile(keys).cover(kernel, rows, keys)(
-        x, *others, *place, float(scores.scale), *dropout_arguments(scores.dropout)
+        x, *others, *place, float(scores.scale), *dropout_arguments(scores.dropout, x)
     )
 
 
@@ -59,7 +59,7 @@ def _softmax_forward(
     scale: float,
     seed: tl.int64,
     threshold: tl.int64,
-    first_sample: tl.int64,
+    first_sample: tl.tensor,
     gain: float,
     DROPS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
@@ -80,7 +80,7 @@ def _softmax_forward(
     p = weights * (1 / tl.sum(weights, 1, keep_dims=True))
     store_tile(products, row, column, rows, keys, p)
     if DROPS:
-        sample, head = first_sample + sample, first_head + head
+        sample, head = tl.load(first_sample) + sample, first_head + head
         keep = keep_mask(seed, threshold, sample, head, query, 0, TILE_COLUMNS)
         store_tile(dropped, row, column, rows, keys, tl.where(keep, p * gain, 0.0))
 
@@ -99,7 +99,7 @@ def _softmax_backward(
     scale: float,
     seed: tl.int64,
     threshold: tl.int64,
-    first_sample: tl.int64,
+    first_sample: tl.tensor,
     gain: float,
     DROPS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
@@ -111,7 +111,10 @@ def _softmax_backward(
     p = _load_causal(probabilities, row, column, rows, keys, query)
     weighted = _load_causal(grad, row, column, rows, keys, query) * p
     if DROPS:
-        sample, head = first_sample + row // queries // heads, first_head + row // queries % heads
+        sample, head = (
+            tl.load(first_sample) + row // queries // heads,
+            first_head + row // queries % heads,
+        )
         keep = keep_mask(seed, threshold, sample, head, query, 0, TILE_COLUMNS)
         weighted = tl.where(keep, weighted * gain, 0.0)
         store_tile(dropped, row, column, rows, keys, tl.where(keep, p * gain, 0.0))

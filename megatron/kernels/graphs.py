@@ -1,0 +1,64 @@
+"""CUDA graphs: launches that are recorded once, and then issued again by one call.
+
+A graph has the addresses and the scalar arguments of its capture baked in. So whatever changes from
+one replay to the next must be copied into the tensors that the capture read.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+#: Relative to the norm. Atomic sums in 16 bits stay well within it, and a stale input does not.
+_TOLERANCE = 1e-2
+
+
+class GraphCapturer:
+    """Captures graphs that are dropped together, since they share one cuBLAS workspace."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device)
+
+    @contextlib.contextmanager
+    def on_own_stream(self) -> Iterator[None]:
+        """Run a pass in here before its capture, to load its kernels and make its workspaces."""
+        current = torch.cuda.current_stream(self._stream.device)
+        self._stream.wait_stream(current)
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            current.wait_stream(self._stream)
+
+    def capture(
+        self, work: Callable[[], T], after: torch.cuda.CUDAGraph | None = None
+    ) -> tuple[torch.cuda.CUDAGraph, T]:
+        """The graph of `work`, and its result, whose tensors each replay fills. Nothing runs yet.
+
+        It reuses the memory that `after` has freed, so the two must always replay in this order.
+        """
+        graph = torch.cuda.CUDAGraph()
+        with self.on_own_stream():
+            # Other threads go on calling CUDA: they pin the next batch, and poll NCCL.
+            graph.capture_begin(after.pool() if after else None, "thread_local")
+            try:
+                result = work()
+            except BaseException:
+                with contextlib.suppress(RuntimeError):  # It would hide the cause.
+                    graph.capture_end()
+                raise
+            graph.capture_end()
+        return graph, result
+
+
+def differs(replayed: Tensor, eager: Tensor) -> bool:
+    """Whether rounding cannot explain the difference. What overflowed must do so in both."""
+    replayed, eager = replayed.float(), eager.float()
+    finite = eager.isfinite()
+    error = torch.where(finite, replayed - eager, 0).norm()
+    is_far = error > _TOLERANCE * torch.where(finite, eager, 0).norm()
+    return bool(is_far | (replayed.isfinite() != finite).any())
