@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -29,7 +30,7 @@ def no_wait() -> None:
 
 @dataclass(frozen=True)
 class Group:
-    """Ranks are numbered within the group. Every collective works in place, on a sum."""
+    """Ranks are numbered within the group. Every reduction is a sum."""
 
     rank: int = 0
     size: int = 1
@@ -87,56 +88,66 @@ class Group:
     def start_all_reduce(self, tensor: Tensor) -> Wait:
         if self.shared_memory:
             return self.shared_memory.start_all_reduce(tensor)
-        return self._start(
-            tensor, lambda t: dist.all_reduce(t, group=self.process_group, async_op=True)
-        )
+        return self._start(partial(dist.all_reduce, async_op=True), tensor)
 
-    def start_reduce_scatter(self, flat: Tensor) -> Wait:
-        """Leaves the sum in this rank's share, and anything in the rest."""
-        if self.shared_memory:
-            return self.shared_memory.start_reduce_scatter(flat)
-        return self._start(
-            flat,
-            lambda t: _reduce_scatter(self._own(t), t, group=self.process_group, async_op=True),
-        )
+    def start_reduce_scatter(self, flat: Tensor, own: Tensor | None = None) -> Wait:
+        """Puts this rank's share of the sum in `own`, or else in its place in `flat`.
 
-    def start_all_gather(self, flat: Tensor) -> Wait:
-        """Fills the rest from the other ranks' shares."""
+        The rest of `flat` is then undefined. Both may have any shape, but are contiguous.
+        """
+        if self.size == 1:
+            return _copy(flat, own)
+        flat = flat.detach().view(-1)
+        own = self._own(flat) if own is None else own.detach().view(-1)
         if self.shared_memory:
-            return self.shared_memory.start_all_gather(flat)
-        return self._start(
-            flat, lambda t: _all_gather(t, self._own(t), group=self.process_group, async_op=True)
-        )
+            return self.shared_memory.start_reduce_scatter(flat, own)
+        return self._start(partial(_reduce_scatter, async_op=True), own, flat)
+
+    def start_all_gather(self, flat: Tensor, own: Tensor | None = None) -> Wait:
+        """Fills `flat` with each rank's share: its `own`, or else what is in its place in `flat`.
+
+        Both may have any shape, but are contiguous.
+        """
+        if self.size == 1:
+            return _copy(own, flat)
+        flat = flat.detach().view(-1)
+        own = self._own(flat) if own is None else own.detach().view(-1)
+        if self.shared_memory:
+            return self.shared_memory.start_all_gather(flat, own)
+        return self._start(partial(_all_gather, async_op=True), flat, own)
 
     def start_send(self, tensor: Tensor, peer: int) -> Wait:
-        return self._start(
-            tensor, lambda t: dist.isend(t, group=self.process_group, group_dst=peer), writes=False
-        )
+        return self._start(partial(dist.isend, group_dst=peer), tensor, writes=False)
 
     def start_receive(self, tensor: Tensor, peer: int) -> Wait:
-        return self._start(
-            tensor, lambda t: dist.irecv(t, group=self.process_group, group_src=peer)
-        )
+        return self._start(partial(dist.irecv, group_src=peer), tensor)
 
     def _own(self, flat: Tensor) -> Tensor:
         return flat.view(self.size, -1)[self.rank]
 
     def _start(
-        self, tensor: Tensor, post: Callable[[Tensor], dist.Work | None], writes: bool = True
+        self, post: Callable[..., dist.Work | None], *tensors: Tensor, writes: bool = True
     ) -> Wait:
+        """The first tensor is the one that the message `writes`."""
         if self.process_group is None:
             return no_wait
-        assert tensor.is_contiguous(), "Gloo would silently use the wrong elements"
-        through_host = tensor.is_cuda and dist.get_backend(self.process_group) == "gloo"
-        buffer = tensor.detach().cpu() if through_host else tensor.detach()
-        work = post(buffer)
+        assert all(map(Tensor.is_contiguous, tensors)), "Gloo would silently use the wrong elements"
+        through_host = tensors[0].is_cuda and dist.get_backend(self.process_group) == "gloo"
+        buffers = [each.detach().cpu() if through_host else each.detach() for each in tensors]
+        work = post(*buffers, group=self.process_group)
         assert work is not None
 
-        @torch.no_grad()
         def wait() -> None:
-            with self.pulse.stream_waiting() if buffer.is_cuda else self.pulse.waiting():
+            with self.pulse.stream_waiting() if buffers[0].is_cuda else self.pulse.waiting():
                 work.wait()
             if through_host and writes:
-                tensor.copy_(buffer)
+                tensors[0].detach().copy_(buffers[0])
 
         return wait
+
+
+def _copy(source: Tensor | None, target: Tensor | None) -> Wait:
+    """What a gather or a scatter comes to in a group of one."""
+    if source is not None and target is not None:
+        target.detach().view(-1).copy_(source.detach().view(-1))
+    return no_wait

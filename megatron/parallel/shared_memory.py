@@ -78,36 +78,31 @@ class SharedMemory:
             for slot in slots[2:]:
                 part += slot
 
-        return self._start(tensor.view(-1), lambda part: part, add_up)
+        flat = tensor.detach().view(-1)
+        return self._start(flat, flat, add_up)
 
-    def start_reduce_scatter(self, flat: Tensor) -> Finish:
-        def add_to_own(part: Tensor, slots: Tensor) -> None:
-            for peer in self._peers():
-                part[self._rank] += slots[peer, self._rank]
+    def start_reduce_scatter(self, flat: Tensor, own: Tensor) -> Finish:
+        def add_up(part: Tensor, slots: Tensor) -> None:
+            terms, (first, *others) = slots[:, self._rank], self._peers()
+            torch.add(terms[self._rank], terms[first], out=part)
+            for peer in others:
+                part += terms[peer]
 
-        return self._start(flat.view(self._size, -1), lambda part: part, add_to_own)
+        return self._start(flat.view(self._size, -1), own, add_up)
 
-    def start_all_gather(self, flat: Tensor) -> Finish:
-        def copy_in(part: Tensor, slots: Tensor) -> None:
-            for peer in self._peers():
-                part[peer] = slots[peer]
-
-        return self._start(flat.view(self._size, -1), lambda part: part[self._rank], copy_in)
+    def start_all_gather(self, flat: Tensor, own: Tensor) -> Finish:
+        return self._start(own, flat.view(self._size, -1), Tensor.copy_)
 
     def _start(
-        self,
-        tensor: Tensor,
-        offer: Callable[[Tensor], Tensor],
-        take: Callable[[Tensor, Tensor], None],
+        self, source: Tensor, target: Tensor, take: Callable[[Tensor, Tensor], object]
     ) -> Finish:
-        """For each run of columns: put `offer(part)` in our slot, and `take(part, all slots)`."""
-        columns = _SLOT_BYTES // tensor.element_size() // tensor.shape[:-1].numel()
-        for part in tensor.detach().split(columns, dim=-1):
+        """For each run of columns: put the source's in our slot, and `take(target's, slots)`."""
+        columns = _SLOT_BYTES // source.element_size() // source.shape[:-1].numel()
+        for offered, part in zip(source.split(columns, -1), target.split(columns, -1), strict=True):
             self._finish()
             self._sets.reverse()
-            offered = offer(part)
             slots = (
-                self._sets[0][:, : offered.nbytes].view(tensor.dtype).unflatten(1, offered.shape)
+                self._sets[0][:, : offered.nbytes].view(source.dtype).unflatten(1, offered.shape)
             )
             slots[self._rank] = offered
             for outbox in self._outboxes:

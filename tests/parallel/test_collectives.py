@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from megatron.parallel import shared_memory
+from megatron.parallel.group import Group
 from megatron.parallel.shared_memory import SharedMemory
 from tests.harness import layout, on_ranks
 
@@ -27,6 +28,12 @@ def several_at_once(job, world):
         ):
             tensor = terms[group.rank].clone()
             checks.append((start(tensor), tensor[place], expected[place]))
+        mine, whole = terms[group.rank], torch.empty(3, 1, length // 3, dtype=dtype)
+        share = torch.empty(1, length // 3, dtype=dtype)
+        checks += [
+            (group.start_reduce_scatter(mine.clone(), share), share[0], terms.sum(0)[own]),
+            (group.start_all_gather(whole, mine[own].view(-1, 1)), whole.view(-1), gathered),
+        ]
     for wait, result, expected in reversed(checks):
         wait()
         assert torch.equal(result, expected)
@@ -38,6 +45,13 @@ def several_at_once(job, world):
 )
 def test_collectives_give_exact_sums(backend, shared):
     assert on_ranks(several_at_once, THREE, f"--distributed-backend {backend}") == [shared] * 3
+
+
+def test_a_group_of_one_copies_between_a_share_and_the_whole():
+    share, whole, back = torch.arange(6.0).view(2, 3), torch.empty(6), torch.empty(3, 2)
+    Group().start_all_gather(whole, share)()
+    Group().start_reduce_scatter(whole, back)()
+    assert back.flatten().tolist() == list(range(6))
 
 
 def connect_with_rank_2_on_another_host(job, world, home):
