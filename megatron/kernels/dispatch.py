@@ -1,17 +1,49 @@
 """Chooses the kernel bodies for a device."""
 
-from types import ModuleType
+import contextlib
+from collections.abc import Iterator
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from megatron.kernels import cpu, reference
-from megatron.kernels.triton_loader import triton_bodies
+from megatron.kernels.triton_loader import TritonBodies
+
+_BODIES: dict[str, Any] = {"cpu": cpu, "cuda": TritonBodies()}
 
 
-def body(tensor: Tensor) -> ModuleType:
-    """The module whose kernels suit this tensor. Each has the functions of `reference`."""
-    if tensor.is_cpu:
-        return cpu
+def body(tensor: Tensor) -> Any:
+    """The kernels that suit this tensor: a namespace with the functions of `reference`."""
     if tensor.is_cuda:
-        return triton_bodies(tensor.device) or reference
-    return reference
+        return _BODIES["cuda"]
+    return _BODIES["cpu"] if tensor.is_cpu else reference
+
+
+def bodies_of(device: torch.device) -> Any:
+    """What `body` gives for the tensors of a CPU or a GPU."""
+    return _BODIES[device.type]
+
+
+def fall_back(device: torch.device, name: str) -> None:
+    """From now on, the PyTorch body runs in place of this kernel."""
+    setattr(bodies_of(device), name, getattr(reference, name))
+
+
+def has_fallen_back(device: torch.device, name: str) -> bool:
+    return vars(bodies_of(device)).get(name) is getattr(reference, name)
+
+
+def uses_triton(device: torch.device) -> bool:
+    """False once the check at the start has found that Triton cannot run on some rank."""
+    return device.type == "cuda" and not has_fallen_back(device, "fill_normal")  # All runs call it.
+
+
+@contextlib.contextmanager
+def substituted(device: torch.device, bodies: object) -> Iterator[None]:
+    """Within the block, `body` gives these on all threads."""
+    before, _BODIES[device.type] = _BODIES[device.type], bodies
+    try:
+        yield
+    finally:
+        _BODIES[device.type] = before

@@ -6,9 +6,9 @@ from torch import Tensor
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from megatron.kernels.dispatch import uses_triton
 from megatron.kernels.specs import Scores
 from megatron.kernels.triton_attention import WIDEST_HEAD, triton_attention
-from megatron.kernels.triton_loader import triton_bodies
 
 _FASTEST_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]
 
@@ -16,7 +16,7 @@ _FASTEST_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]
 def flash_supports(query: Tensor, scores: Scores) -> bool:
     if not query.is_cuda or query.shape[3] > WIDEST_HEAD:
         return False
-    return triton_bodies(query.device) is not None or _suits_torch(query, scores)
+    return uses_triton(query.device) or _suits_torch(query, scores)
 
 
 def flash_attention(query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:

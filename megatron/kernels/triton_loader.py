@@ -1,33 +1,21 @@
-"""Starts Triton on first use, and finds out whether it works on this node."""
+"""Imports the Triton bodies on first use, so that a CPU run needs no Triton."""
 
-import functools
 import importlib
-import logging
 import os
 import tempfile
 from pathlib import Path
-from types import ModuleType
-
-import torch
+from typing import Any
 
 
-@functools.cache
-def triton_bodies(device: torch.device) -> ModuleType | None:
-    """`megatron.kernels.gpu`, or None after a warning if a trial kernel does not run."""
-    trial = torch.ones(16, device=device)
-    try:
+class TritonBodies:
+    """Has the functions of `megatron.kernels.gpu`, each of which may be replaced."""
+
+    def __getattr__(self, name: str) -> Any:
+        # Python comes here only once for each name.
         keep_cache_on_node()
-        bodies = importlib.import_module("megatron.kernels.gpu")
-        bodies.sum_of_squares(trial)
-    except Exception as error:  # Triton has no one type for a missing compiler, header or driver.
-        logging.getLogger("megatron").warning(
-            "Triton cannot run here, so the slower PyTorch kernels will. It needs the triton "
-            "package, a C compiler (set CC) and Python's headers. %s: %s",
-            type(error).__name__,
-            error,
-        )
-        return None
-    return bodies
+        kernel = getattr(importlib.import_module("megatron.kernels.gpu"), name)
+        setattr(self, name, kernel)
+        return kernel
 
 
 def keep_cache_on_node() -> None:

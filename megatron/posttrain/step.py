@@ -13,10 +13,12 @@ from megatron.config.training import TrainConfig
 from megatron.data.corpus import Corpus, Targets
 from megatron.data.tokenizer import Tokenizer
 from megatron.hf.inheritance import open_pretrained
+from megatron.model.batch import MicroBatch
 from megatron.model.gpt import gpt
 from megatron.model.spec import PipeModel
 from megatron.pipeline.layout import PipelineLayout
 from megatron.posttrain.corpus import Records, check_paths
+from megatron.posttrain.heads import Annotated
 from megatron.posttrain.lora import with_adapters
 from megatron.posttrain.rows import RowReader
 from megatron.posttrain.tally import Tally, take_means
@@ -63,6 +65,10 @@ class Step(Recipe, Generic[C]):
     def open_data(self, job: Job, targets: Targets) -> Corpus:
         config = cast(C, job.config)
         return self.records(config, job.tokenizer).corpus(targets, self.unsplit_files(config))
+
+    def trial_batch(self, batch: MicroBatch) -> MicroBatch:
+        ones = batch.loss_mask
+        return Annotated.of(batch, reference=-ones, old=-ones, values=ones, advantages=ones)
 
     def run_rank(self, request: Request) -> None:
         run_rank(request, partial(train, engine=self.engine, reader=self.reader), recipe=self)

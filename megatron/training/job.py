@@ -14,6 +14,7 @@ from megatron.config.training import TrainConfig
 from megatron.data.corpus import Corpus, Targets, check_files, open_corpus
 from megatron.data.tokenizer import Tokenizer
 from megatron.hf.inheritance import choose_tokenizer
+from megatron.model.batch import MicroBatch
 from megatron.model.gpt import gpt
 from megatron.model.spec import PipeModel
 from megatron.optim.learning_rate import LearningRateSchedule
@@ -46,6 +47,10 @@ class Recipe:
     def companions(self, job: "Job") -> list["Job"]:
         """The other models that share the job's ranks."""
         return []
+
+    def trial_batch(self, batch: MicroBatch) -> MicroBatch:
+        """A made-up batch for the kernels' check, with whatever else the last layers read."""
+        return batch
 
 
 PRETRAINING = Recipe()

@@ -20,6 +20,7 @@ from megatron.planner.advice import memory_advice
 from megatron.training import signals
 from megatron.training.failures import reported_by_first, reported_once
 from megatron.training.job import PRETRAINING, Customize, Job, Recipe, prepare
+from megatron.training.kernel_check import calls_of, check_kernels
 from megatron.training.notices import log, show_notices
 from megatron.training.watchdog import Watchdog
 
@@ -54,6 +55,8 @@ def run_rank(
         # The watchdog, which names the culprit, must come before a message's own time-out.
         patience = 2 * timeout + timedelta(minutes=1)
         world = World(job.topology, device, backend, patience, shares_memory, pulse)
+        if device.type == "cuda":
+            check_kernels(calls_of(job, world), world)
         _work_from_a_good_checkpoint(work, job, world, partial(prepare, request, customize, recipe))
         pulse.enter("exiting")
         world.control.exchange(None)  # nobody hangs up while another still listens

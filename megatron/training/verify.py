@@ -26,6 +26,7 @@ from megatron.training.batches import BatchReader
 from megatron.training.engine import Engine
 from megatron.training.failures import reported_by_first
 from megatron.training.job import Job, prepare
+from megatron.training.kernel_check import calls_of, check_kernels
 from megatron.training.notices import log
 from megatron.training.reports.summary import describe
 
@@ -69,6 +70,8 @@ def verify(job: Job, world: World, steps: int) -> None:
     log.info(describe(job))
     alone = World(Topology(), world.device, pulse=world.pulse)
     runs = [(job, world), (_alone(job), alone)] if world.is_last else [(job, world)]
+    if world.device.type == "cuda":  # Without TP the widths differ, and so do the binaries.
+        check_kernels((call for run in runs[1:] for call in calls_of(*run)), world)
     engines = [Engine(*run) for run in runs]
     readers = [BatchReader(job.config, job.tokenizer.eod, place) for _, place in runs]
     precision, start = job.config.precision, job.origin.counters

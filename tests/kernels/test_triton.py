@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from megatron.kernels import reference
+from megatron.kernels.check import KERNELS
 from tests.kernels.conftest import TRITON
 from tests.kernels.triton_calls import calls
 
@@ -50,10 +51,6 @@ def test_every_kernel_compiles(backend, capability):
 
 
 def test_every_function_of_the_reference_has_a_body_and_a_call(backend):
-    functions = {
-        name
-        for name, value in vars(reference).items()
-        if getattr(value, "__module__", None) == reference.__name__ and not name.startswith("_")
-    }
+    functions = set(KERNELS)
     assert functions <= set(backend[0].__all__)
     assert functions == {name for name, _ in calls(torch.half, "cpu").values()}

@@ -1,0 +1,150 @@
+"""Compares kernels with their PyTorch bodies, on calls that were recorded from real code.
+
+While calls are recorded, the PyTorch bodies answer them, so a broken kernel harms nothing. Each
+call is then made twice, on copies of its arguments that keep their strides, alignment and overlaps.
+Triton specialises on those, so the binary that is checked is the one that the real code will get.
+"""
+
+import contextlib
+import copy
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from megatron.kernels import dispatch, reference
+
+#: The names of all kernels, in the same order on every rank.
+KERNELS = tuple(
+    name
+    for name, value in vars(reference).items()
+    if getattr(value, "__module__", None) == reference.__name__ and not name.startswith("_")
+)
+
+#: Rounding to 16 bits may go the other way. In 32 bits, sums are taken in another order.
+_ULPS_ALLOWED, _LEAST_TOLERANCE = 3, 1e-3
+_ROWS_DRAWN = 64
+_LONGEST_CAUSE = 300
+
+
+class Call(NamedTuple):
+    """A kernel's name and its arguments."""
+
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def copied(self) -> "Call":
+        return copy.deepcopy(tree_map_only(Tensor, Tensor.detach, self))
+
+    def run(self, bodies: Any) -> Any:
+        return getattr(bodies, self.name)(*self.args, **self.kwargs)
+
+
+class Verdict(NamedTuple):
+    """How a kernel fared in its worst call."""
+
+    #: Of the worst element, relative to its own size plus the mean size in its tensor.
+    error: float
+    #: What is wrong with the kernel, as the end of a sentence. None if it passed.
+    fault: str | None
+
+
+@contextlib.contextmanager
+def recording(device: torch.device) -> Iterator[list[Call]]:
+    """Collects the calls that the block makes to this device's kernels."""
+    recorder = _Recorder()
+    with dispatch.substituted(device, recorder):
+        yield recorder.calls
+
+
+class _Recorder:
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        def record(*args: Any, **kwargs: Any) -> Any:
+            call = Call(name, args, kwargs)
+            self.calls.append(call.copied())
+            return call.run(reference)
+
+        return record
+
+    def fill_normal(self, out: Tensor, key: int, std: float, *place: int) -> None:
+        """The PyTorch body would take seconds over a large weight, so a few rows stand for it."""
+        rows = torch.zeros_like(out[:_ROWS_DRAWN])
+        self.calls.append(Call("fill_normal", (rows, key, std, *place), {}))
+        out.normal_(0, std, generator=torch.Generator(out.device).manual_seed(key))
+
+
+def compare(calls: Iterable[Call], device: torch.device) -> dict[str, Verdict]:
+    """The verdict on each kernel that is called. It waits for the device once."""
+    verdicts: dict[str, Verdict] = {}
+    measured: list[tuple[str, float, Tensor]] = []
+    for call in calls:
+        if call.name in verdicts:
+            continue
+        try:
+            measured += [(call.name, *each) for each in _errors(call, dispatch.bodies_of(device))]
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # Triton has no one type for what stops a build or a launch.
+            verdicts[call.name] = Verdict(math.inf, f"cannot run ({_cause(error)})")
+    errors = torch.stack([error for _, _, error in measured]).tolist() if measured else []
+    for (name, tolerance, _), found in zip(measured, errors, strict=True):
+        fault = f"differs from PyTorch's by {found:.1e}" if found > tolerance else None
+        both = verdicts.get(name, Verdict(0.0, None)), Verdict(found, fault)
+        verdicts[name] = max(both, key=lambda each: (each.fault is not None, each.error))
+    return verdicts
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> Tensor:
+    """The largest error of an element, as a float32 scalar. A NaN or a stray infinity gives inf."""
+    # Values below this have fewer digits.
+    floor = torch.finfo(expected.dtype).smallest_normal if expected.is_floating_point() else 1
+    actual, expected = actual.float(), expected.float()
+    size = expected.abs().nan_to_num(nan=0, posinf=0)
+    error = (actual - expected).abs() / (size + (size.mean() + floor))
+    error = error.masked_fill((actual == expected) | expected.isnan(), 0)
+    return error.nan_to_num(nan=math.inf, posinf=math.inf).max()
+
+
+@torch.no_grad()
+def _errors(call: Call, bodies: Any) -> Iterator[tuple[float, Tensor]]:
+    """The tolerance and the error of each result, and of each argument afterwards."""
+    ours, theirs = call.copied(), call.copied()
+    results = _tensors(ours.run(bodies))
+    pairs = list(zip(results, _tensors(theirs.run(reference)), strict=True))
+    for actual, expected in zip(_tensors(ours), _tensors(theirs), strict=True):
+        # A kernel may overwrite an argument with its result, where PyTorch's body makes a new one.
+        if all(actual.data_ptr() != result.data_ptr() for result in results):
+            pairs.append((actual, expected))
+    for actual, expected in pairs:
+        if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+            raise TypeError(f"it gives {_form(actual)} for {_form(expected)}")
+        if expected.numel():
+            yield _tolerance(expected.dtype), relative_error(actual, expected)
+
+
+def _tolerance(dtype: torch.dtype) -> float:
+    if not dtype.is_floating_point:
+        return 0
+    return max(_LEAST_TOLERANCE, _ULPS_ALLOWED * torch.finfo(dtype).eps)
+
+
+def _tensors(nested: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
+
+
+def _form(tensor: Tensor) -> str:
+    return f"{tensor.dtype} {list(tensor.shape)}"
+
+
+def _cause(error: Exception) -> str:
+    """One line. A compiler's message starts with the source, and ends with what is wrong."""
+    words = " ".join(str(error).split())
+    shown = words if len(words) <= _LONGEST_CAUSE else f"...{words[-_LONGEST_CAUSE:]}"
+    return f"{type(error).__name__}: {shown}"
