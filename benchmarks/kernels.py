@@ -84,13 +84,6 @@ def row_cases(model: Model) -> Iterator[Case]:
         row,
         x,
     )
-    cos, sin = kernels.rotary_tables(model.tokens, HEAD_SIZE, 10000.0, x.device)
-    yield both_passes(
-        "rotary",
-        partial(kernels.rotary, cos=cos, sin=sin),
-        partial(plain_rotary, cos=cos.unsqueeze(1), sin=sin.unsqueeze(1)),
-        x.unflatten(-1, (-1, HEAD_SIZE)),
-    )
 
 
 def plain_swiglu(x: Tensor) -> Tensor:
@@ -98,28 +91,35 @@ def plain_swiglu(x: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
-def plain_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
-
-
 def attention_cases(model: Model) -> Iterator[Case]:
-    inputs = torch.randn(3, 1, model.tokens, model.hidden // HEAD_SIZE, HEAD_SIZE)
+    qkv = torch.randn(1, model.tokens, 3 * model.hidden)
+    plain = kernels.Heads(model.hidden // HEAD_SIZE, 1, HEAD_SIZE)
+    turned = plain._replace(rotary=kernels.Rotary(HEAD_SIZE, 10000.0))
+    variants = {"": (plain, None), ", dropout": (plain, DROPOUT), ", rotary": (turned, None)}
     for backend in "auto", "softmax":
-        for dropout in None, DROPOUT:
+        for name, (heads, dropout) in variants.items():
             scores = kernels.Scores(HEAD_SIZE**-0.5, dropout)
             yield both_passes(
-                f"attention ({backend}){', dropout' if dropout else ''}",
-                partial(kernels.attention, scores=scores, backend=backend),
-                partial(plain_attention, dropout=dropout.probability if dropout else 0.0),
-                *inputs,
+                f"attention ({backend}){name}",
+                partial(kernels.self_attention, heads=heads, scores=scores, backend=backend),
+                partial(plain_attention, heads=heads, rate=dropout.probability if dropout else 0.0),
+                qkv,
             )
 
 
-def plain_attention(*inputs: Tensor, dropout: float) -> Tensor:
-    query, key, value = (x.transpose(1, 2) for x in inputs)
-    out = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True)
-    return out.transpose(1, 2)
+def plain_attention(qkv: Tensor, heads: kernels.Heads, rate: float) -> Tensor:
+    query, key, value = qkv.unflatten(2, (-1, 3, HEAD_SIZE)).transpose(1, 2).unbind(3)
+    if heads.rotary:
+        tables = kernels.rotary_tables(heads.rotary, qkv.shape[1], qkv.device)
+        cos, sin = (table[: qkv.shape[1]] for table in tables)
+        query, key = plain_rotary(query, cos, sin), plain_rotary(key, cos, sin)
+    out = F.scaled_dot_product_attention(query, key, value, dropout_p=rate, is_causal=True)
+    return out.transpose(1, 2).flatten(2)
+
+
+def plain_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
 def linear_cases(model: Model) -> Iterator[Case]:

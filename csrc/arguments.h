@@ -62,7 +62,7 @@ struct Dropout {
   explicit operator bool() const { return threshold != 0; }
 };
 
-// As in megatron/kernels/tiled_attention.py. The queries are the last of the `keys` positions.
+// As in megatron/kernels/attention/tiled.py. The queries are the last of the `keys` positions.
 struct Attention {
   int64_t samples, queries, keys, heads, groups, channels, first_head;
   float scale;

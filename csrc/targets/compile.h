@@ -78,10 +78,10 @@ void megatron::TARGET::bind(pybind11::module_ module) {
   module.def("fill_normal", fill_normal, without_gil);
   module.def("gemm", gemm, without_gil);
   module.def("log_sum_exp", log_sum_exp, without_gil);
+  module.def("move_heads", move_heads, without_gil);
   module.def("norm_backward", norm_backward, without_gil);
   module.def("norm_forward", norm_forward, without_gil);
   module.def("project_few_rows", project_few_rows, without_gil);
-  module.def("rotate", rotate, without_gil);
   module.def("softmax_backward", softmax_backward, without_gil);
   module.def("softmax_forward", softmax_forward, without_gil);
   module.def("sum_of_squares", sum_of_squares, without_gil);

@@ -133,8 +133,8 @@ class ComputeConfig(Config):
     )
     checkpoint_num_layers: int = flag("That N.", 1, aliases=("--recompute-num-layers",), at_least=1)
     attention_backend: Literal["auto", "softmax"] = flag(
-        "auto is the fastest. softmax stores the scores, but on a GPU only its dropout is sure to "
-        "be the same on every layout.",
+        "auto is the fastest attention kernel. softmax stores the scores, so its memory grows with "
+        "the square of the sequence length.",
         "auto",
     )
     cuda_graph_impl: Literal["none", "local", "transformer_engine", "full_iteration"] = flag(

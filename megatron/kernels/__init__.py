@@ -1,27 +1,31 @@
 """Fused operations. Each is one differentiable function with a body for every kind of device."""
 
 from megatron.kernels.activation import bias_activation
-from megatron.kernels.attention import attention
+from megatron.kernels.attention.function import attend, self_attention, split_heads
 from megatron.kernels.dispatch import body
 from megatron.kernels.dropout import bias_dropout_add
 from megatron.kernels.heap import keep_freed_memory
 from megatron.kernels.norm import norm_and_skip
 from megatron.kernels.philox import Dropout, random_key
-from megatron.kernels.rotary import rotary, rotary_tables
-from megatron.kernels.specs import Activation, AdamStep, Scores
+from megatron.kernels.rotary import rotary_tables
+from megatron.kernels.specs import Activation, AdamStep, Documents, Heads, Rotary, Scores
 
 __all__ = [
     "Activation",
     "AdamStep",
+    "Documents",
     "Dropout",
+    "Heads",
+    "Rotary",
     "Scores",
-    "attention",
+    "attend",
     "bias_activation",
     "bias_dropout_add",
     "body",
     "keep_freed_memory",
     "norm_and_skip",
     "random_key",
-    "rotary",
     "rotary_tables",
+    "self_attention",
+    "split_heads",
 ]

@@ -1,6 +1,7 @@
 """The C++ bodies, which `reference` defines. Here they are checked, given memory and launched."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from megatron.kernels.heap import allocate
 from megatron.kernels.native import expect, launch
 from megatron.kernels.philox import Dropout
-from megatron.kernels.specs import Activation, AdamStep, Scores
+from megatron.kernels.specs import QKV, Activation, AdamStep, Scores
 
 _FLOAT32 = (torch.float32,)
 
@@ -135,17 +136,28 @@ def softmax_backward(
     return grad, probabilities.to(grad.dtype) if dropped is None else dropped
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor, backwards: bool) -> Tensor:
-    _, positions, _, channels = x.shape
-    pairs = cos.shape[-1]
-    if 2 * pairs > channels:
-        raise ValueError(f"cannot turn {pairs} pairs of {channels} channels")
-    x = x if x.stride(-1) == 1 else x.contiguous()
-    expect(x.shape, x, strided=True)
-    expect((positions, pairs), cos, sin)
-    y = allocate(x)
-    launch("rotate", y, x, cos, sin, x.shape, pairs, backwards)
-    return y
+def unpack_heads(
+    qkv: Tensor, groups: int, channels: int, cos: Tensor | None, sin: Tensor | None
+) -> QKV:
+    samples, positions, width = qkv.shape
+    query = allocate(qkv, (samples, positions, width // channels - 2 * groups, channels))
+    shape = samples, positions, groups, channels
+    apart = query, allocate(qkv, shape), allocate(qkv, shape)
+    _move_heads(qkv, apart, cos, sin, packs=False)
+    return apart
+
+
+def pack_heads(
+    query: Tensor, key: Tensor, value: Tensor, cos: Tensor | None, sin: Tensor | None
+) -> Tensor:
+    samples, positions, heads, channels = query.shape
+    groups = key.shape[2]
+    expect(query.shape, query, strided=True)
+    expect((samples, positions, groups, channels), key, value, strided=True)
+    qkv = allocate(query, (samples, positions, (heads + 2 * groups) * channels))
+    apart = [x if x.stride(3) == 1 else x.contiguous() for x in (query, key, value)]
+    _move_heads(qkv, apart, cos, sin, packs=True)
+    return qkv
 
 
 def log_sum_exp(logits: Tensor, columns: int) -> Tensor:
@@ -219,6 +231,21 @@ def _softmax_masks(block: Tensor, scores: Scores, first_query: int) -> tuple[obj
         start = start[:, first_query : first_query + queries].contiguous()
         expect((samples, queries), start, dtypes=(torch.int32,))
     return start, block.shape, scores.first_head, first_query, scores.scale, scores.dropout
+
+
+def _move_heads(
+    qkv: Tensor, apart: Sequence[Tensor], cos: Tensor | None, sin: Tensor | None, packs: bool
+) -> None:
+    samples, positions, heads, channels = shape = apart[0].shape
+    groups = apart[1].shape[2]
+    rows, pairs = (positions, 0) if cos is None else cos.shape
+    if heads % groups:
+        raise ValueError(f"{heads} query heads cannot share {groups} key heads evenly")
+    if 2 * pairs > channels:
+        raise ValueError(f"cannot turn {pairs} pairs of {channels} channels")
+    expect((samples, positions, (heads + 2 * groups) * channels), qkv)
+    expect((max(rows, positions), pairs), cos, sin)
+    launch("move_heads", qkv, *apart, cos, sin, shape, groups, pairs, packs)
 
 
 def _logit_sizes(logits: Tensor, columns: int) -> tuple[int, int, int]:

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron.kernels.philox import Dropout, keep_mask, standard_normal
-from megatron.kernels.specs import Activation, AdamStep, Scores
+from megatron.kernels.specs import QKV, Activation, AdamStep, Scores
 
 _NORMALS_AT_ONCE = 1 << 22
 
@@ -143,15 +143,25 @@ def softmax_backward(
     return grad_products.to(grad.dtype), _drop(probabilities.float(), *where).to(grad.dtype)
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor, backwards: bool) -> Tensor:
-    """Turn channel pairs (i, i + n) of a strided x [sample, position, head, channel].
+def unpack_heads(
+    qkv: Tensor, groups: int, channels: int, cos: Tensor | None, sin: Tensor | None
+) -> QKV:
+    """Copy queries, keys and values out of the fused projection, and rotate the first two.
 
-    The float32 tables are [position, n]. Channels from 2n on pass through.
+    The float32 tables are [position, n], and may be longer than needed. They turn the channel pairs
+    (i, i + n). Channels from 2n on pass through.
     """
-    pairs = cos.shape[-1]
-    first, second, rest = x.float().split([pairs, pairs, x.shape[-1] - 2 * pairs], dim=-1)
-    cos, sin = cos.unsqueeze(1), (-sin if backwards else sin).unsqueeze(1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(x.dtype)
+    slots = qkv.unflatten(2, (groups, -1, channels))
+    query, key, value = slots[:, :, :, :-2].flatten(2, 3), slots[:, :, :, -2], slots[:, :, :, -1]
+    return _rotate(query, cos, sin, 1), _rotate(key, cos, sin, 1), value.contiguous()
+
+
+def pack_heads(
+    query: Tensor, key: Tensor, value: Tensor, cos: Tensor | None, sin: Tensor | None
+) -> Tensor:
+    """The inverse of `unpack_heads`, which is also its gradient. The inputs may be strided."""
+    parts = _rotate(query, cos, sin, -1), _rotate(key, cos, sin, -1), value
+    return torch.cat([x.unflatten(2, (key.shape[2], -1)) for x in parts], 3).flatten(2)
 
 
 def log_sum_exp(logits: Tensor, columns: int) -> Tensor:
@@ -205,6 +215,15 @@ def _biased(x: Tensor, bias: Tensor | None) -> Tensor:
 def _activate(x: Tensor, activation: Activation) -> Tensor:
     function = _FUNCTIONS[activation.function]
     return function(x[..., 0::2]) * x[..., 1::2] if activation.gated else function(x)
+
+
+def _rotate(x: Tensor, cos: Tensor | None, sin: Tensor | None, sign: int) -> Tensor:
+    if cos is None or sin is None:
+        return x.contiguous()
+    positions, pairs = x.shape[1], cos.shape[1]
+    first, second, rest = x.float().split([pairs, pairs, x.shape[3] - 2 * pairs], dim=3)
+    cos, sin = cos[:positions, None], sign * sin[:positions, None]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], 3).to(x.dtype)
 
 
 def _drop_hidden(x: Tensor, dropout: Dropout | None) -> Tensor:

@@ -6,12 +6,49 @@ from torch import Tensor
 
 from megatron.kernels.philox import Dropout
 
+#: Queries, keys and values, or their gradients: [sample, position, head, channel].
+QKV = tuple[Tensor, Tensor, Tensor]
+
 
 class Activation(NamedTuple):
     """`function(x)`, or if gated, `function(gate) * up` over alternating gate and up columns."""
 
     function: Literal["gelu_tanh", "gelu_erf", "relu", "silu", "identity"]
     gated: bool = False
+
+
+class Rotary(NamedTuple):
+    """A rotary position embedding of each head's first `channels`."""
+
+    channels: int
+    base: float
+    #: Llama 3.1's: it slows the pairs that turn less than once in 8,192 positions, spares those
+    #: that turn more than four times, and blends between.
+    stretch: float = 1
+
+
+class Heads(NamedTuple):
+    """A rank's fused projection. It runs group by group: the query heads, a key, a value."""
+
+    groups: int
+    #: The query heads in a group.
+    sharing: int
+    channels: int
+    rotary: Rotary | None = None
+
+    @property
+    def are_views(self) -> bool:
+        """Whether attention can read them where they lie: unchanged, and evenly spaced."""
+        return self.rotary is None and (self.sharing == 1 or self.groups == 1)
+
+
+class Documents(NamedTuple):
+    """The documents of all samples end to end, as variable-length attention takes them."""
+
+    #: int32: where each starts, and then where the last ends.
+    cu_seqlens: Tensor
+    #: No document is longer.
+    max_seqlen: int
 
 
 class Scores(NamedTuple):
@@ -25,6 +62,8 @@ class Scores(NamedTuple):
     document_start: Tensor | None = None
     #: float32 [head]: a scaled score is lowered by slope * (query position - key position).
     alibi_slopes: Tensor | None = None
+    #: What `document_start` says, in the form that FlashAttention needs.
+    documents: Documents | None = None
 
 
 class AdamStep(NamedTuple):

@@ -2,12 +2,10 @@
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from megatron import kernels
 from megatron.config.model import ModelConfig
 from megatron.model.batch import MicroBatch
-from megatron.model.cache import KVCache
 from megatron.model.spec import LayerContext
 from megatron.parallel.linear import ColumnParallelLinear, RowParallelLinear
 
@@ -19,10 +17,12 @@ class Attention(nn.Module):
 
     def __init__(self, config: ModelConfig, context: LayerContext) -> None:
         super().__init__()
-        self.config, self.compute, self.layer = config, context.compute, context.name
         heads, hidden = config.num_attention_heads, config.hidden_size
-        self.heads = context.tensor.share(heads)
-        self.queries_per_group = heads // config.query_groups
+        own = context.tensor.share(heads)
+        self.layer, self.first_head, self.scale = context.name, own.start, config.head_size**-0.5
+        self.heads = attention_heads(config, context.tensor.size)
+        self.backend = context.compute.attention_backend
+        self.recomputes = context.compute.recompute_attention
         self.qkv = ColumnParallelLinear(
             hidden,
             (heads + 2 * config.query_groups) * config.head_size,
@@ -40,44 +40,33 @@ class Attention(nn.Module):
         self.dropout = context.dropout("attention", config.attention_dropout)
         slopes = None
         if config.positions == "alibi":
-            slopes = torch.tensor(alibi_slopes(heads)[self.heads.start : self.heads.stop])
+            slopes = torch.tensor(alibi_slopes(heads)[own.start : own.stop])
         self.register_buffer("slopes", slopes, persistent=False)
 
     def forward(self, x: Tensor, batch: MicroBatch) -> Tensor:
         """The output's bias is left for the block to fuse."""
+        dropout = self.dropout.draw(batch, self.training)
+        scores = kernels.Scores(
+            self.scale, dropout, self.first_head, batch.document_start, self.slopes
+        )
         qkv = self.qkv(x)
-        if self.compute.recompute_attention and torch.is_grad_enabled():
-            mixed = checkpoint(self._mix, qkv, batch, use_reentrant=False, preserve_rng_state=False)
+        if batch.cache:
+            mixed = batch.cache.attend(self.layer, qkv, self.heads, scores, self.backend)
         else:
-            mixed = self._mix(qkv, batch)
+            mixed = kernels.self_attention(qkv, self.heads, scores, self.backend, self.recomputes)
+        del qkv  # If its heads were unpacked, nothing needs it any more.
         return self.output(mixed)
 
-    def _mix(self, qkv: Tensor, batch: MicroBatch) -> Tensor:
-        config, queries = self.config, self.queries_per_group
-        grouped = qkv.unflatten(-1, (-1, queries + 2, config.head_size))  # [b, s, group, q+2, d]
-        query, key, value = (x.flatten(2, 3) for x in grouped.split([queries, 1, 1], dim=3))
-        if config.rotary_channels:
-            tables = self._rotary_tables(qkv, batch.cache)
-            query, key = kernels.rotary(query, *tables), kernels.rotary(key, *tables)
-        if batch.cache:
-            key, value = batch.cache.extend(self.layer, key, value)
-        scores = kernels.Scores(
-            scale=config.head_size**-0.5,
-            dropout=self.dropout.draw(batch, self.training),
-            first_head=self.heads.start,
-            document_start=batch.document_start,
-            alibi_slopes=self.slopes,
-        )
-        mixed = kernels.attention(query, key, value, scores, self.compute.attention_backend)
-        return mixed.flatten(2)  # [b, s, head * d]
 
-    def _rotary_tables(self, x: Tensor, cache: KVCache | None) -> list[Tensor]:
-        config, length = self.config, x.shape[1]
-        start, size = (cache.length, cache.room_for(length)) if cache else (0, length)
-        tables = kernels.rotary_tables(
-            size, config.rotary_channels, config.rotary_base, x.device, config.rotary_stretch
-        )
-        return [table[start : start + length] for table in tables]
+def attention_heads(config: ModelConfig, tensor_parallel_size: int) -> kernels.Heads:
+    """One tensor-parallel rank's."""
+    rotary = kernels.Rotary(config.rotary_channels, config.rotary_base, config.rotary_stretch)
+    return kernels.Heads(
+        config.query_groups // tensor_parallel_size,
+        config.num_attention_heads // config.query_groups,
+        config.head_size,
+        rotary if rotary.channels else None,
+    )
 
 
 def alibi_slopes(heads: int) -> list[float]:

@@ -2,7 +2,9 @@
 
 from torch import Tensor
 
+from megatron import kernels
 from megatron.config.divisors import round_up
+from megatron.kernels.attention.choice import Backend
 
 _GROWTH = 128
 
@@ -15,6 +17,18 @@ class KVCache:
         self.length = 0
         #: By layer: [key or value, sample, group, position, channel].
         self._stored: dict[str, Tensor] = {}
+
+    def attend(
+        self,
+        layer: str,
+        qkv: Tensor,
+        heads: kernels.Heads,
+        scores: kernels.Scores,
+        backend: Backend,
+    ) -> Tensor:
+        """`kernels.self_attention` for the new positions, which also see the stored ones."""
+        query, key, value = kernels.split_heads(qkv, heads, self.length)
+        return kernels.attend((query, *self.extend(layer, key, value)), scores, backend)
 
     def room_for(self, positions: int) -> int:
         return round_up(self.length + positions, _GROWTH)

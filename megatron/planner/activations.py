@@ -5,7 +5,8 @@ A layer's input and output, and the output's gradient, are left for `passes` to 
 
 from typing import NamedTuple
 
-from megatron.kernels.triton_attention import WIDEST_HEAD
+from megatron.kernels.attention.kernel import WIDEST_HEAD
+from megatron.model.attention import attention_heads
 from megatron.model.block import Block
 from megatron.model.gpt import Embedding, Head
 from megatron.pipeline.loss import TOKENS_AT_ONCE
@@ -79,23 +80,22 @@ def _block(layer: Layer, work: Workload) -> Footprint:
 
 def _attention_core(work: Workload, query: int, qkv: int) -> Footprint:
     """From the fused projection, which it counts, to the mixed values, which it does not."""
-    model, tensor = work.config.model, work.topology.tensor
-    shares_keys = model.query_groups < model.num_attention_heads
-    inputs = qkv
-    if model.rotary_channels:
-        inputs += (query + qkv) // 2  # turned queries and keys
-    elif shares_keys and model.query_groups > tensor:
-        inputs += query  # the groups' queries, side by side
-    again = query * work.config.compute.recompute_attention
+    model, compute = work.config.model, work.config.compute
+    unpacked = qkv * (not attention_heads(model, work.topology.tensor).are_views)
+    drops = bool(model.attention_dropout and work.trains)
     if not _stores_scores(work):
-        return Footprint(inputs, inputs + query, inputs + query + qkv + again)
-    inputs = 3 * query if shares_keys else inputs  # keys and values are repeated
+        is_ours = drops or model.positions == "alibi" or compute.deterministic_mode
+        is_ours = is_ours or work.cluster.is_cpu or work.value_bytes == 4
+        separate_gradients = unpacked if is_ours else qkv
+        again = query * compute.recompute_attention
+        return Footprint(qkv, qkv + unpacked + query, 2 * qkv + separate_gradients + query + again)
     scores = _columns(work, model.num_attention_heads * work.config.batch.seq_length)
-    with_dropped = scores * (2 if model.attention_dropout and work.trains else 1)
+    with_dropped = scores * (1 + drops)
+    in_float32 = 2 * with_dropped * (work.value_bytes == 2)
     return Footprint(
-        inputs + scores,
-        inputs + with_dropped + 2 * query,
-        inputs + scores + with_dropped + 4 * query,
+        qkv + scores,
+        qkv + unpacked + with_dropped + in_float32 + 2 * query,
+        qkv + with_dropped + max(scores, in_float32 * compute.recompute_attention) + 4 * query,
     )
 
 

@@ -19,7 +19,6 @@ from megatron.config.topology import Topology
 from megatron.config.training import TrainConfig
 from megatron.optim.optimizer import Measures
 from megatron.parallel.boxes import Box
-from megatron.parallel.device import choose_hardware
 from megatron.parallel.world import World
 from megatron.pipeline.layout import PipelineLayout
 from megatron.training.batches import BatchReader
@@ -52,10 +51,6 @@ def comparable(request: Request, wishes: VerifyConfig) -> Request:
     if config.data.dataloader_type == "cyclic":
         config = replace(config, data=replace(config.data, dataloader_type="single"))
         changes.append("--dataloader-type is single")
-    on_gpu = choose_hardware(config.launch, request.launch).device.type == "cuda"
-    if on_gpu and config.model.attention_dropout:
-        config = replace(config, compute=replace(config.compute, attention_backend="softmax"))
-        changes.append("--attention-backend is softmax")
     if load and _has_finished(replace(request, config=config)):
         config = replace(config, checkpoint=replace(config.checkpoint, finetune=True))
         changes.append(f"the run in {load} has finished, so its weights start again at iteration 0")

@@ -39,7 +39,7 @@ def triton_backend(request):
 def device(backend, monkeypatch):
     """The backend's device, with the differentiable functions switched over to its body."""
     body, device = backend
-    for name in "activation", "dropout", "norm", "rotary", "softmax_attention", "triton_attention":
+    for name in "activation", "dropout", "norm", "attention.function", "attention.softmax":
         module = importlib.import_module(f"megatron.kernels.{name}")
         monkeypatch.setattr(module, "body", lambda tensor: body)
     return device

@@ -3,8 +3,7 @@ import math
 import pytest
 import torch
 
-from megatron.kernels import Dropout, Scores, random_key
-from megatron.kernels.softmax_attention import softmax_attention
+from megatron.kernels import Dropout, Heads, Rotary, Scores, random_key, self_attention
 from tests.kernels.compare import assert_rounded, assert_same_function, dropped, exact, randn
 
 FEATURES = ["", "dropout", "documents", "alibi", "dropout documents alibi"]
@@ -34,6 +33,43 @@ def exact_probabilities(products, scores, first_query=0):
             bias[sample, :, row, seen] = slopes * (seen - query).double()
     probabilities = (products * scores.scale + bias).softmax(-1)
     return probabilities, dropped(probabilities, scores.dropout, scores.first_head, first_query)
+
+
+def exact_attention(query, key, value, scores):
+    group = torch.arange(query.shape[2]) // (query.shape[2] // key.shape[2])
+    products = torch.einsum("bqhc,bkhc->bhqk", query, key[:, :, group])
+    _, weights = exact_probabilities(products, scores, key.shape[1] - query.shape[1])
+    return torch.einsum("bhqk,bkhc->bqhc", weights, value[:, :, group])
+
+
+def split(fused, turned=0):
+    """Of [sample, position, group, the group's queries then its key and value, channel]."""
+    query, key, value = fused.split([fused.shape[3] - 2, 1, 1], dim=3)
+    return rotated(query.flatten(2, 3), turned), rotated(key.squeeze(3), turned), value.squeeze(3)
+
+
+def rotated(x, turned):
+    """As a complex product."""
+    pairs = turned // 2
+    frequency = 10000 ** (-torch.arange(pairs, dtype=torch.float64) / pairs)
+    angle = torch.arange(x.shape[1]).view(-1, 1, 1) * frequency
+    z = torch.complex(x[..., :pairs], x[..., pairs:turned]) * (1j * angle).exp()
+    return torch.cat([z.real, z.imag, x[..., turned:]], -1)
+
+
+def heads_of(fused, turned=0):
+    _, _, groups, slots, channels = fused.shape
+    return Heads(groups, slots - 2, channels, Rotary(turned, 10000.0) if turned else None)
+
+
+def check_self_attention(fused, scores, backend, turned=0, recomputes=False):
+    heads = heads_of(fused, turned)
+    assert_same_function(
+        lambda fused: self_attention(fused.flatten(2), heads, scores, backend, recomputes),
+        lambda fused: exact_attention(*split(fused, turned), scores).flatten(2),
+        fused,
+        roundings=7 if turned else 5,
+    )
 
 
 @pytest.mark.parametrize("features", FEATURES)
@@ -79,21 +115,17 @@ def test_softmax_keeps_overflow_visible(backend, dtype, bad):
 @pytest.mark.parametrize("features", [FEATURES[0], FEATURES[-1]])
 @pytest.mark.parametrize(("samples", "groups", "sharing"), [(1, 3, 1), (2, 2, 2), (2, 1, 3)])
 def test_attention_and_its_gradients(device, dtype, features, samples, groups, sharing):
-    positions, heads = 41, groups * sharing
-    scores = make_scores(features, samples, heads, positions, device)
+    scores = make_scores(features, samples, groups * sharing, 41, device)
+    fused = randn(samples, 41, groups, sharing + 2, 10, dtype=dtype, device=device)
+    check_self_attention(fused, scores, "softmax")
 
-    def split(fused):
-        query, key, value = fused.split([sharing, 1, 1], dim=3)
-        return query.flatten(2, 3), key.squeeze(3), value.squeeze(3)
 
-    def oracle(fused):
-        query, key, value = split(fused)
-        group = torch.arange(heads) // sharing
-        products = torch.einsum("bqhc,bkhc->bhqk", query, key[:, :, group])
-        _, weights = exact_probabilities(products, scores)
-        return torch.einsum("bhqk,bkhc->bqhc", weights, value[:, :, group])
-
-    fused = randn(samples, positions, groups, sharing + 2, 10, dtype=dtype, device=device)
-    assert_same_function(
-        lambda fused: softmax_attention(*split(fused), scores), oracle, fused, roundings=5
-    )
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+def test_scores_are_float32(device, dtype):
+    """Each q.k is beyond fp16's range, and they differ by less than bf16's last place."""
+    fused = randn(1, 9, 1, 3, 8, dtype=dtype, device=device)
+    fused[:, :, :, :2, 0] = 300
+    scores = Scores(0.5)
+    out = self_attention(fused.flatten(2), Heads(1, 1, 8), scores, "softmax")
+    expected = exact_attention(*split(exact(fused)), scores).flatten(2)
+    torch.testing.assert_close(exact(out), expected, atol=0.03, rtol=0)

@@ -2,58 +2,44 @@
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
 
-from megatron.kernels import Scores, attention
-from megatron.kernels.triton_attention import triton_attention
-from tests.kernels.compare import assert_same_function, randn
+from megatron.kernels import Heads, Scores, self_attention
+from tests.kernels.compare import randn
 from tests.kernels.conftest import TRITON
-from tests.kernels.test_attention import FEATURES, exact_probabilities, make_scores
+from tests.kernels.test_attention import FEATURES, check_self_attention, heads_of, make_scores
 
 in_triton = pytest.mark.parametrize("backend", [TRITON], indirect=True)
 
 
-def split(fused):
-    """Views of [sample, position, group, the group's queries then its key and value, channel]."""
-    query, key, value = fused.split([fused.shape[3] - 2, 1, 1], dim=3)
-    return query.flatten(2, 3), key.squeeze(3), value.squeeze(3)
+@pytest.fixture
+def kernel(device):
+    from megatron.kernels.gpu.attention import TritonAttention
+
+    return TritonAttention()
 
 
-def check_attention(function, fused, scores):
-    def oracle(fused):
-        query, key, value = split(fused)
-        group = torch.arange(query.shape[2]) // (fused.shape[3] - 2)
-        products = torch.einsum("bqhc,bkhc->bhqk", query, key[:, :, group])
-        _, weights = exact_probabilities(products, scores)
-        return torch.einsum("bhqk,bkhc->bqhc", weights, value[:, :, group])
-
-    assert_same_function(lambda fused: function(*split(fused), scores), oracle, fused, roundings=5)
-
-
-def automatic(query, key, value, scores):
-    return attention(query, key, value, scores, "auto")
-
-
-def output_and_gradient(function, fused, scores):
-    fused = fused.detach().requires_grad_()
-    out = function(*split(fused), scores)
-    return out, *torch.autograd.grad(out, fused, out.detach())
+def output_and_gradient(fused, scores, recomputes=False):
+    qkv = fused.flatten(2).requires_grad_()
+    out = self_attention(qkv, heads_of(fused), scores, "auto", recomputes)
+    return out, *torch.autograd.grad(out, qkv, out.detach())
 
 
 @in_triton
 @pytest.mark.parametrize("features", FEATURES)
-def test_each_mask_across_tiles(device, dtype, features):
+def test_each_mask_across_tiles(kernel, device, dtype, features):
     positions = 70 if dtype == torch.float32 else 150
     fused = randn(1, positions, 1, 3, 24, dtype=dtype, device=device)
-    check_attention(triton_attention, fused, make_scores(features, 1, 1, positions, device))
+    check_self_attention(fused, make_scores(features, 1, 1, positions, device), kernel)
 
 
 @in_triton
-@pytest.mark.parametrize(("positions", "channels"), [(1, 5), (19, 80)])
-def test_samples_and_shared_heads(device, dtype, positions, channels):
-    fused = randn(2, positions, 2, 4, channels, dtype=dtype, device=device)
-    scores = make_scores(FEATURES[-1], 2, 4, positions, device)._replace(scale=channels**-0.5)
-    check_attention(triton_attention, fused, scores)
+@pytest.mark.parametrize(
+    ("positions", "groups", "sharing", "channels"), [(1, 2, 2, 5), (19, 1, 2, 80), (19, 2, 1, 16)]
+)
+def test_samples_and_shared_heads(kernel, device, dtype, positions, groups, sharing, channels):
+    fused = randn(2, positions, groups, sharing + 2, channels, dtype=dtype, device=device)
+    scores = make_scores(FEATURES[-1], 2, groups * sharing, positions, device)
+    check_self_attention(fused, scores._replace(scale=channels**-0.5), kernel)
 
 
 @pytest.mark.gpu
@@ -62,47 +48,44 @@ def test_samples_and_shared_heads(device, dtype, positions, channels):
 def test_whichever_kernel_is_chosen(dtype, features, sharing, channels):
     fused = randn(2, 333, 2, sharing + 2, channels, dtype=dtype, device="cuda")
     scores = make_scores(features, 2, 2 * sharing, 333, "cuda")._replace(scale=channels**-0.5)
-    check_attention(automatic, fused, scores)
+    check_self_attention(fused, scores, "auto")
 
 
 @pytest.mark.gpu
 def test_a_document_longer_than_the_search_for_its_end():
     starts = torch.tensor([[0] * 1500 + [1500] * 700], dtype=torch.int32, device="cuda")
     fused = randn(1, 2200, 1, 3, 64, dtype=torch.float16, device="cuda")
-    check_attention(automatic, fused, Scores(0.125, document_start=starts))
+    check_self_attention(fused, Scores(0.125, document_start=starts), "auto")
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 def test_dropout_drops_its_share_and_backward_sees_the_same_mask(dtype):
     """With even scores and the identity for values, the output is the mask."""
-    query = torch.zeros(8, 128, 4, 128, dtype=dtype, device="cuda")
-    identity = torch.eye(128, dtype=dtype, device="cuda")[:, None].expand_as(query).contiguous()
-    value, scores = identity.clone().requires_grad_(), make_scores("dropout", 8, 4, 128, "cuda")
-    weights = automatic(query, query, value, scores)
+    fused = torch.zeros(8, 128, 4, 3, 128, dtype=dtype, device="cuda")
+    fused[:, :, :, 2] = torch.eye(128, dtype=dtype, device="cuda")[:, None]
+    scores, identity = make_scores("dropout", 8, 4, 128, "cuda"), fused[:, :, :, 2].clone()
+    weights = self_attention(fused.requires_grad_().flatten(2), Heads(4, 1, 128), scores)
+    weights = weights.view_as(identity)
     weights.backward(identity)
     kept = weights.count_nonzero().item() / (8 * 4 * 128 * 129 / 2)
     assert kept == pytest.approx(1 - scores.dropout.probability, abs=0.006)
     assert weights.float().sum(-1).mean().item() == pytest.approx(1, abs=0.01)
-    torch.testing.assert_close(value.grad, weights.transpose(1, 3), rtol=0.02, atol=0)
+    torch.testing.assert_close(fused.grad[:, :, :, 2], weights.transpose(1, 3), rtol=0.02, atol=0)
 
 
 @pytest.mark.gpu
 def test_recomputation_repeats_the_masks_and_leaves_the_generator_alone(dtype):
     fused = randn(2, 256, 2, 3, 64, dtype=dtype, device="cuda")
     scores, state = make_scores("dropout", 2, 2, 256, "cuda"), torch.cuda.get_rng_state()
-
-    def recomputed(*inputs):
-        return checkpoint(automatic, *inputs, use_reentrant=False, preserve_rng_state=False)
-
-    out, grad = output_and_gradient(automatic, fused, scores)
-    out_again, grad_again = output_and_gradient(recomputed, fused, scores)
+    out, grad = output_and_gradient(fused, scores)
+    out_again, grad_again = output_and_gradient(fused, scores, recomputes=True)
     assert torch.equal(out, out_again)
     assert (grad - grad_again).float().norm() < 1e-3 * grad.float().norm()
     assert torch.equal(state, torch.cuda.get_rng_state())
     later = scores._replace(dropout=scores.dropout._replace(first_sample=11))
     for elsewhere in later, scores._replace(first_head=5):
-        assert not torch.equal(out, automatic(*split(fused), elsewhere))
+        assert not torch.equal(out, output_and_gradient(fused, elsewhere)[0])
 
 
 @pytest.mark.gpu
@@ -112,7 +95,7 @@ def test_deterministic_algorithms_repeat_every_bit(dtype, features):
     scores = make_scores(features, 4, 8, 2048, "cuda")
     torch.use_deterministic_algorithms(True)
     try:
-        first, *others = (output_and_gradient(automatic, fused, scores) for _ in range(4))
+        first, *others = (output_and_gradient(fused, scores) for _ in range(4))
     finally:
         torch.use_deterministic_algorithms(False)
     assert all(all(map(torch.equal, first, other)) for other in others)
@@ -124,12 +107,12 @@ def test_deterministic_algorithms_repeat_every_bit(dtype, features):
 def test_memory_is_linear_and_the_host_never_waits(dtype, features):
     fused = randn(1, 16384, 2, 3, 64, dtype=dtype, device="cuda")
     scores = make_scores(features, 1, 2, 16384, "cuda")
-    output_and_gradient(automatic, fused, scores)
+    output_and_gradient(fused, scores)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        output_and_gradient(automatic, fused, scores)
+        output_and_gradient(fused, scores)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.cuda.max_memory_allocated() - before < 5 * fused.nbytes

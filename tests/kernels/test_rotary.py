@@ -1,28 +1,46 @@
 import pytest
 import torch
 
-from megatron.kernels import rotary, rotary_tables
-from tests.kernels.compare import assert_same_function, randn
+from megatron.kernels import rotary_tables, split_heads
+from tests.kernels.compare import assert_rounded, exact, randn
+from tests.kernels.test_attention import heads_of, split
 
-VIEWS = {
+LAYOUTS = {
     "contiguous": lambda x: x,
-    "sliced": lambda x: x[:, :, 1::2],
+    "heads_first": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
     "channels_apart": lambda x: x.mT.contiguous().mT,
 }
 
 
-@pytest.mark.parametrize("view", VIEWS)
-@pytest.mark.parametrize(("channels", "turned"), [(2, 2), (64, 64), (45, 38)])
-def test_rotary_is_a_complex_product(device, dtype, view, channels, turned):
-    positions, pairs = 13, turned // 2
-    cos, sin = rotary_tables(positions, turned, 10000.0, device)
+@pytest.mark.parametrize(
+    ("channels", "turned", "layout"),
+    [
+        (2, 2, "contiguous"),
+        (64, 64, "heads_first"),
+        (45, 38, "channels_apart"),
+        (5, 0, "contiguous"),
+    ],
+)
+def test_unpacking_is_a_complex_product_and_packing_its_gradient(
+    backend, dtype, channels, turned, layout
+):
+    body, device = backend
+    fused = randn(2, 37, 2, 5, channels, dtype=dtype, device=device)
+    rotary = heads_of(fused, turned).rotary
+    tables = rotary_tables(rotary, 37, device) if rotary else (None, None)
+    leaf = exact(fused).requires_grad_()
+    expected = split(leaf, turned)
+    apart = body.unpack_heads(fused.flatten(2), 2, channels, *tables)
+    for actual, wanted in zip(apart, expected, strict=True):
+        assert_rounded(actual, wanted)
 
-    def oracle(x):
-        x = VIEWS[view](x)
-        frequency = 10000 ** (-torch.arange(pairs, dtype=torch.float64) / pairs)
-        angle = torch.arange(positions).view(-1, 1, 1) * frequency
-        z = torch.complex(x[..., :pairs], x[..., pairs:turned]) * (1j * angle).exp()
-        return torch.cat([z.real, z.imag, x[..., turned:]], -1)
+    grads = [LAYOUTS[layout](randn(*x.shape, dtype=dtype, device=device)) for x in apart]
+    torch.autograd.backward(expected, list(map(exact, grads)))
+    assert_rounded(body.pack_heads(*grads, *tables), leaf.grad.flatten(2))
 
-    x = randn(2, positions, 5, channels, dtype=dtype, device=device)
-    assert_same_function(lambda x: rotary(VIEWS[view](x), cos, sin), oracle, x)
+
+def test_later_positions_are_turned_as_in_the_whole(device):
+    fused = randn(2, 21, 2, 4, 6, device=device)
+    late = split_heads(fused[:, 15:].flatten(2).contiguous(), heads_of(fused, 4), first_position=15)
+    for actual, expected in zip(late, split(exact(fused), 4), strict=True):
+        assert_rounded(actual, expected[:, 15:])

@@ -10,6 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from megatron.kernels import Scores, gpu
+from megatron.kernels.gpu.attention import TritonAttention
 from tests.kernels.triton_calls import calls
 
 
@@ -50,4 +51,5 @@ if __name__ == "__main__":
         # The masks take seconds to compile, and are the same code in every dtype.
         scores = examples["softmax_forward"][1][1] if dtype == torch.float16 else Scores(0.7)
         x = torch.empty(2, 48, 3, 128 if dtype == torch.bfloat16 else 32, dtype=dtype)
-        gpu.attention_backward(x, x, x, x, *gpu.attention_forward(x, x, x, scores), scores)
+        kernel, inputs = TritonAttention(), (x, x, x)
+        kernel.backward(x, inputs, kernel.forward(inputs, scores), scores, None)

@@ -17,22 +17,22 @@ def masks_drawn(job, world):
     """Each [row, column] mask of a step, by where it is used."""
     masks, attention, add = (
         {"attention": [], "hidden": []},
-        kernels.attention,
+        kernels.self_attention,
         kernels.bias_dropout_add,
     )
 
-    def spy_on_attention(query, key, value, scores, backend):
-        like = torch.empty(len(query), query.shape[2], 16, 16)
+    def spy_on_attention(qkv, heads, scores, *others):
+        like = torch.empty(len(qkv), heads.groups * heads.sharing, 16, 16)
         masks["attention"] += (
             keep_mask(scores.dropout, like, scores.first_head).flatten(0, 1).tolist()
         )
-        return attention(query, key, value, scores, backend)
+        return attention(qkv, heads, scores, *others)
 
     def spy_on_add(x, bias, residual, dropout):
         masks["hidden"] += (add(torch.ones_like(x), None, None, dropout) != 0).tolist()
         return add(x, bias, residual, dropout)
 
-    kernels.attention, kernels.bias_dropout_add = spy_on_attention, spy_on_add
+    kernels.self_attention, kernels.bias_dropout_add = spy_on_attention, spy_on_add
     Trainer(job, world).run()
     return masks
 

@@ -1,7 +1,6 @@
 """Measures the peak of a rank's tensors, in a real run or in a trace of a job of any size."""
 
 import contextlib
-import importlib
 import shlex
 import weakref
 from types import SimpleNamespace
@@ -14,9 +13,11 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from megatron import kernels
 from megatron.config.command_line import read_plan_request
-from megatron.kernels import cpu, dispatch
+from megatron.kernels import cpu, dispatch, rotary
+from megatron.kernels.attention import function
+from megatron.kernels.attention.softmax import SoftmaxAttention
+from megatron.kernels.attention.tiled import TiledAttention
 from megatron.model.batch import MicroBatch
 from megatron.model.gpt import gpt
 from megatron.parallel import linear
@@ -142,14 +143,13 @@ def _fake_world(topology, pipe_rank, device):
 @contextlib.contextmanager
 def _allocating_as_a_gpu():
     """Fake CUDA tensors do not work. The C++ bodies allocate what the Triton ones do."""
-    attention = importlib.import_module("megatron.kernels.attention")
+    kernels = {"auto": TiledAttention(), "softmax": SoftmaxAttention()}
     with (
         mock.patch.object(dispatch, "reference", cpu),
-        mock.patch.object(attention, "flash_supports", lambda query, scores: True),
-        mock.patch.object(attention, "flash_attention", attention.tiled_attention),
+        mock.patch.object(function, "kernel_for", lambda inputs, scores, backend: kernels[backend]),
         # cuBLAS adds 16-bit products to a float32 sum without a copy.
         mock.patch.object(linear, "add_weight_gradient", lambda total, grad, x: None),
-        mock.patch.object(kernels, "rotary_tables", kernels.rotary_tables.__wrapped__),
+        mock.patch.object(rotary, "_tables", rotary._tables.__wrapped__),
         mock.patch.object(FakeTensor, "tolist", lambda sums: [1.0, 1.0]),
     ):
         yield

@@ -7,9 +7,10 @@ import pytest
 import torch
 from torch._subclasses import FakeTensor, FakeTensorMode
 
-from megatron import UserError, kernels
+from megatron import UserError
 from megatron.config.command_line import read_request
 from megatron.config.launch import Launch, LaunchConfig
+from megatron.kernels import rotary
 from megatron.parallel.device import choose_hardware, idle_flags
 from megatron.parallel.world import World
 from megatron.training.batches import BatchReader
@@ -36,7 +37,7 @@ def test_a_whole_step_on_fake_tensors_mixes_no_devices(flags, monkeypatch):
     )
     totals = []
     monkeypatch.setattr(FakeTensor, "tolist", lambda sums: totals.append(sums) or [1.0, 1.0])
-    monkeypatch.setattr(kernels, "rotary_tables", kernels.rotary_tables.__wrapped__)
+    monkeypatch.setattr(rotary, "_tables", rotary._tables.__wrapped__)
     engine = Engine(job, world)
     with FakeTensorMode(allow_non_fake_inputs=True):
         engine.optimizer.step(engine.compute_gradients(batches), lr=1e-3)

@@ -57,7 +57,7 @@ def test_a_gpu_follows_a_cpu_with_dropout_on(flags):
     ],
 )
 def test_lower_precisions_follow_float32(flags):
-    run = f"{RUN} {GPU} --attention-dropout 0"
+    run = f"{RUN} {GPU} --attention-dropout 0"  # so that the libraries' attention runs
     low, exact = train(run, flags), train_once(run)
     assert low.losses == pytest.approx(exact.losses, abs=1e-2) and low.losses != exact.losses
     for name, gradient in low.first_gradients.items():
@@ -75,7 +75,7 @@ def test_offloaded_state_is_on_the_host_and_gives_the_same_run():
     assert_same_run(train(RUN, GPU, "--optimizer-cpu-offload"), train_once(f"{RUN} {GPU}"))
 
 
-def test_recomputation_repeats_the_masks_of_torchs_attention():
+def test_recomputation_repeats_the_masks_of_attention():
     run = f"{RUN} {GPU} --bf16 --attention-dropout 0.5 --train-iters 1"
     kept = train(run).first_gradients
     for flag in "--checkpoint-activations", "--recompute-activations":

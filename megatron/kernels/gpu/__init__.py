@@ -6,15 +6,13 @@ The exception is the length of post-training's rows, which has a few classes.
 """
 
 from megatron.kernels.gpu.activation import activation_backward, activation_forward
-from megatron.kernels.gpu.attention_backward import attention_backward
-from megatron.kernels.gpu.attention_forward import attention_forward
 from megatron.kernels.gpu.column_sums import add_column_sums
 from megatron.kernels.gpu.cross_entropy import cross_entropy_backward, log_sum_exp
 from megatron.kernels.gpu.dropout import dropout_add_backward, dropout_add_forward
 from megatron.kernels.gpu.norm import norm_backward, norm_forward
 from megatron.kernels.gpu.optimizer import adamw, sum_of_squares
 from megatron.kernels.gpu.philox import fill_normal
-from megatron.kernels.gpu.rotary import rotate
+from megatron.kernels.gpu.rotary import pack_heads, unpack_heads
 from megatron.kernels.gpu.softmax import softmax_backward, softmax_forward
 
 __all__ = [
@@ -22,8 +20,6 @@ __all__ = [
     "activation_forward",
     "adamw",
     "add_column_sums",
-    "attention_backward",
-    "attention_forward",
     "cross_entropy_backward",
     "dropout_add_backward",
     "dropout_add_forward",
@@ -31,8 +27,9 @@ __all__ = [
     "log_sum_exp",
     "norm_backward",
     "norm_forward",
-    "rotate",
+    "pack_heads",
     "softmax_backward",
     "softmax_forward",
     "sum_of_squares",
+    "unpack_heads",
 ]

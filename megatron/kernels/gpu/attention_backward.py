@@ -36,14 +36,15 @@ def attention_backward(
     out: Tensor,
     log_totals: Tensor,
     scores: Scores,
-) -> tuple[Tensor, Tensor, Tensor]:
-    grad_query, grad_key, grad_value = (x.new_empty(x.shape) for x in (query, key, value))
+    grad_query: Tensor,
+    grad_key: Tensor,
+    grad_value: Tensor,
+) -> None:
     # The mean of a row's probability gradients under its softmax. The first kernel fills it.
     baselines = torch.empty_like(log_totals)
     inputs = query, key, value, scores, grad, log_totals, baselines
     launch(_query_gradient, _QUERY_WALKS, *inputs, out, grad_query, held_heads=query.shape[2])
     launch(_key_value_gradients, _KEY_WALKS, *inputs, grad_key, grad_value, held_heads=key.shape[2])
-    return grad_query, grad_key, grad_value
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -120,7 +121,7 @@ def _query_gradient(
                 dp = tl.where(keep, dp * gain, 0.0)
             dq = dot(tl.exp2(logits - log_total) * (dp - baseline), k, dq)
 
-    grad_queries = dense_head_of(grad_query, sample, head, positions, HEADS, CHANNELS)
+    grad_queries = head_of(grad_query, query_strides, sample, head, positions)
     store_rows(grad_queries, first, dq * scale, CHANNELS)
 
 
@@ -200,8 +201,8 @@ def _key_value_gradients(
                 dv = dot(kept, dy, dv)
                 dk = dot(p * (dp - baseline[None, :]), q, dk)
 
-    grad_keys = dense_head_of(grad_key, sample, group, positions, GROUPS, CHANNELS)
-    grad_values = dense_head_of(grad_value, sample, group, positions, GROUPS, CHANNELS)
+    grad_keys = head_of(grad_key, key_strides, sample, group, positions)
+    grad_values = head_of(grad_value, value_strides, sample, group, positions)
     store_rows(grad_keys, first, dk * scale, CHANNELS)
     store_rows(grad_values, first, dv * gain, CHANNELS)
 

@@ -1,61 +1,116 @@
-"""Rotary position embedding, reading straight from a view of the fused projection."""
+"""Moves heads between the fused projection and separate tensors, rotating queries and keys.
+
+A program takes one query group of a few tokens, so it reads their angles once for all its heads.
+"""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from megatron.kernels.gpu.tiles import Tile, power_of_two, rows_from
+from megatron.kernels.gpu.tiles import ceil_div, launcher, power_of_two, rows_from
+from megatron.kernels.specs import QKV
 
-_PAIRS_PER_TILE = 1024
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor, backwards: bool) -> Tensor:
-    samples, positions, heads, channels = x.shape
-    rows, pairs = samples * positions * heads, cos.shape[-1]
-    out, width = x.new_empty(x.shape), power_of_two(pairs)
-    tile = Tile(max(1, _PAIRS_PER_TILE // width), width, warps=4)
-    sign = -1.0 if backwards else 1.0
-    tile.cover(_rotate, rows, 1)(
-        x, cos, sin, out, rows, positions, sign, *x.stride(), heads, channels, pairs
-    )
-    return out
+_ELEMENTS_OF_A_HEAD = 2048
 
 
-@triton.jit(do_not_specialize=["rows", "positions"])
-def _rotate(
-    x: tl.tensor,
+def unpack_heads(
+    qkv: Tensor, groups: int, channels: int, cos: Tensor | None, sin: Tensor | None
+) -> QKV:
+    samples, positions, width = qkv.shape
+    query = qkv.new_empty((samples, positions, width // channels - 2 * groups, channels))
+    shape = samples, positions, groups, channels
+    apart = query, qkv.new_empty(shape), qkv.new_empty(shape)
+    _launch(qkv, apart, cos, sin, packs=False)
+    return apart
+
+
+def pack_heads(
+    query: Tensor, key: Tensor, value: Tensor, cos: Tensor | None, sin: Tensor | None
+) -> Tensor:
+    samples, positions, heads, channels = query.shape
+    qkv = query.new_empty((samples, positions, (heads + 2 * key.shape[2]) * channels))
+    _launch(qkv, (query.contiguous(), key.contiguous(), value.contiguous()), cos, sin, packs=True)
+    return qkv
+
+
+def _launch(qkv: Tensor, apart: QKV, cos: Tensor | None, sin: Tensor | None, packs: bool) -> None:
+    samples, positions, heads, channels = apart[0].shape
+    tokens, groups = samples * positions, apart[1].shape[2]
+    pairs, width = 0 if cos is None else cos.shape[1], power_of_two(channels)
+    rows = max(1, _ELEMENTS_OF_A_HEAD // width)
+    launcher(
+        _move_heads,
+        ceil_div(tokens, rows) * groups,
+        4,
+        PACKS=packs,
+        GROUPS=groups,
+        SHARING=heads // groups,
+        CHANNELS=channels,
+        WIDTH=width,
+        PAIRS=pairs,
+        PAIRS_WIDTH=power_of_two(pairs),
+        TILE_ROWS=rows,
+    )(qkv, *apart, cos, sin, tokens, positions)
+
+
+@triton.jit(do_not_specialize=["tokens", "positions"])
+def _move_heads(
+    qkv: tl.tensor,
+    query: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
     cosines: tl.tensor,
     sines: tl.tensor,
-    out: tl.tensor,
-    rows: int,
+    tokens: int,
     positions: int,
-    sign: float,
-    sample_stride: tl.int64,
-    position_stride: tl.int64,
-    head_stride: tl.int64,
-    CHANNEL_STRIDE: tl.constexpr,
-    HEADS: tl.constexpr,
+    PACKS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    SHARING: tl.constexpr,
     CHANNELS: tl.constexpr,
+    WIDTH: tl.constexpr,
     PAIRS: tl.constexpr,
+    PAIRS_WIDTH: tl.constexpr,
     TILE_ROWS: tl.constexpr,
-    TILE_COLUMNS: tl.constexpr,
 ) -> None:
-    row = rows_from(tl.program_id(0) * TILE_ROWS, TILE_ROWS)  # One head of one token.
-    sample, position, head = row // HEADS // positions, row // HEADS % positions, row % HEADS
-    x += sample.to(tl.int64) * sample_stride + position.to(tl.int64) * position_stride
-    x += head.to(tl.int64) * head_stride
-    out += row.to(tl.int64) * CHANNELS
+    token = rows_from(tl.program_id(0) // GROUPS * TILE_ROWS, TILE_ROWS)
+    inside = token < tokens
+    corner = (token.to(tl.int64) * GROUPS + tl.program_id(0) % GROUPS) * CHANNELS
+    qkv += corner * (SHARING + 2)
+    query += corner * SHARING
+    cos, sin = 1.0, 0.0
+    if PAIRS > 0:
+        pair = tl.arange(0, PAIRS_WIDTH)[None, :]
+        angle = token % positions * PAIRS + pair
+        cos, sin = tl.load(cosines + angle, pair < PAIRS), tl.load(sines + angle, pair < PAIRS)
+    for at in range(0, SHARING * CHANNELS, CHANNELS):
+        _move(qkv + at, query + at, inside, cos, sin, PACKS, CHANNELS, WIDTH, PAIRS)
+    qkv += SHARING * CHANNELS
+    _move(qkv, key + corner, inside, cos, sin, PACKS, CHANNELS, WIDTH, PAIRS)
+    _move(qkv + CHANNELS, value + corner, inside, cos, sin, PACKS, CHANNELS, WIDTH, 0)
 
-    pair = tl.arange(0, TILE_COLUMNS)[None, :]
-    inside = (row < rows) & (pair < PAIRS)
-    cos = tl.load(cosines + position * PAIRS + pair, inside)
-    sin = tl.load(sines + position * PAIRS + pair, inside) * sign
-    first = tl.load(x + pair * CHANNEL_STRIDE, inside).to(tl.float32)
-    second = tl.load(x + (PAIRS + pair) * CHANNEL_STRIDE, inside).to(tl.float32)
-    tl.store(out + pair, first * cos - second * sin, inside)
-    tl.store(out + PAIRS + pair, second * cos + first * sin, inside)
 
-    for start in range(2 * PAIRS, CHANNELS, TILE_COLUMNS):
-        channel = start + pair
-        unturned = (row < rows) & (channel < CHANNELS)
-        tl.store(out + channel, tl.load(x + channel * CHANNEL_STRIDE, unturned), unturned)
+@triton.jit
+def _move(
+    fused: tl.tensor,
+    apart: tl.tensor,
+    inside: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    PACKS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> None:
+    """One head of each token. The pointers are [token, 1]."""
+    source, target = apart if PACKS else fused, fused if PACKS else apart
+    if PAIRS > 0:
+        pair = tl.arange(0, cos.shape[1])[None, :]
+        turned, sin = inside & (pair < PAIRS), -sin if PACKS else sin
+        first = tl.load(source + pair, turned).to(tl.float32)
+        second = tl.load(source + PAIRS + pair, turned).to(tl.float32)
+        tl.store(target + pair, first * cos - second * sin, turned)
+        tl.store(target + PAIRS + pair, second * cos + first * sin, turned)
+    if 2 * PAIRS < CHANNELS:
+        channel = 2 * PAIRS + tl.arange(0, WIDTH)[None, :]
+        unturned = inside & (channel < CHANNELS)
+        tl.store(target + channel, tl.load(source + channel, unturned), unturned)

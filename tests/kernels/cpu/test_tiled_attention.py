@@ -4,16 +4,35 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from megatron.kernels import Scores, attention
+from megatron.kernels import Scores, self_attention
+from megatron.kernels.attention.choice import kernel_for
 from tests.kernels.compare import assert_rounded, assert_same_function, exact, randn
-from tests.kernels.test_attention import FEATURES, exact_probabilities, make_scores
+from tests.kernels.test_attention import (
+    FEATURES,
+    check_self_attention,
+    exact_attention,
+    heads_of,
+    make_scores,
+)
 
 
-def exact_attention(query, key, value, scores):
-    group = torch.arange(query.shape[2]) // (query.shape[2] // key.shape[2])
-    products = torch.einsum("bqhc,bkhc->bhqk", query, key[:, :, group])
-    _, weights = exact_probabilities(products, scores, key.shape[1] - query.shape[1])
-    return torch.einsum("bhqk,bkhc->bqhc", weights, value[:, :, group])
+class Attention(torch.autograd.Function):
+    """A kernel's two passes, over separate queries, keys and values."""
+
+    @staticmethod
+    def forward(ctx, query, key, value, scores, backend):
+        inputs = query, key, value
+        kernel = kernel_for(inputs, scores, backend)
+        kept = kernel.forward(inputs, scores)
+        ctx.backward_of = lambda grad: kernel.backward(grad, inputs, kept, scores, None)
+        return kept[0].clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return *ctx.backward_of(grad.contiguous()), None, None
+
+
+attention = Attention.apply
 
 
 def make_inputs(samples, queries, keys, heads, groups, channels, dtype=torch.float32):
@@ -70,9 +89,8 @@ def test_fewer_queries_are_the_last_positions(each_set, backend, features, queri
     [
         lambda x: torch.stack([x, x, x], 3)[:, :, :, 1],
         lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
-        lambda x: x.mT.contiguous().mT,
     ],
-    ids=["fused", "heads_first", "channels_apart"],
+    ids=["fused", "heads_first"],
 )
 def test_strides_change_no_bit(layout):
     inputs, grad = make_inputs(2, 70, 70, 4, 2, 20), randn(2, 70, 4, 20)
@@ -129,10 +147,23 @@ def test_overflow_stays_visible_and_does_not_linger(each_set, dtype, bad):
     assert all(map(torch.equal, results(inputs, Scores(1), grad), before))
 
 
-def test_backward_keeps_no_scores():
-    inputs = [x.requires_grad_() for x in make_inputs(1, 200, 200, 1, 1, 4)]
-    out = attention(*inputs, make_scores(FEATURES[-1], 1, 1, 200, "cpu"), "auto")
-    assert sum(x.numel() for x in out.grad_fn.saved_tensors) == 200 * (4 * 4 + 1)
+@pytest.mark.parametrize("recomputes", [False, True])
+@pytest.mark.parametrize("turned", [0, 6])
+@pytest.mark.parametrize(("groups", "sharing"), [(3, 1), (2, 2), (1, 3)])
+def test_from_the_fused_projection(groups, sharing, turned, recomputes):
+    scores = make_scores(FEATURES[-1], 2, groups * sharing, 70, "cpu")
+    check_self_attention(randn(2, 70, groups, sharing + 2, 8), scores, "auto", turned, recomputes)
+
+
+@pytest.mark.parametrize("turned", [0, 4])
+@pytest.mark.parametrize(("recomputes", "floats_a_token"), [(False, 4 * 4 + 1), (True, 3 * 4)])
+def test_it_is_one_node_that_keeps_no_scores(recomputes, floats_a_token, turned):
+    fused = randn(1, 200, 1, 3, 4)
+    qkv, scores = fused.flatten(2).requires_grad_(), make_scores(FEATURES[-1], 1, 1, 200, "cpu")
+    node = self_attention(qkv, heads_of(fused, turned), scores, "auto", recomputes).grad_fn
+    assert node.next_functions[0][0].variable is qkv
+    storages = {x.untyped_storage().data_ptr(): x.untyped_storage() for x in node.saved_tensors}
+    assert sum(map(len, storages.values())) == 4 * 200 * floats_a_token
 
 
 def test_no_queries_give_keys_no_gradient():

@@ -1,0 +1,1 @@
+"""Causal self-attention: one autograd function, and the kernels that can serve it."""

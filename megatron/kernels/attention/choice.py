@@ -1,0 +1,90 @@
+"""Which kernel takes a call.
+
+On a GPU, each variant of attention has a ranking of the kernels that can compute it. A call goes to
+the first that serves it.
+"""
+
+from typing import Literal, NamedTuple
+
+import torch
+
+from megatron.kernels.attention.kernel import WIDEST_HEAD, AttentionKernel
+from megatron.kernels.attention.library import library_kernels
+from megatron.kernels.attention.softmax import SoftmaxAttention
+from megatron.kernels.attention.tiled import TiledAttention
+from megatron.kernels.dispatch import uses_triton
+from megatron.kernels.specs import QKV, Scores
+from megatron.kernels.triton_loader import keep_cache_on_node
+
+Backend = Literal["auto", "softmax"]
+
+_SOFTMAX, _TILED = SoftmaxAttention(), TiledAttention()
+
+
+class Variant(NamedTuple):
+    """What decides a call's kernel, but for the numbers of samples and positions."""
+
+    device: torch.device
+    dtype: torch.dtype
+    heads: int
+    groups: int
+    channels: int
+    has_dropout: bool
+    has_documents: bool
+    has_alibi: bool
+
+    @classmethod
+    def of(cls, inputs: QKV, scores: Scores) -> "Variant":
+        query, key, _ = inputs
+        _, _, heads, channels = query.shape
+        return cls(
+            query.device,
+            query.dtype,
+            heads,
+            key.shape[2],
+            channels,
+            scores.dropout is not None,
+            scores.document_start is not None,
+            scores.alibi_slopes is not None,
+        )
+
+
+#: Best first. Like a library's cache of plans, these are facts about the process's card.
+rankings: dict[Variant, list[AttentionKernel]] = {}
+
+
+def kernel_for(inputs: QKV, scores: Scores, backend: Backend) -> AttentionKernel:
+    query, key, _ = inputs
+    if backend == "auto" and query.is_cpu:
+        return _TILED
+    if backend == "auto" and query.is_cuda and query.shape[1] == key.shape[1]:
+        variant = Variant.of(inputs, scores)
+        if variant not in rankings:
+            rankings[variant] = candidates(variant)
+        for kernel in rankings[variant]:
+            if kernel.serves(query, scores):
+                return kernel
+    return _SOFTMAX
+
+
+def candidates(
+    variant: Variant, fixed_shape: tuple[int, int] | None = None
+) -> list[AttentionKernel]:
+    """The kernels that can compute it without storing the scores, the likeliest winner first.
+
+    `fixed_shape` is the samples and positions of a run in which they never change.
+    """
+    device, dtype, heads, groups, channels, has_dropout, has_documents, has_alibi = variant
+    if channels > WIDEST_HEAD:
+        return []
+    kernels = []
+    # The libraries round dropout's rate, draw other masks on every layout, and add with atomics.
+    if not (has_dropout or has_alibi or torch.are_deterministic_algorithms_enabled()):
+        shape = None if has_documents else fixed_shape
+        kernels = library_kernels(device, dtype, heads, groups, channels, shape)
+    if uses_triton(device):
+        keep_cache_on_node()
+        from megatron.kernels.gpu.attention import TritonAttention
+
+        kernels.append(TritonAttention())
+    return kernels

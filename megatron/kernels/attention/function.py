@@ -1,0 +1,101 @@
+"""Everything between the QKV linear and the output linear, as one node of autograd's graph.
+
+The kernels want queries, keys and values apart. Where views of the fused projection will do, they
+read those, and our own kernels write through the same views of its gradient. Otherwise one pass
+unpacks the heads and rotates them, and another packs their gradients and rotates them back.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron.kernels.attention.choice import Backend, kernel_for
+from megatron.kernels.attention.kernel import AttentionKernel
+from megatron.kernels.dispatch import body
+from megatron.kernels.heap import allocate
+from megatron.kernels.rotary import rotary_tables
+from megatron.kernels.specs import QKV, Heads, Scores
+
+
+def self_attention(
+    qkv: Tensor,
+    heads: Heads,
+    scores: Scores,
+    backend: Backend | AttentionKernel = "auto",
+    recomputes: bool = False,
+) -> Tensor:
+    """From the fused projection to the mixed values, [sample, position, head * channel].
+
+    If it `recomputes`, it keeps only the queries, keys and values for backward.
+    """
+    return _SelfAttention.apply(qkv, heads, scores, backend, recomputes)
+
+
+def attend(inputs: QKV, scores: Scores, backend: Backend = "auto") -> Tensor:
+    """The same without gradients, from separate [sample, position, head, channel] tensors.
+
+    If there are fewer queries than keys, they are those of the last positions.
+    """
+    query, key, value = inputs
+    if query.is_cuda and query.shape[1] == key.shape[1]:
+        # Triton compiles for each set of strides, and a cache's change as it grows.
+        inputs = query.contiguous(), key.contiguous(), value.contiguous()
+    return kernel_for(inputs, scores, backend).forward(inputs, scores)[0].flatten(2)
+
+
+def split_heads(qkv: Tensor, heads: Heads, first_position: int = 0) -> QKV:
+    """The fused projection's queries, keys and values, ready for attention. They may be views."""
+    if heads.are_views:
+        return _views(qkv, heads)
+    tables = _tables(qkv, heads, first_position)
+    return body(qkv).unpack_heads(qkv, heads.groups, heads.channels, *tables)
+
+
+class _SelfAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        qkv: Tensor,
+        heads: Heads,
+        scores: Scores,
+        backend: Backend | AttentionKernel,
+        recomputes: bool,
+    ) -> Tensor:
+        inputs = split_heads(qkv.contiguous(), heads)
+        kernel = kernel_for(inputs, scores, backend) if isinstance(backend, str) else backend
+        kept = kernel.forward(inputs, scores)
+        ctx.save_for_backward(*inputs, *(() if recomputes else kept))
+        ctx.call = kernel, heads, scores, qkv.shape
+        return kept[0].flatten(2)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        kernel, heads, scores, shape = ctx.call
+        saved = ctx.saved_tensors
+        inputs = saved[:3]
+        kept = saved[3:] or kernel.forward(inputs, scores)
+        grad = grad.contiguous().view_as(inputs[0])
+        if kernel.writes_in_place and heads.are_views:
+            grad_qkv = allocate(grad, shape) if grad.is_cpu else grad.new_empty(shape)
+            kernel.backward(grad, inputs, kept, scores, _views(grad_qkv, heads))
+        else:
+            grads = kernel.backward(grad, inputs, kept, scores, None)
+            del kept
+            grad_qkv = body(grad).pack_heads(*grads, *_tables(grad, heads))
+        return grad_qkv, None, None, None, None
+
+
+def _views(qkv: Tensor, heads: Heads) -> Any:
+    samples, positions, _ = qkv.shape
+    if heads.sharing == 1:
+        return qkv.view(samples, positions, heads.groups, 3, heads.channels).unbind(3)
+    slots = qkv.view(samples, positions, heads.sharing + 2, heads.channels)
+    return slots.split_with_sizes((heads.sharing, 1, 1), 2)
+
+
+def _tables(x: Tensor, heads: Heads, first: int = 0) -> tuple[Tensor | None, Tensor | None]:
+    if heads.rotary is None:
+        return None, None
+    cos, sin = rotary_tables(heads.rotary, first + x.shape[1], x.device)
+    return (cos[first:], sin[first:]) if first else (cos, sin)

@@ -1,0 +1,40 @@
+"""What every attention kernel offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from megatron.kernels.specs import QKV, Scores
+
+#: The tiles of a wider head would not fit in a GPU's shared memory.
+WIDEST_HEAD = 256
+
+
+class AttentionKernel(ABC):
+    """A forward and a backward pass over [sample, position, head, channel], outside autograd.
+
+    The tensors may be strided, but their channels are adjacent, and keys lie as values do.
+    Neighbouring query heads share a key and value head if there are fewer of those.
+    """
+
+    name: str
+    #: Whether `backward` can write its results where it is told to.
+    writes_in_place = False
+
+    def serves(self, query: Tensor, scores: Scores) -> bool:
+        """Whether it can take this call, of a kind that it is a candidate for."""
+        return True
+
+    @abstractmethod
+    def forward(self, inputs: QKV, scores: Scores) -> Sequence[Tensor]:
+        """The mixed values, and then whatever else `backward` needs."""
+
+    @abstractmethod
+    def backward(
+        self, grad: Tensor, inputs: QKV, kept: Sequence[Tensor], scores: Scores, into: QKV | None
+    ) -> QKV:
+        """The inputs' gradients. `kept` is all that `forward` gave, and `grad` is contiguous.
+
+        `into` has the strides of `inputs`, and is given only if `writes_in_place`.
+        """

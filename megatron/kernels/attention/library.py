@@ -1,0 +1,112 @@
+"""The attention kernels that come with torch: cuDNN's and FlashAttention.
+
+They are called by their ATen operators. `scaled_dot_product_attention` and `varlen_attn` would
+choose between them again at every call, and add autograd nodes of their own.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.backends import cuda
+
+from megatron.kernels.attention.kernel import AttentionKernel
+from megatron.kernels.specs import QKV, Scores
+
+_aten = torch.ops.aten
+
+
+def library_kernels(
+    device: torch.device,
+    dtype: torch.dtype,
+    heads: int,
+    groups: int,
+    channels: int,
+    fixed_shape: tuple[int, int] | None,
+) -> list[AttentionKernel]:
+    """Those that torch offers on this card, for training such heads."""
+    if channels % 8:
+        return []
+    samples, positions = fixed_shape or (1, 128)
+    with torch.enable_grad():  # Some cards have the forward pass for more head sizes.
+        one_head = torch.empty(channels, dtype=dtype, device=device, requires_grad=True)
+        query, key = (one_head.expand(samples, n, positions, channels) for n in (heads, groups))
+        call = cuda.SDPAParams(query, key, key, None, 0.0, True, heads != groups)
+        kernels: list[AttentionKernel] = []
+        if fixed_shape and cuda.can_use_cudnn_attention(call):
+            kernels.append(CudnnAttention(fixed_shape))
+        if cuda.can_use_flash_attention(call):
+            kernels.append(FlashAttention())
+    return kernels
+
+
+class CudnnAttention(AttentionKernel):
+    """cuDNN takes about a second to plan for a new shape, so it is given only one."""
+
+    name = "cuDNN"
+
+    def __init__(self, shape: tuple[int, int]) -> None:
+        self._shape = shape
+
+    def serves(self, query: Tensor, scores: Scores) -> bool:
+        return query.shape[:2] == self._shape
+
+    def forward(self, inputs: QKV, scores: Scores) -> Sequence[Tensor]:
+        out, lse, _, _, _, _, seed, offset, _ = _aten._scaled_dot_product_cudnn_attention.default(
+            *_transposed(inputs), None, True, 0.0, True, scale=scores.scale
+        )
+        return out.transpose(1, 2), lse, seed, offset
+
+    def backward(
+        self, grad: Tensor, inputs: QKV, kept: Sequence[Tensor], scores: Scores, into: QKV | None
+    ) -> QKV:
+        tensors, length = _transposed((grad, *inputs, kept[0])), self._shape[1]
+        grads = _aten._scaled_dot_product_cudnn_attention_backward.default(
+            *tensors, *kept[1:], None, None, None, length, length, 0.0, True, scale=scores.scale
+        )
+        grad_query, grad_key, grad_value = _transposed(grads)
+        return grad_query, grad_key, grad_value
+
+
+class FlashAttention(AttentionKernel):
+    """It takes any shape, and documents in its variable-length form: all samples end to end."""
+
+    name = "FlashAttention"
+
+    def serves(self, query: Tensor, scores: Scores) -> bool:
+        return scores.document_start is None or scores.documents is not None
+
+    def forward(self, inputs: QKV, scores: Scores) -> Sequence[Tensor]:
+        tensors, lengths = _sequences(inputs, scores)
+        out, lse, rng_state, unused, _ = _aten._flash_attention_forward.default(
+            *tensors, *lengths, 0.0, True, False, scale=scores.scale
+        )
+        return out.view_as(inputs[0]) if scores.documents else out, lse, rng_state, unused
+
+    def backward(
+        self, grad: Tensor, inputs: QKV, kept: Sequence[Tensor], scores: Scores, into: QKV | None
+    ) -> QKV:
+        out, lse, rng_state, unused = kept
+        tensors, lengths = _sequences((grad, *inputs, out), scores)
+        grads = _aten._flash_attention_backward.default(
+            *tensors, lse, *lengths, 0.0, True, rng_state, unused, scale=scores.scale
+        )
+        if scores.documents:
+            grads = map(Tensor.view_as, grads, inputs)
+        grad_query, grad_key, grad_value = grads
+        return grad_query, grad_key, grad_value
+
+
+def _transposed(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [x.transpose(1, 2) for x in tensors]
+
+
+def _sequences(
+    tensors: Sequence[Tensor], scores: Scores
+) -> tuple[Sequence[Tensor], tuple[Tensor | None, Tensor | None, int, int]]:
+    """The tensors as FlashAttention takes them, and its `cu_seqlens` and `max_seqlen`, twice."""
+    if scores.documents is None:
+        positions = tensors[0].shape[1]
+        return tensors, (None, None, positions, positions)
+    bounds, longest = scores.documents
+    return [x.flatten(0, 1) for x in tensors], (bounds, bounds, longest, longest)

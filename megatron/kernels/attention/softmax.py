@@ -1,0 +1,73 @@
+"""Attention as two matrix products round a fused softmax. It stores the probabilities."""
+
+from collections.abc import Sequence
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from megatron.kernels.attention.kernel import AttentionKernel
+from megatron.kernels.dispatch import body
+from megatron.kernels.matmul import matmul
+from megatron.kernels.specs import QKV, Scores
+
+
+class SoftmaxAttention(AttentionKernel):
+    """A group's query heads are stacked as one matrix, so its keys are not repeated for each."""
+
+    name = "softmax"
+
+    def __init__(self, bodies: ModuleType | None = None) -> None:
+        """The softmax is that of `bodies`, or else the device's."""
+        self._bodies = bodies
+
+    def forward(self, inputs: QKV, scores: Scores) -> Sequence[Tensor]:
+        query, key, value = inputs
+        samples, queries, heads, _ = query.shape
+        _, keys, groups, _ = key.shape
+        products = _float32_product(_stacked(query, groups), _stacked(key, groups).mT)
+        probabilities, dropped = (self._bodies or body(query)).softmax_forward(
+            products.view(samples, heads, queries, keys), scores, keys - queries
+        )
+        probabilities = probabilities.to(query.dtype)
+        dropped = dropped.to(query.dtype) if scores.dropout else probabilities
+        mixed = matmul(dropped.view_as(products), _stacked(value, groups))
+        return _unstacked(mixed, query).contiguous(), probabilities
+
+    def backward(
+        self, grad: Tensor, inputs: QKV, kept: Sequence[Tensor], scores: Scores, into: QKV | None
+    ) -> QKV:
+        query, key, value = inputs
+        probabilities, groups = kept[1], key.shape[2]
+        grad = _stacked(grad, groups)
+        grad_dropped = matmul(grad, _stacked(value, groups).mT)
+        results = (self._bodies or body(query)).softmax_backward(
+            grad_dropped.view_as(probabilities),
+            probabilities,
+            scores,
+            key.shape[1] - query.shape[1],
+        )
+        grad_products, dropped = (x.view_as(grad_dropped) for x in results)
+        return (
+            _unstacked(matmul(grad_products, _stacked(key, groups)), query),
+            _unstacked(matmul(grad_products.mT, _stacked(query, groups)), key),
+            _unstacked(matmul(dropped.mT, grad), value),
+        )
+
+
+def _float32_product(a: Tensor, b: Tensor) -> Tensor:
+    """In 16 bits a trained model's q.k overflows, or loses the differences that softmax needs."""
+    if a.is_cuda and a.dtype != torch.float32:
+        return torch.bmm(a, b, out_dtype=torch.float32)
+    return torch.bmm(a.float(), b.float())
+
+
+def _stacked(x: Tensor, groups: int) -> Tensor:
+    """[sample * group, head in the group * position, channel]"""
+    samples, positions, heads, channels = x.shape
+    return x.transpose(1, 2).reshape(samples * groups, heads // groups * positions, channels)
+
+
+def _unstacked(x: Tensor, like: Tensor) -> Tensor:
+    samples, positions, heads, channels = like.shape
+    return x.view(samples, heads, positions, channels).transpose(1, 2)

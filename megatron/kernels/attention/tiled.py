@@ -1,0 +1,84 @@
+"""Attention on a CPU, tile by tile in C++: hidden tiles are skipped and no scores are kept."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron.kernels.attention.kernel import AttentionKernel
+from megatron.kernels.heap import allocate
+from megatron.kernels.native import Memory, describe, expect, launch
+from megatron.kernels.philox import Dropout
+from megatron.kernels.specs import QKV, Scores
+
+
+class TiledAttention(AttentionKernel):
+    name = "C++"
+    writes_in_place = True
+
+    def forward(self, inputs: QKV, scores: Scores) -> Sequence[Tensor]:
+        starts = _starts_of_queries(inputs, scores)
+        _check(inputs, starts, scores.alibi_slopes)
+        attention, query = _described(inputs, scores, starts), inputs[0]
+        out = allocate(query)
+        lse = query.new_empty(
+            (attention.samples, attention.heads, attention.queries), dtype=torch.float32
+        )
+        launch("attention_forward", out, lse, *inputs, attention)
+        return out, lse
+
+    def backward(
+        self, grad: Tensor, inputs: QKV, kept: Sequence[Tensor], scores: Scores, into: QKV | None
+    ) -> QKV:
+        query, key, value = inputs
+        grads = into or (allocate(query), allocate(key), allocate(value))
+        starts = _starts_of_queries(inputs, scores)
+        attention = _described(inputs, scores, starts)
+        launch("attention_backward", *grads, grad, *kept, *inputs, attention)
+        return grads
+
+
+class _Attention(NamedTuple):
+    samples: int
+    queries: int
+    keys: int
+    heads: int
+    groups: int
+    channels: int
+    first_head: int
+    scale: float
+    dropout: Dropout | None
+    document_start: Memory | None
+    alibi_slopes: Memory | None
+
+
+def _described(inputs: QKV, scores: Scores, starts: Tensor | None) -> _Attention:
+    samples, queries, heads, channels = inputs[0].shape
+    _, keys, groups, _ = inputs[1].shape
+    sizes = samples, queries, keys, heads, groups, channels
+    masks = describe(starts), describe(scores.alibi_slopes)
+    return _Attention(*sizes, scores.first_head, scores.scale, scores.dropout, *masks)
+
+
+def _starts_of_queries(inputs: QKV, scores: Scores) -> Tensor | None:
+    if scores.document_start is None:
+        return None
+    queries, keys = inputs[0].shape[1], inputs[1].shape[1]
+    return scores.document_start[:, keys - queries : keys].contiguous()
+
+
+def _check(inputs: QKV, starts: Tensor | None, slopes: Tensor | None) -> None:
+    query, key, value = inputs
+    samples, queries, heads, channels = shape = query.shape
+    _, keys, groups, _ = key.shape
+    if queries > keys:
+        raise ValueError(f"{queries} queries cannot be the last of {keys} positions")
+    if groups == 0 or heads % groups:
+        raise ValueError(f"{heads} query heads cannot share {groups} key heads evenly")
+    expect(shape, query, strided=True)
+    expect((samples, keys, groups, channels), key, value, strided=True)
+    if channels > 1 and not query.stride(3) == key.stride(3) == value.stride(3) == 1:
+        raise ValueError("expected heads whose channels are adjacent")
+    expect((samples, queries), starts, dtypes=(torch.int32,))
+    expect((heads,), slopes, dtypes=(torch.float32,))
