@@ -1,0 +1,57 @@
+"""Talks to the null GPU that this process runs on. It imports neither torch nor the package."""
+
+import contextlib
+import ctypes
+import tempfile
+
+from tests.null_gpu.log import Log, Reader
+
+_library = ctypes.CDLL(None)
+_recordings = []
+
+
+def is_active():
+    return hasattr(_library, "null_gpu_mark")
+
+
+def mark(text):
+    _library.null_gpu_mark(text.encode())
+
+
+@contextlib.contextmanager
+def failing_capture(number=1):
+    """The capture that begins `number` captures from now is invalidated at its first launch."""
+    _library.null_gpu_fail_capture(ctypes.c_size_t(number))
+    try:
+        yield
+    finally:
+        _library.null_gpu_fail_capture(ctypes.c_size_t(0))
+
+
+@contextlib.contextmanager
+def recording():
+    """Yields a log that is filled on leaving. One within another knows what the outer has seen."""
+    with contextlib.ExitStack() as stack:
+        whole = _recordings[0] if _recordings else stack.enter_context(_logging())
+        log, start = Log(), len(whole())
+        yield log
+        log += whole()[start:]
+
+
+@contextlib.contextmanager
+def _logging():
+    """Yields a function that returns all calls so far."""
+    calls, reader = [], Reader()
+    with tempfile.NamedTemporaryFile("r") as file:
+
+        def whole():
+            calls.extend(map(reader.parse, file))
+            return calls
+
+        _library.null_gpu_log_to(file.name.encode())
+        _recordings.append(whole)
+        try:
+            yield whole
+        finally:
+            _recordings.clear()
+            _library.null_gpu_log_to(None)
