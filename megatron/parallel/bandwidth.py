@@ -15,7 +15,7 @@ from megatron.parallel.world import World
 _REPEATS = 10
 
 #: Each with the number of times that it takes the buffer round a ring of the ranks.
-_COLLECTIVES = {
+_COLLECTIVES: dict[str, tuple[Callable[[Group, Tensor], Wait], int]] = {
     "all-reduce": (Group.start_all_reduce, 2),
     "reduce-scatter": (Group.start_reduce_scatter, 1),
     "all-gather": (Group.start_all_gather, 1),

@@ -1,15 +1,19 @@
 """A rank's signs of life: what it is doing, and how long it waits for the others."""
 
-import contextlib
+import math
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, wait
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-#: Generation and evaluation never take them, so they must not pile up.
+from megatron.parallel.ledger import Ledger
+
+T = TypeVar("T")
+
+#: A step that generates text may wait for far more messages than this.
 _MOST_STALLS = 1 << 16
 
 
@@ -22,6 +26,9 @@ class Pulse:
         self.phases = 0
         self.beats = 0
         self.is_waiting = False
+        self.ledger = Ledger()
+        #: Under NCCL the GPU stalls in the host's place. Timing that is dear, so few steps do.
+        self.waits_on_gpu, self.times_stalls = False, False
         self._waited = 0.0
         self._stalls: deque[tuple[torch.cuda.Event, torch.cuda.Event]] = deque(maxlen=_MOST_STALLS)
 
@@ -40,26 +47,26 @@ class Pulse:
             beats, self.is_waiting = other.beats, other.is_waiting
         self.is_waiting = False
 
-    @contextlib.contextmanager
-    def waiting(self) -> Iterator[None]:
-        """The block waits for another rank."""
+    def wait_for(self, call: Callable[[], T]) -> T:
+        """Make a call that waits for another rank."""
         start, self.is_waiting = time.perf_counter(), True
-        yield
+        outcome = call()
         self.is_waiting = False
         self._waited += time.perf_counter() - start
+        return outcome
 
-    @contextlib.contextmanager
-    def stream_waiting(self) -> Iterator[None]:
-        """The block has the GPU wait, as NCCL does, and the host runs on."""
+    def time_stall(self, call: Callable[[], object]) -> None:
+        """Make a call that has the GPU wait, as NCCL's do, while the host runs on."""
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         start.record()
-        yield
+        call()
         end.record()
         self._stalls.append((start, end))
 
     def take_seconds_waited(self) -> float:
-        """Since the last call. It never waits for the GPU."""
+        """Since the last call, or NaN if the GPU's stalls were not timed. It never waits."""
         stalled = sum(start.elapsed_time(end) for start, end in self._stalls if end.query())
-        seconds, self._waited = self._waited + stalled / 1000, 0.0
+        is_known = self.times_stalls or not self.waits_on_gpu
+        seconds, self._waited, self.times_stalls = self._waited + stalled / 1000, 0.0, False
         self._stalls.clear()
-        return seconds
+        return seconds if is_known else math.nan

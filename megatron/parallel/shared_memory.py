@@ -88,10 +88,10 @@ class SharedMemory:
             for peer in others:
                 part += terms[peer]
 
-        return self._start(flat.view(self._size, -1), own, add_up)
+        return self._start(flat.detach().view(self._size, -1), own.detach().view(-1), add_up)
 
     def start_all_gather(self, flat: Tensor, own: Tensor) -> Finish:
-        return self._start(own, flat.view(self._size, -1), Tensor.copy_)
+        return self._start(own.detach().view(-1), flat.detach().view(self._size, -1), Tensor.copy_)
 
     def _start(
         self, source: Tensor, target: Tensor, take: Callable[[Tensor, Tensor], object]
@@ -116,8 +116,7 @@ class SharedMemory:
             return
         missing, milliseconds = self._size - 1, min(1000 * self._timeout.total_seconds(), 2**31 - 1)
         while missing:
-            with self._pulse.waiting():
-                ready = dict(self._listener.poll(milliseconds))
+            ready = dict(self._pulse.wait_for(partial(self._listener.poll, milliseconds)))
             if self._inbox not in ready:
                 fate = "ended" if ready else f"not answered for {self._timeout}"
                 raise RuntimeError(f"another rank on this host has {fate}")

@@ -4,16 +4,20 @@ import dataclasses
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
 
 from megatron.config.launch import Launch
 from megatron.config.topology import Topology
-from megatron.parallel.group import Group
-from megatron.parallel.meeting import Meeting
+from megatron.parallel import nccl
+from megatron.parallel.group import Group, Link
+from megatron.parallel.ledger import Channel
+from megatron.parallel.meeting import Meeting, name_ranks
 from megatron.parallel.pulse import Pulse
 from megatron.parallel.shared_memory import SharedMemory
+from megatron.parallel.transport import Gloo, Nccl
 
 
 class World:
@@ -34,32 +38,68 @@ class World:
         self.is_last = self.rank == topology.size - 1
         self._all_ranks = [list(range(topology.size))]
         #: For Python values and agreement, so that none of it queues behind NCCL.
-        self.control = self._join(self._all_ranks, backend="gloo")
-        self.everyone = self._join(self._all_ranks)
-        self.pipe = self._join(topology.groups("pipe"))
-        self.data = self._sped_up(self._join(topology.groups("data")))
-        self.tensor = self._sped_up(self._join(topology.groups("tensor")))
+        self.control = self._join_on_host(self.pulse)
+        self.everyone = self._join("the group", self._all_ranks)
+        self.pipe = self._linked(self._join("the PP group", topology.groups("pipe")))
+        self.data = self._sped_up(self._join("the DP group", topology.groups("data")))
+        self.tensor = self._sped_up(self._join("the TP group", topology.groups("tensor")))
 
     def across_stages(self, pipe_ranks: Sequence[int]) -> Group:
         """This rank and its counterparts on some other pipeline ranks. Every rank must call it."""
-        lines = [[line[i] for i in pipe_ranks] for line in self.topology.groups("pipe")]
-        return self._sped_up(self._join(lines))
+        return self._sped_up(self._join("the tied group", self._counterparts(pipe_ranks)))
 
     def background_control(self) -> Group:
         """Like `control`, for another thread. Every rank must call it."""
-        return dataclasses.replace(self._join(self._all_ranks, backend="gloo"), pulse=Pulse())
+        return self._join_on_host(Pulse())
 
     def together(self) -> AbstractContextManager[None]:
         return self.control.together()
 
-    def _join(self, lines: list[list[int]], backend: str | None = None) -> Group:
-        mine = Group(pulse=self.pulse)
+    def _join_on_host(self, pulse: Pulse) -> Group:
+        if self.topology.size == 1:
+            return Group(pulse=pulse)
+        made = self.pulse.wait_for(partial(dist.new_group, None, self._timeout, "gloo"))
+        channel = pulse.ledger.channel("the control group")
+        return Group(self.rank, self.topology.size, made, Gloo(made, pulse), {}, channel, pulse)
+
+    def _join(self, label: str, lines: list[list[int]]) -> Group:
+        """Makes a group of each line of ranks, and returns this rank's."""
+        pulse, on_nccl = self.pulse, self._backend == "nccl"
+        mine = Group(pulse=pulse)
         for ranks in lines if len(lines[0]) > 1 else []:
-            with self.pulse.waiting():
-                made = dist.new_group(ranks, self._timeout, backend or self._backend)
+            options = nccl.group_options(self._timeout) if on_nccl else None
+            made = pulse.wait_for(
+                partial(dist.new_group, ranks, self._timeout, self._backend, options)
+            )
             if self.rank in ranks:
-                mine = Group(ranks.index(self.rank), len(ranks), made, pulse=self.pulse)
+                transport = Nccl(made, pulse) if on_nccl else Gloo(made, pulse)
+                place, channel = ranks.index(self.rank), self._channel(label, ranks)
+                mine = Group(place, len(ranks), made, transport, {}, channel, pulse)
         return mine
+
+    def _linked(self, pipe: Group) -> Group:
+        """Stages send only to their neighbours, and the last rank is a neighbour of the first.
+
+        Under NCCL each pair is a group, so that a message never queues behind one to another rank.
+        """
+        links = {}
+        for first in range(pipe.size if pipe.size > 2 else pipe.size - 1):
+            ends = sorted((first, (first + 1) % pipe.size))
+            lines, peer = self._counterparts(ends), sum(ends) - pipe.rank
+            group = self._join("the link", lines) if self._backend == "nccl" else pipe
+            if pipe.rank in ends:
+                assert isinstance(group.transport, Nccl | Gloo)
+                channel = self._channel("the link", next(n for n in lines if self.rank in n))
+                number = peer if group is pipe else ends.index(peer)
+                links[peer] = Link(group.transport, number, channel)
+        return dataclasses.replace(pipe, links=links)
+
+    def _counterparts(self, pipe_ranks: Sequence[int]) -> list[list[int]]:
+        return [[line[i] for i in pipe_ranks] for line in self.topology.groups("pipe")]
+
+    def _channel(self, label: str, ranks: list[int]) -> Channel:
+        stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
+        return self.pulse.ledger.channel(f"{label} of {name_ranks(ranks)}", stream)
 
     def _sped_up(self, group: Group) -> Group:
         if not self._shares_memory or group.size == 1:
@@ -67,7 +107,7 @@ class World:
         memory = SharedMemory.connect(
             group.rank, group.size, group.exchange, self._timeout, self.pulse
         )
-        return dataclasses.replace(group, shared_memory=memory)
+        return dataclasses.replace(group, transport=memory or group.transport)
 
 
 def rendezvous(place: Launch) -> Meeting:

@@ -15,11 +15,13 @@ from megatron.training.notices import log
 
 #: Counted from the start of this run: the first two compile kernels and fill caches.
 _TRACED_ITERATION = 3
+#: In iterations: how often a GPU's waits for other ranks are timed.
+_STALL_INTERVAL = 20
 
 
 class Lap(NamedTuple):
     seconds: float
-    #: Those in which this rank did not wait for another.
+    #: Those in which this rank did not wait for another. NaN if that was not timed.
     busy_seconds: float
     parts: dict[str, float]
 
@@ -33,6 +35,7 @@ class Stopwatch:
     @contextlib.contextmanager
     def timing(self, part: str, iteration: int) -> Iterator[None]:
         self._pulse.enter(f"{part} of iteration {iteration}")
+        self._pulse.times_stalls = iteration % _STALL_INTERVAL == 0
         start = time.perf_counter()
         with torch.profiler.record_function(part):
             yield
@@ -42,7 +45,8 @@ class Stopwatch:
         now = time.perf_counter()
         seconds, parts = now - self._since, self._parts
         self._since, self._parts = now, {}
-        return Lap(seconds, max(0, seconds - self._pulse.take_seconds_waited()), parts)
+        busy = seconds - self._pulse.take_seconds_waited()
+        return Lap(seconds, 0 if busy < 0 else busy, parts)
 
 
 def peak_memory_bytes(device: torch.device) -> int:

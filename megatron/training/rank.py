@@ -5,6 +5,7 @@ import gc
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,7 @@ from megatron.config.command_line import Request
 from megatron.config.errors import UserError
 from megatron.parallel.device import activate
 from megatron.parallel.meeting import Meeting
+from megatron.parallel.nccl import launch_in_order
 from megatron.parallel.pulse import Pulse
 from megatron.parallel.world import World
 from megatron.planner.advice import memory_advice
@@ -34,6 +36,7 @@ def run_rank(
     is_last = place.rank == place.world_size - 1
     show_notices(levels.log_level if is_last else levels.log_level_replica)
     timeout = timedelta(minutes=request.config.launch.distributed_timeout_minutes)
+    launch_in_order(request.config)
     with reported_by_first(place.local_rank):
         job = prepare(request, customize, recipe)
         for notice in job.notices:
@@ -49,7 +52,9 @@ def run_rank(
         if meeting:
             meeting.join()
         pulse = Pulse()
-        stack.enter_context(Watchdog(pulse, place, meeting, timeout.total_seconds()).watching())
+        folder = job.config.checkpoint.save or Path()
+        watchdog = Watchdog(pulse, place, meeting, timeout.total_seconds(), folder)
+        stack.enter_context(watchdog.watching())
         stack.enter_context(_memory_advice(job))
         device, backend, shares_memory, _ = job.hardware
         # The watchdog, which names the culprit, must come before a message's own time-out.

@@ -9,15 +9,18 @@ import time
 import traceback
 from collections import defaultdict
 from collections.abc import Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import cached_property, partial
+from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 import torch.distributed as dist
 
 from megatron.config.launch import Launch
 from megatron.parallel.background import in_background
+from megatron.parallel.ledger import Progress, find_laggards
 from megatron.parallel.meeting import Meeting, Store, name_ranks, sign, signatures
+from megatron.parallel.nccl import write_flight_record
 from megatron.parallel.pulse import Pulse
 from megatron.training.local_ranks import HUNG
 
@@ -33,13 +36,18 @@ class Sighting(NamedTuple):
     #: The line that the training thread is at.
     place: str
     stacks: str
+    progress: Progress
 
 
 class Watchdog:
     """A thread on each rank. The job has hung when no rank at all has made progress."""
 
-    def __init__(self, pulse: Pulse, place: Launch, meeting: Meeting | None, timeout: float):
+    def __init__(
+        self, pulse: Pulse, place: Launch, meeting: Meeting | None, timeout: float, folder: Path
+    ) -> None:
+        """After a hang under NCCL, each rank's flight record goes to a new folder in `folder`."""
         self._pulse, self._place, self._meeting, self._timeout = pulse, place, meeting, timeout
+        self._records, self._is_recording = folder.absolute() / "flight-records", threading.Lock()
         self._tick = min(2, timeout / 10)
         self._seconds_to_answer = 2 + 3 * self._tick
         self._thread, self._has_answered = threading.get_ident(), False
@@ -81,6 +89,12 @@ class Watchdog:
         if not self._has_answered and self._store.check(["hung"]):
             self._has_answered = True
             sign(self._store, "census", json.dumps([self._place.rank, *self._sighting()]))
+            self._write_record()
+
+    def _write_record(self) -> None:
+        with self._is_recording, contextlib.suppress(OSError):  # a full disk may be why it hung
+            if self._pulse.waits_on_gpu:
+                write_flight_record(self._records / f"rank_{self._place.rank}")
 
     def _end_job(self) -> NoReturn:
         try:
@@ -88,8 +102,12 @@ class Watchdog:
         except (TimeoutError, dist.DistError):
             report = self._report_alone()
         if report:
+            if self._pulse.waits_on_gpu:
+                report += f" NCCL's flight records go to {self._records}."
             print(report, file=sys.stderr, flush=True)
-        else:
+        if report or not self._has_answered:
+            wait([in_background(self._write_record, _THREAD)], self._seconds_to_answer)
+        if not report:
             time.sleep(3 * self._seconds_to_answer)  # a launcher would end the reporter with us
         os._exit(HUNG)
 
@@ -104,7 +122,7 @@ class Watchdog:
             self._store.set("hung", "yes")
             time.sleep(self._seconds_to_answer)
             answers = map(json.loads, signatures(self._store, "census"))
-            sightings |= {rank: Sighting(*rest) for rank, *rest in answers}
+            sightings |= {n: Sighting._make([*rest, Progress(*far)]) for n, *rest, far in answers}
         return describe_hang(sightings, set(range(size)) - set(sightings), self._timeout)
 
     def _report_alone(self) -> str | None:
@@ -121,32 +139,51 @@ class Watchdog:
 
     def _sighting(self) -> Sighting:
         frames, pulse = sys._current_frames(), self._pulse
+        # Autograd runs a GPU's backward pass on a thread that `threading` does not list.
+        names = dict.fromkeys(frames, "of autograd or another library")
+        names |= {thread.ident or 0: thread.name for thread in threading.enumerate()}
         stacks = "".join(
-            f" Thread {thread.name}:\n" + "".join(traceback.format_stack(frame, _FRAMES_SHOWN))
-            for thread in threading.enumerate()
-            if thread.name != _THREAD and (frame := frames.get(thread.ident or 0))
+            f" Thread {names[thread]}:\n" + "".join(traceback.format_stack(frame, _FRAMES_SHOWN))
+            for thread, frame in frames.items()
+            if names[thread] != _THREAD
         )
         place = "".join(traceback.format_stack(frames.get(self._thread), 1))
-        return Sighting(pulse.is_waiting, pulse.phases, pulse.phase, place, stacks)
+        progress = pulse.ledger.progress()
+        return Sighting(pulse.is_waiting, pulse.phases, pulse.phase, place, stacks, progress)
+
+
+class _Likeness(NamedTuple):
+    """What ranks that are listed together have in common. The likeliest culprit sorts first."""
+
+    is_no_laggard: bool
+    is_waiting: bool
+    phases: int
+    phase: str
+    #: The message that a laggard never entered, or else the line that a busy rank is at.
+    detail: str
 
 
 def describe_hang(sightings: dict[int, Sighting], silent: set[int], seconds: float) -> str:
     """A few stacks, what all the ranks are doing, and last the culprit."""
-    alike: dict[Sighting, list[int]] = defaultdict(list)
-    for rank, sighting in sorted(sightings.items()):
-        alike[
-            sighting._replace(place="" if sighting.is_waiting else sighting.place, stacks="")
-        ].append(rank)
-    # The culprit waits for no other, and is behind. Under NCCL none seems to wait: it stands out.
-    groups = sorted(alike.items(), key=lambda each: (*each[0][:2], len(each[1])))
+    laggards = {} if silent else find_laggards({n: each.progress for n, each in sightings.items()})
+    alike: dict[_Likeness, list[int]] = defaultdict(list)
+    for rank, (is_waiting, phases, phase, place, *_) in sorted(sightings.items()):
+        detail = laggards.get(rank, "" if is_waiting else place)
+        alike[_Likeness(rank not in laggards, is_waiting, phases, phase, detail)].append(rank)
+    # If the messages tell nothing, the culprit waits for no other, is behind, and stands out.
+    groups = sorted(alike.items(), key=lambda each: (*each[0][:3], len(each[1])))
     lines = [f"Stacks of rank {n}:\n{sightings[n].stacks}" for _, (n, *_) in groups[:_STACKS_SHOWN]]
     lines += [
         f"{name_ranks(ranks)}: {each.phase}{', waiting for another rank' * each.is_waiting}"
         for each, ranks in groups[:_PHASES_SHOWN]
     ]
-    (is_waiting, _, phase, *_), ranks = groups[0]
+    (_, is_waiting, _, phase, detail), ranks = groups[0]
     if silent:
         cause = f"No answer from {name_ranks(silent)} in {phase}: stopped, dead or cut off"
+    elif laggards:
+        who = "Its GPU" if sightings[ranks[0]].progress.unreached else "It"
+        who = who if len(laggards) == 1 else f"Rank {ranks[0]}"
+        cause = f"Stuck: {name_ranks(laggards)} in {phase}. {who} never entered {detail}"
     elif is_waiting:
         cause = f"All ranks wait for each other, with {name_ranks(ranks)} last in {phase}"
     else:

@@ -37,7 +37,7 @@ def several_at_once(job, world):
     for wait, result, expected in reversed(checks):
         wait()
         assert torch.equal(result, expected)
-    return group.shared_memory is not None
+    return isinstance(group.transport, SharedMemory)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import pytest
 from megatron import UserError
 from megatron.checkpoint import slices
 from megatron.config.errors import RankCrashed
+from megatron.parallel.ledger import Progress
 from megatron.training import loop
 from megatron.training.reports import Report
 from megatron.training.watchdog import Sighting, describe_hang
@@ -58,6 +59,7 @@ def test_the_watchdog_names_the_rank_and_its_phase(fault, verdict, frame, tmp_pa
     assert report.count("megatron: error") == 1 and re.search(frame, report)
     assert f"{verdict} evaluating valid at iteration 2" in report
     assert "ranks 0, 2-3: evaluating valid at iteration 2, waiting for another rank" in report
+    assert fault is stop or re.search(r"It never entered the all-\w+ that is number \d+ in", report)
     for pid in tmp_path.glob("pid*"):
         with pytest.raises(ProcessLookupError):
             os.kill(int(pid.read_text()), 0)
@@ -152,6 +154,7 @@ def test_a_slow_save_that_makes_progress_is_no_hang(tmp_path, monkeypatch):
 def test_where_no_rank_seems_to_wait_the_odd_one_is_named():
     """As under NCCL, where a host waits in whatever call next needs its GPU."""
     sightings = {
-        n: Sighting(False, 7, "a step", "backward" if n == 5 else "tolist", "") for n in range(8)
+        n: Sighting(False, 7, "a step", "backward" if n == 5 else "tolist", "", Progress({}))
+        for n in range(8)
     }
     assert "Stuck: rank 5 in a step" in describe_hang(sightings, set(), 10)

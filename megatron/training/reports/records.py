@@ -22,7 +22,7 @@ class Iteration:
     timers: dict[str, float]
     #: What post-training has to report beside the loss.
     figures: dict[str, float]
-    #: By rank: its seconds without those in which it waited for another.
+    #: By rank: its seconds without those in which it waited for another. Under NCCL most are NaN.
     busy_seconds: list[float]
     #: The largest of any rank since the start.
     peak_memory_bytes: int

@@ -16,9 +16,10 @@ class SlowRanks(Report):
         self._total, self._iterations = np.zeros(job.topology.size), 0
 
     def iteration(self, record: Iteration) -> None:
-        self._total += record.busy_seconds
-        self._iterations += 1
-        if record.number % self._interval:
+        if not np.isnan(record.busy_seconds).any():
+            self._total += record.busy_seconds
+            self._iterations += 1
+        if record.number % self._interval or not self._iterations:
             return
         busy = (self._total / self._iterations).reshape(self._stages, -1)
         self._total[:], self._iterations = 0, 0

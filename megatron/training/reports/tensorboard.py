@@ -83,9 +83,10 @@ class TensorBoardEvents(Report):
         for unit, rate in ("samples", samples), ("tokens", record.tokens_per_second):
             speeds[f"iteration-time/{unit} per second"] = rate
             speeds[f"iteration-time/{unit} per second per replica"] = rate / topology.data
-        busy = record.busy_seconds
-        timers = record.timers | {"least-busy-rank": min(busy), "busiest-rank": max(busy)}
-        speeds["time/busiest-rank"] = busy.index(max(busy))
+        busy, timers = record.busy_seconds, dict(record.timers)
+        if not any(map(math.isnan, busy)):
+            timers |= {"least-busy-rank": min(busy), "busiest-rank": max(busy)}
+            speeds["time/busiest-rank"] = busy.index(max(busy))
         return speeds | {f"time/{name}-time": seconds for name, seconds in timers.items()}
 
     def _axes(self, iteration: int, samples: int) -> dict[str, int]:

@@ -1,0 +1,90 @@
+"""How a group's messages travel through torch: over NCCL, or over Gloo."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron.parallel.pulse import Pulse
+
+#: Returns once a message has arrived. Under NCCL the stream waits, not the host.
+Wait = Callable[[], object]
+
+# torch 2.13 deprecates the only names that 2.11 has.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+class Nccl:
+    """Calls torch's NCCL backend itself, since the layers above it double a message's host time.
+
+    A group is one communicator with one stream, so its messages run in the order of issue.
+    """
+
+    def __init__(self, group: dist.ProcessGroup, pulse: Pulse) -> None:
+        self._backend: Any = group._get_backend(torch.device("cuda"))
+        self._pulse = pulse
+        pulse.waits_on_gpu = True
+
+    def start_all_reduce(self, tensor: Tensor) -> Wait:
+        return self._wait_for(self._backend.allreduce([tensor]))
+
+    def start_reduce_scatter(self, flat: Tensor, own: Tensor) -> Wait:
+        return self._wait_for(self._backend._reduce_scatter_base(own, flat))
+
+    def start_all_gather(self, flat: Tensor, own: Tensor) -> Wait:
+        return self._wait_for(self._backend._allgather_base(flat, own))
+
+    def start_send(self, tensor: Tensor, peer: int) -> Wait:
+        return self._start_batch(self._backend.send, tensor, peer)
+
+    def start_receive(self, tensor: Tensor, peer: int) -> Wait:
+        return self._start_batch(self._backend.recv, tensor, peer)
+
+    def _start_batch(self, post: Callable[..., object], tensor: Tensor, peer: int) -> Wait:
+        """A batch of one. Outside a batch, torch would make another communicator, and warn."""
+        self._backend._start_coalescing()
+        post([tensor], peer, 0)
+        return self._wait_for(self._backend._end_coalescing())
+
+    def _wait_for(self, work: dist.Work) -> Wait:
+        return partial(self._pulse.time_stall, work.wait) if self._pulse.times_stalls else work.wait
+
+
+class Gloo:
+    """Works on the host, so a GPU's tensors are copied there and back."""
+
+    def __init__(self, group: dist.ProcessGroup, pulse: Pulse) -> None:
+        self._group, self._pulse = group, pulse
+
+    def start_all_reduce(self, tensor: Tensor) -> Wait:
+        return self._start(partial(dist.all_reduce, async_op=True), tensor)
+
+    def start_reduce_scatter(self, flat: Tensor, own: Tensor) -> Wait:
+        return self._start(partial(_reduce_scatter, async_op=True), own, flat)
+
+    def start_all_gather(self, flat: Tensor, own: Tensor) -> Wait:
+        return self._start(partial(_all_gather, async_op=True), flat, own)
+
+    def start_send(self, tensor: Tensor, peer: int) -> Wait:
+        return self._start(partial(dist.isend, group_dst=peer), tensor, writes=False)
+
+    def start_receive(self, tensor: Tensor, peer: int) -> Wait:
+        return self._start(partial(dist.irecv, group_src=peer), tensor)
+
+    def _start(self, post: Callable[..., Any], *tensors: Tensor, writes: bool = True) -> Wait:
+        """The first tensor is the one that the message `writes`."""
+        assert all(map(Tensor.is_contiguous, tensors)), "Gloo would silently use the wrong elements"
+        flats = [each.detach().view(-1) for each in tensors]
+        buffers = [each.cpu() if each.is_cuda else each for each in flats]
+        work = post(*buffers, group=self._group)
+
+        def wait() -> None:
+            self._pulse.wait_for(work.wait)
+            if writes and flats[0].is_cuda:
+                flats[0].copy_(buffers[0])
+
+        return wait
