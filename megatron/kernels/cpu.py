@@ -178,10 +178,12 @@ def cross_entropy_backward(
     launch("cross_entropy_backward", logits, log_total, targets, grad, rows, width, columns)
 
 
-def sum_of_squares(x: Tensor) -> Tensor:
-    expect(x.shape, x)
-    partials = x.new_empty(_chunks(x.numel(), _ELEMENTS_A_CHUNK), dtype=torch.float64)
-    launch("sum_of_squares", partials, len(partials), x, x.numel())
+def sum_of_squares(*flats: Tensor) -> Tensor:
+    chunks = [_chunks(x.numel(), _ELEMENTS_A_CHUNK) for x in flats]
+    partials = flats[0].new_empty(sum(chunks), dtype=torch.float64)
+    for x, count, sums in zip(flats, chunks, partials.split(chunks), strict=True):
+        expect(x.shape, x)
+        launch("sum_of_squares", sums, count, x, x.numel())
     return partials.sum()
 
 

@@ -181,9 +181,9 @@ def cross_entropy_backward(
     logits.copy_(torch.where(column < columns, error * grad.unsqueeze(1), 0))
 
 
-def sum_of_squares(x: Tensor) -> Tensor:
-    """A float64 scalar for a flat x; not finite if any element is not."""
-    return x.float().square().sum(dtype=torch.float64)
+def sum_of_squares(*flats: Tensor) -> Tensor:
+    """A float64 scalar for one or more flat tensors; not finite if any element is not."""
+    return torch.stack([x.float().square().sum(dtype=torch.float64) for x in flats]).sum()
 
 
 def adamw(

@@ -18,6 +18,13 @@ def test_sum_of_squares(backend, dtype, size):
     assert total.item() == pytest.approx(exact(x).square().sum().item(), rel=2e-7)
 
 
+def test_sum_of_squares_of_several_tensors(backend, dtype):
+    body, device = backend
+    flats = [randn(9001, device=device), randn(3, dtype=dtype, device=device, scale=50)]
+    expected = sum(exact(x).square().sum().item() for x in flats)
+    assert body.sum_of_squares(*flats, flats[0][:1] * 0).item() == pytest.approx(expected, rel=2e-7)
+
+
 @pytest.mark.parametrize("bad", [math.inf, -math.inf, math.nan])
 @pytest.mark.parametrize("place", [0, 100])
 def test_sum_of_squares_reveals_overflow(backend, dtype, bad, place):

@@ -15,11 +15,12 @@ _SQUARES_PROGRAMS = 1024
 _ADAM_BLOCK = 1024
 
 
-def sum_of_squares(x: Tensor) -> Tensor:
-    programs = min(_SQUARES_PROGRAMS, ceil_div(x.numel(), _SQUARES_BLOCK))
-    sums = x.new_empty(programs, dtype=torch.float64)
-    launcher(_sum_of_squares, programs, warps=8)(x, sums, x.numel(), _SQUARES_BLOCK)
-    return sums.sum()
+def sum_of_squares(*flats: Tensor) -> Tensor:
+    partials = flats[0].new_zeros((len(flats), _SQUARES_PROGRAMS), dtype=torch.float64)
+    for x, sums in zip(flats, partials.unbind(), strict=True):
+        programs = min(_SQUARES_PROGRAMS, ceil_div(x.numel(), _SQUARES_BLOCK))
+        launcher(_sum_of_squares, programs, warps=8)(x, sums, x.numel(), _SQUARES_BLOCK)
+    return partials.sum()
 
 
 def adamw(
@@ -37,14 +38,14 @@ def adamw(
         exp_avg_sq,
         rounded,
         master.numel(),
-        grad_factor=float(step.grad_factor),
-        rate1=1.0 - step.beta1,
-        beta2=float(step.beta2),
-        rate2=1.0 - step.beta2,
-        correction2=1 / math.sqrt(1 - step.beta2**step.number),
-        eps=float(step.eps),
-        decay=1.0 - step.lr * step.weight_decay,
-        step_size=step.lr / (1 - step.beta1**step.number),
+        float(step.grad_factor),
+        1.0 - step.beta1,
+        float(step.beta2),
+        1.0 - step.beta2,
+        1 / math.sqrt(1 - step.beta2**step.number),
+        float(step.eps),
+        1.0 - step.lr * step.weight_decay,
+        step.lr / (1 - step.beta1**step.number),
         BLOCK=_ADAM_BLOCK,
         # Aligned and unaligned ranges compile apart, and must not round differently.
         enable_fp_fusion=False,
