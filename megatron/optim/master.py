@@ -16,13 +16,15 @@ class MasterState:
     def __init__(
         self, bucket: Bucket, rule: Rule, offload: bool, ema_decay: float | None = None
     ) -> None:
-        self.bucket, self._rule, self._offload = bucket, rule, offload
+        self.bucket, self._rule = bucket, rule
         self.weights = bucket.owned_values
         if bucket.trainable:
             home = torch.device("cpu") if offload else self.weights.device
             self.weights = self.weights.to(home, torch.float32, copy=offload)
         names = rule.moments if bucket.trainable else ()
         self.moments = {name: torch.zeros_like(self.weights) for name in names}
+        self._rounded = None if self.weights is bucket.owned_values else bucket.owned_values
+        self._lr_factor = bucket.weights[0].lr_factor
         self._ema_decay = ema_decay if bucket.trainable else None
         self._average = {} if self._ema_decay is None else {AVERAGE: self.weights.clone()}
 
@@ -30,19 +32,19 @@ class MasterState:
         return {WEIGHT: self.weights, **self.moments, **self._average}
 
     def update(self, step: AdamStep) -> None:
-        bucket, moments = self.bucket, list(self.moments.values())
-        working, grad = bucket.owned_values, bucket.owned_grads
-        step = step._replace(lr=step.lr * bucket.weights[0].lr_factor)
-        if bucket.of_vectors:
-            step = step._replace(weight_decay=0.0)
-        is_rounded = working.dtype != torch.float32
-        if self._offload:
-            grad, staged = _on_host(grad).copy_(grad), _on_host(working) if is_rounded else None
-            self._rule.update(self.weights, grad, moments, staged, step)
-            working.copy_(self.weights if staged is None else staged, non_blocking=is_rounded)
-        else:
-            self._rule.update(self.weights, grad, moments, working if is_rounded else None, step)
-        bucket.publish()
+        """Where the state is on the bucket's device."""
+        grad, moments = self.bucket.owned_grads, list(self.moments.values())
+        self._rule.update(self.weights, grad, moments, self._rounded, self._adapted(step))
+        self.finish_update()
+
+    def update_chunk(self, chunk: slice, grad: Tensor, rounded: Tensor, step: AdamStep) -> None:
+        """Leaves the chunk's new working weights in `rounded`."""
+        moments = [moment[chunk] for moment in self.moments.values()]
+        self._rule.update(self.weights[chunk], grad, moments, rounded, self._adapted(step))
+
+    def finish_update(self) -> None:
+        """All the bucket's working weights are new."""
+        self.bucket.publish()
         if self._ema_decay is not None:
             self._average[AVERAGE].lerp_(self.weights, 1 - self._ema_decay)
 
@@ -56,7 +58,7 @@ class MasterState:
             self.bucket.owned_values.copy_(self.weights)
         self.bucket.publish()
 
-
-def _on_host(like: Tensor) -> Tensor:
-    """Pinned memory comes from torch's cache, which reuses it only once a copy has left it."""
-    return torch.empty_like(like, device="cpu", pin_memory=like.is_cuda)
+    def _adapted(self, step: AdamStep) -> AdamStep:
+        if self._lr_factor != 1:
+            step = step._replace(lr=step.lr * self._lr_factor)
+        return step._replace(weight_decay=0.0) if self.bucket.of_vectors else step

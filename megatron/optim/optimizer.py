@@ -12,6 +12,7 @@ from megatron.config.optimizer import OptimizerConfig, PrecisionConfig
 from megatron.optim.loss_scale import LossScale
 from megatron.optim.master import MasterState
 from megatron.optim.model_state import ModelState
+from megatron.optim.offload import update_on_host
 from megatron.optim.rules import choose_rule
 from megatron.parallel.weight import Piece
 from megatron.parallel.world import World
@@ -45,18 +46,19 @@ class Optimizer:
             MasterState(b, rule, config.optimizer_cpu_offload, ema_decay) for b in state.buckets
         ]
         self._trained = [master for master in self.masters if master.bucket.trainable]
+        self._counted_grads = [
+            each.bucket.counted(each.bucket.owned_grads) for each in self._trained
+        ]
         self.loss_scale = LossScale.initial(precision)
         self.updates = 0
 
     def measure(self, loss: Tensor, count_zeros: bool = False) -> Measures:
         """`loss` is this rank's term. This is the one place where a step waits for the device."""
-        grads = [each.bucket.counted(each.bucket.owned_grads) for each in self._trained]
-        terms = [loss.double(), self._sum_of_squares(grads)]
+        terms = [loss.double(), self._sum_of_squares(self._counted_grads)]
         if count_zeros:
-            pieces = self._state.gradient_pieces()
-            terms.append(
-                self._sum(each.values.numel() - each.values.count_nonzero() for each in pieces)
-            )
+            pieces = [each.values for each in self._state.gradient_pieces()]
+            counts = [loss.new_zeros((), dtype=torch.int64), *map(Tensor.count_nonzero, pieces)]
+            terms.append((sum(map(Tensor.numel, pieces)) - torch.stack(counts).sum()).double())
         total_loss, squares, *zeros = self._world.everyone.all_reduce(torch.stack(terms)).tolist()
         norm = math.sqrt(squares) / self.loss_scale.value
         return Measures(total_loss, norm, int(zeros[0]) if zeros else None)
@@ -79,12 +81,18 @@ class Optimizer:
             config.weight_decay,
             factor,
         )
+        if config.optimizer_cpu_offload:
+            update_on_host(self._trained, step)
+            return
         for master in self._trained:
             master.update(step)
 
     def weight_norm(self) -> float:
         self._state.settle()
-        squares = self._sum_of_squares(each.bucket.counted(each.weights) for each in self.masters)
+        weights = [each.bucket.counted(each.weights) for each in self.masters]
+        # Offloaded masters are on the host, and frozen weights are not.
+        squares = self._sum_of_squares(each for each in weights if each.is_cpu)
+        squares += self._sum_of_squares(each for each in weights if not each.is_cpu)
         return math.sqrt(self._world.everyone.all_reduce(squares.view(1)).item())
 
     def counted_pieces(self) -> Iterator[tuple[str, Piece]]:
@@ -108,9 +116,8 @@ class Optimizer:
             master.adopt_weights()
 
     def _sum_of_squares(self, flats: Iterable[Tensor]) -> Tensor:
-        return self._sum(kernels.body(flat).sum_of_squares(flat) for flat in flats if len(flat))
-
-    def _sum(self, scalars: Iterable[Tensor]) -> Tensor:
-        device = self._world.device
-        terms = [scalar.to(device, torch.float64) for scalar in scalars]
-        return torch.stack([torch.zeros((), dtype=torch.float64, device=device), *terms]).sum()
+        """Of tensors on any one device, as a scalar on the rank's."""
+        if not (filled := [flat for flat in flats if flat.numel()]):
+            return torch.zeros((), dtype=torch.float64, device=self._world.device)
+        squares: Tensor = kernels.body(filled[0]).sum_of_squares(*filled)
+        return squares.to(self._world.device)

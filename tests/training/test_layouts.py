@@ -90,7 +90,8 @@ def test_bf16_gradients_are_summed_without_rounding_away(stage, tmp_path):
         assert torch.dist(gradient, once[name]) <= 1e-4 * once[name].norm(), name
 
 
-def test_offload_rounds_sixteen_bit_weights_as_the_plain_path_does():
+def test_offload_rounds_sixteen_bit_weights_as_the_plain_path_does(monkeypatch):
+    monkeypatch.setattr("megatron.optim.offload._CHUNK", 1000)
     plain, offloaded = (train("--train-iters 4 --bf16", f) for f in ("", "--optimizer-cpu-offload"))
     assert_same_tensors(offloaded.final, plain.final, rtol=0, atol=0)
 
