@@ -1,15 +1,19 @@
 """Chooses a rank's device and backend, before any rank waits for another."""
 
 import os
+import re
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from megatron import kernels
 from megatron.config.errors import UserError
 from megatron.config.launch import Launch, LaunchConfig
 from megatron.config.parallel import ComputeConfig
 from megatron.config.training import TrainConfig
+
+_AMPERE = 8
 
 
 class Hardware(NamedTuple):
@@ -52,15 +56,41 @@ def idle_flags(config: TrainConfig, device: torch.device) -> list[str]:
         names = config.compute.set_flags("tf32", "deterministic_mode", "cuda_graph_impl")
         names += config.optimizer.set_flags("optimizer_cpu_offload")
         return [f"A CPU gains nothing from {' '.join(names)}"] if names else []
-    if config.compute.tf32 and (card := torch.cuda.get_device_properties(device)).major < 8:
+    if config.compute.tf32 and (card := torch.cuda.get_device_properties(device)).major < _AMPERE:
         return [f"--tf32 has no effect on the {card.name}, which is older than Ampere."]
     return []
 
 
-def activate(device: torch.device, compute: ComputeConfig, place: Launch) -> None:
+def check_card(config: TrainConfig, device: torch.device) -> list[str]:
+    """Refuses what the GPU cannot run, and gives a notice if it would run in slow float32."""
+    if device.type != "cuda":
+        return []
+    card = torch.cuda.get_device_properties(device)
+    built_for = [
+        int(each) for each in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    ]
+    if (sm := 10 * card.major + card.minor) < min(built_for, default=0):
+        raise UserError(
+            f"torch {torch.__version__} needs sm_{min(built_for)} or later, but the {card.name} is "
+            f"sm_{sm}. Install a build of torch for an older CUDA, or use --device cpu."
+        )
+    if config.precision.bf16 and card.major < _AMPERE:
+        raise UserError(f"--bf16 needs Ampere or later, which the {card.name} is not. Use --fp16.")
+    if config.precision.name != "fp32" or config.compute.tf32:
+        return []
+    fast = "--fp16" if card.major < _AMPERE else "--bf16"
+    return [f"Running in float32, Megatron's default. On the {card.name}, {fast} is much faster."]
+
+
+def activate(
+    device: torch.device, compute: ComputeConfig, place: Launch, offloads: bool = False
+) -> None:
     """Set what torch keeps for the whole process."""
-    if "OMP_NUM_THREADS" not in os.environ:
-        _share_cores(place)
+    threads = os.environ.get("OMP_NUM_THREADS")
+    if threads is None:
+        _share_cores(torch.get_num_threads(), place)
+    elif offloads and device.type == "cuda" and threads == "1" and dist.is_torchelastic_launched():
+        _share_cores(len(os.sched_getaffinity(0)), place)  # torchrun's default, not the user's wish
     if device.type != "cuda":
         kernels.keep_freed_memory()
         return
@@ -73,9 +103,7 @@ def activate(device: torch.device, compute: ComputeConfig, place: Launch) -> Non
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
-def _share_cores(place: Launch) -> None:
-    """Each rank would take them all. torchrun prevents that, but --nproc and srun do not."""
-    if place.meeting_file:
-        torch.set_num_threads(max(1, torch.get_num_threads() // place.local_size))
-    elif place.task:
-        torch.set_num_threads(min(torch.get_num_threads(), place.task.cpus))
+def _share_cores(cores: int, place: Launch) -> None:
+    """Each rank would take them all."""
+    share = min(cores, place.task.cpus) if place.task else cores // place.local_size
+    torch.set_num_threads(max(1, share))

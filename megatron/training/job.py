@@ -19,7 +19,7 @@ from megatron.model.gpt import gpt
 from megatron.model.spec import PipeModel
 from megatron.optim.learning_rate import LearningRateSchedule
 from megatron.optim.rules import choose_rule
-from megatron.parallel.device import Hardware, choose_hardware, idle_flags
+from megatron.parallel.device import Hardware, check_card, choose_hardware, idle_flags
 from megatron.pipeline.layout import PipelineLayout
 from megatron.planner.advice import check_fits
 from megatron.training.itinerary import Itinerary
@@ -85,6 +85,7 @@ def prepare(
     """It takes seconds. `damage` is what an attempt to load has already found."""
     config = request.config
     hardware = choose_hardware(config.launch, request.launch)
+    precision_notices = check_card(config, hardware.device)
     choose_rule(config.optimizer, hardware.device)
     tokenizer = choose_tokenizer(config)
     config.model.padded_vocab_size(tokenizer.vocab_size, request.topology.tensor)
@@ -99,6 +100,7 @@ def prepare(
         origin.checkpoint.check_fits(layout.shapes)
     notices = [
         *hardware.notices,
+        *precision_notices,
         *idle_flags(config, hardware.device),
         *request.notices,
         *origin.notices,

@@ -41,7 +41,8 @@ def run_rank(
         job = prepare(request, customize, recipe)
         for notice in job.notices:
             log.warning(notice)
-        activate(job.hardware.device, job.config.compute, place)
+        offloads = job.config.optimizer.optimizer_cpu_offload
+        activate(job.hardware.device, job.config.compute, place, offloads)
         meeting = Meeting(place, timeout) if place.world_size > 1 else None
 
     with contextlib.ExitStack() as stack:
