@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from megatron.kernels.attention.tiled import TiledAttention
 from megatron.kernels.heap import allocate
 from megatron.kernels.native import expect, launch
 from megatron.kernels.philox import Dropout
@@ -158,6 +159,25 @@ def pack_heads(
     apart = [x if x.stride(3) == 1 else x.contiguous() for x in (query, key, value)]
     _move_heads(qkv, apart, cos, sin, packs=True)
     return qkv
+
+
+def decode_attention(
+    qkv: Tensor,
+    cache: Tensor,
+    length: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    scores: Scores,
+) -> Tensor:
+    (_, _, groups, _, channels), last = cache.shape, int(length)
+    if cos is not None and sin is not None:
+        cos, sin = cos[last:], sin[last:]
+    query, key, value = unpack_heads(qkv, groups, channels, cos, sin)
+    keys, values = cache[:, :, :, : last + 1].transpose(2, 3)
+    keys[:, last:], values[:, last:] = key, value
+    if scores.document_start is not None:
+        scores = scores._replace(document_start=scores.document_start.expand(-1, last + 1))
+    return TiledAttention().forward((query, keys, values), scores)[0].flatten(2)
 
 
 def log_sum_exp(logits: Tensor, columns: int) -> Tensor:

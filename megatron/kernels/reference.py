@@ -164,6 +164,36 @@ def pack_heads(
     return torch.cat([x.unflatten(2, (key.shape[2], -1)) for x in parts], 3).flatten(2)
 
 
+def decode_attention(
+    qkv: Tensor,
+    cache: Tensor,
+    length: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    scores: Scores,
+) -> Tensor:
+    """Attention for one new token a sample, whose key and value join the cache.
+
+    `qkv` is the fused projection's [sample, 1, column]. `cache` is [key or value, sample, group,
+    position, channel], and may hold anything from position `length` on, which is an int64 [1].
+    The tables are those of `unpack_heads`. Gives [sample, 1, head * channel].
+    """
+    _, samples, groups, room, channels = cache.shape
+    if cos is not None and sin is not None:
+        cos, sin = cos[length], sin[length]
+    query, key, value = unpack_heads(qkv, groups, channels, cos, sin)
+    cache.index_copy_(3, length, torch.stack([key, value]).transpose(2, 3))
+    position = torch.arange(room, device=qkv.device)
+    start = 0 if scores.document_start is None else scores.document_start.view(-1, 1, 1, 1)
+    hidden = (position > length) | (position < start).view(-1, 1, 1, room)
+    keys, values = cache.masked_fill(hidden.mT, 0).float()
+    logits = query.reshape(samples, groups, -1, channels).float() @ keys.mT * scores.scale
+    if scores.alibi_slopes is not None:
+        logits -= scores.alibi_slopes.view(groups, -1, 1) * (length - position)
+    mixed = logits.masked_fill(hidden, -math.inf).softmax(-1) @ values
+    return mixed.view(samples, 1, -1).to(qkv.dtype)
+
+
 def log_sum_exp(logits: Tensor, columns: int) -> Tensor:
     """float32 [row], over the first `columns` of logits [row, column]; -inf if there are none."""
     return logits[:, :columns].float().logsumexp(-1)

@@ -33,8 +33,12 @@ def calls(dtype, device):
             f"activation_backward{label}": (grad, x, bias, kind, bias_sum),
         }
 
+    def decoding():
+        return narrow(2, 1, 5 * 24), narrow(2, 2, 1, 80, 24), torch.tensor([70], device=device)
+
     starts = (torch.arange(48, dtype=torch.int32) // torch.tensor([[7], [30]]) * 7).int().to(device)
     masked = Scores(0.7, DROPOUT, first_head=5, document_start=starts, alibi_slopes=wide(3) / 9)
+    padded = Scores(0.2, document_start=starts[:, 20:21].contiguous(), alibi_slopes=wide(3) / 9)
     probabilities = narrow(2, 3, 21, 48).abs().tril(16) / 20
     targets = torch.tensor([0, 4100, 4101, -1, 9000], device=device)
     state = wide(2512), narrow(2512), wide(2512), wide(2512).square(), narrow(2512)
@@ -62,6 +66,8 @@ def calls(dtype, device):
         "unpack_heads": (narrow(2, 23, 2 * 4 * 48), 2, 48, wide(32, 16), wide(32, 16)),
         "pack_heads": (narrow(2, 23, 4, 48), *narrow(2, 2, 23, 2, 48), wide(32, 24), wide(32, 24)),
         "pack_heads/unturned": (*narrow(3, 2, 23, 2, 48), None, None),
+        "decode_attention": (*decoding(), wide(80, 8), wide(80, 8), padded),
+        "decode_attention/plain": (*decoding(), None, None, Scores(0.2)),
         "log_sum_exp": (narrow(5, 4160) * 9, 4101),
         "log_sum_exp/none": (narrow(2, 16), 0),
         "cross_entropy_backward": (narrow(5, 4160), 4101, wide(5) + 5, targets, wide(5)),

@@ -8,6 +8,7 @@ The exception is the length of post-training's rows, which has a few classes.
 from megatron.kernels.gpu.activation import activation_backward, activation_forward
 from megatron.kernels.gpu.column_sums import add_column_sums
 from megatron.kernels.gpu.cross_entropy import cross_entropy_backward, log_sum_exp
+from megatron.kernels.gpu.decode_attention import decode_attention
 from megatron.kernels.gpu.dropout import dropout_add_backward, dropout_add_forward
 from megatron.kernels.gpu.norm import norm_backward, norm_forward
 from megatron.kernels.gpu.optimizer import adamw, sum_of_squares
@@ -21,6 +22,7 @@ __all__ = [
     "adamw",
     "add_column_sums",
     "cross_entropy_backward",
+    "decode_attention",
     "dropout_add_backward",
     "dropout_add_forward",
     "fill_normal",

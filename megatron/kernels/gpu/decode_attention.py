@@ -1,0 +1,192 @@
+"""Attention for one new token a sample, over a KV cache (Flash-Decoding; Dao et al., 2023).
+
+The time goes into reading the cache, so one program serves the query heads that share a key head.
+There are too few of those to fill a card, so the keys are split among several programs. Each
+leaves an unfinished softmax, and a second kernel joins them in a fixed order.
+
+The new key never makes the trip through memory. The first split starts its softmax with it, and
+stores it in a place that this launch does not read.
+
+The splits are cut on the device, from a length that is read there. So every token has the same
+grid and arguments, as a CUDA graph needs.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from megatron.kernels import reference
+from megatron.kernels.gpu.attention_tiles import LOG2_E, dot
+from megatron.kernels.gpu.tiles import ceil_div, launcher, power_of_two
+from megatron.kernels.specs import Scores
+
+#: About four for each multiprocessor of the largest cards.
+_PROGRAMS = 512
+_MOST_SPLITS = 32
+#: Query heads in one program: the rows of a tensor core's product.
+_HEADS_AT_ONCE = 16
+#: Of the keys in one step. A few such tiles must fit in the 64 KB of shared memory of sm_75.
+_STEP_BYTES = 8192
+_WIDEST_HEAD = 256
+
+
+def decode_attention(
+    qkv: Tensor,
+    cache: Tensor,
+    length: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    scores: Scores,
+) -> Tensor:
+    _, samples, groups, room, channels = cache.shape
+    if channels > _WIDEST_HEAD:
+        return reference.decode_attention(qkv, cache, length, cos, sin, scores)
+    heads, width = qkv.shape[2] // channels - 2 * groups, max(16, power_of_two(channels))
+    teams = samples * groups * ceil_div(heads // groups, _HEADS_AT_ONCE)
+    splits = min(ceil_div(_PROGRAMS, teams), _MOST_SPLITS)
+    # Each has its weighted values, then its highest logit and the sum of its weights.
+    parts = qkv.new_empty((samples, heads, splits, channels + 2), dtype=torch.float32)
+    out = qkv.new_empty((samples, 1, heads * channels))
+    launcher(
+        _attend_to_split,
+        teams * splits,
+        4 if qkv.itemsize == 2 else 8,
+        GROUPS=groups,
+        SHARING=heads // groups,
+        CHANNELS=channels,
+        PAIRS=0 if cos is None else cos.shape[1],
+        HEADS=_HEADS_AT_ONCE,
+        WIDTH=width,
+        STEP=min(max(16, _STEP_BYTES // (width * qkv.itemsize)), 64),
+    )(
+        qkv,
+        cache,
+        parts,
+        length,
+        cos,
+        sin,
+        scores.document_start,
+        scores.alibi_slopes,
+        samples,
+        room,
+        splits,
+        float(scores.scale),
+    )
+    launcher(
+        _join_splits, samples * heads, 4, CHANNELS=channels, WIDTH=width, MOST_SPLITS=_MOST_SPLITS
+    )(parts, out, splits)
+    return out
+
+
+@triton.jit(do_not_specialize=["samples", "room", "splits"])
+def _attend_to_split(
+    qkv: tl.tensor,
+    cache: tl.tensor,
+    parts: tl.tensor,
+    cached: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    starts: tl.tensor,
+    slopes: tl.tensor,
+    samples: int,
+    room: int,
+    splits: int,
+    scale: float,
+    GROUPS: tl.constexpr,
+    SHARING: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    PAIRS: tl.constexpr,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    teams = tl.cdiv(SHARING, HEADS)
+    team, split = tl.program_id(0) % teams, tl.program_id(0) // teams % splits
+    group = (tl.program_id(0) // teams // splits).to(tl.int64)  # Counted over all samples.
+    head, channel = team * HEADS + tl.arange(0, HEADS)[:, None], tl.arange(0, WIDTH)[None, :]
+    is_head, is_channel = head < SHARING, channel < CHANNELS
+    keys = cache + group * room * CHANNELS + channel
+    values = cache + (samples * GROUPS + group) * room * CHANNELS + channel
+    length = tl.load(cached).to(tl.int32)
+
+    qkv += group * (SHARING + 2) * CHANNELS
+    q = _rotated(qkv + head * CHANNELS, channel, is_head & is_channel, cos, sin, length, PAIRS)
+    new_key = _rotated(qkv + SHARING * CHANNELS, channel, is_channel, cos, sin, length, PAIRS)
+    new_value = tl.load(qkv + (SHARING + 1) * CHANNELS + channel, is_channel, 0.0)
+    if split + team == 0:
+        tl.store(keys + length * CHANNELS, new_key, is_channel)
+        tl.store(values + length * CHANNELS, new_value, is_channel)
+
+    own = tl.sum(q.to(tl.float32) * new_key.to(tl.float32), 1) * (scale * LOG2_E)
+    peak = tl.where(split == 0, own, -1e38)  # Finite, for a split that gets no key.
+    total = tl.zeros((HEADS,), tl.float32) + (split == 0).to(tl.float32)
+    mixed = total[:, None] * new_value.to(tl.float32)
+
+    start = 0 if starts is None else tl.load(starts + group // GROUPS)
+    share = tl.cdiv(length - start, splits * STEP) * STEP
+    end = tl.minimum(start + (split + 1) * share, length)
+    slope = (
+        None if slopes is None else tl.load(slopes + group % GROUPS * SHARING + head, is_head, 0.0)
+    )
+    for first in range(start + split * share, end, STEP):
+        at = first + tl.arange(0, STEP)
+        # A weight of zero would not hide a NaN in memory that was never written.
+        rows, is_written = at[:, None] * CHANNELS, (at[:, None] < end) & is_channel
+        logits = dot(q, tl.load(keys + rows, is_written, 0.0).T) * (scale * LOG2_E)
+        if slope is not None:
+            logits -= slope * LOG2_E * (length - at[None, :]).to(tl.float32)
+        logits = tl.where(at[None, :] < end, logits, -float("inf"))
+        higher = tl.maximum(peak, tl.max(logits, 1))
+        weights, fading = tl.exp2(logits - higher[:, None]), tl.exp2(peak - higher)
+        peak, total = higher, total * fading + tl.sum(weights, 1)
+        mixed = dot(weights, tl.load(values + rows, is_written, 0.0), mixed * fading[:, None])
+
+    parts += ((group * SHARING + head) * splits + split) * (CHANNELS + 2)
+    tl.store(parts + channel, mixed, is_head & is_channel)
+    tl.store(parts + CHANNELS, peak[:, None], is_head)
+    tl.store(parts + CHANNELS + 1, total[:, None], is_head)
+
+
+@triton.jit
+def _rotated(
+    heads: tl.tensor,
+    channel: tl.tensor,
+    inside: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    position: tl.tensor,
+    PAIRS: tl.constexpr,
+) -> tl.tensor:
+    """Loads heads with their rotary embedding, rounded to their dtype as in training."""
+    x = tl.load(heads + channel, inside, 0.0)
+    if PAIRS:
+        is_first, turns = channel < PAIRS, channel < 2 * PAIRS
+        partner = tl.load(heads + channel + tl.where(is_first, PAIRS, -PAIRS), inside & turns, 0.0)
+        angle = position * PAIRS + channel % PAIRS
+        along = x.to(tl.float32) * tl.load(cos + angle, turns, 1.0)
+        across = partner.to(tl.float32) * tl.load(sin + angle, turns, 0.0)
+        x = tl.where(is_first, along - across, along + across).to(x.dtype)
+    return x
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _join_splits(
+    parts: tl.tensor,
+    out: tl.tensor,
+    splits: int,
+    CHANNELS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    MOST_SPLITS: tl.constexpr,
+) -> None:
+    head = tl.program_id(0).to(tl.int64)  # Counted over all samples.
+    split, channel = tl.arange(0, MOST_SPLITS), tl.arange(0, WIDTH)
+    is_split, is_channel = split < splits, channel < CHANNELS
+    parts += (head * splits + split) * (CHANNELS + 2)
+    peaks = tl.load(parts + CHANNELS, is_split, -float("inf"))
+    fading = tl.exp2(peaks - tl.max(peaks))
+    total = tl.sum(fading * tl.load(parts + CHANNELS + 1, is_split, 0.0))
+    mixed = tl.load(parts[:, None] + channel[None, :], is_split[:, None] & is_channel[None, :], 0.0)
+    tl.store(
+        out + head * CHANNELS + channel, tl.sum(mixed * fading[:, None], 0) / total, is_channel
+    )
