@@ -34,7 +34,7 @@ def run(argv: Sequence[str]) -> None:
 def _evaluate(request: Request, config: EvaluateConfig) -> None:
     from megatron.training.running import run_model
 
-    run_model(request, partial(_report, config))
+    run_model(request, partial(_report, config), decodes=bool(config.tasks))
 
 
 def _report(config: EvaluateConfig, job: "Job", engine: "Engine", out: TextIO) -> None:

@@ -26,6 +26,8 @@ _SHOWN = {
     "pipeline_model_parallel_size": "",
     "bf16": "Run the model in bfloat16.",
     "fp16": "Run the model in float16.",
+    "cuda_graph_impl": "none launches every kernel from Python. The other values all mean that a "
+    "GPU decodes by CUDA graph, unless TP or PP is above 1.",
 }
 _SHOWN_FOR_SAMPLING = {"seed": "Fixes the tokens that sampling draws."}
 _ALSO_USED = """
@@ -61,6 +63,7 @@ def read_model_request(
     # A decoding step has one position to share, and replicas take different numbers of them.
     used -= {"sequence_parallel", "zero_stage", "seq_length"} if own is GenerateConfig else set()
     used -= {"zero_stage", "sequence_parallel"} if given.get("tasks") else set()
+    used -= set() if own is GenerateConfig or given.get("tasks") else {"cuda_graph_impl"}
     used -= {"attention_dropout", "hidden_dropout", "init_method_std", "max_restarts"}
     unused = [flag_name(name) for name in given if name not in used | set(dict(config.flags()))]
     flags = {name: value for name, value in given.items() if name in used} | {

@@ -1,7 +1,8 @@
 """Continues a batch of prompts, a token at a time, with a KV cache."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -48,21 +49,7 @@ class Generator:
         open_rows = [row for row, prompt in enumerate(prompts) if prompt.most_new_tokens > 0]
         if not open_rows:
             return completions
-        device, cache = self.runner.world.device, KVCache()
-        # Padded on the left, so that all rows go on in the same column.
-        width = max(len(prompt.ids) for prompt in prompts)
-        pads = torch.tensor([[width - len(prompt.ids)] for prompt in prompts], device=device)
-        rows = [[0] * (width - len(prompt.ids)) + list(prompt.ids) for prompt in prompts]
-        tokens = torch.tensor(rows, device=device)
-        # A row that is done must not run off a table of positions.
-        last = torch.tensor([[len(p.ids) + max(p.most_new_tokens - 2, -1)] for p in prompts])
-        while open_rows:
-            batch = _batch(tokens, pads, last.to(device), cache)
-            step = cache.length + tokens.shape[1] - width
-            uniform = draws(self.seed, [prompt.number for prompt in prompts], step, device)
-            chosen = self._next_tokens(batch, uniform)
-            cache.length += tokens.shape[1]
-            tokens, ids = chosen[:, None], chosen.tolist()
+        for ids in self._tokens(prompts):
             for row in list(open_rows):
                 completion = completions[row]
                 completion.ids.append(ids[row])
@@ -70,21 +57,65 @@ class Generator:
                 is_full = len(completion.ids) == prompts[row].most_new_tokens
                 if is_enough(row, completion) or completion.has_ended or is_full:
                     open_rows.remove(row)
+            if not open_rows:
+                break
         return completions
 
-    def _next_tokens(self, batch: MicroBatch, uniform: Tensor) -> Tensor:
-        def readout(head: nn.Module, x: Tensor, _: MicroBatch) -> Tensor:
-            assert isinstance(head, Head)
-            return choose(head.whole_logits(x[:, -1:])[:, 0], self.sampling, uniform)
+    def _tokens(self, prompts: Sequence[Prompt]) -> Iterator[list[int]]:
+        """Every row's next token, step after step."""
+        world, numbers = self.runner.world, [prompt.number for prompt in prompts]
+        width = max(len(prompt.ids) for prompt in prompts)
+        longest = width + max(prompt.most_new_tokens for prompt in prompts) - 1
+        cache = KVCache(width, longest, world.device)
+        prefill, decode = _batches(prompts, cache, world.device)
+        # A row that is done must not run off a table of positions.
+        last = decode.positions.new_tensor([[max(p.most_new_tokens - 1, 0)] for p in prompts])
+        last += decode.positions
+        tokens = decode.tokens[:, 0]
+        for step, logits in enumerate(self._passes(prefill, decode, cache)):
+            chosen = [self._choose(each, numbers, step) for each in logits]
+            shared(chosen, tokens.zero_(), world)
+            decode.positions.add_(1).clamp_(max=last)
+            cache.advance(1 if step else width)
+            yield tokens.tolist()
 
-        outputs = self.runner.outputs([batch], readout)
-        return shared(outputs, batch.tokens.new_zeros(len(uniform)), self.runner.world)
+    def _passes(
+        self, prefill: MicroBatch, decode: MicroBatch, cache: KVCache
+    ) -> Iterator[list[Tensor]]:
+        yield self.runner.outputs([prefill], _last_logits)
+        forward = partial(self.runner.outputs, [decode], _last_logits)
+        while passes := cache.reserve():
+            yield from self.runner.decode_graphs.repeat(forward, passes)
+
+    def _choose(self, logits: Tensor, numbers: list[int], step: int) -> Tensor:
+        if self.sampling.is_greedy:
+            return logits.argmax(-1)
+        return choose(logits, self.sampling, draws(self.seed, numbers, step, logits.device))
 
 
-def _batch(tokens: Tensor, pads: Tensor, last_position: Tensor, cache: KVCache) -> MicroBatch:
-    """The padding is a document of its own, which the prompt cannot see."""
-    columns = torch.arange(cache.length + tokens.shape[1], device=tokens.device)
-    positions = (columns[cache.length :] - pads).clamp(min=0).minimum(last_position)
-    document_start = torch.where(columns < pads, 0, pads).int()
-    unused = torch.zeros_like(tokens, dtype=torch.float32)
-    return MicroBatch(tokens, tokens, unused, positions, document_start, 0, cache)
+def _batches(
+    prompts: Sequence[Prompt], cache: KVCache, device: torch.device
+) -> tuple[MicroBatch, MicroBatch]:
+    """That of the prompts, and one of their last column, which each step changes in place.
+
+    They are padded on the left, so that all rows go on in the same column. The padding is a
+    document of its own, which the prompt cannot see.
+    """
+    width = max(len(prompt.ids) for prompt in prompts)
+    padding = [width - len(prompt.ids) for prompt in prompts]
+    rows = [[0] * pad + list(prompt.ids) for pad, prompt in zip(padding, prompts, strict=True)]
+    tokens, pads = torch.tensor(rows, device=device), torch.tensor(padding, device=device)[:, None]
+    columns = torch.arange(width, device=device)
+    positions, starts = (columns - pads).clamp(min=0), torch.where(columns < pads, 0, pads).int()
+
+    def batch(tokens: Tensor, positions: Tensor, starts: Tensor | None) -> MicroBatch:
+        unused = torch.zeros_like(tokens, dtype=torch.float32)
+        return MicroBatch(tokens, tokens, unused, positions, starts, 0, cache)
+
+    prefill = batch(tokens, positions, starts if any(padding) else None)
+    return prefill, batch(torch.zeros_like(pads), width - 1 - pads, pads.int())
+
+
+def _last_logits(head: nn.Module, x: Tensor, _: MicroBatch) -> Tensor:
+    assert isinstance(head, Head)
+    return head.whole_logits(x[:, -1:])[:, 0]

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from megatron.inference.graphs import DecodeGraphs
 from megatron.model.batch import MicroBatch
 from megatron.parallel.world import World
 from megatron.pipeline.loss import Readout
@@ -12,6 +13,7 @@ from megatron.pipeline.loss import Readout
 
 class Runner(Protocol):
     world: World
+    decode_graphs: DecodeGraphs
 
     def outputs(self, batches: Sequence[MicroBatch], readout: Readout) -> list[Tensor]:
         """Forward, without dropout. Ranks that do not hold the last layer get an empty list."""

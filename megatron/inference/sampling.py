@@ -6,20 +6,20 @@ from torch import Tensor
 from megatron import kernels
 from megatron.config.inference import SamplingConfig
 
-#: They nearly always hold the nucleus, and a sort of the whole vocabulary takes longer than a step.
+#: They nearly always hold the nucleus, and a CPU's sort of the vocabulary takes longer than a step.
 _LIKELY_ENOUGH = 512
 
 
 def draws(seed: int, samples: list[int], step: int, device: torch.device) -> Tensor:
     """Uniform in [0, 1), one for each sample."""
     keys = [kernels.random_key(seed, f"sample {sample}, token {step}") for sample in samples]
-    return torch.tensor([(key >> 10) / 2**53 for key in keys], dtype=torch.float64, device=device)
+    values = [(key >> 10) / 2**53 for key in keys]
+    on_host = torch.tensor(values, dtype=torch.float64, pin_memory=device.type == "cuda")
+    return on_host.to(device, non_blocking=True)
 
 
 def choose(logits: Tensor, config: SamplingConfig, uniform: Tensor) -> Tensor:
     """One id for each row. Temperature, top-k and top-p apply in that order."""
-    if config.is_greedy:
-        return logits.argmax(-1)
     probabilities = (
         (logits.float() - logits.amax(-1, keepdim=True)) / max(config.temperature, 1e-30)
     ).softmax(-1)
@@ -28,10 +28,7 @@ def choose(logits: Tensor, config: SamplingConfig, uniform: Tensor) -> Tensor:
         probabilities, ids = probabilities.topk(min(config.top_k, logits.shape[-1]))
         probabilities = probabilities / probabilities.sum(-1, keepdim=True)
     elif config.nucleus < 1:
-        likely, ids = probabilities.topk(min(_LIKELY_ENOUGH, logits.shape[-1]))
-        if bool((likely.sum(-1) <= config.nucleus).any()):
-            likely, ids = probabilities.sort(descending=True)
-        probabilities = likely
+        probabilities, ids = _likeliest(probabilities, config.nucleus)
     totals = probabilities.cumsum(-1, dtype=torch.float64)
     last = torch.full_like(totals[:, :1], totals.shape[1] - 1, dtype=torch.int64)
     if config.nucleus < 1:
@@ -39,3 +36,12 @@ def choose(logits: Tensor, config: SamplingConfig, uniform: Tensor) -> Tensor:
     place = torch.searchsorted(totals, uniform[:, None] * totals.gather(1, last), right=True)
     place = place.minimum(last)
     return (place if ids is None else ids.gather(1, place))[:, 0]
+
+
+def _likeliest(probabilities: Tensor, nucleus: float) -> tuple[Tensor, Tensor]:
+    """Sorted probabilities that add up to more than the nucleus, and their ids."""
+    if probabilities.is_cpu:  # A GPU sorts quickly, and this test would wait for it.
+        likely, ids = probabilities.topk(min(_LIKELY_ENOUGH, probabilities.shape[-1]))
+        if not (likely.sum(-1) <= nucleus).any():
+            return likely, ids
+    return probabilities.sort(descending=True)

@@ -46,6 +46,7 @@ class Writer:
             places = own[first : first + self.batch_size]
             batch = [prompts[place] for place in places]
             samples |= dict(zip(places, self._write_batch(batch, stops), strict=True))
+        self.generator.runner.decode_graphs.agree()
         for theirs in self.generator.runner.world.control.exchange(samples):
             samples |= theirs
         return [samples[place] for place in range(len(prompts))]
@@ -64,6 +65,7 @@ class Writer:
         (completion,) = self.generator.complete([prompt], show_news)
         text = self._text(prompt, completion)
         show(text[shown:])
+        self.generator.runner.decode_graphs.agree()
         return Sample(text, completion.ids, completion.has_ended)
 
     def _write_batch(self, batch: list[Prompt], stops: Sequence[str]) -> list[Sample]:

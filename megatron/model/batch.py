@@ -23,7 +23,7 @@ class MicroBatch:
     document_start: Tensor | None
     #: Where the first sample stands in the run's stream. The others follow it.
     first_sample: int
-    #: In generation. `document_start` then covers the cached positions too.
+    #: In generation: the positions before these.
     cache: KVCache | None = None
 
     @cached_property

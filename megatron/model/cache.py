@@ -1,20 +1,31 @@
 """The keys and values of the positions that generation has passed."""
 
+import torch
 from torch import Tensor
 
 from megatron import kernels
 from megatron.config.divisors import round_up
 from megatron.kernels.attention.choice import Backend
 
-_GROWTH = 128
+#: A growth copies the cache and ends its CUDA graph, so it adds a quarter, and at least this.
+_LEAST_GROWTH = 256
+#: Similar batches then reuse each other's freed memory.
+_ROOM_MULTIPLE = 128
 
 
 class KVCache:
-    """Of one batch, for the layers of one rank."""
+    """Of one batch, for the layers of one rank. It takes the prompts, and then a token a pass.
 
-    def __init__(self) -> None:
+    Its tensors stay where they are until it grows, so a CUDA graph can hold their addresses.
+    """
+
+    def __init__(self, prompt_length: int, longest: int, device: torch.device) -> None:
+        """It will never be given more than `longest` positions."""
+        self._longest = longest
+        self._room = self._room_beyond(prompt_length)
         #: The positions before those of the pass that is under way.
-        self.length = 0
+        self._length = 0
+        self._length_on_device = torch.zeros(1, dtype=torch.int64, device=device)
         #: By layer: [key or value, sample, group, position, channel].
         self._stored: dict[str, Tensor] = {}
 
@@ -27,22 +38,48 @@ class KVCache:
         backend: Backend,
     ) -> Tensor:
         """`kernels.self_attention` for the new positions, which also see the stored ones."""
-        query, key, value = kernels.split_heads(qkv, heads, self.length)
-        return kernels.attend((query, *self.extend(layer, key, value)), scores, backend)
+        if self._length == 0:
+            return self._prefill(layer, qkv, heads, scores, backend)
+        rotary, device = heads.rotary, qkv.device
+        tables = kernels.rotary_tables(rotary, self._room, device) if rotary else (None, None)
+        return kernels.body(qkv).decode_attention(
+            qkv, self._stored[layer], self._length_on_device, *tables, scores
+        )
 
-    def room_for(self, positions: int) -> int:
-        return round_up(self.length + positions, _GROWTH)
+    def advance(self, positions: int) -> None:
+        """Call it after each pass."""
+        self._length += positions
+        self._length_on_device += positions
 
-    def extend(self, layer: str, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Takes the new [sample, position, group, channel], and gives all so far."""
-        samples, positions, groups, channels = key.shape
-        start, end = self.length, self.length + positions
-        stored = self._stored.get(layer)
-        if stored is None or stored.shape[3] < end:
-            larger = key.new_empty(2, samples, groups, self.room_for(positions), channels)
-            if stored is not None:
-                larger[:, :, :, :start] = stored[:, :, :, :start]
-            stored = self._stored[layer] = larger
-        keys, values = stored[:, :, :, :end].transpose(2, 3)
-        keys[:, start:], values[:, start:] = key, value
-        return keys, values
+    def reserve(self) -> int:
+        """Grows if it is full. Returns the number of passes that it then has room for."""
+        if self._length == self._room:
+            self._room = self._room_beyond(self._length)
+            for layer, stored in self._stored.items():
+                self._stored[layer] = self._allocate(stored[0])
+                self._stored[layer][:, :, :, : self._length] = stored
+        return min(self._room, self._longest) - self._length
+
+    def _prefill(
+        self,
+        layer: str,
+        qkv: Tensor,
+        heads: kernels.Heads,
+        scores: kernels.Scores,
+        backend: Backend,
+    ) -> Tensor:
+        inputs = kernels.split_heads(qkv, heads)
+        key, value = (x.transpose(1, 2) for x in inputs[1:])
+        self._stored[layer] = self._allocate(key)
+        keys, values = self._stored[layer][:, :, :, : key.shape[2]]
+        keys.copy_(key)
+        values.copy_(value)
+        return kernels.attend(inputs, scores, backend)
+
+    def _allocate(self, keys: Tensor) -> Tensor:
+        samples, groups, _, channels = keys.shape
+        return keys.new_empty(2, samples, groups, self._room, channels)
+
+    def _room_beyond(self, length: int) -> int:
+        wanted = length + max(_LEAST_GROWTH, length // 4)
+        return round_up(min(wanted, self._longest), _ROOM_MULTIPLE)

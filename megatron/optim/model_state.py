@@ -100,6 +100,11 @@ class ModelState:
         self._is_gathered = False
         self.focus([])
 
+    @property
+    def is_resident(self) -> bool:
+        """Whether the weights stay where they are from one pass to the next."""
+        return self._stage < 3 or self._is_gathered
+
     def offload(self) -> None:
         """Of a frozen model: from now on its device has the weights only while `onloaded`."""
         self._on_host = [bucket.offload() for bucket in self.buckets]

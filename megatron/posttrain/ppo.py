@@ -163,6 +163,7 @@ class PpoCorpus(Corpus):
 @dataclasses.dataclass(frozen=True)
 class Ppo(Step[PpoConfig]):
     engine = PpoEngine
+    decodes = True
     #: For a check ahead of time, when the model that the reward model will start from stands in.
     is_rehearsal: bool = False
 

@@ -43,6 +43,7 @@ def roll_out(
             for n in range(0, len(prompts), size)
             for each in generator.complete(prompts[n : n + size])
         ]
+    actor.decode_graphs.agree()
     rows = [
         coded([*prompt.ids, *answer.ids], [range(len(prompt.ids), length)])
         for prompt, answer in zip(prompts, answers, strict=True)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from megatron.config.divisors import round_up
 from megatron.config.topology import Topology
+from megatron.inference.trial import decoding_call
 from megatron.kernels.check import Call, recording
 from megatron.model.batch import MicroBatch
 from megatron.model.build import build_layer
@@ -60,6 +61,9 @@ class DryRun:
             with recording(self._device) as calls:
                 self._run_optimizer()
             yield from calls
+
+    def decoding_call(self) -> Call:
+        return decoding_call(self._job.config.model, self._dtype, self._world)
 
     def _one_layer_of_each_kind(self) -> list[int]:
         layout, kinds = self._job.layout, {}

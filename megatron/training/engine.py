@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor
 
+from megatron.inference.graphs import DecodeGraphs
 from megatron.model.batch import MicroBatch
 from megatron.model.build import build_layer
 from megatron.model.spec import LayerContext
@@ -43,6 +44,7 @@ class Engine:
         groups = {ranks: world.across_stages(ranks) for ranks in sorted(set(tied.values()))}
         ties = {name: groups[ranks] for name, ranks in tied.items()}
         self.state = ModelState(world, config.parallel.zero_stage, precision, ties)
+        self.decode_graphs = DecodeGraphs(world, self.state, config.compute)
         world.pulse.enter("building the model")
         self.layers: list[BuiltLayer] = []
         self._executor = self._build_pipeline()

@@ -32,6 +32,9 @@ Customize = Callable[[PipeModel], PipeModel]
 class Recipe:
     """A job's model and data. These are pretraining's, and other commands have their own."""
 
+    #: Whether the job's model generates text.
+    decodes = False
+
     def model(self, config: TrainConfig, tokenizer: Tokenizer) -> PipeModel:
         return gpt(config.model, tokenizer.vocab_size, config.batch.seq_length)
 

@@ -21,6 +21,8 @@ def calls_of(job: Job, world: World) -> Iterator[Call]:
             if uses_softmax or not call.name.startswith("softmax"):
                 world.pulse.beat()
                 yield call
+    if job.recipe.decodes:
+        yield DryRun(job, world).decoding_call()
 
 
 def check_kernels(calls: Iterable[Call], world: World) -> None:

@@ -22,6 +22,9 @@ from megatron.training.rank import run_rank
 
 
 class _NoData(Recipe):
+    def __init__(self, decodes: bool) -> None:
+        self.decodes = decodes
+
     def check_data(self, config: TrainConfig, tokenizer: Tokenizer, targets: Targets) -> None:
         pass
 
@@ -29,7 +32,9 @@ class _NoData(Recipe):
         return Corpus({"train": {}, "valid": {}, "test": {}}, [])
 
 
-def run_model(request: Request, use: Callable[[Job, Engine, TextIO], None]) -> None:
+def run_model(
+    request: Request, use: Callable[[Job, Engine, TextIO], None], decodes: bool = True
+) -> None:
     """`use` is given standard output. All else goes to standard error."""
 
     def work(job: Job, world: World) -> None:
@@ -51,7 +56,7 @@ def run_model(request: Request, use: Callable[[Job, Engine, TextIO], None]) -> N
 
     out = sys.stdout
     with contextlib.redirect_stdout(sys.stderr):
-        run_rank(request, work, recipe=_NoData())
+        run_rank(request, work, recipe=_NoData(decodes))
 
 
 def writer(

@@ -14,6 +14,7 @@ from megatron.config.inference import SamplingConfig
 from megatron.inference import sampling
 from megatron.inference.generation import Generator, Prompt
 from megatron.model.batch import MicroBatch
+from megatron.model.cache import KVCache
 from megatron.training.engine import Engine
 from tests.harness import LLAMA, ROOT, layout, on_ranks
 
@@ -54,11 +55,24 @@ def test_cached_and_batched_equals_the_plain_forward_pass(trained, model, flags)
     def both(job, world):
         engine = Engine(job, world)
         prompts = [Prompt(ids, 0, 10 + row) for row, ids in enumerate(PROMPTS)]
-        cached = [each.ids for each in Generator(engine, GREEDY, 1, ()).complete(prompts)]
+        with pytest.MonkeyPatch.context() as patch:  # The cache grows three times.
+            patch.setattr(KVCache, "_room_beyond", lambda self, length: length + 3)
+            cached = [each.ids for each in Generator(engine, GREEDY, 1, ()).complete(prompts)]
         return cached, [plainly(engine, each.ids, each.most_new_tokens) for each in prompts]
 
     cached, plain = on_model(both, trained(model), flags)
     assert cached == plain and len({token for row in plain for token in row}) > 4
+
+
+@given(prompt=st.integers(1, 3000), new=st.integers(1, 3000))
+def test_the_cache_grows_rarely_and_never_far_ahead(prompt, new):
+    cache, length, growths = KVCache(prompt, prompt + new, torch.device("cpu")), prompt, 0
+    cache.advance(prompt)
+    while passes := cache.reserve():
+        assert passes < max(256, length // 4) + 128
+        cache.advance(passes)
+        length, growths = length + passes, growths + 1
+    assert length == prompt + new and growths <= new // 256 + 1
 
 
 def test_each_row_stops_at_its_end_token(trained):

@@ -1,5 +1,6 @@
 """The check at the start of a run, with the C++ kernels standing in for Triton's."""
 
+import copy
 import dataclasses
 import logging.handlers
 from functools import partial
@@ -138,6 +139,23 @@ def test_every_model_of_post_training_is_checked(step, flags, trained):
     ((found, updates, heads),) = rig.on_ranks(check_of_a_step, step, flags)
     assert found == ([], set())
     assert updates == 4 * trained and bool(heads) == (step != "reward")
+
+
+def check_a_wrong_decoding_kernel(job, world):
+    def ignores_padding(*arguments):
+        return cpu.decode_attention(*arguments[:-1], arguments[-1]._replace(document_start=None))
+
+    planted = SimpleNamespace(**vars(cpu) | {"decode_attention": ignores_padding})
+    job = dataclasses.replace(job, recipe=copy.copy(job.recipe))
+    with dispatch.substituted(world.device, planted):
+        assert checked(job, world) == ([], set())
+        job.recipe.decodes = True
+        return check_alone(job, world), checked(job, world)[1]
+
+
+def test_the_decoding_kernel_is_checked_if_the_job_decodes():
+    found = on_ranks(check_a_wrong_decoding_kernel, STEPS, LLAMA)
+    assert found == [(([], set()), {"decode_attention"})]
 
 
 class Picky(torch.nn.Module):

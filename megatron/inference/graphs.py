@@ -1,0 +1,89 @@
+"""Decoding by CUDA graph: a token's hundreds of launches become one.
+
+A graph serves one batch until its KV cache grows. So it never outlives the weights that it reads,
+even those that PPO gathers and merges anew for each round.
+
+Replicas decode different numbers of tokens, so they cannot consult each other meanwhile. One whose
+graph fails goes on eagerly, and tells the others when they next meet.
+"""
+
+import itertools
+import logging
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from megatron.config.parallel import ComputeConfig
+from megatron.kernels.graphs import GraphCapturer, differs
+from megatron.optim.model_state import ModelState
+from megatron.parallel.world import World
+
+#: Gives the logits, or an empty list before the last pipeline stage.
+Forward = Callable[[], list[Tensor]]
+
+#: A capture and its check cost about three passes, and many answers end sooner than that.
+_EAGER_PASSES = 3
+_FEWEST_PASSES = 12
+
+
+class DecodeGraphs:
+    """The graphs of one model on one rank, of which one is in use at a time."""
+
+    def __init__(self, world: World, state: ModelState, compute: ComputeConfig) -> None:
+        self._world, self._state = world, state
+        has_messages = world.tensor.size > 1 or world.pipe.size > 1
+        self._is_on = compute.allows_graphs and world.device.type == "cuda" and not has_messages
+        self._failure: str | None = None
+        self._capturer: GraphCapturer | None = None
+        #: The others use its memory pool. A pool each would stay reserved until the card is full.
+        self._first: torch.cuda.CUDAGraph | None = None
+
+    def repeat(self, forward: Forward, passes: int) -> Iterator[list[Tensor]]:
+        """What `forward` gives, up to `passes` times. Each result may overwrite the one before.
+
+        In between, the caller changes the inputs in place. `forward` itself must leave them alone.
+        """
+        results = iter(forward, None)
+        if (
+            self._is_on
+            and not self._failure
+            and self._state.is_resident
+            and passes >= _FEWEST_PASSES
+        ):
+            results = itertools.chain(self._replays(forward), results)
+        return itertools.islice(results, passes)
+
+    def agree(self) -> None:
+        """If a graph has failed on any rank, all say so and make no more. Every rank calls it."""
+        control = self._world.control
+        if self._is_on and control.all_reduce(torch.tensor([int(bool(self._failure))])):
+            self._is_on = False
+            logging.getLogger("megatron").warning(
+                "Decoding goes on without CUDA graphs, which is slower, because %s",
+                next(filter(None, control.exchange(self._failure))),
+            )
+
+    def _replays(self, forward: Forward) -> Iterator[list[Tensor]]:
+        """Ends only if the graph fails."""
+        for _ in range(_EAGER_PASSES):
+            yield forward()
+        capturer = self._capturer = self._capturer or GraphCapturer(self._world.device)
+        with capturer.on_own_stream():
+            eager = forward()
+        try:
+            graph, replayed = capturer.capture(forward, after=self._first)
+        except RuntimeError as error:
+            self._failure = "a capture failed: " + str(error).partition("\n")[0]
+            return
+        self._first = self._first or graph
+        yield eager
+        # A token later, a stale input shows. The eager pass comes second, to leave its keys cached.
+        graph.replay()
+        eager = forward()
+        if differs(replayed[0], eager[0]):
+            self._failure = "a graph's first replay differed from the eager pass."
+            return
+        while True:
+            yield replayed
+            graph.replay()
