@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from megatron.kernels import rotary_tables, split_heads
+from megatron.kernels import rotary_tables
 from tests.kernels.compare import assert_rounded, exact, randn
 from tests.kernels.test_attention import heads_of, split
 
@@ -37,10 +37,3 @@ def test_unpacking_is_a_complex_product_and_packing_its_gradient(
     grads = [LAYOUTS[layout](randn(*x.shape, dtype=dtype, device=device)) for x in apart]
     torch.autograd.backward(expected, list(map(exact, grads)))
     assert_rounded(body.pack_heads(*grads, *tables), leaf.grad.flatten(2))
-
-
-def test_later_positions_are_turned_as_in_the_whole(device):
-    fused = randn(2, 21, 2, 4, 6, device=device)
-    late = split_heads(fused[:, 15:].flatten(2).contiguous(), heads_of(fused, 4), first_position=15)
-    for actual, expected in zip(late, split(exact(fused), 4), strict=True):
-        assert_rounded(actual, expected[:, 15:])

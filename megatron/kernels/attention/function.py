@@ -33,23 +33,15 @@ def self_attention(
 
 
 def attend(inputs: QKV, scores: Scores, backend: Backend = "auto") -> Tensor:
-    """The same without gradients, from separate [sample, position, head, channel] tensors.
-
-    If there are fewer queries than keys, they are those of the last positions.
-    """
-    query, key, value = inputs
-    if query.is_cuda and query.shape[1] == key.shape[1]:
-        # Triton compiles for each set of strides, and a cache's change as it grows.
-        inputs = query.contiguous(), key.contiguous(), value.contiguous()
+    """The same without gradients, from the results of `split_heads`."""
     return kernel_for(inputs, scores, backend).forward(inputs, scores)[0].flatten(2)
 
 
-def split_heads(qkv: Tensor, heads: Heads, first_position: int = 0) -> QKV:
+def split_heads(qkv: Tensor, heads: Heads) -> QKV:
     """The fused projection's queries, keys and values, ready for attention. They may be views."""
     if heads.are_views:
         return _views(qkv, heads)
-    tables = _tables(qkv, heads, first_position)
-    return body(qkv).unpack_heads(qkv, heads.groups, heads.channels, *tables)
+    return body(qkv).unpack_heads(qkv, heads.groups, heads.channels, *_tables(qkv, heads))
 
 
 class _SelfAttention(torch.autograd.Function):
@@ -94,8 +86,5 @@ def _views(qkv: Tensor, heads: Heads) -> Any:
     return slots.split_with_sizes((heads.sharing, 1, 1), 2)
 
 
-def _tables(x: Tensor, heads: Heads, first: int = 0) -> tuple[Tensor | None, Tensor | None]:
-    if heads.rotary is None:
-        return None, None
-    cos, sin = rotary_tables(heads.rotary, first + x.shape[1], x.device)
-    return (cos[first:], sin[first:]) if first else (cos, sin)
+def _tables(x: Tensor, heads: Heads) -> tuple[Tensor | None, Tensor | None]:
+    return rotary_tables(heads.rotary, x.shape[1], x.device) if heads.rotary else (None, None)
