@@ -1,20 +1,29 @@
 PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= dev
+CUDA_VENV ?= .venv-cuda
 BIN := $(VENV)/bin
+EXTENSION := megatron/_native$(shell $(PYTHON) -c 'import sysconfig as s; print(s.get_config_var("EXT_SUFFIX"))')
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
 FORMATTED := $(NATIVE) $(wildcard tests/null_gpu/library/*)
 
-.PHONY: install demo test test-sweep test-soak test-cluster test-gpu test-asan bench bench-gpu docs lint format
+.PHONY: install demo test test-sweep test-soak test-cluster test-gpu test-null-gpu test-asan
+.PHONY: bench bench-gpu bench-host docs lint format
 
-install: $(VENV)/.built
+install: $(VENV)/.extras
 
+# The package alone, which is all that the demo needs.
 $(VENV)/.built: pyproject.toml setup.py $(NATIVE)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]'
+	$(BIN)/pip install --quiet --editable '.[pinned]'
 	touch $@
 
-demo: install
+# By its name pip finds the copy that is installed, and does not compile it again.
+$(VENV)/.extras: $(VENV)/.built
+	$(BIN)/pip install --quiet 'megatron3d[$(EXTRAS)]'
+	touch $@
+
+demo: $(VENV)/.built
 	$(BIN)/megatron demo
 
 test: install
@@ -30,7 +39,32 @@ test-soak: install
 test-cluster: install
 	$(BIN)/pytest --quiet -m cluster
 
-# The two GPU targets install nothing: they use $(PYTHON) and the CUDA build of torch that it has.
+# The null GPU runs the checkout, so its environment gets only the requirements.
+$(CUDA_VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(CUDA_VENV)
+	$(PYTHON) -c 'import tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+		print(*p["dependencies"], *p["optional-dependencies"]["null-gpu"], sep="\n")' > $@.txt
+	$(CUDA_VENV)/bin/pip install --quiet --requirement $@.txt
+	mv $@.txt $@
+
+# `make install` leaves this up to date too.
+$(EXTENSION): setup.py $(NATIVE) | $(CUDA_VENV)/.installed
+	$(CUDA_VENV)/bin/python setup.py --quiet build_ext --inplace
+	touch $@
+
+ifeq ($(shell uname -sm),Linux x86_64)
+test-null-gpu: $(CUDA_VENV)/.installed $(EXTENSION)
+	$(CUDA_VENV)/bin/python -m tests.null_gpu pytest --quiet --numprocesses 2 --dist worksteal \
+		tests/null_gpu
+
+bench-host: $(CUDA_VENV)/.installed $(EXTENSION)
+	$(CUDA_VENV)/bin/python -m benchmarks.host_time $(if $(BASELINE),--baseline $(BASELINE))
+else
+test-null-gpu bench-host:
+	@echo "Skipping $@: the null GPU needs torch's CUDA build for x86-64 Linux."
+endif
+
+# The two targets for a real GPU install nothing: they use $(PYTHON) and its build of torch.
 test-gpu:
 	$(PYTHON) setup.py --quiet build_ext --inplace
 	$(PYTHON) -m pytest --quiet --numprocesses 4 -m gpu \
