@@ -17,15 +17,14 @@ from megatron.model.norm import Norm
 from megatron.model.spec import LayerContext, PipeModel
 from megatron.parallel.vocabulary import cross_entropy
 from megatron.parallel.weight import Placement, Weight
+from megatron.pipeline.loss import TOKENS_AT_ONCE
 from megatron.posttrain import losses
-from megatron.posttrain.rows import last_positions
+from megatron.posttrain.rows import Rows, last_positions, targets_of
 from megatron.posttrain.tally import Tally
-
-_LOGITS_AT_ONCE = 512
 
 
 @dataclass(frozen=True, kw_only=True)
-class Annotated(MicroBatch):
+class Annotated(Rows):
     """With what other passes found, by name. Only the last stage has and needs that."""
 
     notes: dict[str, Tensor]
@@ -33,21 +32,25 @@ class Annotated(MicroBatch):
     @classmethod
     def of(cls, batch: MicroBatch, **notes: Tensor) -> "Annotated":
         fields = {each.name: getattr(batch, each.name) for each in dataclasses.fields(MicroBatch)}
-        return cls(**fields, notes=notes)
+        return cls(**fields, targets=targets_of(batch), notes=notes)
 
 
 def log_probabilities(head: nn.Module, x: Tensor, batch: MicroBatch) -> Tensor:
     """Of the targets, and 0 elsewhere. Only the targets get logits."""
     assert isinstance(head, Head)
-    mask = batch.loss_mask.bool()
-    parts = zip(
-        *(each[mask][None].split(_LOGITS_AT_ONCE, 1) for each in (x, batch.labels)), strict=True
-    )
+    targets, mask = targets_of(batch), batch.loss_mask
+    size = TOKENS_AT_ONCE["cpu" if x.is_cpu else "cuda"]
+    parts = (_at(targets, each)[None].split(size, 1) for each in (x, batch.labels))
     found = [
-        cross_entropy(head.logits(rows), ids, head.words.placement, head.group)
-        for rows, ids in parts
+        cross_entropy(head.logits(rows), ids, head.words.placement, head.group)[0]
+        for rows, ids in zip(*parts, strict=True)
     ]
-    return torch.zeros_like(batch.loss_mask).masked_scatter(mask, -torch.cat(found, 1))
+    return mask.new_zeros(mask.numel()).index_copy(0, targets, -torch.cat(found)).view_as(mask)
+
+
+def _at(targets: Tensor, values: Tensor) -> Tensor:
+    """From [row, position, ...] to [target, ...]. A mask would make the host wait for the GPU."""
+    return values.flatten(0, 1).index_select(0, targets)
 
 
 def values(head: nn.Module, x: Tensor, batch: MicroBatch) -> Tensor:
@@ -63,7 +66,7 @@ def scores(head: nn.Module, x: Tensor, batch: MicroBatch) -> Tensor:
 
 
 class AnswerHead(Head):
-    """Spares the prompts their logits. A GPU would have to wait for the host to learn how many."""
+    """Spares the prompts their logits. On a GPU the host would have to wait to learn how many."""
 
     def forward(self, x: Tensor, batch: MicroBatch) -> Tensor:
         return -log_probabilities(self, x, batch).sum() if x.is_cpu else super().forward(x, batch)
@@ -122,13 +125,13 @@ class ActorHead(WordHead):
 
     def forward(self, x: Tensor, batch: MicroBatch) -> Tensor:
         assert isinstance(batch, Annotated)
-        now, notes, mask = log_probabilities(self, x, batch), batch.notes, batch.loss_mask.bool()
+        now, notes = log_probabilities(self, x, batch), batch.notes
         if "weight" in notes:
-            self.tally.add(unsup_loss=-now[mask])
+            self.tally.add(unsup_loss=-_at(batch.targets, now))
             return -now.sum() * notes["weight"]
-        log_ratio, clip = (now - notes["old"])[mask], self.setting.clip_ratio
+        log_ratio, clip = _at(batch.targets, now - notes["old"]), self.setting.clip_ratio
         self.tally.add(ratio=log_ratio.exp(), clip_fraction=log_ratio.expm1().abs() > clip)
-        return losses.actor_loss(log_ratio, notes["advantages"][mask], clip).sum()
+        return losses.actor_loss(log_ratio, _at(batch.targets, notes["advantages"]), clip).sum()
 
 
 class CriticHead(ScoreHead):
@@ -140,7 +143,7 @@ class CriticHead(ScoreHead):
         each = losses.critic_loss(
             values(self, x, batch), old, old + batch.notes["advantages"], clip
         )
-        self.tally.add(critic_loss=each[batch.loss_mask.bool()])
+        self.tally.add(critic_loss=_at(batch.targets, each))
         return (each * batch.loss_mask).sum()
 
 

@@ -31,7 +31,7 @@ from megatron.posttrain.records import Conversations, Prompts
 from megatron.posttrain.rollout import roll_out
 from megatron.posttrain.rows import micro_batch
 from megatron.posttrain.step import Step, TallyingEngine, companion, reference_job
-from megatron.posttrain.tally import Tally, take_means
+from megatron.posttrain.tally import Tally, means
 from megatron.training.engine import Engine, Timing
 from megatron.training.job import Job
 
@@ -70,9 +70,7 @@ class PpoEngine(TallyingEngine):
         """The loss is minus the mean score."""
         for batches in global_batches:
             self._experience(batches, lambda _: contextlib.nullcontext())
-        scores = Tally()
-        scores.seen["reward"] += self._tally.seen.get("reward", [torch.zeros(0)])
-        return -take_means([scores], self.world)["reward"]
+        return -means([self._tally], self.world).get("reward", 0.0)
 
     def tallies(self) -> list[Tally]:
         return [self._tally, *super().tallies(), *self.critic.tallies()]

@@ -1,6 +1,7 @@
 """Rows of tokens, each coded as one number with what the loss needs to know of it."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -16,6 +17,18 @@ Codes = NDArray[np.int32]
 _IS_TARGET, _IS_FIRST, _FLAG_BITS = 1, 2, 2
 #: Each pad is a document of its own. So no id marks padding, and any id may end an answer.
 PAD = _IS_FIRST
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rows(MicroBatch):
+    """A micro-batch whose targets the host has listed, so that nothing waits to count them."""
+
+    #: Where `loss_mask` is 1, in the rows end to end.
+    targets: Tensor
+
+
+def targets_of(batch: MicroBatch) -> Tensor:
+    return batch.targets if isinstance(batch, Rows) else _nonzero(batch.loss_mask)
 
 
 def coded(ids: Sequence[int], targets: Iterable[range]) -> Codes:
@@ -43,13 +56,25 @@ def micro_batch(
 ) -> MicroBatch:
     """From [row, position] on the host, cut to a `multiple` that holds the longest row."""
     used = int((codes != PAD).any(0).nonzero()[-1:].sum()) + 1
-    codes = codes[:, : round_up(used, multiple)].contiguous().to(device, non_blocking=True)
+    codes = codes[:, : round_up(used, multiple)].contiguous()
+    targets = _upload(_nonzero((codes & _IS_TARGET).roll(-1, dims=1)), device)
+    codes = _upload(codes, device)
     tokens, columns = codes >> _FLAG_BITS, torch.arange(codes.shape[1], device=device)
     start = (columns * (codes & _IS_FIRST).bool()).cummax(dim=1).values
     mask = (codes & _IS_TARGET).roll(-1, dims=1).float()
     document_start = start.int() if is_packed else None
     labels = tokens.roll(-1, dims=1)
-    return MicroBatch(tokens, labels, mask, columns - start, document_start, first_sample)
+    positions = columns - start
+    return Rows(tokens, labels, mask, positions, document_start, first_sample, targets=targets)
+
+
+def _nonzero(mask: Tensor) -> Tensor:
+    return mask.flatten().nonzero()[:, 0]
+
+
+def _upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy from pageable memory may wait for all that the GPU has yet to do."""
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def last_positions(batch: MicroBatch) -> Tensor:

@@ -1,0 +1,75 @@
+"""How often the host waits for the GPU, in post-training and under offload."""
+
+import json
+
+import pytest
+
+from megatron import cli
+from megatron.optim import offload
+from megatron.posttrain import ppo
+from megatron.training.loop import Trainer
+from tests.null_gpu.harness import NO_DROPOUT, forked, mark, on_ranks, races, recording, rig, run
+
+
+def offloaded_step(job, world):
+    offload._CHUNK = 20_000
+    iterations = Trainer(job, world).iterations()
+    next(iterations)
+    with recording() as log:
+        next(iterations)
+    return log
+
+
+@pytest.mark.parametrize("precision", ["--bf16", "--tf32"])
+def test_an_offloaded_update_waits_only_for_gradients_that_it_asked_for_a_chunk_ago(precision):
+    (log,) = on_ranks(offloaded_step, precision, "--optimizer-cpu-offload")
+    first, *others = log.syncs
+    assert first.name == "stream" and {call.name for call in others} == {"event"}
+    after = log[log.index(first) + 1 :]
+    order = "".join(
+        {"device to pinned": "D", "event": "w", "pinned to device": "U"}[call.name]
+        for call in after
+        if call.kind in ("copy", "sync")
+    )
+    assert len(others) > 10 and order == "D" + "DwU" * (len(others) - 1) + "wU"
+    assert not races(log)
+
+
+@pytest.fixture(scope="module")
+def flags(tmp_path_factory):
+    """A model and a reward model, made on the CPU, and pairs of answers."""
+    folder = tmp_path_factory.mktemp("models")
+    records = ({"prompt": f"{n} 1", "chosen": "2 3 4", "rejected": "5"} for n in range(40))
+    (folder / "pairs.jsonl").write_text("\n".join(map(json.dumps, records)))
+    first = f"--device cpu --mock-data --train-iters 1 --eval-iters 0 --save {folder}/base"
+    cli.main(["pretrain", *rig(first, NO_DROPOUT)])
+    common = f"""
+        --pretrained-checkpoint {folder}/base --data-path {folder}/pairs.jsonl --train-iters 2
+        --micro-batch-size 2 --global-batch-size 8 --eval-iters 0 --log-level error
+    """.split()
+    cli.main(["reward", *common, "--device", "cpu", "--save", f"{folder}/reward"])
+    return [*common, "--bf16"], f"{folder}/reward"
+
+
+def pageable_copies(log):
+    return [call for call in log.of("copy") if call.name == "pageable to device"]
+
+
+@pytest.mark.parametrize("command", ["sft", "reward", "dpo"])
+def test_a_step_of_four_micro_batches_waits_once(command, flags):
+    (log,) = run(command, *flags[0])
+    assert len(log.step(2).syncs) == 1 and not pageable_copies(log.step(2))
+
+
+def second_round_without_its_rollouts(words):
+    roll_out = ppo.roll_out
+    ppo.roll_out = lambda *arguments: (roll_out(*arguments), mark("answered"))[0]
+    with recording() as log:
+        cli.main(words)
+    return log.between("answered", "end 2")
+
+
+def test_after_its_rollouts_ppo_waits_once_for_each_update_of_a_model(flags):
+    words = "ppo", *flags[0], "--reward-checkpoint", flags[1], "--ppo-epochs", "2"
+    rest = forked(second_round_without_its_rollouts, words)
+    assert len(rest.syncs) == 2 * 2 and not pageable_copies(rest)
