@@ -51,13 +51,20 @@ struct Heads {
   }
 };
 
+// As in megatron/kernels/philox.py.
+struct TokenShard {
+  int64_t rank = 0, ranks = 1, run = 1;
+
+  int64_t token(int64_t row) const { return (row / run * ranks + rank) * run + row % run; }
+};
+
 // As in megatron/kernels/philox.py. None keeps every element.
 struct Dropout {
   uint32_t threshold = 0;
   float gain = 1;
   uint64_t key = 0;
   int64_t first_sample = 0;
-  int64_t first_position = 0;
+  TokenShard shard;
 
   explicit operator bool() const { return threshold != 0; }
 };

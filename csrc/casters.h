@@ -51,9 +51,12 @@ struct type_caster<megatron::Dropout> {
 
   bool load(handle source, bool) {
     if (source.is_none()) return true;
-    value = {source.attr("threshold").cast<uint32_t>(), source.attr("gain").cast<float>(),
-             source.attr("key").cast<uint64_t>(), source.attr("first_sample").cast<int64_t>(),
-             source.attr("first_position").cast<int64_t>()};
+    const auto [rank, ranks, run] = source.attr("shard").cast<std::array<int64_t, 3>>();
+    value = {source.attr("threshold").cast<uint32_t>(),
+             source.attr("gain").cast<float>(),
+             source.attr("key").cast<uint64_t>(),
+             source.attr("first_sample").cast<int64_t>(),
+             {rank, ranks, run}};
     return true;
   }
 };

@@ -7,14 +7,33 @@
 
 namespace megatron::TARGET {
 
+inline RowDropout hidden_mask(const Dropout& dropout, int64_t row, int64_t positions) {
+  const int64_t token = dropout.shard.token(row), length = positions * dropout.shard.ranks;
+  return RowDropout(dropout, token / length, 0, token % length);
+}
+
+inline void dropout_add_row(Buffer y, Buffer x, Buffer bias, Buffer residual, int64_t columns,
+                            RowDropout mask) {
+  for_each_span(0, columns, [&](Span span) {
+    store(y, span, mask.apply(load(x, span) + load(bias, span), span) + load(residual, span));
+  });
+}
+
+inline void dropout_backward_row(Buffer grad_x, Buffer bias_partial, Buffer grad, int64_t columns,
+                                 RowDropout mask) {
+  for_each_span(0, columns, [&](Span span) {
+    const Floats gradient = mask.apply(load(grad, span), span);
+    store(grad_x, span, gradient);
+    add_to(bias_partial, span, gradient);
+  });
+}
+
 inline void dropout_add_forward(Buffer y, Buffer x, Buffer bias, Buffer residual, int64_t samples,
                                 int64_t positions, int64_t columns, Dropout dropout) {
   parallel_for(samples * positions, columns, [=](int64_t row) {
-    const Buffer in = x + row * columns, skip = residual + row * columns, out = y + row * columns;
-    RowDropout mask(dropout, row / positions, 0, dropout.first_position + row % positions);
-    for_each_span(0, columns, [&](Span span) {
-      store(out, span, mask.apply(load(in, span) + load(bias, span), span) + load(skip, span));
-    });
+    const int64_t at = row * columns;
+    dropout_add_row(y + at, x + at, bias, residual + at, columns,
+                    hidden_mask(dropout, row, positions));
   });
 }
 
@@ -23,13 +42,9 @@ inline void dropout_add_backward(Buffer grad_x, Buffer bias_sum, Buffer grad, in
                                  Buffer partials, int64_t chunks) {
   const int64_t rows = samples * positions;
   for_rows_in_chunks(rows, columns, partials, chunks, [=](int64_t row, Buffer partial) {
-    const Buffer grad_out = grad + row * columns, grad_in = grad_x + row * columns;
-    RowDropout mask(dropout, row / positions, 0, dropout.first_position + row % positions);
-    for_each_span(0, columns, [&](Span span) {
-      const Floats gradient = mask.apply(load(grad_out, span), span);
-      store(grad_in, span, gradient);
-      add_to(partial, span, gradient);
-    });
+    const int64_t at = row * columns;
+    dropout_backward_row(grad_x + at, partial, grad + at, columns,
+                         hidden_mask(dropout, row, positions));
   });
   add_partials(bias_sum, columns, partials, chunks, columns);
 }

@@ -1,31 +1,70 @@
-// LayerNorm, and RMSNorm where `means` is absent.
+// LayerNorm, and RMSNorm where `means` is absent: alone, or with the residual sum before them.
 
 #pragma once
 
 #include "column_sums.h"
+#include "dropout.h"
 
 namespace megatron::TARGET {
+
+inline void norm_row(Buffer y, Buffer its_mean, Buffer its_rstd, Buffer x, Buffer weight,
+                     Buffer bias, int64_t columns, float eps) {
+  float mean = 0;
+  if (its_mean) {
+    Floats sum = {};
+    for_each_span(0, columns, [&](Span span) { sum += load(x, span); });
+    *its_mean.as<float>() = mean = sum_lanes(sum) / columns;
+  }
+  // A pass of its own: the mean of the squares less the square of the mean would cancel.
+  Floats squares = {};
+  for_each_span(0, columns, [&](Span span) {
+    const Floats centred = pad(load(x, span) - mean, span, 0);
+    squares = fma(centred, centred, squares);
+  });
+  const float rstd = *its_rstd.as<float>() = 1 / std::sqrt(sum_lanes(squares) / columns + eps);
+  for_each_span(0, columns, [&](Span span) {
+    store(y, span, fma((load(x, span) - mean) * rstd, load(weight, span), load(bias, span)));
+  });
+}
+
+inline void norm_backward_row(Buffer grad_x, Buffer weight_partial, Buffer bias_partial,
+                              Buffer grad, Buffer grad_skip, Buffer x, Buffer weight,
+                              Buffer its_mean, Buffer its_rstd, int64_t columns) {
+  const float mean = its_mean ? *its_mean.as<float>() : 0, rstd = *its_rstd.as<float>();
+  Floats sum = {}, dot = {};
+  for_each_span(0, columns, [&](Span span) {
+    const Floats g = load(grad, span), normed = (load(x, span) - mean) * rstd;
+    const Floats scaled = g * load(weight, span);
+    add_to(weight_partial, span, g * normed);
+    add_to(bias_partial, span, g);
+    sum += scaled;
+    dot = fma(scaled, normed, dot);
+  });
+  const float shift = its_mean ? sum_lanes(sum) / columns : 0, along = sum_lanes(dot) / columns;
+  for_each_span(0, columns, [&](Span span) {
+    const Floats normed = (load(x, span) - mean) * rstd;
+    const Floats centred = fma(load(grad, span), load(weight, span), -shift);
+    store(grad_x, span, fma(fma(normed, -along, centred), rstd, load(grad_skip, span)));
+  });
+}
 
 inline void norm_forward(Buffer y, Buffer means, Buffer rstds, Buffer x, Buffer weight, Buffer bias,
                          int64_t rows, int64_t columns, float eps) {
   parallel_for(rows, columns, [=](int64_t row) {
-    const Buffer in = x + row * columns, out = y + row * columns;
-    float mean = 0;
-    if (means) {
-      Floats sum = {};
-      for_each_span(0, columns, [&](Span span) { sum += load(in, span); });
-      means.as<float>()[row] = mean = sum_lanes(sum) / columns;
-    }
-    // A pass of its own: the mean of the squares less the square of the mean would cancel.
-    Floats squares = {};
-    for_each_span(0, columns, [&](Span span) {
-      const Floats centred = pad(load(in, span) - mean, span, 0);
-      squares = fma(centred, centred, squares);
-    });
-    const float rstd = rstds.as<float>()[row] = 1 / std::sqrt(sum_lanes(squares) / columns + eps);
-    for_each_span(0, columns, [&](Span span) {
-      store(out, span, fma((load(in, span) - mean) * rstd, load(weight, span), load(bias, span)));
-    });
+    const int64_t at = row * columns;
+    norm_row(y + at, means + row, rstds + row, x + at, weight, bias, columns, eps);
+  });
+}
+
+inline void dropout_add_norm_forward(Buffer summed, Buffer y, Buffer means, Buffer rstds, Buffer x,
+                                     Buffer x_bias, Buffer residual, Buffer weight, Buffer bias,
+                                     int64_t samples, int64_t positions, int64_t columns,
+                                     Dropout dropout, float eps) {
+  parallel_for(samples * positions, columns, [=](int64_t row) {
+    const int64_t at = row * columns;
+    dropout_add_row(summed + at, x + at, x_bias, residual + at, columns,
+                    hidden_mask(dropout, row, positions));
+    norm_row(y + at, means + row, rstds + row, summed + at, weight, bias, columns, eps);
   });
 }
 
@@ -33,29 +72,34 @@ inline void norm_forward(Buffer y, Buffer means, Buffer rstds, Buffer x, Buffer 
 inline void norm_backward(Buffer grad_x, Buffer weight_sum, Buffer bias_sum, Buffer grad,
                           Buffer grad_skip, Buffer x, Buffer weight, Buffer means, Buffer rstds,
                           int64_t rows, int64_t columns, Buffer partials, int64_t chunks) {
-  for_rows_in_chunks(rows, 2 * columns, partials, chunks, [=](int64_t row, Buffer weight_partial) {
+  for_rows_in_chunks(rows, 2 * columns, partials, chunks, [=](int64_t row, Buffer partial) {
     const int64_t at = row * columns;
-    const Buffer in = x + at, grad_out = grad + at, skip = grad_skip + at, grad_in = grad_x + at;
-    const Buffer bias_partial = bias_sum ? weight_partial + columns : Buffer{};
-    const float mean = means ? means.as<float>()[row] : 0, rstd = rstds.as<float>()[row];
-    Floats sum = {}, dot = {};
-    for_each_span(0, columns, [&](Span span) {
-      const Floats g = load(grad_out, span), normed = (load(in, span) - mean) * rstd;
-      const Floats scaled = g * load(weight, span);
-      add_to(weight_partial, span, g * normed);
-      add_to(bias_partial, span, g);
-      sum += scaled;
-      dot = fma(scaled, normed, dot);
-    });
-    const float shift = means ? sum_lanes(sum) / columns : 0, along = sum_lanes(dot) / columns;
-    for_each_span(0, columns, [&](Span span) {
-      const Floats normed = (load(in, span) - mean) * rstd;
-      const Floats centred = fma(load(grad_out, span), load(weight, span), -shift);
-      store(grad_in, span, fma(fma(normed, -along, centred), rstd, load(skip, span)));
-    });
+    norm_backward_row(grad_x + at, partial, bias_sum ? partial + columns : Buffer{}, grad + at,
+                      grad_skip + at, x + at, weight, means + row, rstds + row, columns);
   });
   add_partials(weight_sum, columns, partials, chunks, 2 * columns);
   add_partials(bias_sum, columns, partials + columns, chunks, 2 * columns);
+}
+
+// A row of `partials` holds the sums of the weight, the bias and x's bias.
+inline void dropout_add_norm_backward(Buffer grad_summed, Buffer grad_x, Buffer weight_sum,
+                                      Buffer bias_sum, Buffer x_bias_sum, Buffer grad,
+                                      Buffer grad_skip, Buffer summed, Buffer weight, Buffer means,
+                                      Buffer rstds, int64_t samples, int64_t positions,
+                                      int64_t columns, Dropout dropout, Buffer partials,
+                                      int64_t chunks) {
+  const int64_t rows = samples * positions;
+  for_rows_in_chunks(rows, 3 * columns, partials, chunks, [=](int64_t row, Buffer partial) {
+    const int64_t at = row * columns;
+    norm_backward_row(grad_summed + at, partial, bias_sum ? partial + columns : Buffer{}, grad + at,
+                      grad_skip + at, summed + at, weight, means + row, rstds + row, columns);
+    if (!grad_x && !x_bias_sum) return;
+    dropout_backward_row(grad_x + at, partial + 2 * columns, grad_summed + at, columns,
+                         hidden_mask(dropout, row, positions));
+  });
+  add_partials(weight_sum, columns, partials, chunks, 3 * columns);
+  add_partials(bias_sum, columns, partials + columns, chunks, 3 * columns);
+  add_partials(x_bias_sum, columns, partials + 2 * columns, chunks, 3 * columns);
 }
 
 }  // namespace megatron::TARGET

@@ -75,6 +75,8 @@ void megatron::TARGET::bind(pybind11::module_ module) {
   module.def("cross_entropy_backward", cross_entropy_backward, without_gil);
   module.def("dropout_add_backward", dropout_add_backward, without_gil);
   module.def("dropout_add_forward", dropout_add_forward, without_gil);
+  module.def("dropout_add_norm_backward", dropout_add_norm_backward, without_gil);
+  module.def("dropout_add_norm_forward", dropout_add_norm_forward, without_gil);
   module.def("fill_normal", fill_normal, without_gil);
   module.def("gemm", gemm, without_gil);
   module.def("log_sum_exp", log_sum_exp, without_gil);

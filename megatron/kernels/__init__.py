@@ -5,7 +5,7 @@ from megatron.kernels.attention.function import attend, self_attention, split_he
 from megatron.kernels.dispatch import body
 from megatron.kernels.dropout import bias_dropout_add
 from megatron.kernels.heap import keep_freed_memory
-from megatron.kernels.norm import norm_and_skip
+from megatron.kernels.norm import bias_dropout_add_norm, norm_and_skip
 from megatron.kernels.philox import Dropout, random_key
 from megatron.kernels.rotary import rotary_tables
 from megatron.kernels.specs import Activation, AdamStep, Documents, Heads, Rotary, Scores
@@ -21,6 +21,7 @@ __all__ = [
     "attend",
     "bias_activation",
     "bias_dropout_add",
+    "bias_dropout_add_norm",
     "body",
     "keep_freed_memory",
     "norm_and_skip",

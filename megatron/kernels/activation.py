@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from megatron.kernels.dispatch import body
+from megatron.kernels.function import Function
 from megatron.kernels.gradients import gradient_sum, hand_over
 from megatron.kernels.specs import Activation
 
@@ -15,7 +15,7 @@ def bias_activation(x: Tensor, bias: Tensor | None, activation: Activation) -> T
     return _BiasActivation.apply(x.contiguous(), bias, activation)
 
 
-class _BiasActivation(torch.autograd.Function):
+class _BiasActivation(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
         ctx.save_for_backward(x)

@@ -118,6 +118,53 @@ def dropout_add_backward(
     return grad_x
 
 
+def dropout_add_norm_forward(
+    x: Tensor,
+    x_bias: Tensor | None,
+    residual: Tensor,
+    dropout: Dropout | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float,
+    centre: bool,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
+    shape = samples, positions, columns = x.shape
+    expect(shape, x, residual)
+    expect((columns,), x_bias, weight, bias)
+    summed, y = allocate(residual), allocate(x, dtype=weight.dtype)
+    rstd = x.new_empty((samples, positions), dtype=torch.float32)
+    mean = torch.empty_like(rstd) if centre else None
+    inputs = x, x_bias, residual, weight, bias
+    launch("dropout_add_norm_forward", summed, y, mean, rstd, *inputs, *shape, dropout, eps)
+    return summed, y, mean, rstd
+
+
+def dropout_add_norm_backward(
+    grad: Tensor,
+    grad_skip: Tensor,
+    summed: Tensor,
+    weight: Tensor,
+    mean: Tensor | None,
+    rstd: Tensor,
+    weight_sum: Tensor,
+    bias_sum: Tensor | None,
+    dropout: Dropout | None,
+    dtype: torch.dtype,
+    x_bias_sum: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    shape = samples, positions, columns = summed.shape
+    grad_summed = allocate(summed)
+    grad_x = allocate(summed, dtype=dtype) if dropout or dtype != summed.dtype else None
+    expect(shape, grad, grad_skip, summed, grad_x)
+    expect((columns,), weight, weight_sum, bias_sum, x_bias_sum)
+    expect((samples, positions), mean, rstd, dtypes=_FLOAT32)
+    outputs = grad_summed, grad_x, weight_sum, bias_sum, x_bias_sum
+    inputs = grad, grad_skip, summed, weight, mean, rstd
+    partials = _partials(summed, samples * positions, 3 * columns)
+    launch("dropout_add_norm_backward", *outputs, *inputs, *shape, dropout, *partials)
+    return grad_summed, grad_summed if grad_x is None else grad_x
+
+
 def softmax_forward(products: Tensor, scores: Scores, first_query: int) -> tuple[Tensor, Tensor]:
     expect(products.shape, products)
     expect(products.shape[1:2], scores.alibi_slopes, dtypes=_FLOAT32)

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from megatron.kernels.dispatch import body
+from megatron.kernels.function import Function
 from megatron.kernels.gradients import gradient_sum, hand_over
 from megatron.kernels.philox import Dropout
 
@@ -20,7 +20,7 @@ def bias_dropout_add(
     return _BiasDropoutAdd.apply(x.contiguous(), bias, residual, dropout)
 
 
-class _BiasDropoutAdd(torch.autograd.Function):
+class _BiasDropoutAdd(Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, bias: Tensor | None, residual: Tensor | None, dropout: Dropout | None

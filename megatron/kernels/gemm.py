@@ -1,24 +1,44 @@
 """Matrix products in C++, summed in float32 whatever the operands' dtypes."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from megatron.kernels.native import expect, launch
+from megatron.kernels.native import FLOATS, Memory, describe, expect, launch
 
 
-def gemm(out: Tensor, a: Tensor, b: Tensor, addend: Tensor | None = None) -> Tensor:
-    """Set the float32 `out` to a @ b + addend. The addend is one float32 row, or `out` itself."""
-    rows, depth = a.shape
-    _, columns = b.shape
-    expect((rows, depth), a, strided=True)
-    expect((depth, columns), b, strided=True)
-    expect((rows, columns), out, dtypes=(torch.float32,))
-    if addend is not None and addend is not out:
+def gemm(
+    out: Tensor,
+    a: Tensor,
+    b: Tensor,
+    addend: Tensor | None = None,
+    *,
+    transposes_a: bool = False,
+    transposes_b: bool = False,
+) -> Tensor:
+    """Set the float32 `out` to a @ b + addend. The addend is one float32 row, or `out` itself.
+
+    All of a tensor's axes but the last count as its rows. Views would cost a percent of a step.
+    """
+    a, b = _with_runs(a), _with_runs(b)
+    (rows, depth), left = _matrix(a, transposes_a)
+    right_shape, right = _matrix(b, transposes_b)
+    out_shape, result = _matrix(out, False)
+    columns = right_shape[1]
+    for found, expected in (right_shape, (depth, columns)), (out_shape, (rows, columns)):
+        if found != expected:
+            raise ValueError(f"expected shape {expected}, got {found}")
+    if out.dtype != torch.float32 or not out.is_contiguous():
+        expect(out.shape, out, dtypes=(torch.float32,))
+    added = result
+    if addend is not out:
         expect((columns,), addend, dtypes=(torch.float32,))
-        addend = addend.expand(rows, columns)
+        added = describe(addend, (0, 1))
     if 0 in (rows, columns, depth):
         return out.zero_() if addend is None else out.copy_(addend)
-    launch("gemm", out, _with_runs(a), _with_runs(b), addend, rows, columns, depth)
+    if result and left and right:
+        launch("gemm", result, left, right, added, rows, columns, depth)
     return out
 
 
@@ -34,6 +54,19 @@ def project_few_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return out.to(x.dtype)
 
 
-def _with_runs(matrix: Tensor) -> Tensor:
+def _with_runs(x: Tensor) -> Tensor:
     """The kernel reads along contiguous rows or contiguous columns."""
-    return matrix if 1 in matrix.stride() else matrix.clone(memory_format=torch.contiguous_format)
+    return x if x.is_contiguous() or (x.dim() == 2 and 1 in x.stride()) else x.contiguous()
+
+
+def _matrix(x: Tensor, transposed: bool) -> tuple[tuple[int, int], Memory | None]:
+    *leading, columns = x.shape
+    if x.dtype not in FLOATS:
+        expect(x.shape, x, strided=True)
+    shape, strides = (
+        (math.prod(leading), columns),
+        (columns, 1) if x.is_contiguous() else x.stride(),
+    )
+    if transposed:
+        return shape[::-1], describe(x, strides[::-1])
+    return shape, describe(x, strides)

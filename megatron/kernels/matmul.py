@@ -1,6 +1,7 @@
 """The three matrix products of a linear layer, in any precision on any device."""
 
 import functools
+import math
 
 import torch
 import torch.nn.functional as F
@@ -15,38 +16,42 @@ _LEAST_ROWS = 8
 _MOST_ROWS_UNPACKED = 16
 
 
-def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x @ weight.T + bias"""
-    is_small = x.shape[:-1].numel() <= _MOST_ROWS_UNPACKED and weight.is_contiguous()
-    if x.is_cpu and is_small and not _needs_autograd(x, weight, bias):
-        return project_few_rows(x, weight, bias)
-    if _suits_gemm(x, weight, bias):
-        return _product(x, weight.T, bias)
-    if is_emulated(x):
-        wide_bias = None if bias is None else bias.float()
-        return F.linear(x.float(), weight.float(), wide_bias).to(x.dtype)
-    return F.linear(x, weight, bias)
+def project(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None
+) -> Tensor:
+    """x @ weight.T + bias. With an `out`, x is a matrix."""
+    if x.is_cpu:
+        return _into(out, _project_on_cpu(x, weight, bias))
+    if out is None:
+        return F.linear(x, weight, bias)
+    if bias is None:
+        return torch.mm(x, weight.t(), out=out)
+    return torch.addmm(bias, x, weight.t(), out=out)
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
+def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+    if not a.is_cpu:
+        return a @ b if out is None else torch.matmul(a, b, out=out)
     if _suits_gemm(a, b, None):
-        return _product(a, b, None)
-    return (a.float() @ b.float()).to(a.dtype) if is_emulated(a) else a @ b
+        product = gemm(allocate(a, (*a.shape[:-1], b.shape[1]), torch.float32), a, b)
+        return _into(out, _as(product, a.dtype))
+    return _into(out, (a.float() @ b.float()).to(a.dtype) if is_emulated(a) else a @ b)
 
 
 def add_weight_gradient(total: Tensor, grad: Tensor, x: Tensor) -> None:
     """total += grad.T @ x, summed by the GEMM itself in the precision of `total`."""
-    grad, x = grad.flatten(0, -2), x.flatten(0, -2)
     if x.is_cpu and total.dtype == torch.float32 and total.is_contiguous() and _gemm_is_faster():
-        gemm(total, grad.T, x, total)
-    elif total.dtype == x.dtype and not is_emulated(x):
-        total.addmm_(grad.T, x)
+        gemm(total, grad, x, total, transposes_a=True)
+        return
+    grad, x = grad.flatten(0, -2).t(), x.flatten(0, -2)
+    if total.dtype == x.dtype and not is_emulated(x):
+        total.addmm_(grad, x)
     elif x.is_cuda:
-        torch.addmm(total, grad.T, x, out_dtype=torch.float32, out=total)
+        torch.addmm(total, grad, x, out_dtype=torch.float32, out=total)
     elif total.dtype == torch.float32:
-        total.addmm_(grad.T.float(), x.float())
+        total.addmm_(grad.float(), x.float())
     else:
-        total += grad.T.float() @ x.float()
+        total += grad.float() @ x.float()
 
 
 def is_emulated(x: Tensor) -> bool:
@@ -66,17 +71,34 @@ def _gemm_is_faster() -> bool:
     return "avx2" in native.instruction_sets() and not native.extension().cpu_is_intel
 
 
+def _project_on_cpu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    *leading, _ = x.shape
+    is_small = math.prod(leading) <= _MOST_ROWS_UNPACKED and weight.is_contiguous()
+    if is_small and not _needs_autograd(x, weight, bias):
+        return project_few_rows(x, weight, bias)
+    wide_bias = None if bias is None else _as(bias, torch.float32)
+    if _suits_gemm(x, weight, bias):
+        out = allocate(x, (*leading, weight.shape[0]), torch.float32)
+        return _as(gemm(out, x, weight, wide_bias, transposes_b=True), x.dtype)
+    if is_emulated(x):
+        return F.linear(x.float(), weight.float(), wide_bias).to(x.dtype)
+    return F.linear(x, weight, bias)
+
+
 def _suits_gemm(a: Tensor, b: Tensor, bias: Tensor | None) -> bool:
-    if not (a.is_cpu and b.dim() == 2 and _gemm_is_faster()) or _has_instructions(a.dtype):
+    if not _gemm_is_faster() or b.dim() != 2 or _has_instructions(a.dtype):
         return False
-    return a.shape[:-1].numel() >= _LEAST_ROWS and not _needs_autograd(a, b, bias)
+    return math.prod(a.shape[:-1]) >= _LEAST_ROWS and not _needs_autograd(a, b, bias)
 
 
 def _needs_autograd(*operands: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands)
 
 
-def _product(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-    out = allocate(a, (*a.shape[:-1], b.shape[1]), torch.float32)
-    gemm(out.flatten(0, -2), a.flatten(0, -2), b, None if bias is None else bias.float())
-    return out.to(a.dtype)
+def _as(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Even a `to` that does nothing takes tens of microseconds when its code has left the cache."""
+    return x if x.dtype == dtype else x.to(dtype)
+
+
+def _into(out: Tensor | None, result: Tensor) -> Tensor:
+    return result if out is None else out.copy_(result)

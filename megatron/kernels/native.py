@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 
 import torch
@@ -22,6 +22,8 @@ _DTYPE_NUMBERS = {
     dtype: number
     for number, dtype in enumerate([*FLOATS, torch.float64, torch.int32, torch.int64], start=1)
 }
+
+_PLAIN = {int, float, tuple, type(None)}
 
 _chosen_set: str | None = None
 
@@ -62,26 +64,32 @@ def expect(
             raise ValueError(f"expected a contiguous tensor, got strides {tensor.stride()}")
 
 
-def describe(tensor: Tensor | None) -> Memory | None:
+def describe(tensor: Tensor | None, strides: tuple[int, ...] | None = None) -> Memory | None:
     """The tensor as C++ takes it. One that is only being traced has no memory."""
-    if tensor is None or isinstance(tensor, FakeTensor) or tensor.is_meta:
+    if tensor is None or type(tensor) is FakeTensor:
         return None
-    if not tensor.is_cpu:
-        raise ValueError(f"expected a CPU tensor, got one on {tensor.device}")
-    return tensor.data_ptr(), _DTYPE_NUMBERS[tensor.dtype], tensor.stride()
+    if tensor.is_cpu:
+        return tensor.data_ptr(), _DTYPE_NUMBERS[tensor.dtype], strides or tensor.stride()
+    if tensor.is_meta:
+        return None
+    raise ValueError(f"expected a CPU tensor, got one on {tensor.device}")
 
 
 def launch(kernel: str, *arguments: object) -> None:
     """Run a kernel on torch's number of threads, unless its tensors are only being traced."""
-    plain = list(arguments)
-    for place, argument in enumerate(arguments):
-        if isinstance(argument, Tensor):
-            plain[place] = describe(argument)
-            if plain[place] is None:
-                return
-    sets = extension().instruction_sets
+    plain = []
+    for argument in arguments:
+        is_tensor = type(argument) not in _PLAIN and isinstance(argument, Tensor)
+        if is_tensor and (argument := describe(argument)) is None:  # type: ignore[arg-type]
+            return
+        plain.append(argument)
     extension().set_threads(torch.get_num_threads())
-    getattr(sets[_chosen_set or next(iter(sets))], kernel)(*plain)
+    _kernel(kernel, _chosen_set)(*plain)
+
+
+@functools.cache
+def _kernel(name: str, instruction_set: str | None) -> Callable[..., None]:
+    return getattr(extension().instruction_sets[instruction_set or instruction_sets()[0]], name)
 
 
 @functools.cache

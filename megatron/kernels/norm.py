@@ -1,12 +1,13 @@
-"""LayerNorm and RMSNorm."""
+"""LayerNorm and RMSNorm, alone or in one pass with the residual sum before them."""
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from megatron.kernels.dispatch import body
+from megatron.kernels.function import Function
 from megatron.kernels.gradients import gradient_sum, hand_over
+from megatron.kernels.philox import Dropout
 
 
 def norm_and_skip(
@@ -19,14 +20,30 @@ def norm_and_skip(
     return _Norm.apply(x.contiguous(), weight, bias, eps, centre)
 
 
-class _Norm(torch.autograd.Function):
+def bias_dropout_add_norm(
+    x: Tensor,
+    x_bias: Tensor | None,
+    residual: Tensor,
+    dropout: Dropout | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float,
+    *,
+    centre: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """`norm_and_skip` of `bias_dropout_add(x, x_bias, residual, dropout)`."""
+    x, residual = x.contiguous(), residual.contiguous()
+    return _DropoutAddNorm.apply(x, x_bias, residual, dropout, weight, bias, eps, centre)
+
+
+class _Norm(Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool
     ) -> tuple[Tensor, Tensor]:
         y, mean, rstd = body(x).norm_forward(x, weight, bias, eps, centre)
         ctx.save_for_backward(x, mean, rstd)
-        ctx.weight, ctx.bias = weight, bias
+        ctx.weights = weight, bias
         ctx.set_materialize_grads(False)
         return y, x
 
@@ -34,10 +51,42 @@ class _Norm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None, grad_skip: Tensor | None) -> Any:
         if grad is None:
             return grad_skip, None, None, None, None
-        x, mean, rstd = ctx.saved_tensors
-        weight_sum, bias_sum = gradient_sum(ctx.weight), gradient_sum(ctx.bias)
+        (x, mean, rstd), (weight, bias) = ctx.saved_tensors, ctx.weights
+        weight_sum, bias_sum = gradient_sum(weight), gradient_sum(bias)
         grad_skip = None if grad_skip is None else grad_skip.contiguous()
         grad_x = body(x).norm_backward(
-            grad.contiguous(), grad_skip, x, ctx.weight, mean, rstd, weight_sum, bias_sum
+            grad.contiguous(), grad_skip, x, weight, mean, rstd, weight_sum, bias_sum
         )
-        return grad_x, hand_over(ctx.weight, weight_sum), hand_over(ctx.bias, bias_sum), None, None
+        return grad_x, hand_over(weight, weight_sum), hand_over(bias, bias_sum), None, None
+
+
+class _DropoutAddNorm(Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        x_bias: Tensor | None,
+        residual: Tensor,
+        dropout: Dropout | None,
+        weight: Tensor,
+        bias: Tensor | None,
+        eps: float,
+        centre: bool,
+    ) -> tuple[Tensor, Tensor]:
+        summed, y, mean, rstd = body(x).dropout_add_norm_forward(
+            x, x_bias, residual, dropout, weight, bias, eps, centre
+        )
+        ctx.save_for_backward(summed, mean, rstd)
+        ctx.weights, ctx.branch = (weight, bias, x_bias), (dropout, x.dtype)
+        return y, summed
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, grad_skip: Tensor) -> Any:
+        (summed, mean, rstd), (weight, bias, x_bias) = ctx.saved_tensors, ctx.weights
+        weight_sum, bias_sum, x_bias_sum = map(gradient_sum, ctx.weights)
+        grads = grad.contiguous(), grad_skip.contiguous()
+        grad_summed, grad_x = body(summed).dropout_add_norm_backward(
+            *grads, summed, weight, mean, rstd, weight_sum, bias_sum, *ctx.branch, x_bias_sum
+        )
+        of_norm = hand_over(weight, weight_sum), hand_over(bias, bias_sum)
+        return grad_x, hand_over(x_bias, x_bias_sum), grad_summed, None, *of_norm, None, None

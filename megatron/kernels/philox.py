@@ -21,6 +21,14 @@ def random_key(seed: int, name: str) -> int:
     return int.from_bytes(digest, "little") >> 1
 
 
+class TokenShard(NamedTuple):
+    """A rank's part of a micro-batch's tokens, which lie end to end and are dealt out in runs."""
+
+    rank: int = 0
+    ranks: int = 1
+    run: int = 1
+
+
 class Dropout(NamedTuple):
     """One site's dropout for one micro-batch, whose rows are consecutive samples of the stream.
 
@@ -33,8 +41,8 @@ class Dropout(NamedTuple):
     key: int
     #: A GPU reads it from an int64 scalar, so that a CUDA graph serves every micro-batch.
     first_sample: int | Tensor
-    #: For hidden states, of which a rank may hold only some positions. Attention sees them all.
-    first_position: int = 0
+    #: For hidden states, of which a rank may hold only some tokens. Attention sees them all.
+    shard: TokenShard = TokenShard()
 
     @property
     def threshold(self) -> int:
@@ -73,6 +81,13 @@ def keep_mask(dropout: Dropout, like: Tensor, first_head: int = 0, first_row: in
         count(dropout.first_sample, samples).view(-1, 1, 1, 1),
     )
     return words.flatten(-2)[..., :columns] >= dropout.threshold
+
+
+def hidden_keep_mask(dropout: Dropout, like: Tensor) -> Tensor:
+    """Which elements survive of hidden states [sample, position / ranks, channel]."""
+    (samples, held, channels), (rank, ranks, run) = like.shape, dropout.shard
+    whole = keep_mask(dropout, like.new_empty(()).expand(samples, 1, held * ranks, channels))
+    return whole.reshape(-1, ranks, run, channels)[:, rank].reshape(like.shape)
 
 
 def standard_normal(key: int, index: Tensor) -> Tensor:

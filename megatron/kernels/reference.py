@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron.kernels.philox import Dropout, keep_mask, standard_normal
+from megatron.kernels.philox import Dropout, hidden_keep_mask, keep_mask, standard_normal
 from megatron.kernels.specs import QKV, Activation, AdamStep, Scores
 
 _NORMALS_AT_ONCE = 1 << 22
@@ -111,6 +111,39 @@ def dropout_add_backward(
     if bias_sum is not None:
         add_column_sums(bias_sum, grad_x)
     return grad_x.to(dtype)
+
+
+def dropout_add_norm_forward(
+    x: Tensor,
+    x_bias: Tensor | None,
+    residual: Tensor,
+    dropout: Dropout | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float,
+    centre: bool,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
+    """The result of `dropout_add_forward`, and then those of `norm_forward` on it."""
+    summed = dropout_add_forward(x, x_bias, residual, dropout)
+    return summed, *norm_forward(summed, weight, bias, eps, centre)
+
+
+def dropout_add_norm_backward(
+    grad: Tensor,
+    grad_skip: Tensor,
+    summed: Tensor,
+    weight: Tensor,
+    mean: Tensor | None,
+    rstd: Tensor,
+    weight_sum: Tensor,
+    bias_sum: Tensor | None,
+    dropout: Dropout | None,
+    dtype: torch.dtype,
+    x_bias_sum: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """The gradients of the residual and of x, which may be one tensor."""
+    grad_summed = norm_backward(grad, grad_skip, summed, weight, mean, rstd, weight_sum, bias_sum)
+    return grad_summed, dropout_add_backward(grad_summed, dropout, dtype, x_bias_sum)
 
 
 def softmax_forward(products: Tensor, scores: Scores, first_query: int) -> tuple[Tensor, Tensor]:
@@ -257,7 +290,7 @@ def _rotate(x: Tensor, cos: Tensor | None, sin: Tensor | None, sign: int) -> Ten
 
 
 def _drop_hidden(x: Tensor, dropout: Dropout | None) -> Tensor:
-    return _drop(x.unsqueeze(1), dropout, 0, dropout.first_position if dropout else 0).squeeze(1)
+    return x if dropout is None else torch.where(hidden_keep_mask(dropout, x), x * dropout.gain, 0)
 
 
 def _drop(x: Tensor, dropout: Dropout | None, first_head: int = 0, first_row: int = 0) -> Tensor:

@@ -1,6 +1,6 @@
 """The transformer block."""
 
-from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 
 from torch import Tensor, nn
@@ -29,8 +29,8 @@ class Mlp(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """The output's bias is left for the block to fuse."""
-        up = self.up(x, add_bias=False)
-        activate = partial(kernels.bias_activation, up, self.up.bias, self.activation)
+        up = self.up
+        activate = partial(kernels.bias_activation, up(x, add_bias=False), up.bias, self.activation)
         with remade_in_backward(activated := activate(), activate, self.remakes):
             return self.down(activated)
 
@@ -48,24 +48,29 @@ class Block(nn.Module):
         self.mlp_dropout = context.dropout("mlp_output", config.hidden_dropout)
 
     def forward(self, x: Tensor, batch: MicroBatch) -> Tensor:
-        attended, skip = self._branch(self.attention_norm, partial(self.attention, batch=batch), x)
-        if self.is_parallel:
-            transformed, skip = self._branch(self.mlp_norm, self.mlp, skip)
+        attention, mlp = self.attention, self.mlp
+        normed, x = self.attention_norm(x)
+        with self._remaking(normed, self.attention_norm, x):
+            branch = attention(normed, batch)
+        skip = normed.to(x.dtype) if self.skip_from_norm else x
         dropout = self.attention_dropout.draw(batch, self.training)
-        x = kernels.bias_dropout_add(attended, self.attention.output.bias, skip, dropout)
-        del attended
-        if not self.is_parallel:
-            transformed, x = self._branch(self.mlp_norm, self.mlp, x)
-        dropout = self.mlp_dropout.draw(batch, self.training)
-        return kernels.bias_dropout_add(transformed, self.mlp.down.bias, x, dropout)
+        del normed
 
-    def _branch(
-        self, norm: Norm, layer: Callable[[Tensor], Tensor], x: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """The layer's output, and the skip connection to add it to."""
-        normed, skip = norm(x)
-        with remade_in_backward(normed, lambda: norm(x)[0], self.remakes):
-            return layer(normed), normed.to(x.dtype) if self.skip_from_norm else skip
+        if self.is_parallel:
+            normed, x = self.mlp_norm(x)
+            skip = kernels.bias_dropout_add(branch, attention.output.bias, x, dropout)
+        else:
+            normed, x = self.mlp_norm.after_add(branch, attention.output.bias, skip, dropout)
+            skip = normed.to(x.dtype) if self.skip_from_norm else x
+        del branch
+        with self._remaking(normed, self.mlp_norm, x):
+            branch = mlp(normed)
+        del normed
+        dropout = self.mlp_dropout.draw(batch, self.training)
+        return kernels.bias_dropout_add(branch, mlp.down.bias, skip, dropout)
+
+    def _remaking(self, normed: Tensor, norm: Norm, x: Tensor) -> AbstractContextManager[None]:
+        return remade_in_backward(normed, lambda: norm(x)[0], self.remakes)
 
 
 def _remakes(config: ModelConfig, context: LayerContext) -> bool:

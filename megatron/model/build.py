@@ -63,6 +63,15 @@ def weight_shapes(model: PipeModel) -> list[dict[str, Shape]]:
     return shapes
 
 
+def is_built_in(layer: nn.Module) -> bool:
+    """Whether only our own code runs in it, which leaves torch's random generator alone."""
+    return all(
+        type(module).__module__.startswith("megatron.")
+        and not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+        for module in layer.modules()
+    )
+
+
 def _declare(spec: LayerSpec, context: LayerContext) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
         # Plain torch modules initialise themselves; this makes them do it alike on every layout.

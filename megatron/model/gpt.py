@@ -18,6 +18,8 @@ from megatron.parallel.weight import Placement, Weight
 # Megatron-DeepSpeed's class names, which users' --pp-partition-method patterns are written for.
 EMBEDDING, TRANSFORMER = "EmbeddingPipe", "ParallelTransformerLayerPipe"
 
+_ALONE = Group()
+
 
 def gpt(config: ModelConfig, vocab_size: int, seq_length: int) -> PipeModel:
     vocab_size = config.vocab_rows(vocab_size)
@@ -70,7 +72,10 @@ class Embedding(nn.Module):
         if self.norm is not None:
             x, _ = self.norm(x)
         if self.positions is not None:
-            x = x + embed(batch.positions + self.position_offset, self.positions, Group())
+            offset = self.position_offset
+            x = x + embed(
+                batch.positions + offset if offset else batch.positions, self.positions, _ALONE
+            )
         return kernels.bias_dropout_add(x, None, None, self.dropout.draw(batch, self.training))
 
 

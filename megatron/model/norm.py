@@ -23,3 +23,11 @@ class Norm(nn.Module):
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The normalised x, and x for the skip connection."""
         return kernels.norm_and_skip(x, self.weight, self.bias, self.eps, centre=self.centre)
+
+    def after_add(
+        self, x: Tensor, x_bias: Tensor | None, residual: Tensor, dropout: kernels.Dropout | None
+    ) -> tuple[Tensor, Tensor]:
+        """The same of residual + dropout(x + x_bias), in one pass."""
+        return kernels.bias_dropout_add_norm(
+            x, x_bias, residual, dropout, self.weight, self.bias, self.eps, centre=self.centre
+        )

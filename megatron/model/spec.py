@@ -24,9 +24,11 @@ class DropoutSite:
     def draw(self, batch: MicroBatch, training: bool) -> kernels.Dropout | None:
         if not training or self.probability == 0:
             return None
-        held = self.stream.positions(batch.tokens.shape[1])
         first = batch.first_sample_on_device if batch.tokens.is_cuda else batch.first_sample
-        return kernels.Dropout(self.probability, self.key, first, held.start)
+        if not self.stream.split:
+            return kernels.Dropout(self.probability, self.key, first)
+        shard = self.stream.shard(batch.tokens.numel())
+        return kernels.Dropout(self.probability, self.key, first, shard)
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class LayerSpec:
     tied: Mapping[str, str] = field(default_factory=dict)
     #: Whether its forward may be run a second time, to save memory.
     recomputable: bool = False
-    #: Whether it can take and give one rank's share of the positions, under --sequence-parallel.
+    #: Whether it can take and give one rank's share of the tokens, under --sequence-parallel.
     splits_sequence: bool = False
     #: Of one token's forward pass. None means two for each parameter.
     flops: int | None = None

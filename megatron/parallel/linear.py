@@ -6,10 +6,10 @@ So a pair costs one sum over the ranks each way.
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from megatron import kernels
+from megatron.kernels.function import Function
 from megatron.kernels.gradients import gradient_sum, hand_over
 from megatron.kernels.matmul import add_weight_gradient, matmul, project
 from megatron.parallel.residual import ResidualStream
@@ -31,7 +31,7 @@ class ColumnParallelLinear(nn.Module):
 
     def forward(self, x: Tensor, *, add_bias: bool = True) -> Tensor:
         """Without `add_bias`, the caller fuses the bias into the next operation."""
-        return column_parallel_linear(x, self.weight, self.bias if add_bias else None, self.stream)
+        return linear(x, self.weight, self.bias if add_bias else None, self.stream, _LOCAL)
 
 
 class RowParallelLinear(nn.Module):
@@ -58,11 +58,14 @@ def column_parallel_linear(
 def linear(
     x: Tensor, weight: Tensor, bias: Weight | None, source: ResidualStream, sink: ResidualStream
 ) -> Tensor:
-    """Collects its input from `source` and sums its output into `sink`; backward, the reverse."""
+    """Collects its input from `source` and sums its output into `sink`; backward, the reverse.
+
+    At most one of the two has several ranks.
+    """
     return _Linear.apply(x, weight, bias, source, sink)
 
 
-class _Linear(torch.autograd.Function):
+class _Linear(Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -73,20 +76,36 @@ class _Linear(torch.autograd.Function):
         sink: ResidualStream,
     ) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.weight, ctx.bias, ctx.source, ctx.sink = weight, bias, source, sink
-        return sink.start_sum(project(source.start_collect(x)(), weight, bias))()
+        ctx.operands = weight, bias, source, sink
+        if not source.split and sink.group.size == 1:
+            return project(x, weight, bias)
+
+        def product(rows: Tensor, out: Tensor) -> None:
+            project(rows, weight, bias, out)
+
+        if source.split:
+            return source.collect_and_multiply(x, product, weight.shape[0])[1]
+        return sink.multiply_and_sum(x, product, weight.shape[0])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        grad = ctx.sink.start_collect(grad.contiguous())()
-        trains, grad_weight = ctx.weight.requires_grad, None
+        (x,), (weight, bias, source, sink) = ctx.saved_tensors, ctx.operands
+        trains, grad = weight.requires_grad, grad.contiguous()
         # Each message travels during the matrix product that follows it.
-        collected = ctx.source.start_collect(ctx.saved_tensors[0].detach()) if trains else None
-        grad_x = ctx.source.start_sum(matmul(grad, ctx.weight))
+        collected = source.start_collect(x.detach()) if source.split and trains else None
+        if sink.split:
+            grad, grad_x = sink.collect_and_multiply(
+                grad, lambda rows, out: matmul(rows, weight, out), weight.shape[1]
+            )
+        else:
+            grad_x = matmul(grad, weight)
+        summed = source.start_sum(grad_x) if source.group.size > 1 else None
         if collected:
             x = collected()
-            grad_weight = ctx.weight.add_gradient(lambda total: add_weight_gradient(total, grad, x))
-        bias_sum = gradient_sum(ctx.bias)
+        elif trains and weight.postponed is not None:
+            x = x.detach()  # The job must not keep the graph alive.
+        grad_weight = weight.add_gradient(lambda total: add_weight_gradient(total, grad, x))
+        bias_sum = gradient_sum(bias) if bias is not None and bias.requires_grad else None
         if bias_sum is not None:
             kernels.body(grad).add_column_sums(bias_sum, grad)
-        return grad_x(), grad_weight, hand_over(ctx.bias, bias_sum), None, None
+        return summed() if summed else grad_x, grad_weight, hand_over(bias, bias_sum), None, None

@@ -1,56 +1,94 @@
-"""How the tensor-parallel ranks hold the [sample, position, hidden] tensor between linears."""
+"""How the tensor-parallel ranks hold the [sample, position, hidden] tensor between linears.
 
-from collections.abc import Callable
+Without sequence parallelism each rank holds all of it. With it (Korthikanti et al., 2022), the
+micro-batch's tokens are laid end to end and cut into chunks, and each chunk is shared out equally.
+A chunk's shares are then contiguous in the whole tensor, so nothing is copied round a message. A
+rank's tokens keep the shape [sample, position / ranks, hidden], whichever samples they come from.
+
+Chunks also hide a linear layer's message: one travels while the other is multiplied.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from megatron.parallel.group import Group
+from megatron.kernels.function import Function
+from megatron.kernels.philox import TokenShard
+from megatron.parallel.group import Group, Wait
 
 #: Waits for a message, and returns its result.
 Pending = Callable[[], Tensor]
+#: Multiplies its first argument's rows into its second's.
+Product = Callable[[Tensor, Tensor], object]
+
+#: Half of fewer would not keep a GPU's matrix product at full speed.
+LEAST_TOKENS_TO_CHUNK = 2048
 
 
 @dataclass(frozen=True)
 class ResidualStream:
-    """Every rank holds all of it or, if `split`, its own positions (Korthikanti et al., 2022)."""
+    """Every rank holds all tokens or, if `split`, its own."""
 
     group: Group = field(default_factory=Group)
     split: bool = False
 
-    def positions(self, length: int) -> range:
-        """Those that this rank holds of a sequence."""
-        return self.group.share(length) if self.split else range(length)
+    def held_length(self, length: int) -> int:
+        """The second axis of what a rank holds, for sequences of this length."""
+        return len(self.group.share(length)) if self.split else length
+
+    def chunks(self, tokens: int) -> int:
+        """The number that a micro-batch with so many tokens travels in."""
+        ranks = self.group.size
+        return (
+            2 if ranks > 1 and tokens >= LEAST_TOKENS_TO_CHUNK and tokens % (2 * ranks) == 0 else 1
+        )
+
+    def shard(self, tokens: int) -> TokenShard:
+        """Which of a micro-batch's tokens this rank holds, if `split`."""
+        rank, ranks = self.group.rank, self.group.size
+        return TokenShard(rank, ranks, tokens // (ranks * self.chunks(tokens)))
 
     def start_collect(self, held: Tensor) -> Pending:
         """From what each rank holds to the whole."""
         if not self.split:
             return lambda: held
-        by_rank = held.new_empty(self.group.size, *held.shape)
-        by_rank[self.group.rank] = held
-        wait = self.group.start_all_gather(by_rank.view(-1))
-
-        def whole() -> Tensor:
-            wait()
-            return by_rank.transpose(0, 1).flatten(1, 2)
-
-        return whole
+        whole, _, waits = self._start_gathers(held)
+        return _pending(whole, waits)
 
     def start_sum(self, terms: Tensor) -> Pending:
         """From each rank's term of the whole to what this rank holds of their sum."""
-        if self.split:
-            terms = terms.unflatten(1, (self.group.size, -1)).transpose(0, 1).contiguous()
-            wait = self.group.start_reduce_scatter(terms.view(-1))
-        else:
-            wait = self.group.start_all_reduce(terms)
+        if not self.split:
+            return _pending(terms, [self.group.start_all_reduce(terms)])
+        held, chunks = self._empty_held(terms), self.chunks(_tokens(terms))
+        shares = _cut(terms, chunks), _cut(held, chunks)
+        return _pending(held, list(map(self.group.start_reduce_scatter, *shares)))
 
-        def held() -> Tensor:
+    def collect_and_multiply(
+        self, held: Tensor, product: Product, columns: int
+    ) -> tuple[Tensor, Tensor]:
+        """The whole of a split tensor, and its product."""
+        whole, chunks, waits = self._start_gathers(held)
+        out = whole.new_empty((*whole.shape[:-1], columns))
+        for wait, rows, out_rows in zip(waits, chunks, _cut(out, len(chunks)), strict=True):
             wait()
-            return terms[self.group.rank].clone() if self.split else terms
+            product(rows, out_rows)
+        return whole, out
 
-        return held
+    def multiply_and_sum(self, x: Tensor, product: Product, columns: int) -> Tensor:
+        """What this rank holds of the sum of all ranks' products."""
+        terms, chunks = x.new_empty((*x.shape[:-1], columns)), self.chunks(_tokens(x))
+        held, waits = self._empty_held(terms) if self.split else terms, []
+        of_terms = _cut(terms, chunks)
+        of_held = _cut(held, chunks) if self.split else of_terms
+        for rows, term, own in zip(_cut(x, chunks), of_terms, of_held, strict=True):
+            product(rows, term)
+            if self.split:
+                waits.append(self.group.start_reduce_scatter(term, own))
+            else:
+                waits.append(self.group.start_all_reduce(term))
+        return _pending(held, waits)()
 
     def to_whole(self, held: Tensor) -> Tensor:
         """For a layer that every rank runs on all positions, and so has the same gradients in."""
@@ -59,15 +97,46 @@ class ResidualStream:
     def from_whole(self, whole: Tensor) -> Tensor:
         return _Convert.apply(whole, self._keep_own, self._collect) if self.split else whole
 
+    def _start_gathers(self, held: Tensor) -> tuple[Tensor, Sequence[Tensor], list[Wait]]:
+        samples, length, columns = held.shape
+        whole = held.new_empty((samples, length * self.group.size, columns))
+        chunks = _cut(whole, self.chunks(_tokens(whole)))
+        shares = _cut(held.contiguous(), len(chunks))
+        return whole, chunks, list(map(self.group.start_all_gather, chunks, shares))
+
+    def _empty_held(self, whole: Tensor) -> Tensor:
+        samples, length, columns = whole.shape
+        return whole.new_empty((samples, self.held_length(length), columns))
+
     def _collect(self, held: Tensor) -> Tensor:
         return self.start_collect(held)()
 
     def _keep_own(self, whole: Tensor) -> Tensor:
-        own = self.positions(whole.shape[1])
-        return whole[:, own.start : own.stop].clone(memory_format=torch.contiguous_format)
+        held, (rank, ranks, run) = self._empty_held(whole), self.shard(_tokens(whole))
+        own = whole.reshape(-1, ranks, run, whole.shape[-1])[:, rank]
+        held.view(own.shape).copy_(own)
+        return held
 
 
-class _Convert(torch.autograd.Function):
+def _tokens(x: Tensor) -> int:
+    return x.numel() // x.shape[-1]
+
+
+def _cut(x: Tensor, chunks: int) -> Sequence[Tensor]:
+    """Each chunk as a matrix [token, column]."""
+    return x.reshape(chunks, -1, x.shape[-1]).unbind()
+
+
+def _pending(result: Tensor, waits: list[Wait]) -> Pending:
+    def finish() -> Tensor:
+        for wait in waits:
+            wait()
+        return result
+
+    return finish
+
+
+class _Convert(Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, there: Callable[[Tensor], Tensor], back: Callable[[Tensor], Tensor]

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron import kernels
+from megatron.kernels.function import Function
 from megatron.parallel.group import Group
 from megatron.parallel.weight import Placement, Weight
 
@@ -23,7 +24,7 @@ def cross_entropy(logits: Tensor, targets: Tensor, vocabulary: Placement, group:
     return losses.view(targets.shape)
 
 
-class _Embed(torch.autograd.Function):
+class _Embed(Function):
     @staticmethod
     def forward(ctx: Any, ids: Tensor, table: Weight, group: Group) -> Tensor:
         ctx.table, ctx.rows, ctx.foreign = table, ids, None
@@ -51,17 +52,21 @@ def _add_rows(total: Tensor, rows: Tensor, grad: Tensor) -> None:
         total.index_add_(0, rows, grad.to(total.dtype))
 
 
-class _CrossEntropy(torch.autograd.Function):
+class _CrossEntropy(Function):
     @staticmethod
     def forward(
         ctx: Any, logits: Tensor, targets: Tensor, vocabulary: Placement, group: Group
     ) -> Tensor:
         columns = vocabulary.real.shape[0]  # padding stays out of the softmax
-        targets = targets - vocabulary.box.offset[0]
-        inside = targets.clamp(0, logits.shape[1] - 1)
-        chosen = torch.where(inside == targets, logits.gather(1, inside[:, None])[:, 0].float(), 0)
         log_total = kernels.body(logits).log_sum_exp(logits, columns)
-        if group.size > 1:
+        if group.size == 1:
+            chosen = logits.gather(1, targets[:, None])[:, 0]
+        else:
+            targets = targets - vocabulary.box.offset[0]
+            inside = targets.clamp(0, logits.shape[1] - 1)
+            chosen = (
+                logits.gather(1, inside[:, None])[:, 0].float().masked_fill_(inside != targets, 0)
+            )
             log_totals, chosens = group.stack(torch.stack([log_total, chosen])).unbind(1)
             log_total, chosen = log_totals.logsumexp(0), chosens.sum(0)
         ctx.save_for_backward(logits, log_total, targets)

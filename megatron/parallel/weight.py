@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -35,7 +35,7 @@ class Placement:
         offset[axis], local[axis] = share.start, len(share)
         return cls(shape, Box(tuple(offset), tuple(local)), is_replicated=False)
 
-    @property
+    @cached_property
     def real(self) -> Box:
         """The box without its padding."""
         return self.box.overlap(Box.whole(self.shape))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.autograd import set_multithreading_enabled
 from torch.profiler import record_function
 
 from megatron.model.batch import MicroBatch
@@ -69,7 +70,8 @@ class Executor:
         """
         program = lower(self.schedule, len(batches), seed is not None)[self.pipe.rank]
         mailbox, losses = _Mailbox(self.pipe), []
-        with torch.set_grad_enabled(seed is not None):
+        # Handing each layer's backward to autograd's own thread would cost two wake-ups.
+        with torch.set_grad_enabled(seed is not None), set_multithreading_enabled(False):
             for each, upcoming in zip(program, self._upcoming(program), strict=True):
                 self.pipe.pulse.beat()
                 if isinstance(each, Receive):
@@ -129,7 +131,7 @@ class Executor:
     def _buffer(self, batch: MicroBatch) -> Tensor:
         """Every stage has the micro-batch, so no shapes have to be sent."""
         samples, length = batch.tokens.shape
-        shape = samples, len(self.stream.positions(length)), self.hidden_size
+        shape = samples, self.stream.held_length(length), self.hidden_size
         return batch.tokens.new_empty(shape, dtype=self.dtype)
 
     def _upcoming(self, program: list[Instruction]) -> list[list[int]]:

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import cast
 
 import torch
@@ -10,7 +11,9 @@ from torch import Tensor, nn
 
 from megatron import kernels
 from megatron.config.errors import UserError
+from megatron.kernels.gradients import deferred_sums
 from megatron.model.batch import MicroBatch
+from megatron.model.build import is_built_in
 from megatron.model.spec import LayerContext, LayerSpec
 from megatron.parallel.residual import ResidualStream
 from megatron.parallel.weight import Weight
@@ -31,11 +34,16 @@ class BuiltLayer:
     def weights(self) -> list[Weight]:
         return cast(list[Weight], list(self.module.parameters()))
 
+    @cached_property
+    def is_built_in(self) -> bool:
+        return is_built_in(self.module)
+
     def __call__(self, x: Tensor, batch: MicroBatch) -> Tensor:
-        self._seed_torch(batch)
+        if not self.is_built_in:
+            self._seed_torch(batch)
         output = self.module(x, batch)
         samples, length = batch.tokens.shape
-        held = len(self.context.stream.positions(length))
+        held = self.context.stream.held_length(length)
         # A message of another size than its receiver expects would be misread without an error.
         expected = () if self.width is None else (samples, held, self.width)
         if (shape := getattr(output, "shape", None)) != expected:
@@ -43,7 +51,8 @@ class BuiltLayer:
                 f"layer {self.spec.name} must return a tensor of the shape {expected}, but gave "
                 f"{type(output).__name__ if shape is None else tuple(shape)}."
             )
-        return output if self.width is None else output.to(self.context.residual_dtype)
+        dtype = self.context.residual_dtype
+        return output if self.width is None or output.dtype == dtype else output.to(dtype)
 
     def _seed_torch(self, batch: MicroBatch) -> None:
         """So that a user's `nn.Dropout` repeats in recomputation, over TP and after a resume."""
@@ -62,7 +71,7 @@ class Segment:
     ) -> None:
         self._layers, self._stream, self.recomputes = layers, stream, recomputes
         self.numbers = [layer.number for layer in layers]
-        self._weights = [weight for layer in layers for weight in layer.weights]
+        self.weights = [weight for layer in layers for weight in layer.weights]
 
     def __call__(self, x: Tensor, batch: MicroBatch) -> Tensor:
         for layer in self._layers:
@@ -76,9 +85,10 @@ class Segment:
     def backward(self, leaf: Tensor, output: Tensor, grad: Tensor) -> Tensor | None:
         """Add to the weights' gradients, and return that of the input."""
         if output.requires_grad:
-            output.backward(grad)
+            with deferred_sums:
+                output.backward(grad)
         # Plain torch modules leave their gradients where autograd puts them.
-        for weight in self._weights:
+        for weight in self.weights:
             if (left := weight.grad) is not None:
                 weight.grad = None
                 weight.add_gradient(lambda total, left=left: total.add_(left))  # type: ignore[misc]
@@ -90,10 +100,10 @@ class Segment:
     def postponing(self) -> Iterator[list[Job]]:
         """Collects the work on the weights' gradients, which backward then leaves undone."""
         jobs: list[Job] = []
-        for weight in self._weights:
+        for weight in self.weights:
             weight.postponed = None if weight.is_vector else jobs
         yield jobs
-        for weight in self._weights:
+        for weight in self.weights:
             weight.postponed = None
 
 

@@ -47,9 +47,7 @@ def _block(layer: Layer, work: Workload) -> Footprint:
     """Each branch is a norm, a column-parallel linear, a core, and a row-parallel linear."""
     model, stream, whole = work.config.model, work.stream_bytes, _whole(work)
     normed = work.held_elements * work.value_bytes
-    # Under sequence parallelism a tensor is gathered, and reordered if it has several samples.
     gathered = whole * work.config.parallel.splits_sequence
-    reordered = gathered * (work.config.batch.micro_batch_size > 1)
 
     mixed = _columns(work, model.num_attention_heads * model.head_size)
     qkv = mixed + 2 * _columns(work, model.query_groups * model.head_size)
@@ -63,10 +61,10 @@ def _block(layer: Layer, work: Workload) -> Footprint:
     remakes = work.config.compute.remakes_linear_inputs(model.hidden_size, work.cluster.is_cpu)
     remade = (2 * normed + activated) * remakes
     kept, at_mlp = needed - remade, needed - 2 * normed * remakes
-    forward = stream + normed + max(core.forward, up + activated, activated + whole + reordered)
+    forward = stream + normed + max(core.forward, up + activated, activated + whole)
 
     # A column-parallel linear's backward has its gathered input, and its input's gradient.
-    in_linear = gathered + whole + 2 * reordered
+    in_linear = gathered + whole
     in_attention = stream + normed + mixed + max(core.backward, qkv + in_linear - mixed)
     if not (work.layout.schedule.splits_backward and any(s.trainable for s in layer.matrices)):
         in_mlp = at_mlp + max(up, whole + activated, in_linear - activated)

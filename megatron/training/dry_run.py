@@ -97,7 +97,7 @@ class DryRun:
         batch = self._batch()
         x = batch.tokens
         if number:
-            held = len(context.stream.positions(self._shape.length))
+            held = context.stream.held_length(self._shape.length)
             x = self._random(self._shape.samples, held, layout.model.hidden_size)
             x = x.to(context.residual_dtype).requires_grad_()
         with torch.no_grad():

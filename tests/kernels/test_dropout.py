@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from megatron.kernels import Dropout, bias_dropout_add, random_key
-from megatron.kernels.philox import keep_mask
+from megatron.kernels.philox import TokenShard, keep_mask
 from tests.kernels.compare import assert_same_function, dropped, randn
 
 DROPOUT = Dropout(0.3, random_key(1, "site"), first_sample=2**31 + 5)
@@ -44,10 +44,14 @@ def test_masks_are_the_same_bits_in_every_body(backend, columns, probability):
     assert torch.equal(body.dropout_add_backward(ones, dropout, ones.dtype, None) != 0, mask)
 
 
-def test_later_positions_alone_get_the_masks_that_they_have_in_the_whole(backend):
+@pytest.mark.parametrize(("ranks", "run"), [(2, 12), (2, 6), (4, 3)])
+def test_a_ranks_tokens_get_the_masks_that_they_have_in_the_whole(backend, ranks, run):
     body, device = backend
-    ones = torch.ones(2, 9, 20, device=device)
-    whole = body.dropout_add_forward(ones, None, None, DROPOUT)
-    part, later = ones[:, 5:].contiguous(), DROPOUT._replace(first_position=5)
-    assert torch.equal(body.dropout_add_forward(part, None, None, later), whole[:, 5:])
-    assert torch.equal(body.dropout_add_backward(part, later, part.dtype, None), whole[:, 5:])
+    whole = body.dropout_add_forward(torch.ones(3, 8, 20, device=device), None, None, DROPOUT)
+    ones = torch.ones(3, 8 // ranks, 20, device=device)
+    for rank in range(ranks):
+        own = [token for token in range(24) if token // run % ranks == rank]
+        expected = whole.view(24, 20)[own].view_as(ones)
+        dropout = DROPOUT._replace(shard=TokenShard(rank, ranks, run))
+        assert torch.equal(body.dropout_add_forward(ones, None, None, dropout), expected)
+        assert torch.equal(body.dropout_add_backward(ones, dropout, ones.dtype, None), expected)

@@ -2,8 +2,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from megatron.kernels import norm_and_skip
-from tests.kernels.compare import assert_rounded, assert_same_function, exact, randn
+from megatron.kernels import Dropout, bias_dropout_add_norm, norm_and_skip
+from megatron.kernels.gradients import deferred_sums
+from tests.kernels.compare import assert_rounded, assert_same_function, dropped, exact, randn
 
 EPS = 1e-5
 
@@ -30,6 +31,25 @@ def test_a_float32_stream_comes_out_in_the_weights_dtype(device, dtype):
     weight, bias = (randn(45, dtype=dtype, device=device) for _ in range(2))
     y, skip = check_norm(randn(7, 45, device=device), weight, bias, centre=True)
     assert (y.dtype, skip.dtype) == (dtype, torch.float32)
+
+
+@pytest.mark.parametrize("dropout", [None, Dropout(0.3, 11, 5)], ids=["kept", "dropped"])
+@pytest.mark.parametrize(("is_gpt", "wide_stream"), [(True, False), (True, True), (False, False)])
+def test_the_residual_sum_and_the_norm_in_one_pass(device, dtype, dropout, is_gpt, wide_stream):
+    x = randn(2, 37, 83, dtype=dtype, device=device)
+    residual = randn(2, 37, 83, dtype=torch.float32 if wide_stream else dtype, device=device)
+    weight = randn(83, dtype=dtype, device=device)
+    x_bias, bias = (randn(83, dtype=dtype, device=device) if is_gpt else None for _ in range(2))
+
+    def oracle(x, x_bias, residual, weight, bias):
+        summed = residual + dropped((x + x_bias if is_gpt else x).unsqueeze(1), dropout).squeeze(1)
+        y = (F.layer_norm if is_gpt else F.rms_norm)(summed, weight.shape, weight, eps=EPS)
+        return y + bias if is_gpt else y, summed
+
+    def fused(x, x_bias, residual, weight, bias):
+        return bias_dropout_add_norm(x, x_bias, residual, dropout, weight, bias, EPS, centre=is_gpt)
+
+    assert_same_function(fused, oracle, x, x_bias, residual, weight, bias, roundings=3)
 
 
 def test_a_large_mean_does_not_swamp_the_variance(backend):
@@ -59,3 +79,16 @@ def test_column_sums(backend, dtype, shape):
     expected = exact(total) + exact(x).flatten(0, -2).sum(0)
     body.add_column_sums(total, x)
     assert_rounded(total, expected)
+
+
+def test_deferred_column_sums_of_any_widths_and_with_a_total_twice(backend):
+    body, device = backend
+    xs = [randn(40 * n + 1, 7 * n + 1, device=device) for n in range(10)]
+    totals = [randn(x.shape[1], device=device) for x in xs]
+    expected = [exact(total) + exact(x).sum(0) for total, x in zip(totals, xs, strict=True)]
+    expected[9] += exact(xs[9]).sum(0)
+    with deferred_sums:
+        for n in *range(10), 9:
+            body.add_column_sums(totals[n], xs[n])
+    for total, expectation in zip(totals, expected, strict=True):
+        assert_rounded(total, expectation)

@@ -3,6 +3,7 @@
 import torch
 
 from megatron.kernels import Activation, AdamStep, Dropout, Scores
+from megatron.kernels.philox import TokenShard
 
 DROPOUT = Dropout(0.3, key=0x7EDCBA9876543210, first_sample=2**32 - 1)
 
@@ -36,6 +37,20 @@ def calls(dtype, device):
     def decoding():
         return narrow(2, 1, 5 * 24), narrow(2, 2, 1, 80, 24), torch.tensor([70], device=device)
 
+    def add_norm(columns, stream, dropout):
+        x, residual, is_gpt = narrow(3, 3, columns), stream(3, 3, columns), dropout is not None
+        x_bias, bias = (narrow(columns) if is_gpt else None for _ in range(2))
+        grad, _, summed, weight, mean, rstd, *sums = norm_backward(9, columns, stream, is_gpt)
+        statistics = mean.view(3, 3) if is_gpt else None, rstd.view(3, 3)
+        of_norm = grad.view_as(x), residual, summed.view_as(x), weight, *statistics, *sums
+        forward = x, x_bias, residual, dropout, weight, bias, 1e-5, is_gpt
+        backward = *of_norm, dropout, dtype, wide(columns) if is_gpt else None
+        label = "" if columns == 608 else f"/{columns}"
+        return {
+            f"dropout_add_norm_forward{label}": forward,
+            f"dropout_add_norm_backward{label}": backward,
+        }
+
     starts = (torch.arange(48, dtype=torch.int32) // torch.tensor([[7], [30]]) * 7).int().to(device)
     masked = Scores(0.7, DROPOUT, first_head=5, document_start=starts, alibi_slopes=wide(3) / 9)
     padded = Scores(0.2, document_start=starts[:, 20:21].contiguous(), alibi_slopes=wide(3) / 9)
@@ -50,6 +65,9 @@ def calls(dtype, device):
         "norm_backward": norm_backward(9, 608, narrow, centre=True),
         "norm_backward/rms": norm_backward(9, 608, narrow, centre=False),
         "norm_backward/wide": norm_backward(3, 8200, wide, centre=True),
+        **add_norm(608, wide, DROPOUT),
+        **add_norm(528, narrow, None),
+        **add_norm(8200, wide, DROPOUT._replace(shard=TokenShard(1, 2, 9))),
         **activation("gelu_tanh", gated=False, biased=True),
         **activation("silu", gated=True, biased=False),
         **activation("gelu_erf", gated=True, biased=True),

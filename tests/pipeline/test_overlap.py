@@ -10,6 +10,7 @@ from megatron.training.loop import Trainer
 from tests.harness import layout, on_ranks
 
 MESSAGES = "all_reduce", "reduce_scatter", "all_gather", "send", "receive"
+LONG = "--seq-length 256 --max-position-embeddings 256 --micro-batch-size 8"
 PRODUCTS = "project", "matmul", "add_weight_gradient"
 
 
@@ -56,6 +57,13 @@ def spy(job, world):
             "tensor",
             {("reduce_scatter", "add_weight_gradient"): 8 * 8, ("all_gather", "matmul"): 8 * 8},
         ),
+        # Of a long micro-batch's two chunks, one travels during the other's product.
+        (f"{layout(tp=2)} {LONG}", "tensor", {("all_reduce", "project"): 2 * 8}),
+        (
+            f"{layout(tp=2)} --sequence-parallel {LONG}",
+            "tensor",
+            {("reduce_scatter", "project"): 2 * 8, ("all_gather", "project"): 2 * 8},
+        ),
         (f"{layout(dp=2)} --zero-stage 0", "data", {("all_reduce", "matmul"): 2 * 3}),
         (
             f"{layout(dp=2)} --zero-stage 1",
@@ -75,7 +83,18 @@ def spy(job, world):
             {("send", "add_weight_gradient"): 8, ("receive", "add_weight_gradient"): 4},
         ),
     ],
-    ids=["tp", "sequence", "zero0", "zero1", "zero2", "zero3", "1f1b", "zb-v"],
+    ids=[
+        "tp",
+        "sequence",
+        "chunks",
+        "split chunks",
+        "zero0",
+        "zero1",
+        "zero2",
+        "zero3",
+        "1f1b",
+        "zb-v",
+    ],
 )
 def test_messages_travel_during_compute(flags, axis, at_least):
     overlapped = on_ranks(spy, "--train-iters 2 --distributed-backend gloo", flags)[-1]

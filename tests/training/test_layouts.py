@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from megatron.data.indexed import write_dataset
+from megatron.parallel.group import Group
+from megatron.parallel.residual import ResidualStream
 from tests.harness import assert_same_run, assert_same_tensors, layout, train, train_once
 from tests.training import sweep
 
@@ -51,6 +53,17 @@ def test_twenty_steps_match_one_process(tp, pp, dp, options):
 )
 def test_other_settings_match_too(flags):
     assert_same_run(train(RUN, flags), train_once(RUN))
+
+
+@pytest.mark.parametrize("flags", ["", "--sequence-parallel"])
+def test_tokens_that_travel_in_chunks_match_one_process(flags):
+    """Of three samples, so that both a chunk and a rank's share end inside one."""
+    run = """
+        --train-iters 2 --num-layers 2 --seq-length 684 --max-position-embeddings 684
+        --micro-batch-size 3 --global-batch-size 3
+    """
+    assert ResidualStream(Group(0, 2)).chunks(3 * 684) == 2
+    assert_same_run(train(run, layout(tp=2), flags), train_once(run))
 
 
 @pytest.mark.parametrize("setting", sweep.draw(14, most_ranks=8), ids=sweep.name_of)

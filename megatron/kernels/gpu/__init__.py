@@ -10,7 +10,12 @@ from megatron.kernels.gpu.column_sums import add_column_sums
 from megatron.kernels.gpu.cross_entropy import cross_entropy_backward, log_sum_exp
 from megatron.kernels.gpu.decode_attention import decode_attention
 from megatron.kernels.gpu.dropout import dropout_add_backward, dropout_add_forward
-from megatron.kernels.gpu.norm import norm_backward, norm_forward
+from megatron.kernels.gpu.norm import (
+    dropout_add_norm_backward,
+    dropout_add_norm_forward,
+    norm_backward,
+    norm_forward,
+)
 from megatron.kernels.gpu.optimizer import adamw, sum_of_squares
 from megatron.kernels.gpu.philox import fill_normal
 from megatron.kernels.gpu.rotary import pack_heads, unpack_heads
@@ -25,6 +30,8 @@ __all__ = [
     "decode_attention",
     "dropout_add_backward",
     "dropout_add_forward",
+    "dropout_add_norm_backward",
+    "dropout_add_norm_forward",
     "fill_normal",
     "log_sum_exp",
     "norm_backward",

@@ -103,8 +103,7 @@ def _activation_backward(
             dz = load_tile(grad, row, column, rows, COLUMNS) * _value_and_slope(z, FUNCTION)[1]
         store_tile(grad_x, row, column, rows, COLUMNS, dz)
         total += dz
-    if band_sums is not None:
-        store_band_sums(band_sums, band, column, COLUMNS, total)
+    store_band_sums(band_sums, band, column, COLUMNS, total)
 
 
 @triton.jit

@@ -26,6 +26,10 @@ from megatron.kernels.philox import Dropout
 _FORWARD_TILE = Tile(rows=8, columns=256, warps=4)
 _BACKWARD_TILE = Tile(rows=8, columns=256, warps=4)
 _BACKWARD_PROGRAMS = 1024
+#: The `mask_arguments` of a kernel that drops nothing.
+NO_MASK = 0, 0, 0, 0, 0, 0, None, 1.0, False
+#: The kernel parameters that must not be specialised on, among those of `mask_arguments`.
+MASK_NUMBERS = ["positions", "rank", "ranks", "run", *DROPOUT_NUMBERS]
 
 
 def dropout_add_forward(
@@ -35,7 +39,7 @@ def dropout_add_forward(
     rows = samples * positions
     out = torch.empty_like(x if residual is None else residual)
     _FORWARD_TILE.cover(_dropout_add_forward, rows, columns)(
-        x, bias, residual, out, rows, positions, *_mask_arguments(dropout, x), columns
+        x, bias, residual, out, rows, *mask_arguments(dropout, x), columns
     )
     return out
 
@@ -53,24 +57,20 @@ def dropout_add_backward(
     grad_x = torch.empty_like(grad, dtype=dtype)
     band_sums = empty_band_sums(bias_sum, rows, band_rows)
     _BACKWARD_TILE.cover(_dropout_add_backward, rows, columns, band_rows)(
-        grad,
-        grad_x,
-        band_sums,
-        rows,
-        band_rows,
-        positions,
-        *_mask_arguments(dropout, grad),
-        columns,
+        grad, grad_x, band_sums, rows, band_rows, *mask_arguments(dropout, grad), columns
     )
     add_band_sums(bias_sum, band_sums)
     return grad_x
 
 
-def _mask_arguments(dropout: Dropout | None, like: Tensor) -> tuple[object, ...]:
-    return dropout.first_position if dropout else 0, *dropout_arguments(dropout, like)
+def mask_arguments(dropout: Dropout | None, x: Tensor) -> tuple[object, ...]:
+    """A kernel's `positions, rank, ranks, run`, and then its `dropout_arguments`."""
+    if dropout is None:
+        return NO_MASK
+    return x.shape[1], *dropout.shard, *dropout_arguments(dropout, x)
 
 
-@triton.jit(do_not_specialize=["rows", "positions", "first_position", *DROPOUT_NUMBERS])
+@triton.jit(do_not_specialize=["rows", *MASK_NUMBERS])
 def _dropout_add_forward(
     x: tl.tensor,
     bias: tl.tensor,
@@ -78,7 +78,9 @@ def _dropout_add_forward(
     out: tl.tensor,
     rows: int,
     positions: int,
-    first_position: int,
+    rank: int,
+    ranks: int,
+    run: int,
     seed: tl.int64,
     threshold: tl.int64,
     first_sample: tl.tensor,
@@ -96,18 +98,14 @@ def _dropout_add_forward(
     if bias is not None:
         y += load_vector(bias, column, COLUMNS)
     if DROPS:
-        keep = _keep(
-            seed, threshold, first_sample, first_position, row, positions, COLUMNS, TILE_COLUMNS
-        )
-        y = tl.where(keep, y * gain, 0.0)
+        mask = positions, rank, ranks, run, seed, threshold, first_sample, gain
+        y = drop_hidden(y, row, mask, COLUMNS)
     if residual is not None:
         y += skip
     store_tile(out, row, column, rows, COLUMNS, y)
 
 
-@triton.jit(
-    do_not_specialize=["rows", "band_rows", "positions", "first_position", *DROPOUT_NUMBERS]
-)
+@triton.jit(do_not_specialize=["rows", "band_rows", *MASK_NUMBERS])
 def _dropout_add_backward(
     grad: tl.tensor,
     grad_x: tl.tensor,
@@ -115,7 +113,9 @@ def _dropout_add_backward(
     rows: int,
     band_rows: int,
     positions: int,
-    first_position: int,
+    rank: int,
+    ranks: int,
+    run: int,
     seed: tl.int64,
     threshold: tl.int64,
     first_sample: tl.tensor,
@@ -131,27 +131,18 @@ def _dropout_add_backward(
         row = rows_from(first, TILE_ROWS)
         dx = load_tile(grad, row, column, rows, COLUMNS)
         if DROPS:
-            keep = _keep(
-                seed, threshold, first_sample, first_position, row, positions, COLUMNS, TILE_COLUMNS
-            )
-            dx = tl.where(keep, dx * gain, 0.0)
+            mask = positions, rank, ranks, run, seed, threshold, first_sample, gain
+            dx = drop_hidden(dx, row, mask, COLUMNS)
         store_tile(grad_x, row, column, rows, COLUMNS, dx)
         total += dx
-    if band_sums is not None:
-        store_band_sums(band_sums, band, column, COLUMNS, total)
+    store_band_sums(band_sums, band, column, COLUMNS, total)
 
 
 @triton.jit
-def _keep(
-    seed: tl.tensor,
-    threshold: tl.tensor,
-    first_sample: tl.tensor,
-    first_position: tl.tensor,
-    row: tl.tensor,
-    positions: tl.tensor,
-    COLUMNS: tl.constexpr,
-    TILE_COLUMNS: tl.constexpr,
-) -> tl.tensor:
-    sample, position = tl.load(first_sample) + row // positions, first_position + row % positions
-    first = first_column(COLUMNS, TILE_COLUMNS)
-    return keep_mask(seed, threshold, sample, 0, position, first, TILE_COLUMNS)
+def drop_hidden(x: tl.tensor, row: tl.tensor, mask: tl.tuple, COLUMNS: tl.constexpr) -> tl.tensor:
+    """Dropout of this program's tile of hidden states. `mask` has the `mask_arguments`."""
+    positions, rank, ranks, run, seed, threshold, first_sample, gain = mask
+    token, length = (row // run * ranks + rank) * run + row % run, positions * ranks
+    sample, first = tl.load(first_sample) + token // length, first_column(COLUMNS, x.shape[1])
+    keep = keep_mask(seed, threshold, sample, 0, token % length, first, x.shape[1])
+    return tl.where(keep, x * gain, 0.0)

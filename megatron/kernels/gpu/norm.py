@@ -1,5 +1,6 @@
-"""LayerNorm and RMSNorm."""
+"""LayerNorm and RMSNorm, alone or in one pass with the residual sum before them."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from megatron.kernels.gpu.column_sums import add_band_sums, empty_band_sums, store_band_sums
+from megatron.kernels.gpu.dropout import MASK_NUMBERS, NO_MASK, drop_hidden, mask_arguments
 from megatron.kernels.gpu.tiles import (
     Tile,
     band_and_columns,
@@ -17,6 +19,7 @@ from megatron.kernels.gpu.tiles import (
     store_tile,
     whole_rows,
 )
+from megatron.kernels.philox import Dropout
 
 #: Backward keeps five values a column in registers. Wider rows than this take two passes.
 _WIDEST_HELD_ROW = 8192
@@ -24,23 +27,45 @@ _WIDE_TILE = Tile(rows=2, columns=1024, warps=4)
 _BACKWARD_PROGRAMS = 512
 
 
-def _forward_tile(columns: int) -> Tile:
-    return whole_rows(columns, elements=2048, per_thread=16)
+#: A kernel's arguments for the residual branch that ends before the norm, if one does.
+_Branch = tuple[object, ...]
 
 
-def _backward_tile(columns: int) -> Tile:
+@functools.cache
+def _held_tile(columns: int) -> Tile:
     return whole_rows(columns, elements=2048, per_thread=16)
 
 
 def norm_forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool
 ) -> tuple[Tensor, Tensor | None, Tensor]:
+    return _forward(x, weight, bias, eps, centre, (None, None, None, *NO_MASK))
+
+
+def dropout_add_norm_forward(
+    x: Tensor,
+    x_bias: Tensor | None,
+    residual: Tensor,
+    dropout: Dropout | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float,
+    centre: bool,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
+    summed = torch.empty_like(residual)
+    branch = x, x_bias, summed, *mask_arguments(dropout, x)
+    return summed, *_forward(residual, weight, bias, eps, centre, branch)
+
+
+def _forward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool, branch: _Branch
+) -> tuple[Tensor, Tensor | None, Tensor]:
     out = torch.empty_like(x, dtype=weight.dtype)
     rstd = x.new_empty(x.shape[:-1], dtype=torch.float32)
     mean = torch.empty_like(rstd) if centre else None
     rows, columns = rstd.numel(), x.shape[-1]
-    _forward_tile(columns).cover(_norm_forward, rows, columns)(
-        x, weight, bias, out, mean, rstd, rows, float(eps), columns
+    _held_tile(columns).cover(_norm_forward, rows, columns)(
+        x, weight, bias, out, mean, rstd, rows, float(eps), *branch, columns
     )
     return out, mean, rstd
 
@@ -55,26 +80,54 @@ def norm_backward(
     weight_sum: Tensor,
     bias_sum: Tensor | None,
 ) -> Tensor:
+    inputs, sums = (grad, x, weight, mean, rstd), (weight_sum, bias_sum, None)
+    return _backward(inputs, grad_skip, sums, (None, *NO_MASK))
+
+
+def dropout_add_norm_backward(
+    grad: Tensor,
+    grad_skip: Tensor,
+    summed: Tensor,
+    weight: Tensor,
+    mean: Tensor | None,
+    rstd: Tensor,
+    weight_sum: Tensor,
+    bias_sum: Tensor | None,
+    dropout: Dropout | None,
+    dtype: torch.dtype,
+    x_bias_sum: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    is_own = dropout is not None or dtype != summed.dtype
+    grad_x = torch.empty_like(summed, dtype=dtype) if is_own else None
+    inputs, sums = (grad, summed, weight, mean, rstd), (weight_sum, bias_sum, x_bias_sum)
+    grad_summed = _backward(inputs, grad_skip, sums, (grad_x, *mask_arguments(dropout, summed)))
+    return grad_summed, grad_summed if grad_x is None else grad_x
+
+
+def _backward(
+    inputs: tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor],
+    grad_skip: Tensor | None,
+    sums: tuple[Tensor | None, ...],
+    branch: _Branch,
+) -> Tensor:
+    _, x, _, _, rstd = inputs
     rows, columns = rstd.numel(), x.shape[-1]
-    inputs = grad, x, weight, mean, rstd
     if columns <= _WIDEST_HELD_ROW:
-        tile, row_sums = _backward_tile(columns), None
+        tile, row_sums = _held_tile(columns), None
     else:
         tile, row_sums = _WIDE_TILE, rstd.new_empty(rows, 2)
         tile.cover(_sum_wide_rows, rows, 1)(*inputs, row_sums, rows, columns)
     band_rows = tile.band_rows(rows, columns, _BACKWARD_PROGRAMS)
-    grad_x = torch.empty_like(x)
-    weight_bands = empty_band_sums(weight_sum, rows, band_rows)
-    bias_bands = empty_band_sums(bias_sum, rows, band_rows)
+    grad_x, bands = torch.empty_like(x), [empty_band_sums(each, rows, band_rows) for each in sums]
     tile.cover(_norm_backward, rows, columns, band_rows)(
-        *inputs, row_sums, grad_skip, grad_x, weight_bands, bias_bands, rows, band_rows, columns
+        *inputs, row_sums, grad_skip, grad_x, *bands, rows, band_rows, *branch, columns
     )
-    add_band_sums(weight_sum, weight_bands)
-    add_band_sums(bias_sum, bias_bands)
+    for total, band_sums in zip(sums, bands, strict=True):
+        add_band_sums(total, band_sums)
     return grad_x
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", *MASK_NUMBERS])
 def _norm_forward(
     x: tl.tensor,
     weight: tl.tensor,
@@ -84,6 +137,18 @@ def _norm_forward(
     rstds: tl.tensor,
     rows: int,
     eps: float,
+    branch: tl.tensor,
+    branch_bias: tl.tensor,
+    summed: tl.tensor,
+    positions: int,
+    rank: int,
+    ranks: int,
+    run: int,
+    seed: tl.int64,
+    threshold: tl.int64,
+    first_sample: tl.tensor,
+    gain: float,
+    DROPS: tl.constexpr,
     COLUMNS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
@@ -91,6 +156,16 @@ def _norm_forward(
     band, column = band_and_columns(COLUMNS, TILE_COLUMNS)
     row = rows_from(band * TILE_ROWS, TILE_ROWS)
     centred = load_tile(x, row, column, rows, COLUMNS)
+    if branch is not None:
+        added = load_tile(branch, row, column, rows, COLUMNS)
+        if branch_bias is not None:
+            added += load_vector(branch_bias, column, COLUMNS)
+        if DROPS:
+            mask = positions, rank, ranks, run, seed, threshold, first_sample, gain
+            added = drop_hidden(added, row, mask, COLUMNS)
+        # Backward will see the sum as it is stored.
+        centred = (centred + added).to(summed.dtype.element_ty).to(tl.float32)
+        store_tile(summed, row, column, rows, COLUMNS, centred)
     if means is not None:
         mean = tl.sum(centred, 1, keep_dims=True) / COLUMNS
         centred = tl.where(column < COLUMNS, centred - mean, 0.0)
@@ -104,7 +179,7 @@ def _norm_forward(
         tl.store(means + row, mean, row < rows)
 
 
-@triton.jit(do_not_specialize=["rows", "band_rows"])
+@triton.jit(do_not_specialize=["rows", "band_rows", *MASK_NUMBERS])
 def _norm_backward(
     grad: tl.tensor,
     x: tl.tensor,
@@ -116,23 +191,36 @@ def _norm_backward(
     grad_x: tl.tensor,
     weight_bands: tl.tensor,
     bias_bands: tl.tensor,
+    branch_bias_bands: tl.tensor,
     rows: int,
     band_rows: int,
+    grad_branch: tl.tensor,
+    positions: int,
+    rank: int,
+    ranks: int,
+    run: int,
+    seed: tl.int64,
+    threshold: tl.int64,
+    first_sample: tl.tensor,
+    gain: float,
+    DROPS: tl.constexpr,
     COLUMNS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
 ) -> None:
     band, column = band_and_columns(COLUMNS, TILE_COLUMNS)
-    gain = load_vector(weight, column, COLUMNS)
+    scale = load_vector(weight, column, COLUMNS)
     weight_total = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
-    bias_total = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
+    bias_total, branch_total = weight_total, weight_total
     for first in range(band * band_rows, (band + 1) * band_rows, TILE_ROWS):
         row = rows_from(first, TILE_ROWS)
         dy = load_tile(grad, row, column, rows, COLUMNS)
         # Asked for before the row sums, so that all three reads are in flight together.
         skip = 0.0 if grad_skip is None else load_tile(grad_skip, row, column, rows, COLUMNS)
         normed, rstd = _normed(x, means, rstds, row, column, rows, COLUMNS)
-        scaled = dy * gain
+        weight_total += dy * normed
+        bias_total += dy
+        scaled = dy * scale
         if row_sums is None:
             along_normed = tl.sum(scaled * normed, 1, keep_dims=True)
             along_ones = tl.sum(scaled, 1, keep_dims=True)
@@ -142,12 +230,17 @@ def _norm_backward(
         dx = scaled - normed * (along_normed / COLUMNS)
         if means is not None:
             dx -= along_ones / COLUMNS
-        store_tile(grad_x, row, column, rows, COLUMNS, dx * rstd + skip)
-        weight_total += dy * normed
-        bias_total += dy
+        dx = (dx * rstd + skip).to(grad_x.dtype.element_ty).to(tl.float32)
+        store_tile(grad_x, row, column, rows, COLUMNS, dx)
+        if DROPS:
+            mask = positions, rank, ranks, run, seed, threshold, first_sample, gain
+            dx = drop_hidden(dx, row, mask, COLUMNS)
+        if grad_branch is not None:
+            store_tile(grad_branch, row, column, rows, COLUMNS, dx)
+        branch_total += dx
     store_band_sums(weight_bands, band, column, COLUMNS, weight_total)
-    if bias_bands is not None:
-        store_band_sums(bias_bands, band, column, COLUMNS, bias_total)
+    store_band_sums(bias_bands, band, column, COLUMNS, bias_total)
+    store_band_sums(branch_bias_bands, band, column, COLUMNS, branch_total)
 
 
 @triton.jit(do_not_specialize=["rows"])

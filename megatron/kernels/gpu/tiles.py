@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from megatron.kernels.gpu.launch import binaries_of
+
 
 class Tile(NamedTuple):
     rows: int
@@ -33,10 +35,7 @@ class Tile(NamedTuple):
 
 
 def launcher(kernel: Any, programs: int, warps: int, **constants: int) -> Callable[..., None]:
-    # Fused multiply-adds are Triton's default only up to 3.9, which warns unless told.
-    return functools.partial(
-        kernel[(programs,)], num_warps=warps, enable_fp_fusion=True, **constants
-    )
+    return functools.partial(binaries_of(kernel).launch, programs, warps, constants)
 
 
 def whole_rows(columns: int, elements: int, per_thread: int) -> Tile:
