@@ -42,17 +42,31 @@ class GraphCapturer:
         It reuses the memory that `after` has freed, so the two must always replay in this order.
         """
         graph = torch.cuda.CUDAGraph()
+        pool = after.pool() if after else torch.cuda.graph_pool_handle()
         with self.on_own_stream():
             # Other threads go on calling CUDA: they pin the next batch, and poll NCCL.
-            graph.capture_begin(after.pool() if after else None, "thread_local")
+            graph.capture_begin(pool, "thread_local")
             try:
                 result = work()
+                graph.capture_end()
             except BaseException:
-                with contextlib.suppress(RuntimeError):  # It would hide the cause.
-                    graph.capture_end()
+                self._abandon(graph, pool)
                 raise
-            graph.capture_end()
         return graph, result
+
+    def _abandon(self, graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> None:
+        """After an invalid capture, torch 2.11 frees no memory and draws no random numbers."""
+        device = self._stream.device
+        with contextlib.suppress(RuntimeError):  # It would hide the cause.
+            graph.capture_end()
+        graph.reset()
+        with contextlib.suppress(RuntimeError):  # Later versions have done it by now.
+            torch._C._cuda_endAllocateToPool(device.index, pool)
+        # Only the end of a valid capture releases the generator.
+        valid = torch.cuda.CUDAGraph()
+        valid.capture_begin(capture_error_mode="thread_local")
+        torch.zeros(1, device=device)
+        valid.capture_end()
 
 
 def differs(replayed: Tensor, eager: Tensor) -> bool:
