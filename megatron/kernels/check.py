@@ -96,9 +96,12 @@ def compare(calls: Iterable[Call], device: torch.device) -> dict[str, Verdict]:
     errors = torch.stack([error for _, _, error in measured]).tolist() if measured else []
     for (name, tolerance, _), found in zip(measured, errors, strict=True):
         fault = f"differs from PyTorch's by {found:.1e}" if found > tolerance else None
-        both = verdicts.get(name, Verdict(0.0, None)), Verdict(found, fault)
-        verdicts[name] = max(both, key=lambda each: (each.fault is not None, each.error))
+        verdicts[name] = worse(Verdict(found, fault), verdicts.get(name, Verdict(0.0, None)))
     return verdicts
+
+
+def worse(a: Verdict, b: Verdict) -> Verdict:
+    return max(a, b, key=lambda each: (each.fault is not None, each.error))
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> Tensor:
@@ -115,27 +118,29 @@ def relative_error(actual: Tensor, expected: Tensor) -> Tensor:
 @torch.no_grad()
 def _errors(call: Call, bodies: Any) -> Iterator[tuple[float, Tensor]]:
     """The tolerance and the error of each result, and of each argument afterwards."""
+    call.copied().run(bodies)  # A first launch builds, and later ones take a shorter path.
     ours, theirs = call.copied(), call.copied()
-    results = _tensors(ours.run(bodies))
-    pairs = list(zip(results, _tensors(theirs.run(reference)), strict=True))
-    for actual, expected in zip(_tensors(ours), _tensors(theirs), strict=True):
+    results = tensors_in(ours.run(bodies))
+    pairs = list(zip(results, tensors_in(theirs.run(reference)), strict=True))
+    for actual, expected in zip(tensors_in(ours), tensors_in(theirs), strict=True):
         # A kernel may overwrite an argument with its result, where PyTorch's body makes a new one.
         if all(actual.data_ptr() != result.data_ptr() for result in results):
             pairs.append((actual, expected))
+    coarsest = max(_spacing(expected) for _, expected in pairs)
     for actual, expected in pairs:
         if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
             raise TypeError(f"it gives {_form(actual)} for {_form(expected)}")
         if expected.numel():
-            yield _tolerance(expected.dtype), relative_error(actual, expected)
+            # A float32 sum may be of values that were rounded to 16 bits.
+            tolerance = max(_LEAST_TOLERANCE, coarsest, _ULPS_ALLOWED * _spacing(expected))
+            yield tolerance * expected.is_floating_point(), relative_error(actual, expected)
 
 
-def _tolerance(dtype: torch.dtype) -> float:
-    if not dtype.is_floating_point:
-        return 0
-    return max(_LEAST_TOLERANCE, _ULPS_ALLOWED * torch.finfo(dtype).eps)
+def _spacing(tensor: Tensor) -> float:
+    return torch.finfo(tensor.dtype).eps if tensor.is_floating_point() else 0
 
 
-def _tensors(nested: object) -> list[Tensor]:
+def tensors_in(nested: object) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
 
 

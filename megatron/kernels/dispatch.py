@@ -35,8 +35,11 @@ def has_fallen_back(device: torch.device, name: str) -> bool:
 
 
 def uses_triton(device: torch.device) -> bool:
-    """False once the check at the start has found that Triton cannot run on some rank."""
-    return device.type == "cuda" and not has_fallen_back(device, "fill_normal")  # All runs call it.
+    """False once every kernel that was tried has been replaced, as where there is no compiler."""
+    if device.type != "cuda":
+        return False
+    tried = vars(bodies_of(device))
+    return not (tried and all(has_fallen_back(device, name) for name in tried))
 
 
 @contextlib.contextmanager

@@ -29,7 +29,7 @@ from megatron.training.notices import log
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 #: Far above a real rate, so that a wrong update stands out from the weights.
-_LEARNING_RATE = 0.1
+_LEARNING_RATE = 0.5
 
 
 class BatchShape(NamedTuple):

@@ -15,12 +15,10 @@ from megatron.training.notices import log
 
 def calls_of(job: Job, world: World) -> Iterator[Call]:
     """What this rank will ask of the kernels, for all the job's models, on small inputs."""
-    uses_softmax = job.config.compute.attention_backend == "softmax"
     for each in job, *job.recipe.companions(job):
         for call in DryRun(each, world).calls():
-            if uses_softmax or not call.name.startswith("softmax"):
-                world.pulse.beat()
-                yield call
+            world.pulse.beat()
+            yield call
     if job.recipe.decodes:
         yield DryRun(job, world).decoding_call()
 
