@@ -24,6 +24,7 @@ OTHERS = {
     "train-tokenizer": preprocess.TrainTokenizerConfig,
     "preprocess": preprocess.PreprocessConfig,
     "merge": preprocess.MergeConfig,
+    "doctor": commands.DoctorConfig,
     "demo": commands.DemoConfig,
 }
 

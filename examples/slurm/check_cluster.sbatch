@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# A ten-minute check of a new cluster: its links, its arithmetic and its speed. It needs no data.
+# A short check of a new cluster: its cards, links, arithmetic and speed. It needs no data.
 # Flags that you add beat those in FLAGS.
 #
 #SBATCH --job-name=check-cluster
@@ -8,7 +8,7 @@
 #SBATCH --gpus-per-node=8
 #SBATCH --cpus-per-task=8
 #SBATCH --mem=0
-#SBATCH --time=10:00
+#SBATCH --time=20:00
 #SBATCH --output=%x-%j.out
 set -euo pipefail
 
@@ -22,11 +22,16 @@ FLAGS=(
     "$@"
 )
 
-echo "1. Are the links as fast as they should be?"
+echo "1. Does every GPU compute correctly, and as fast as the others?"
+# Each task examines its own. None is killed for another's fault, so that all faults are named.
+srun --kill-on-bad-exit=0 --cpus-per-task "$SLURM_CPUS_PER_TASK" \
+    megatron doctor --report "doctor-$SLURM_JOB_ID.json"
+
+echo "2. Are the links as fast as they should be?"
 "${SRUN[@]}" megatron bandwidth "${LAYOUT[@]}" --megabytes "${MEGABYTES:-256}"
 
-echo "2. Do all these GPUs together compute the gradients of one?"
+echo "3. Do all these GPUs together compute the gradients of one?"
 "${SRUN[@]}" megatron verify "${FLAGS[@]}" --scale-down
 
-echo "3. How fast does GPT 6.7B train?"
+echo "4. How fast does GPT 6.7B train?"
 "${SRUN[@]}" megatron pretrain "${FLAGS[@]}"

@@ -12,6 +12,7 @@ from megatron.config.errors import RankCrashed, UserError, explain
 
 COMMANDS = {
     "demo": "Go from raw text to a trained checkpoint, showing each command",
+    "doctor": "Check a GPU's kernels and measure its speed, for a plan or a bug report",
     "train-tokenizer": "Train a tokenizer on a corpus",
     "preprocess": "Turn a corpus into .bin and .idx files",
     "merge": "Join datasets, such as the shards of a job array",

@@ -75,6 +75,8 @@ def read_plan_request(argv: Sequence[str], inherit: Inherit = dict) -> tuple[Req
     plan = build_config(PlanConfig, {"world_size": given.get("nproc")} | given)
     if given.get("device") == "cpu" and (named := [name for name in HARDWARE if name in given]):
         raise UserError(f"{flag_name(named[0])} and --device cpu exclude each other. Keep one.")
+    if plan.calibration and "gpu" in given:
+        raise UserError("--gpu and --calibration both name the card. Keep one.")
     if plan.search and not plan.world_size:
         raise UserError("--search needs the number of ranks. Add --world-size.")
     if plan.search and "global_batch_size" not in given:

@@ -21,6 +21,18 @@ class DemoConfig(Config):
 
 
 @dataclass(frozen=True, kw_only=True)
+class DoctorConfig(Config):
+    """Check a device's kernels, and time its arithmetic and a short run. It needs no data."""
+
+    report: Path | None = flag(
+        "Also write the findings here as JSON, for a bug report or `megatron plan --calibration`.",
+        None,
+        metavar="FILE",
+    )
+    device: Literal["auto", "cpu", "cuda"] = flag("auto takes a GPU, if there is one.", "auto")
+
+
+@dataclass(frozen=True, kw_only=True)
 class VerifyConfig(Config):
     """Run a few steps under a training command's layout and in one process, and compare them."""
 

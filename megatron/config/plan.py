@@ -1,6 +1,7 @@
 """The flags of `megatron plan`, and of the memory check that training starts with."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from megatron.config.fields import Config, flag
 
@@ -23,6 +24,7 @@ SEARCHED = (
 #: The flags that describe a cluster of GPUs.
 HARDWARE = (
     "gpu",
+    "calibration",
     "gpu_memory",
     "gpu_tflops",
     "gpu_bandwidth",
@@ -48,6 +50,11 @@ class PlanConfig(Config):
     search: bool = flag("Rank the layouts that fit, and print the flags of the fastest.", False)
     json: bool = flag("Print one JSON object instead.", False)
     gpu: str = flag("The card. The flags below replace its figures.", "h100-80gb", metavar="NAME")
+    calibration: Path | None = flag(
+        "In place of --gpu, the card and host that `megatron doctor --report FILE` has measured.",
+        None,
+        metavar="FILE",
+    )
     gpu_memory: float | None = flag("Its memory, in GiB.", None, **_RATE)
     gpu_tflops: float | None = flag("Its dense 16-bit peak, in TFLOP/s.", None, **_RATE)
     gpu_bandwidth: float | None = flag("Of its memory, in GB/s.", None, **_RATE)

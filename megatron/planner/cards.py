@@ -1,4 +1,4 @@
-"""What the data sheets say of each GPU."""
+"""What the data sheets say of each GPU, and what has been measured on one."""
 
 import re
 from typing import NamedTuple
@@ -21,6 +21,11 @@ class Card(NamedTuple):
     #: How many times longer a product takes in float32.
     fp32_slowdown: float = 16
     has_tf32_and_bf16: bool = True
+    #: From `megatron doctor`: the rates of a large product and of a copy, and the host's time to
+    #: issue one block's forward and backward without graphs or TP.
+    measured_tflops: float | None = None
+    measured_bandwidth: float | None = None
+    measured_block_seconds: float | None = None
 
     def slowdown(self, precision: str, tf32: bool) -> float:
         """Of products in that precision, against `tflops`."""

@@ -8,6 +8,7 @@ import torch
 
 from megatron.config.plan import PlanConfig
 from megatron.config.topology import Topology
+from megatron.planner.calibration import calibrated_card
 from megatron.planner.cards import GIB, Card, card_named, recognize
 from megatron.planner.host_memory import host_memory
 
@@ -25,11 +26,13 @@ class Cluster:
 
     @classmethod
     def described(cls, config: PlanConfig) -> Self:
-        card = card_named(config.gpu)
+        card = calibrated_card(config.calibration) if config.calibration else card_named(config.gpu)
         described = card._replace(
             memory=config.gpu_memory or card.memory,
             tflops=config.gpu_tflops or card.tflops,
             bandwidth=config.gpu_bandwidth or card.bandwidth,
+            measured_tflops=None if config.gpu_tflops else card.measured_tflops,
+            measured_bandwidth=None if config.gpu_bandwidth else card.measured_bandwidth,
             link=config.link_bandwidth or card.link,
             network=config.network_bandwidth or card.network,
         )

@@ -101,7 +101,14 @@ def _layer_seconds(layer: Layer, work: Workload) -> tuple[float, float]:
     backward = (
         2 * (products + traffic) + remaking + accumulation + _exposed(backward_sums, products)
     )
-    return max(products + traffic + sums, _LAUNCH_SECONDS), max(backward, 2 * _LAUNCH_SECONDS)
+    launches = _LAUNCH_SECONDS * _host_slowdown(work)
+    return max(products + traffic + sums, launches), max(backward, 2 * launches)
+
+
+def _host_slowdown(work: Workload) -> float:
+    """Of the host that `megatron doctor` has measured, against the one that is assumed here."""
+    measured = work.cluster.card.measured_block_seconds
+    return measured / (3 * _LAUNCH_SECONDS) if measured else 1
 
 
 def _exposed(messages: float, beside: float) -> float:
@@ -111,11 +118,13 @@ def _exposed(messages: float, beside: float) -> float:
 def _product_rate(work: Workload, width: float) -> float:
     slower = work.cluster.card.slowdown(work.config.precision.name, work.config.compute.tf32)
     fill = work.tokens / (work.tokens + _HALF_SPEED_SIDE) * width / (width + _HALF_SPEED_SIDE)
-    return _EFFICIENCY * fill * work.cluster.card.tflops * 1e12 / slower
+    card = work.cluster.card
+    return fill * (card.measured_tflops or _EFFICIENCY * card.tflops) * 1e12 / slower
 
 
 def _memory_rate(work: Workload) -> float:
-    return _EFFICIENCY * work.cluster.card.bandwidth * 1e9
+    card = work.cluster.card
+    return (card.measured_bandwidth or _EFFICIENCY * card.bandwidth) * 1e9
 
 
 def _ring_rate(work: Workload, size: int, stride: int) -> float:

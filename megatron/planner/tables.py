@@ -137,6 +137,8 @@ def _device(cluster: Cluster) -> str:
 def _caveat(cluster: Cluster) -> str:
     if cluster.is_cpu:
         return "Times on a CPU come from nominal rates, and only serve to compare layouts."
+    if cluster.card.measured_block_seconds:
+        return "Times are estimates from one card's measurements. Its links were not measured."
     return "Times are estimates from data sheets, and have not been calibrated on GPUs."
 
 

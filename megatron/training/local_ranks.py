@@ -61,6 +61,12 @@ def start_ranks(wishes: LaunchConfig, place: Launch, main: Main, saves: bool = F
             main(place)
 
 
+def run_apart(main: Main) -> None:
+    """Run `main` in one new process. Raises RankDied if that ends without a word."""
+    _start_fork_server()
+    _run_ranks(Launch(), main, saves=False)
+
+
 def _run_with_restarts(first: Launch, main: Main, saves: bool, most: int) -> None:
     try:
         pickle.dumps(main)

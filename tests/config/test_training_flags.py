@@ -145,7 +145,9 @@ def test_ranks_are_numbered_as_in_megatron(pp, dp, tp):
     assert all(topology.rank(*topology.coordinates(rank)) == rank for rank in range(size))
 
 
-@pytest.mark.parametrize("words", ["--help", "pretrain --help", "verify --oops", "schedule"])
+@pytest.mark.parametrize(
+    "words", ["--help", "pretrain --help", "verify --oops", "schedule", "doctor --oops"]
+)
 def test_help_and_flag_errors_do_not_import_torch(words):
     script = [sys.executable, "-X", "importtime", "-m", "megatron", *words.split()]
     done = subprocess.run(script, cwd=ROOT, capture_output=True, text=True)

@@ -12,6 +12,7 @@ from unittest import mock
 
 from megatron import cli
 from megatron.training import local_ranks
+from megatron.training.engine import Engine
 from megatron.training.loop import Trainer
 from tests import harness
 from tests.harness import LLAMA, NO_DROPOUT, layout
@@ -104,5 +105,12 @@ def _marking_steps():
         mark(f"end {number}")
         return record
 
-    with mock.patch.object(Trainer, "_step", marked):
+    def marked_build(self, *arguments, build=Engine.__init__, **options):
+        mark("building")
+        build(self, *arguments, **options)
+
+    with (
+        mock.patch.object(Trainer, "_step", marked),
+        mock.patch.object(Engine, "__init__", marked_build),
+    ):
         yield

@@ -104,5 +104,6 @@ def test_the_check_of_a_cluster_passes_on_two_nodes(slurm, tmp_path):
     job = slurm.submit("--wait", *TWO_TASKS, script, *TINY, "--vocab-size=101", MEGABYTES="4")
     output = (tmp_path / f"check-cluster-{job}.out").read_text()
     assert re.findall(r"^(\w+) +\d+ +all-reduce +\d", output, re.MULTILINE) == ["TP", "PP", "all"]
+    assert len(re.findall(r"^rank \d on .* tokens/s$", output, re.MULTILINE)) == 4
     assert "TP 2 x PP 2 x DP 1 matches one process" in output
     assert len(re.findall(r"^ iteration .* TFLOPs", output, re.MULTILINE)) == 4

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from megatron.config.command_line import read_request, read_request_with
-from megatron.config.commands import BandwidthConfig, VerifyConfig
+from megatron.config.commands import BandwidthConfig, DoctorConfig, VerifyConfig
 from megatron.config.parser import parse_flags
 from megatron.config.preprocess import PreprocessConfig
 from tests.harness import ROOT
@@ -73,6 +73,8 @@ def test_a_training_script_parses_with_no_flag_to_spare(name, topology, tmp_path
 def test_the_check_of_a_cluster_parses(tmp_path):
     script = SCRIPTS / "check_cluster.sbatch"
     flags, environ = megatron_commands(script, tmp_path), on_all_gpus(script)
+    assert next(iter(flags)) == "doctor"
+    assert parse_flags("doctor", DoctorConfig, flags["doctor"]).report.name == "doctor-16.json"
     links = parse_flags("bandwidth", BandwidthConfig, flags["bandwidth"])
     verify, _ = read_request_with("verify", VerifyConfig, flags["verify"], environ)
     train = read_request(flags["pretrain"], environ)

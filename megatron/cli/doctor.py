@@ -1,0 +1,35 @@
+"""`megatron doctor`"""
+
+import os
+import socket
+from collections.abc import Sequence
+
+from megatron.config.commands import DoctorConfig
+from megatron.config.errors import UserError
+from megatron.config.launch import LaunchConfig, is_first_on_machine
+from megatron.config.parser import parse_flags
+from megatron.doctor.examination import Setup, examine
+from megatron.doctor.report import Report
+from megatron.training.failures import reported_by_first
+
+
+def run(argv: Sequence[str]) -> None:
+    """Under a launcher each process examines its own device, and the first one tells all."""
+    report = Report()
+    with reported_by_first(not is_first_on_machine(os.environ)):
+        config = parse_flags("doctor", DoctorConfig, argv)
+        place = LaunchConfig().launch(os.environ)
+        for findings in examine(Setup(config.device, place)):
+            report.add(findings)
+            if place.rank == 0 and config.report:  # It is there even if the job's time runs out.
+                config.report.write_text(report.to_json())
+            if place.rank == 0:
+                print(report.section(findings), flush=True)
+    who = "megatron doctor"
+    if place.world_size > 1:
+        who = f"rank {place.rank} on {socket.gethostname()}"
+        print(f"{who}: {report.summary()}", flush=True)
+    if parts := report.troubled_parts:
+        raise UserError(f"{who} has found problems, shown above, in: {', '.join(parts)}.")
+    if place.world_size == 1:
+        print("All is well.")

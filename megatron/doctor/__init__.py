@@ -1,0 +1,1 @@
+"""`megatron doctor`. Each part is a module with an `examine(setup)`, which returns plain facts."""

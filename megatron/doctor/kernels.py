@@ -1,0 +1,85 @@
+"""Each kernel's error against its PyTorch body, and the rate at which it moves memory.
+
+The calls are those of one wide block, with its embedding, head and optimizer, on enough tokens that
+neither a launch nor a cache decides the time.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+
+from megatron.doctor.bench import DTYPES, Bench
+from megatron.doctor.examination import Facts, Setup
+from megatron.kernels import dispatch, reference
+from megatron.kernels.check import KERNELS, Call, Verdict, compare, tensors_in, worse
+from megatron.parallel.world import World
+from megatron.training.dry_run import BatchShape, DryRun
+from megatron.training.job import prepare
+from megatron.training.notices import log
+
+_LENGTH = 256
+#: With GPT's biases and dropout, and rotary embeddings, it calls every kernel.
+_MODEL = f"""--num-layers 1 --position-embedding-type rope --seq-length {_LENGTH}
+    --micro-batch-size 1 --train-iters 1"""
+_WIDTHS_ON_GPU = "--hidden-size 4096 --num-attention-heads 32 --vocab-size 16000"
+_WIDTHS_ON_CPU = "--hidden-size 512 --num-attention-heads 4 --vocab-size 2000"
+#: By kernel, the place of an argument that it writes without reading it.
+_OUTPUTS = {"fill_normal": 0, "adamw": 4}
+
+
+def examine(setup: Setup) -> Facts:
+    bench = Bench(setup)
+    verdicts: dict[str, Verdict] = {}
+    largest: dict[str, int] = {}
+    rates: dict[str, float] = {}
+    for call in _calls(bench):
+        name = call.name
+        if name in verdicts and verdicts[name].fault:
+            continue
+        verdict = compare([call], bench.device)[name]
+        verdicts[name] = worse(verdict, verdicts.get(name, verdict))
+        size = sum(tensor.nbytes for tensor in tensors_in(call))
+        if verdict.fault:
+            log.warning(f"{name} {verdict.fault}")
+            rates.pop(name, None)
+        elif size > largest.get(name, 0):
+            largest[name], moved = size, bytes_moved(call)
+            work = partial(call.run, dispatch.bodies_of(bench.device))
+            rates[name] = moved / bench.seconds(work, calls=10 if bench.on_gpu else 1) / 1e9
+    return {
+        name: {
+            "passed": verdicts[name].fault is None,
+            "error": verdicts[name].error,
+            "gb_per_second": rates.get(name),
+        }
+        for name in KERNELS
+        if name in verdicts
+    }
+
+
+def bytes_moved(call: Call) -> int:
+    """The least that it can be: each argument is read once, and each new value written once."""
+    after = call.copied()
+    results = tensors_in(after.run(reference))
+    moved = sum({result.data_ptr(): result.nbytes for result in results}.values())
+    only_written = after.args[_OUTPUTS[call.name]] if call.name in _OUTPUTS else None
+    for old, new in zip(tensors_in(call), tensors_in(after), strict=True):
+        moved += new.nbytes
+        if new is not only_written:
+            moved += int((old != new).sum()) * new.itemsize
+    return moved
+
+
+def _calls(bench: Bench) -> Iterator[Call]:
+    job = prepare(bench.request(f"{_MODEL} {_WIDTHS_ON_GPU if bench.on_gpu else _WIDTHS_ON_CPU}"))
+    # A sample takes about a quarter of a GiB, with the copies and the PyTorch bodies' temporaries.
+    samples = min(64, 2 ** int(math.log2(max(2, bench.gpu_gib)))) if bench.on_gpu else 16
+    dry_run = DryRun(job, World(job.topology, bench.device), BatchShape(samples, _LENGTH))
+    yield from dry_run.calls()
+    yield dry_run.decoding_call()
+    # The dry run draws only a few rows of each weight.
+    rows, columns = samples * _LENGTH, job.config.model.hidden_size
+    weight = torch.zeros(rows, columns, dtype=DTYPES[bench.precision], device=bench.device)
+    yield Call("fill_normal", (weight, 1, 0.02, 0, columns), {})
