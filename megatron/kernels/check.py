@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from megatron.kernels import dispatch, reference
+from megatron.kernels.gradients import deferred_sums
 
 #: The names of all kernels, in the same order on every rank.
 KERNELS = tuple(
@@ -120,7 +121,8 @@ def _errors(call: Call, bodies: Any) -> Iterator[tuple[float, Tensor]]:
     """The tolerance and the error of each result, and of each argument afterwards."""
     call.copied().run(bodies)  # A first launch builds, and later ones take a shorter path.
     ours, theirs = call.copied(), call.copied()
-    results = tensors_in(ours.run(bodies))
+    with deferred_sums:  # As in a block, one launch then finishes several sums.
+        results = tensors_in(ours.run(bodies))
     pairs = list(zip(results, tensors_in(theirs.run(reference)), strict=True))
     for actual, expected in zip(tensors_in(ours), tensors_in(theirs), strict=True):
         # A kernel may overwrite an argument with its result, where PyTorch's body makes a new one.
