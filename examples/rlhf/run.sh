@@ -6,7 +6,8 @@ OUT=${1:-rlhf-example}
 
 [ -e "$OUT/questions.jsonl" ] || python "$TASK" write "$OUT"
 
-megatron rlhf --pretrained-checkpoint EleutherAI/pythia-70m --save "$OUT" \
+# Pythia-70M loses too much in bf16, so a GPU gets --tf32. A CPU ignores that.
+megatron rlhf --pretrained-checkpoint EleutherAI/pythia-70m --save "$OUT" --tf32 \
     --data-path "$OUT/pairs.jsonl" --split 90,10,0 --metrics-file "$OUT/metrics.jsonl" \
     --seq-length 32 --micro-batch-size 16 --log-interval 5 --eval-iters 2 \
     --sft-flags "--data-path '$OUT/answers.jsonl' --train-iters 30 --lr 5e-5" \

@@ -36,11 +36,13 @@ def run(argv: Sequence[str]) -> None:
     )
     _show_and_run(
         config.folder,
-        f"pretrain --nproc 2 --pipeline-model-parallel-size 2{_share_one_gpu()}",
-        "--num-layers 4 --hidden-size 192 --num-attention-heads 4",
+        f"pretrain --nproc 2 --pipeline-model-parallel-size 2{_gpu_flags()}",
+        # The head costs as much as a block, so three blocks make two equal stages.
+        "--num-layers 3 --hidden-size 128 --num-attention-heads 4",
         "--seq-length 128 --position-embedding-type rotary",
-        f"--micro-batch-size 4 --global-batch-size 32 --train-iters {iterations}",
-        "--lr 3e-3 --min-lr 3e-4 --lr-decay-style cosine --lr-warmup-fraction 0.05",
+        "--hidden-dropout 0 --attention-dropout 0",
+        f"--micro-batch-size 4 --global-batch-size 20 --train-iters {iterations}",
+        "--lr 4e-3 --lr-warmup-fraction 0.1 --lr-decay-style linear --adam-beta2 0.95",
         "--data-path python_text_document --split 96,3,1 --data-cache-path indexes",
         tokenizer,
         f"--log-interval {max(1, iterations // 20)} --tensorboard-dir tensorboard",
@@ -77,10 +79,13 @@ def _write_corpus(path: Path) -> int:
     return len(sources)
 
 
-def _share_one_gpu() -> str:
+def _gpu_flags() -> str:
     import torch
 
-    return " --distributed-backend gloo" if torch.cuda.device_count() == 1 else ""
+    if not (gpus := torch.cuda.device_count()):
+        return ""
+    precision = "--bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "--fp16"
+    return f" {precision}" + " --distributed-backend gloo" * (gpus == 1)
 
 
 def _show_and_run(folder: Path, *lines: str) -> None:
