@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.autograd import set_multithreading_enabled
 from torch.profiler import record_function
 
 from megatron.model.batch import MicroBatch
@@ -70,18 +69,17 @@ class Executor:
         """
         program = lower(self.schedule, len(batches), seed is not None)[self.pipe.rank]
         mailbox, losses = _Mailbox(self.pipe), []
-        # Handing each layer's backward to autograd's own thread would cost two wake-ups.
-        with torch.set_grad_enabled(seed is not None), set_multithreading_enabled(False):
+        with torch.set_grad_enabled(seed is not None):
             for each, upcoming in zip(program, self._upcoming(program), strict=True):
                 self.pipe.pulse.beat()
                 if isinstance(each, Receive):
-                    mailbox.receive(each, self._buffer(batches[each.consumer.micro_batch]))
+                    mailbox.receive(each, self.buffer(batches[each.consumer.micro_batch]))
                 elif isinstance(each, Send):
                     mailbox.send(each)
                 elif each.kind == "W":
                     self._weight_gradients(each)
                 elif each.kind == "B":
-                    self._backward(each, batches[each.micro_batch], mailbox, upcoming)
+                    self._backward(each, mailbox, upcoming)
                 else:
                     losses += self._forward(
                         each, batches[each.micro_batch], mailbox, upcoming, seed, readout
@@ -114,11 +112,9 @@ class Executor:
         return [loss]
 
     @record_function("backward")
-    def _backward(
-        self, action: Action, batch: MicroBatch, mailbox: _Mailbox, upcoming: list[int]
-    ) -> None:
+    def _backward(self, action: Action, mailbox: _Mailbox, upcoming: list[int]) -> None:
         grad = self.stages[action.stage].backward(
-            action.micro_batch, mailbox.take(action), batch, upcoming, self.schedule.splits_backward
+            action.micro_batch, mailbox.take(action), upcoming
         )
         if consumer := action.feeds(self.schedule.stages):
             assert grad is not None
@@ -128,8 +124,8 @@ class Executor:
     def _weight_gradients(self, action: Action) -> None:
         self.stages[action.stage].weight_gradients(action.micro_batch)
 
-    def _buffer(self, batch: MicroBatch) -> Tensor:
-        """Every stage has the micro-batch, so no shapes have to be sent."""
+    def buffer(self, batch: MicroBatch) -> Tensor:
+        """Room for what passes between stages. All have the micro-batch, so no shape is sent."""
         samples, length = batch.tokens.shape
         shape = samples, self.stream.held_length(length), self.hidden_size
         return batch.tokens.new_empty(shape, dtype=self.dtype)

@@ -19,13 +19,17 @@ TOKENS_AT_ONCE = {"cpu": 512, "cuda": 8192}
 
 #: Is given the last layer and its input, and gives something else than the loss.
 Readout = Callable[[nn.Module, Tensor, MicroBatch], Tensor]
+#: From the last layer's input, the micro-batch and the seed, to the loss and the input's gradient.
+LossPass = Callable[[Tensor, MicroBatch, Tensor], tuple[Tensor, Tensor]]
 
 
 class LossLayer:
     def __init__(self, layer: BuiltLayer, state: ModelState, stream: ResidualStream) -> None:
         self._layer, self._state, self._stream = layer, state, stream
-        self._segment = Segment([layer], ResidualStream())
+        self.segment = Segment([layer], ResidualStream())
         self.numbers, self.denominator = [layer.number], layer.spec.denominator
+        #: A CUDA graph that stands for `forward_and_backward`.
+        self.graph: LossPass | None = None
 
     def __call__(
         self, x: Tensor, batch: MicroBatch, seed: Tensor | None, upcoming: list[int]
@@ -33,20 +37,24 @@ class LossLayer:
         """The summed loss and, given the gradient `seed` of that, the gradient of x."""
         self._state.focus(self.numbers, upcoming)
         whole = self._stream.to_whole(x)
-        pieces = self._pieces(whole, batch)
         if seed is None:
-            return torch.stack([self._segment(*piece) for piece in pieces]).sum(), None
-        losses, grads = [], []
+            return _total([self.segment(*piece) for piece in self._pieces(whole, batch)]), None
         with self._state.accumulating(self.numbers):
-            for rows, part in pieces:
-                leaf = fresh_leaf(rows)
-                loss = self._segment(leaf, part)
-                grad = self._segment.backward(leaf, loss, seed.to(loss.dtype))
-                assert grad is not None
-                losses.append(loss.detach())
-                grads.append(grad)
-        grad_whole = torch.cat(grads, dim=1) if len(grads) > 1 else grads[0]
-        return torch.stack(losses).sum(), self._stream.from_whole(grad_whole.view_as(whole))
+            loss, grad = (self.graph or self.forward_and_backward)(whole, batch, seed)
+        return loss, self._stream.from_whole(grad)
+
+    def forward_and_backward(
+        self, x: Tensor, batch: MicroBatch, seed: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        losses, grads = [], []
+        for rows, part in self._pieces(x, batch):
+            leaf = fresh_leaf(rows)
+            loss = self.segment(leaf, part)
+            grad = self.segment.backward(leaf, loss, seed.to(loss.dtype))
+            assert grad is not None
+            losses.append(loss.detach())
+            grads.append(grad)
+        return _total(losses), torch.cat(grads, dim=1).view_as(x) if len(grads) > 1 else grads[0]
 
     def read(self, x: Tensor, batch: MicroBatch, readout: Readout, upcoming: list[int]) -> Tensor:
         self._state.focus(self.numbers, upcoming)
@@ -58,3 +66,7 @@ class LossLayer:
             return [(x, batch)]
         rows = x.reshape(1, -1, x.shape[-1]).split(tokens, dim=1)
         return list(zip(rows, batch.pieces(tokens), strict=True))
+
+
+def _total(losses: list[Tensor]) -> Tensor:
+    return sum(losses[1:], start=losses[0])

@@ -1,7 +1,7 @@
 """Each schedule is a pure function from the pipeline's shape to the order of a rank's work."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -50,6 +50,16 @@ class Schedule:
         turns: defaultdict[tuple[Pass, int], Iterator[int]] = defaultdict(itertools.count)
         pattern = _PATTERNS[self.name](self, rank, micro_batches)
         return [work for work in pattern if next(turns[work]) < micro_batches]
+
+    def most_in_flight(self, rank: int, micro_batches: int) -> Counter[int]:
+        """For each of a rank's stages, the most micro-batches that are ever under way in it."""
+        change = {"F": 1, "W" if self.splits_backward else "B": -1}
+        now: Counter[int] = Counter()
+        most: Counter[int] = Counter()
+        for kind, stage in self.order(rank, micro_batches):
+            now[stage] += change.get(kind, 0)
+            most[stage] = max(most[stage], now[stage])
+        return most
 
 
 def _numbered(order: _Pattern) -> list[Action]:

@@ -70,12 +70,12 @@ class Segment:
         self, layers: Sequence[BuiltLayer], stream: ResidualStream, recomputes: bool = False
     ) -> None:
         self._layers, self._stream, self.recomputes = layers, stream, recomputes
-        self.numbers = [layer.number for layer in layers]
+        self.name, self.numbers = layers[0].spec.name, [layer.number for layer in layers]
         self.weights = [weight for layer in layers for weight in layer.weights]
 
     def __call__(self, x: Tensor, batch: MicroBatch) -> Tensor:
         for layer in self._layers:
-            if layer.spec.splits_sequence:
+            if layer.spec.splits_sequence or not self._stream.split:
                 x = layer(x, batch)
             else:
                 whole = self._stream.to_whole(x) if layer.number else x
@@ -85,7 +85,8 @@ class Segment:
     def backward(self, leaf: Tensor, output: Tensor, grad: Tensor) -> Tensor | None:
         """Add to the weights' gradients, and return that of the input."""
         if output.requires_grad:
-            with deferred_sums:
+            # Handing the graph to autograd's own thread would cost two wake-ups.
+            with deferred_sums, torch.autograd.set_multithreading_enabled(False):
                 output.backward(grad)
         # Plain torch modules leave their gradients where autograd puts them.
         for weight in self.weights:
@@ -102,9 +103,11 @@ class Segment:
         jobs: list[Job] = []
         for weight in self.weights:
             weight.postponed = None if weight.is_vector else jobs
-        yield jobs
-        for weight in self.weights:
-            weight.postponed = None
+        try:
+            yield jobs
+        finally:
+            for weight in self.weights:
+                weight.postponed = None
 
 
 def fresh_leaf(x: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """A run of layers on one rank, and what it remembers of the micro-batches in flight."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,13 +10,8 @@ from megatron.model.batch import MicroBatch
 from megatron.optim.model_state import ModelState
 from megatron.parallel.residual import ResidualStream
 from megatron.pipeline.actions import Pass
-from megatron.pipeline.segment import BuiltLayer, Job, Segment, fresh_leaf
-
-
-class _Tape(NamedTuple):
-    leaf: Tensor
-    #: None if backward has to compute it again.
-    output: Tensor | None
+from megatron.pipeline.segment import BuiltLayer, Segment
+from megatron.pipeline.tape import EagerTape, Tape
 
 
 class Stage:
@@ -29,56 +23,58 @@ class Stage:
         state: ModelState,
         stream: ResidualStream,
         compute: ComputeConfig,
+        splits_backward: bool,
     ) -> None:
-        self._state = state
+        """If it `splits_backward`, the matrices' gradients are left for `weight_gradients`."""
+        self._state, self._splits_backward = state, splits_backward
         cuts = cut_segments([layer.spec.recomputable for layer in layers], compute)
-        self._segments = [Segment(layers[cut], stream, recomputes) for cut, recomputes in cuts]
-        self._tapes: dict[int, list[_Tape]] = {}
-        self._postponed: dict[int, list[tuple[Segment, list[Job]]]] = {}
+        self.segments = [Segment(layers[cut], stream, recomputes) for cut, recomputes in cuts]
+        #: The tapes of CUDA graphs that no micro-batch is using.
+        self.graph_tapes: list[Tape] = []
+        self._in_flight: dict[int, Tape] = {}
 
     def first_needed(self, kind: Pass) -> list[int]:
         """The layers whose weights a pass starts with."""
-        if kind == "W" or not self._segments:
+        if kind == "W" or not self.segments:
             return []
-        return self._segments[0 if kind == "F" else -1].numbers
+        return self.segments[0 if kind == "F" else -1].numbers
 
     def forward(self, number: int, x: Tensor, batch: MicroBatch, upcoming: list[int]) -> Tensor:
-        training, tapes = torch.is_grad_enabled(), []
-        for segment in self._visit(self._segments, upcoming):
-            leaf = fresh_leaf(x)
-            with torch.set_grad_enabled(training and not segment.recomputes):
-                x = segment(leaf, batch)
-            if training:
-                tapes.append(_Tape(leaf, None if segment.recomputes else x))
+        training = torch.is_grad_enabled()
+        replays = training and self.graph_tapes
+        tape = self.graph_tapes.pop() if replays else EagerTape(self._splits_backward)
+        tape.start_forward(x, batch)
+        for segment in self._visit(self.segments, upcoming):
+            tape.forward(segment)
         if training:
-            self._tapes[number] = tapes
-        return x.detach()
+            self._in_flight[number] = tape
+        output = tape.result()
+        assert output is not None
+        return output
 
-    def backward(
-        self, number: int, grad: Tensor | None, batch: MicroBatch, upcoming: list[int], split: bool
-    ) -> Tensor | None:
-        """If `split`, the matrices' gradients are left for `weight_gradients`."""
-        tapes = self._tapes.pop(number)
-        for segment in self._visit(self._segments[::-1], upcoming):
-            assert grad is not None, "only the tokens have no gradient"
-            leaf, output = tapes.pop()
-            if output is None:
-                output = segment(leaf, batch)
-            if split:
-                with segment.postponing() as jobs:
-                    grad = segment.backward(leaf, output, grad)
-                self._postponed.setdefault(number, []).append((segment, jobs))
+    def backward(self, number: int, grad: Tensor, upcoming: list[int]) -> Tensor | None:
+        tape = self._in_flight[number]
+        tape.start_backward(grad)
+        del grad  # The first segment is done with it long before the pass ends.
+        for segment in self._visit(self.segments[::-1], upcoming):
+            if self._splits_backward:
+                tape.backward(segment)
             else:
                 with self._state.accumulating(segment.numbers):
-                    grad = segment.backward(leaf, output, grad)
-        return grad
+                    tape.backward(segment)
+        if not self._splits_backward:
+            self._finish(number)
+        return tape.result()
 
-    @torch.no_grad()
     def weight_gradients(self, number: int) -> None:
-        for segment, jobs in self._postponed.pop(number, ()):
+        for segment in reversed(self.segments):
             with self._state.accumulating(segment.numbers):
-                while jobs:
-                    jobs.pop()()
+                self._in_flight[number].weight_gradients(segment)
+        self._finish(number)
+
+    def _finish(self, number: int) -> None:
+        if not isinstance(tape := self._in_flight.pop(number), EagerTape):
+            self.graph_tapes.append(tape)
 
     def _visit(self, segments: list[Segment], upcoming: list[int]) -> Iterator[Segment]:
         followers = [*(segment.numbers for segment in segments), upcoming][1:]

@@ -11,7 +11,7 @@ from megatron.config.training import TrainConfig
 from megatron.pipeline.layout import PipelineLayout
 from megatron.planner.cluster import Cluster
 from megatron.planner.host_memory import host_memory
-from megatron.planner.memory import estimate_memory, peak_on_device
+from megatron.planner.memory import eager_memory, graph_obstacle, peak_on_device
 from megatron.planner.search import Candidate, search, search_larger
 from megatron.planner.wording import layout_flags, leftovers, size
 from megatron.planner.workload import Workload
@@ -37,11 +37,11 @@ def check_fits(
         return
     cluster = Cluster.here(device, local_size)
     work = Workload.of(config, topology, layout, cluster)
-    memories = estimate_memory(work)
+    memories = eager_memory(work)
     beside = [0] * topology.pipe
     for its_config, its_layout in others:
         for rank, its in enumerate(
-            estimate_memory(Workload.of(its_config, topology, its_layout, cluster))
+            eager_memory(Workload.of(its_config, topology, its_layout, cluster))
         ):
             beside[rank] += its.weights + its.gradients + its.optimizer
     by_rank = [memory.certain + more for memory, more in zip(memories, beside, strict=True)]
@@ -78,6 +78,19 @@ def memory_advice(
             "--checkpoint-activations, or raise --zero-stage, TP or PP on more ranks."
         )
     return f"{estimate} {_way_out(work, min(cluster.usable, _LEANER * peak))}"
+
+
+def graph_obstacle_here(
+    config: TrainConfig,
+    topology: Topology,
+    layout: PipelineLayout,
+    device: torch.device,
+    local_size: int,
+) -> str | None:
+    """What keeps this rank from training with CUDA graphs, if anything does."""
+    if device.type != "cuda":
+        return "this is no GPU"
+    return graph_obstacle(Workload.of(config, topology, layout, Cluster.here(device, local_size)))
 
 
 def more_ranks(work: Workload, world_size: int, budget: float) -> str:

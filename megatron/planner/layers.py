@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from megatron.model.block import Block
+from megatron.model.build import is_built_in
 from megatron.model.spec import LayerContext, LayerSpec
 from megatron.parallel.group import Group
 from megatron.parallel.residual import ResidualStream
@@ -39,6 +40,7 @@ class Layer:
     flops: int
     recomputable: bool
     tokenwise: bool
+    is_built_in: bool
 
     @property
     def matrices(self) -> list[Share]:
@@ -57,7 +59,8 @@ def sketch_layers(layout: PipelineLayout, tensor_size: int, frozen: bool) -> lis
         with torch.device("meta"):
             module = spec.build(LayerContext(spec.name, stream=stream))
         shares = tuple(_shares(module, spec.tied, frozen))
-        fields = type(module), shares, layer_flops(spec, shapes), spec.recomputable, spec.tokenwise
+        traits = spec.recomputable, spec.tokenwise, is_built_in(module)
+        fields = type(module), shares, layer_flops(spec, shapes), *traits
         layers.append(distinct.setdefault(fields, Layer(*fields)))
     return layers
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from megatron.planner.activations import footprint
+from megatron.planner.graphs import capture_obstacle, graph_memory
 from megatron.planner.model_state import resident_state
 from megatron.planner.passes import trace_passes
 from megatron.planner.rehearsal import order_of_passes, rehearsed
@@ -41,7 +42,17 @@ class Memory(NamedTuple):
 
 
 def estimate_memory(work: Workload) -> list[Memory]:
-    """For each rank of the pipeline."""
+    """For each rank of the pipeline, with CUDA graphs if the run will have them."""
+    return _with_graphs_if_possible(work)[0]
+
+
+def graph_obstacle(work: Workload) -> str | None:
+    """What keeps this run from training with CUDA graphs, if anything does."""
+    return capture_obstacle(work) or _with_graphs_if_possible(work)[1]
+
+
+def eager_memory(work: Workload) -> list[Memory]:
+    """For each rank of the pipeline, without CUDA graphs."""
     state_of = cache(partial(resident_state, work=work))
     offloads = work.config.optimizer.optimizer_cpu_offload and not work.cluster.is_cpu
     batch = _BYTES_A_TOKEN * work.tokens * work.micro_batches
@@ -59,6 +70,21 @@ def peak_on_device(work: Workload) -> int:
     """On the fullest one, which several ranks may share."""
     peaks = [memory.peak for memory in estimate_memory(work)]
     return work.cluster.fullest_device(peaks, work.topology)
+
+
+def _with_graphs_if_possible(work: Workload) -> tuple[list[Memory], str | None]:
+    eager = eager_memory(work)
+    if obstacle := capture_obstacle(work):
+        return eager, obstacle
+    batch = _BYTES_A_TOKEN * work.tokens * work.micro_batches
+    graphed = [
+        memory._replace(activations=pools + batch, workspace=outside)
+        for memory, (pools, outside) in zip(eager, graph_memory(work), strict=True)
+    ]
+    peak = work.cluster.fullest_device([memory.peak for memory in graphed], work.topology)
+    return (
+        (graphed, None) if peak <= work.cluster.usable else (eager, "they would not fit in memory")
+    )
 
 
 def _follow_schedule(work: Workload) -> tuple[list[float], list[float]]:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from megatron.pipeline.stage import cut_segments
@@ -21,8 +22,14 @@ class Passes(NamedTuple):
 
 
 def trace_passes(
-    layers: Layers, ends_in_loss: bool, work: Workload, footprint: Callable[[Layer], Footprint]
+    layers: Layers,
+    ends_in_loss: bool,
+    work: Workload,
+    footprint: Callable[[Layer], Footprint],
+    late: bool = True,
 ) -> Passes:
+    """Unless `late`, the gradients have their memory throughout."""
+    late_of = partial(late_gradients, work=work) if late else lambda layers: 0
     stream, body = work.stream_bytes, layers[:-1] if ends_in_loss else layers
     cuts = cut_segments([layer.recomputable for layer in body], work.config.compute)
     runs = [(body[cut], recomputes or not work.trains) for cut, recomputes in cuts]
@@ -31,7 +38,7 @@ def trace_passes(
     lingering = unreduced_gradients((), layers[0], work)
 
     # Until gradients need their room, activations have it.
-    live, forward = -late_gradients(layers, work), 0
+    live, forward = -late_of(layers), 0
     for (run, drops), following in zip(runs, [*in_order[1:], ()], strict=False):
         inside = max(each.forward if drops else each.kept for each in map(footprint, run))
         buffers = gathered_weights(run + following, work) + lingering
@@ -41,7 +48,7 @@ def trace_passes(
     output = stream if runs and not runs[-1][1] else 0
     if ends_in_loss:
         loss = footprint(layers[-1])
-        live += late_gradients(layers[-1:], work)
+        live += late_of(layers[-1:])
         buffers = gathered_weights(layers[-2:], work)
         buffers += unreduced_gradients(layers[-1:], layers[0], work)
         inside = loss.backward if work.trains else loss.forward
@@ -53,7 +60,7 @@ def trace_passes(
     backward, postponed, previous = 0, 0, layers[-1 if ends_in_loss else 0]
     for (run, drops), (following, _) in itertools.pairwise([*runs[::-1], ((), False)]):
         # The loss has made room for the weights that are tied to it.
-        live += late_gradients(run + layers[-1:], work) - late_gradients(layers[-1:], work)
+        live += late_of(run + layers[-1:]) - late_of(layers[-1:])
         buffers = gathered_weights(run + following, work) + unreduced_gradients(run, previous, work)
         if drops:
             live += sum(stream + footprint(layer).kept for layer in run) - stream

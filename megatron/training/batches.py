@@ -52,7 +52,8 @@ class BatchReader:
         tokens, labels = text[..., :-1].contiguous(), text[..., 1:].contiguous()
         ends = tokens == self._eod
         loss_mask = (~ends if data.eod_mask_loss else torch.ones_like(ends)).float()
-        positions = torch.arange(tokens.shape[-1], device=self._device).expand_as(tokens)
+        _, rows, length = tokens.shape
+        positions = torch.arange(length, device=self._device).repeat(rows, 1).expand_as(tokens)
         starts: Iterable[Tensor | None] = [None] * len(tokens)
         if data.reset_position_ids or data.reset_attention_mask:
             # An end token belongs to the document that it ends.

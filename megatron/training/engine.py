@@ -20,6 +20,7 @@ from megatron.pipeline.executor import Executor
 from megatron.pipeline.loss import LossLayer, Readout
 from megatron.pipeline.segment import BuiltLayer
 from megatron.pipeline.stage import Stage
+from megatron.training.graphs import start_graphs
 from megatron.training.job import Job
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -52,6 +53,8 @@ class Engine:
             self.state, world, config.optimizer, precision, None if prefix else config.ema_decay
         )
         self._restore()
+        #: None until the first step has tried to capture them.
+        self._has_graphs: bool | None = None if world.device.type == "cuda" else False
 
     def train_on(self, batches: Sequence[MicroBatch], lr: float, timing: Timing) -> Measures:
         """One iteration, on this rank's share of a global batch."""
@@ -79,7 +82,11 @@ class Engine:
         denominator = torch.where(denominator > 0, denominator, 1)
         scale = self.optimizer.loss_scale.value * self.state.headroom
         self._set_training(True)
-        late = self.job.layout.schedule.is_one_round_trip(len(batches))
+        if self._has_graphs is None:
+            self.state.settle()
+            self._has_graphs = start_graphs(self.job, self.world, self._executor, batches[0])
+        # A graph writes to the gradients where they lay at its capture.
+        late = self.job.layout.schedule.is_one_round_trip(len(batches)) and not self._has_graphs
         self.state.begin_gradients(len(batches), late)
         losses = self._executor.run(batches, (scale / denominator).float())
         self.state.focus([])
@@ -128,7 +135,13 @@ class Engine:
             layers = [self._build_layer(number, weights) for number in layout.stages[stage]]
             if stage == layout.schedule.stages - 1:
                 loss = LossLayer(layers.pop(), self.state, self._stream)
-            stages[stage] = Stage(layers, self.state, self._stream, self.job.config.compute)
+            stages[stage] = Stage(
+                layers,
+                self.state,
+                self._stream,
+                self.job.config.compute,
+                layout.schedule.splits_backward,
+            )
         self.state.pool_vectors()
         hidden = layout.model.hidden_size
         return Executor(

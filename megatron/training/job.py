@@ -21,7 +21,7 @@ from megatron.optim.learning_rate import LearningRateSchedule
 from megatron.optim.rules import choose_rule
 from megatron.parallel.device import Hardware, check_card, choose_hardware, idle_flags
 from megatron.pipeline.layout import PipelineLayout
-from megatron.planner.advice import check_fits
+from megatron.planner.advice import check_fits, graph_obstacle_here
 from megatron.training.itinerary import Itinerary
 from megatron.training.origin import Origin, find_origin, settle_learning_rate
 
@@ -72,6 +72,8 @@ class Job:
     itinerary: Itinerary
     learning_rate: LearningRateSchedule
     notices: tuple[str, ...]
+    #: What keeps this rank from training with CUDA graphs, if anything does.
+    graph_obstacle: str | None
 
     @cached_property
     def corpus(self) -> Corpus:
@@ -129,6 +131,9 @@ def prepare(
         itinerary,
         learning_rate,
         tuple(notices),
+        graph_obstacle_here(
+            config, request.topology, layout, hardware.device, request.launch.local_size
+        ),
     )
     others = [(each.config, each.layout) for each in recipe.companions(job)]
     check_fits(config, job.topology, layout, hardware.device, job.launch.local_size, others)

@@ -171,7 +171,9 @@ def _alone(job: Job) -> Job:
     compute = ComputeConfig(attention_backend=job.config.compute.attention_backend)
     config = replace(job.config, parallel=ParallelConfig(), compute=compute)
     layout = PipelineLayout.of(job.layout.model, config.parallel, config.model.num_layers)
-    return replace(job, config=config, topology=Topology(), layout=layout)
+    return replace(
+        job, config=config, topology=Topology(), layout=layout, graph_obstacle="it is the reference"
+    )
 
 
 def _scaled_down(config: TrainConfig, topology: Topology, steps: int) -> TrainConfig:

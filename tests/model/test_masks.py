@@ -33,6 +33,7 @@ def masks_drawn(job, world):
         return add(x, bias, residual, dropout)
 
     kernels.self_attention, kernels.bias_dropout_add = spy_on_attention, spy_on_add
+
     def spy_on_add_norm(x, bias, residual, dropout, *norm, **options):
         spy_on_add(x, bias, residual, dropout)
         return add_norm(x, bias, residual, dropout, *norm, **options)

@@ -16,6 +16,7 @@ def describe(job: Job) -> str:
         "model": [_model(job)],
         "export": [_export(job)],
         "layout": [_layout(job)],
+        "graphs": _graphs(job),
         "stages": _stages(job),
         "batch": [_batch(job)],
         "data": job.corpus.describe(),
@@ -57,6 +58,12 @@ def _layout(job: Job) -> str:
         "recomputing attention": config.compute.recompute_attention,
     }
     return ", ".join(text for text, applies in details.items() if applies)
+
+
+def _graphs(job: Job) -> list[str]:
+    if job.hardware.device.type != "cuda":
+        return []
+    return [f"off: {job.graph_obstacle}" if job.graph_obstacle else "on"]
 
 
 def _stages(job: Job) -> list[str]:

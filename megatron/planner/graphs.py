@@ -1,0 +1,70 @@
+"""Which runs can train with CUDA graphs, and the memory that those take.
+
+A graph keeps for good the most memory that it has ever needed. So each micro-batch that a stage can
+have in flight costs the peak of its passes, and not only what it keeps between them.
+"""
+
+from functools import cache, lru_cache, partial
+
+from megatron.pipeline.schedules import Schedule
+from megatron.planner.activations import footprint
+from megatron.planner.passes import trace_passes
+from megatron.planner.rehearsal import rehearsed
+from megatron.planner.workload import Layers, Workload
+
+#: Tensors as large as the residual stream that a pass has outside its graphs: its input and its
+#: result. A pipeline also has one that is arriving, and the last one sent.
+_PASSING, _PASSING_IN_A_PIPELINE = 2, 4
+
+
+def capture_obstacle(work: Workload) -> str | None:
+    """What rules graphs out, whatever the memory."""
+    config = work.config
+    obstacles = {
+        "this is no GPU": work.cluster.is_cpu,
+        "--cuda-graph-impl is none": not config.compute.allows_graphs,
+        "nothing is trained": not work.trains,
+        "the rows' lengths vary": config.command != "pretrain",
+        "the documents' lengths vary": config.data.reset_attention_mask,
+        "TP sends messages inside each layer": work.topology.tensor > 1,
+        f"ZeRO-{work.zero_stage} moves its buffers": work.zero_stage > 1,
+        "the model has layers of your own": not all(each.is_built_in for each in work.layers),
+    }
+    return next((obstacle for obstacle, applies in obstacles.items() if applies), None)
+
+
+def graph_memory(work: Workload) -> list[tuple[int, int]]:
+    """For each rank of the pipeline: what its graphs hold, and the most that it needs besides."""
+    schedule, stream = work.layout.schedule, work.stream_bytes
+    of_layer = cache(partial(footprint, work=work))
+
+    @cache
+    def tape(layers: Layers) -> int:
+        """With its copies of the input and of the output's gradient."""
+        if not layers:
+            return 0
+        passes = trace_passes(layers, False, work, of_layer, late=False)
+        return max(passes.forward, passes.kept + passes.backward) + 2 * stream
+
+    *stages, (*before_loss, loss) = work.stages
+    stages.append(tuple(before_loss))
+    played = (
+        work.micro_batches if schedule.name == "gpipe" else rehearsed(schedule, work.micro_batches)
+    )
+    passing = stream * (_PASSING_IN_A_PIPELINE if schedule.ranks > 1 else _PASSING)
+    memory = []
+    for layers, in_flight in zip(work.ranks, _most_in_flight(schedule, played), strict=True):
+        pools = sum(count * tape(stages[stage]) for stage, count in in_flight.items())
+        if schedule.stages - 1 in in_flight:
+            pools += stream + of_layer(loss).backward
+        # Validation runs eagerly, and cannot use the graphs' memory.
+        validation = max(of_layer(each).forward for each in layers) * bool(
+            work.config.run.eval_iters
+        )
+        memory.append((pools, passing + validation))
+    return memory
+
+
+@lru_cache(maxsize=256)
+def _most_in_flight(schedule: Schedule, micro_batches: int) -> list[dict[int, int]]:
+    return [schedule.most_in_flight(rank, micro_batches) for rank in range(schedule.ranks)]
