@@ -1,6 +1,7 @@
 """Runs commands and functions on the null GPU, in forked processes, and brings back their logs."""
 
 import contextlib
+import logging
 import multiprocessing
 import os
 import tempfile
@@ -23,6 +24,7 @@ from tests.null_gpu.control import failing_capture, mark, recording
 __all__ = [
     "LLAMA",
     "NO_DROPOUT",
+    "assert_sound",
     "assert_same_work",
     "deadlock",
     "failing_capture",
@@ -70,6 +72,15 @@ def run(*words, **settings):
         return [log.read(path) for path in paths]
 
 
+def assert_sound(logs):
+    """Nothing deadlocks or races, and no kernel or graph was given up after a warning."""
+    assert deadlock(logs) is None
+    for each in logs:
+        assert each.launches
+        assert races(each) == []
+        assert each.warnings == []
+
+
 def _launch(main, words, settings):
     """The product forks several ranks by itself. One rank must not run in this process."""
     counts = [words[at + 1] for at, word in enumerate(words) if word == "--nproc"]
@@ -91,8 +102,15 @@ def _variables(settings):
 
 def _with_settings(variables, function, *arguments):
     os.environ.update(variables)
+    logging.getLogger("megatron").addFilter(_mark_warning)
     with _marking_steps(), warnings.catch_warnings(action="error"):
         return function(*arguments)
+
+
+def _mark_warning(record):
+    if record.levelno >= logging.WARNING:
+        mark(f"warning: {record.getMessage()}")
+    return True
 
 
 @contextlib.contextmanager

@@ -100,6 +100,11 @@ class Log(list):
             or (call.name == "device to pageable" and not (after and after.kind == "sync"))
         )
 
+    @property
+    def warnings(self):
+        """Those that the package has logged since CUDA started, which the harness marks."""
+        return [call.name for call in self.of("mark") if call.name.startswith("warning: ")]
+
     def between(self, first_mark, last_mark):
         marks = {call.name: at for at, call in enumerate(self) if call.kind == "mark"}
         return Log(self[marks[first_mark] + 1 : marks[last_mark]])

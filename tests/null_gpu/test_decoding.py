@@ -1,0 +1,212 @@
+"""What a decoded token asks of a GPU, by graph and without."""
+
+import json
+import logging.handlers
+from functools import partial
+
+import pytest
+import torch
+
+from megatron import kernels
+from megatron.config.inference import SamplingConfig
+from megatron.config.parallel import ComputeConfig
+from megatron.inference import graphs
+from megatron.inference.generation import Generator, Prompt
+from megatron.kernels.graphs import GraphCapturer
+from megatron.model.cache import KVCache
+from megatron.training.engine import Engine
+from megatron.training.notices import log as notices
+from tests import harness
+from tests.null_gpu.harness import (
+    LLAMA,
+    assert_same_work,
+    deadlock,
+    failing_capture,
+    forked,
+    layout,
+    mark,
+    on_ranks,
+    races,
+    recording,
+    run,
+)
+
+FLAGS = "--bf16 --num-layers 2 --max-position-embeddings 64"
+SAMPLING = SamplingConfig(top_p=0.9)
+#: The cache grows before the token after this one, which takes a new graph.
+LAST_BEFORE_GROWTH = 17
+
+
+def decode(engine, new_tokens=36):
+    """The log of one batch, marked after each token."""
+    prompts = [Prompt([1, 2, 3], 0, new_tokens), Prompt([4], 1, new_tokens)]
+    with pytest.MonkeyPatch.context() as patch, recording() as log:
+        patch.setattr(KVCache, "_room_beyond", lambda self, length: length + 16)
+        Generator(engine, SAMPLING, 1, ()).complete(
+            prompts, lambda _, completion: mark(f"token {len(completion.ids)}")
+        )
+    return log
+
+
+def token(log, number):
+    return log.between(f"token {number - 1}", f"token {number}")
+
+
+def captures(log):
+    return len(log.of("capture"))
+
+
+def compare_with_eager(job, world):
+    with recording():
+        engine = Engine(job, world)
+        graphed = decode(engine)
+        engine.decode_graphs = graphs.DecodeGraphs(
+            world, engine.state, ComputeConfig(cuda_graph_impl="none")
+        )
+        eager = decode(engine)
+    weights = [weight for layer in engine.layers for weight in layer.weights]
+    for number in 12, 30:
+        assert len(token(graphed, number).of("replay")) == 1
+        assert_same_work(token(graphed, number), token(eager, number), fixed=weights)
+    return graphed, eager
+
+
+@pytest.fixture(scope="module", params=[LLAMA, ""], ids=["Llama", "GPT-2"])
+def logs(request):
+    return on_ranks(compare_with_eager, FLAGS, request.param)[0]
+
+
+def test_each_growth_takes_one_graph_which_replays_what_eager_issues(logs):
+    graphed, eager = logs
+    assert (captures(graphed), captures(eager)) == (2, 0)
+    assert not races(graphed)
+
+
+def test_a_replay_reads_the_cache_where_it_has_grown_to(logs):
+    def caches(number):
+        calls = token(logs[0], number).of("triton")
+        return [each.arguments["cache"].address for each in calls if "cache" in each.arguments]
+
+    assert caches(2) == caches(12) != caches(LAST_BEFORE_GROWTH + 1) == caches(30)
+
+
+def test_a_token_has_one_upload_and_one_wait_and_compiles_nothing(logs):
+    for log in logs:
+        for number in 12, 30:
+            calls = token(log, number)
+            assert len(calls.syncs) == 1 and not calls.of("malloc", "create")
+            uploads = [each.name for each in calls.of("copy") if "device to" not in each.name]
+            assert uploads == ["pinned to device"]
+    assert not logs[1].between("token 2", "token 36").of("load")
+
+
+def test_only_the_decoding_kernel_touches_the_cache(logs):
+    calls = token(logs[1], 12).launches
+    blocks = {each.arguments["cache"].block for each in calls if "cache" in each.arguments}
+    touching = [each.name for each in calls if blocks & {x.block for x in each.buffers.values()}]
+    assert touching == ["_attend_to_split"] * 2
+
+
+def test_prompts_take_tiled_attention(logs):
+    names = {each.name for each in logs[1].of("triton")}
+    assert "_attention_forward" in names and not any("softmax" in name for name in names)
+    assert not logs[1].of("cudnn")
+
+
+def reserved_after_each_batch(job, world):
+    engine = Engine(job, world)
+    return [captures(decode(engine, 14)) and torch.cuda.memory_reserved() for _ in range(5)]
+
+
+def test_graphs_of_later_batches_reserve_no_more_memory():
+    (reserved,) = on_ranks(reserved_after_each_batch, FLAGS, LLAMA)
+    assert len(set(reserved[1:])) == 1 and all(reserved)
+
+
+def decode_with_a_fault(job, world, fault):
+    heard = logging.handlers.BufferingHandler(10)
+    notices.addHandler(heard)
+    if fault == "replay":
+        graphs.differs = lambda replayed, eager: world.rank == 0
+    engine, logs = Engine(job, world), []
+    with recording():
+        for _ in range(2):
+            with failing_capture(int(fault == "capture" and world.rank == 0)):
+                logs.append(decode(engine))
+            engine.decode_graphs.agree()
+    assert_same_work(token(logs[0], 12), token(logs[1], 12))
+    return [captures(log) for log in logs], [each.getMessage() for each in heard.buffer]
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("capture", "failed"), ("replay", "differed")])
+def test_a_fault_on_one_replica_is_named_once_and_all_go_on_eagerly(fault, cause):
+    work = partial(decode_with_a_fault, fault=fault)
+    first, last = on_ranks(work, FLAGS, LLAMA, layout(dp=2), "--log-level warning")
+    assert first == ([int(fault == "replay"), 0], []) and last[0] == [2, 0]
+    (notice,) = last[1]
+    assert "without CUDA graphs" in notice and cause in notice
+
+
+def reserved_after_a_failed_capture():
+    x = torch.empty(16, device="cuda")
+    with failing_capture(), pytest.raises(RuntimeError, match="capturing"):
+        GraphCapturer(x.device).capture(x.neg)
+    torch.rand(2**28, device=x.device)
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved()
+
+
+def test_after_a_failed_capture_torch_draws_numbers_and_frees_memory():
+    assert forked(reserved_after_a_failed_capture) < 2**28
+
+
+def launch_the_widest_head():
+    """Triton's launcher refuses a kernel that needs more shared memory than the card has."""
+    qkv = torch.empty(1, 1, 3 * 256, device="cuda")
+    cache, length = qkv.new_empty(2, 1, 1, 8, 256), torch.tensor([3], device="cuda")
+    with recording() as log:
+        kernels.body(qkv).decode_attention(qkv, cache, length, None, None, kernels.Scores(1.0))
+    return [each.name for each in log.launches]
+
+
+@pytest.mark.parametrize("sm", [75, 86])
+def test_the_largest_tiles_fit_the_smallest_shared_memories(sm):
+    assert forked(launch_the_widest_head, sm=sm) == ["_attend_to_split", "_join_splits"]
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    sizes = "--hidden-size 64 --num-layers 2 --max-position-embeddings 32"
+    harness.train(sizes, LLAMA, f"--train-iters 1 --save {folder}")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [("", 1), ("--cuda-graph-impl none", 0), (layout(tp=2), 0), (layout(pp=2), 0)],
+    ids=["default", "none", "TP", "PP"],
+)
+def test_generate_captures_where_no_message_lies_inside(checkpoint, flags, expected):
+    flags = f"--load {checkpoint} --bf16 --prompt 5 --max-new-tokens 14 {flags}"
+    logs = run("generate", *flags.split())
+    assert {captures(log) for log in logs} == {expected} and not deadlock(logs)
+
+
+def test_each_round_of_ppo_captures_its_own_gathered_and_merged_weights(checkpoint, tmp_path):
+    pairs = ({"prompt": str(n), "chosen": "1 2", "rejected": "3"} for n in range(40))
+    (tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
+    common = f"""
+        --pretrained-checkpoint {checkpoint} --data-path {tmp_path}/pairs.jsonl --split 100,0,0
+        --micro-batch-size 2 --global-batch-size 4 --train-iters 2 --eval-iters 0 --lr 1e-3 --bf16
+    """
+    run("reward", *common.split(), "--save", tmp_path / "reward")
+    flags = f"{common} {layout(dp=2)} --zero-stage 3 --lora-rank 16 --max-answer-seq-len 16"
+    logs = run("ppo", *flags.split(), "--reward-checkpoint", tmp_path / "reward")
+    assert not deadlock(logs) and not races(logs[0])
+    graphs_of_rounds = [
+        {each.graph for each in logs[0].step(n) if each.name == "_attend_to_split"} - {0}
+        for n in (1, 2)
+    ]
+    assert list(map(len, graphs_of_rounds)) == [1, 1] and not set.intersection(*graphs_of_rounds)
+    assert not any(each.graph for each in logs[0].of("nccl"))

@@ -1,0 +1,39 @@
+"""The planner's peak against the caching allocator's, at sizes where workspaces do not matter."""
+
+import pytest
+import torch
+
+from megatron.planner.cluster import Cluster
+from megatron.planner.memory import estimate_memory
+from megatron.planner.workload import Workload
+from megatron.training.loop import Trainer
+from tests.null_gpu.harness import LLAMA, NO_DROPOUT, layout, on_ranks
+
+RUN = f"""
+    --bf16 {NO_DROPOUT} --cuda-graph-impl none --train-iters 2 --vocab-size 50257
+    --make-vocab-size-divisible-by 128 --hidden-size 4096 --num-attention-heads 32
+    --seq-length 2048 --max-position-embeddings 2048 --micro-batch-size 4 --global-batch-size 16
+"""
+SETTINGS = {
+    "plain": "",
+    "recomputed": "--checkpoint-activations",
+    "zero 3": f"{layout(dp=2)} --zero-stage 3 --micro-batch-size 1 --global-batch-size 4",
+    "zb-v": f"{layout(pp=2)} --pipeline-schedule zb-v",
+    "llama, sequence parallel": f"""
+        {LLAMA} --ffn-hidden-size 14336 --num-query-groups 8 {layout(tp=2)} --sequence-parallel
+    """,
+}
+
+
+def predicted_and_allocated(job, world):
+    work = Workload.of(job.config, job.topology, job.layout, Cluster.here(world.device, 1))
+    Trainer(job, world).run()
+    return estimate_memory(work)[world.pipe.rank], torch.cuda.max_memory_allocated()
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_the_peak_of_every_rank_is_predicted_within_three_percent(name):
+    for predicted, allocated in on_ranks(predicted_and_allocated, RUN, SETTINGS[name]):
+        print(name, predicted.peak / 2**30, allocated / 2**30)
+        assert predicted.certain <= allocated
+        assert predicted.peak == pytest.approx(allocated, rel=0.03)

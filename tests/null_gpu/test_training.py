@@ -1,0 +1,69 @@
+"""Pretraining in every precision, schedule and ZeRO stage, and on every kind of card."""
+
+import pytest
+
+from tests.null_gpu.harness import LLAMA, NO_DROPOUT, assert_sound, layout, rig, run
+
+#: By the last step every kernel is loaded, and every graph is captured.
+RUN = "--train-iters 4 --eval-iters 1 --log-level warning --log-level-replica warning"
+DOCUMENTS = "--reset-attention-mask --reset-position-ids --eod-mask-loss"
+PIPELINE = f"--bf16 {layout(pp=2, dp=2)} --global-batch-size 16 --pipeline-schedule"
+SETTINGS = {
+    "fp32": "",
+    "tf32": f"--tf32 {NO_DROPOUT}",
+    "bf16": "--bf16",
+    "bf16, no graphs": "--bf16 --cuda-graph-impl none",
+    "bf16, fp32 residual": "--bf16 --fp32-residual-connection",
+    "fp16": "--fp16",
+    "no dropout": f"--bf16 {NO_DROPOUT}",
+    "llama, documents": f"--bf16 {LLAMA} {NO_DROPOUT} {DOCUMENTS}",
+    "alibi": "--bf16 --position-embedding-type alibi",
+    "softmax": "--bf16 --attention-backend softmax --recompute-activations",
+    "recomputed": "--bf16 --checkpoint-activations",
+    "deterministic, sgd": "--bf16 --deterministic-mode --optimizer sgd",
+    "offload": "--bf16 --optimizer-cpu-offload",
+    "offload, zero 2": f"--bf16 {layout(dp=2)} --optimizer-cpu-offload --zero-stage 2",
+    "fp16, zero 1": f"--fp16 {layout(dp=2)} --zero-stage 1",
+    "zero 3, recomputed": f"--bf16 {layout(dp=2)} --zero-stage 3 --checkpoint-activations",
+    "gpipe, zero 0": f"{PIPELINE} gpipe --zero-stage 0",
+    "1f1b, zero 1": f"{PIPELINE} 1f1b --zero-stage 1",
+    "interleaved, zero 2": f"{PIPELINE} interleaved --zero-stage 2",
+    "zb-h1, zero 1": f"{PIPELINE} zb-h1 --zero-stage 1",
+    "zb-v, zero 3": f"{PIPELINE} zb-v --zero-stage 3",
+    "a ring of three": f"--bf16 {layout(pp=3)} --num-layers 6 --pipeline-schedule interleaved",
+    "tp": f"--bf16 {layout(tp=2)}",
+    "3d, sequence parallel": f"--bf16 {layout(2, 2, 2)} --sequence-parallel --zero-stage 1",
+}
+
+
+def assert_steady(log):
+    step = log.step(4)
+    assert len(step.syncs) == 1
+    assert step.of("triton") and step.of("gemm")
+    assert [str(call) for call in step.of("load", "create", "capture")] == []
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_a_step_syncs_once_and_nothing_races_or_deadlocks(name):
+    logs = run("pretrain", *rig(RUN, SETTINGS[name]))
+    assert_sound(logs)
+    for log in logs:
+        assert_steady(log)
+        assert bool(log.step(4).of("nccl")) == (len(logs) > 1)
+
+
+# Heads of 128 need the most shared memory that is common, and dropout takes our own attention.
+@pytest.mark.parametrize("sm", [75, 80, 86, 89, 90, 100])
+def test_each_card_trains_with_wide_heads(sm):
+    flags = "--kv-channels 128 --num-layers 1", "--fp16" if sm < 80 else "--bf16"
+    logs = run("pretrain", *rig(RUN, *flags), sm=sm)
+    assert_sound(logs)
+    assert_steady(logs[0])
+
+
+def test_a_run_saves_and_goes_on_under_another_layout(tmp_path):
+    flags = f"{RUN} --bf16 --save {tmp_path} --load {tmp_path} --save-interval 1"
+    assert_sound(run("pretrain", *rig(flags, layout(dp=2), "--zero-stage 3 --exit-interval 2")))
+    logs = run("pretrain", *rig(flags, layout(pp=2)))
+    assert_sound(logs)
+    assert [call.name for call in logs[0].of("mark")][:1] == ["begin 3"]
