@@ -2,6 +2,7 @@
 
 from megatron.kernels.activation import bias_activation
 from megatron.kernels.attention.function import attend, self_attention, split_heads
+from megatron.kernels.attention.library import documents_of
 from megatron.kernels.dispatch import body
 from megatron.kernels.dropout import bias_dropout_add
 from megatron.kernels.heap import keep_freed_memory
@@ -23,6 +24,7 @@ __all__ = [
     "bias_dropout_add",
     "bias_dropout_add_norm",
     "body",
+    "documents_of",
     "keep_freed_memory",
     "norm_and_skip",
     "random_key",

@@ -93,7 +93,7 @@ def compare(calls: Iterable[Call], device: torch.device) -> dict[str, Verdict]:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # Triton has no one type for what stops a build or a launch.
-            verdicts[call.name] = Verdict(math.inf, f"cannot run ({_cause(error)})")
+            verdicts[call.name] = Verdict(math.inf, f"cannot run ({cause_of(error)})")
     errors = torch.stack([error for _, _, error in measured]).tolist() if measured else []
     for (name, tolerance, _), found in zip(measured, errors, strict=True):
         fault = f"differs from PyTorch's by {found:.1e}" if found > tolerance else None
@@ -150,7 +150,7 @@ def _form(tensor: Tensor) -> str:
     return f"{tensor.dtype} {list(tensor.shape)}"
 
 
-def _cause(error: Exception) -> str:
+def cause_of(error: Exception) -> str:
     """One line. A compiler's message starts with the source, and ends with what is wrong."""
     words = " ".join(str(error).split())
     shown = words if len(words) <= _LONGEST_CAUSE else f"...{words[-_LONGEST_CAUSE:]}"

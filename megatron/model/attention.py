@@ -47,7 +47,7 @@ class Attention(nn.Module):
         """The output's bias is left for the block to fuse."""
         dropout = self.dropout.draw(batch, self.training)
         scores = kernels.Scores(
-            self.scale, dropout, self.first_head, batch.document_start, self.slopes
+            self.scale, dropout, self.first_head, batch.document_start, self.slopes, batch.documents
         )
         qkv = self.qkv(x)
         if batch.cache:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from torch import Tensor
 
+from megatron.kernels import Documents
 from megatron.model.cache import KVCache
 
 
@@ -25,6 +26,9 @@ class MicroBatch:
     first_sample: int
     #: In generation: the positions before these.
     cache: KVCache | None = None
+    #: On a GPU, `document_start` in the form that FlashAttention needs. Its length varies, so a
+    #: CUDA graph cannot hold it. Without it, our own kernel applies the masks.
+    documents: Documents | None = None
 
     @cached_property
     def first_sample_on_device(self) -> Tensor:

@@ -188,6 +188,9 @@ class Ppo(Step[PpoConfig]):
         corpus.text = text
         return corpus
 
+    def document_masks(self, config: TrainConfig) -> tuple[bool, ...]:
+        return False, True  # Padded prompts and the pretraining mix have them.
+
     def companions(self, job: Job) -> list[Job]:
         """The critic, the reference and the scorer."""
         config = cast(PpoConfig, job.config)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from megatron.config.divisors import round_up
+from megatron.kernels import documents_of
 from megatron.model.batch import MicroBatch
 from megatron.training.batches import BatchReader
 
@@ -58,14 +59,23 @@ def micro_batch(
     used = int((codes != PAD).any(0).nonzero()[-1:].sum()) + 1
     codes = codes[:, : round_up(used, multiple)].contiguous()
     targets = _upload(_nonzero((codes & _IS_TARGET).roll(-1, dims=1)), device)
+    documents = documents_of(document_starts(codes), device) if is_packed else None
     codes = _upload(codes, device)
     tokens, columns = codes >> _FLAG_BITS, torch.arange(codes.shape[1], device=device)
     start = (columns * (codes & _IS_FIRST).bool()).cummax(dim=1).values
     mask = (codes & _IS_TARGET).roll(-1, dims=1).float()
     document_start = start.int() if is_packed else None
     labels = tokens.roll(-1, dims=1)
-    positions = columns - start
-    return Rows(tokens, labels, mask, positions, document_start, first_sample, targets=targets)
+    fields = tokens, labels, mask, columns - start, document_start, first_sample
+    return Rows(*fields, documents=documents, targets=targets)
+
+
+def document_starts(codes: Tensor) -> Tensor:
+    """True at each first token. A row's padding is one document here, since each costs a tile."""
+    is_padding = (codes == PAD).flip(1).cummin(dim=1).values.flip(1)
+    is_first = (codes & _IS_FIRST).bool()
+    is_first[:, 1:] &= ~is_padding[:, :-1]
+    return is_first
 
 
 def _nonzero(mask: Tensor) -> Tensor:

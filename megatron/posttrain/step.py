@@ -45,6 +45,10 @@ class Step(Recipe, Generic[C]):
 
     engine: ClassVar[type[Engine]] = TallyingEngine
     reader: ClassVar[type[RowReader]] = RowReader
+    has_fixed_shape = False
+
+    def document_masks(self, config: TrainConfig) -> tuple[bool, ...]:
+        return (self.reader.is_packed,)
 
     def network(self, config: C) -> PipeModel:
         raise NotImplementedError

@@ -9,6 +9,7 @@ from torch import Tensor
 from megatron.config.training import TrainConfig
 from megatron.data.corpus import SampleStream
 from megatron.data.sampler import rank_items
+from megatron.kernels import Documents, documents_of
 from megatron.model.batch import MicroBatch
 from megatron.parallel.world import World
 
@@ -48,7 +49,7 @@ class BatchReader:
             return text.pin_memory()
 
     def _micro_batches(self, text: Tensor, samples: range) -> list[MicroBatch]:
-        data, text = self._data, text.to(self._device, non_blocking=True)
+        data, on_host, text = self._data, text, text.to(self._device, non_blocking=True)
         tokens, labels = text[..., :-1].contiguous(), text[..., 1:].contiguous()
         ends = tokens == self._eod
         loss_mask = (~ends if data.eod_mask_loss else torch.ones_like(ends)).float()
@@ -61,7 +62,16 @@ class BatchReader:
             positions = positions - start if data.reset_position_ids else positions
             starts = start.int().unbind() if data.reset_attention_mask else starts
         firsts = self._first_samples(samples)
-        return list(map(MicroBatch, tokens, labels, loss_mask, positions, starts, firsts))
+        fields = zip(tokens, labels, loss_mask, positions, starts, firsts, strict=True)
+        return [
+            MicroBatch(*each, documents=self._documents(on_host, number))
+            for number, each in enumerate(fields)
+        ]
+
+    def _documents(self, text: Tensor, number: int) -> Documents | None:
+        if not self._data.reset_attention_mask:
+            return None
+        return documents_of((text[number, :, :-1] == self._eod).roll(1, dims=1), self._device)
 
     def _first_samples(self, samples: range) -> range:
         """Of each of this rank's micro-batches."""

@@ -27,7 +27,7 @@ from megatron.parallel.world import World
 from megatron.training.job import Job
 from megatron.training.notices import log
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 #: Far above a real rate, so that a wrong update stands out from the weights.
 _LEARNING_RATE = 0.5
 
@@ -46,7 +46,7 @@ class DryRun:
 
     def __init__(self, job: Job, world: World, shape: BatchShape = SMALL_BATCH) -> None:
         self._job, self._world, self._device = job, world, world.device
-        self._dtype = _DTYPES[job.config.precision.name]
+        self._dtype = DTYPES[job.config.precision.name]
         self._trains = not job.config.run.eval_only
         self._generator = torch.Generator(world.device).manual_seed(0)
         length = min(job.config.batch.seq_length, round_up(shape.length, world.tensor.size))

@@ -34,6 +34,12 @@ class Recipe:
 
     #: Whether the job's model generates text.
     decodes = False
+    #: Whether all micro-batches have the same numbers of samples and positions.
+    has_fixed_shape = True
+
+    def document_masks(self, config: TrainConfig) -> tuple[bool, ...]:
+        """For each kind of micro-batch that it makes, whether that has a `document_start`."""
+        return (config.data.reset_attention_mask,)
 
     def model(self, config: TrainConfig, tokenizer: Tokenizer) -> PipeModel:
         return gpt(config.model, tokenizer.vocab_size, config.batch.seq_length)

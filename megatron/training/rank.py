@@ -20,6 +20,7 @@ from megatron.parallel.pulse import Pulse
 from megatron.parallel.world import World
 from megatron.planner.advice import memory_advice
 from megatron.training import signals
+from megatron.training.attention_choice import choose_attention_kernels
 from megatron.training.failures import reported_by_first, reported_once
 from megatron.training.job import PRETRAINING, Customize, Job, Recipe, prepare
 from megatron.training.kernel_check import calls_of, check_kernels
@@ -63,6 +64,7 @@ def run_rank(
         world = World(job.topology, device, backend, patience, shares_memory, pulse)
         if device.type == "cuda":
             check_kernels(calls_of(job, world), world)
+            choose_attention_kernels(job, world)
         _work_from_a_good_checkpoint(work, job, world, partial(prepare, request, customize, recipe))
         pulse.enter("exiting")
         world.control.exchange(None)  # nobody hangs up while another still listens

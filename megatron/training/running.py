@@ -22,8 +22,13 @@ from megatron.training.rank import run_rank
 
 
 class _NoData(Recipe):
+    has_fixed_shape = False
+
     def __init__(self, decodes: bool) -> None:
         self.decodes = decodes
+
+    def document_masks(self, config: TrainConfig) -> tuple[bool, ...]:
+        return (self.decodes,)  # A prompt's padding is a document.
 
     def check_data(self, config: TrainConfig, tokenizer: Tokenizer, targets: Targets) -> None:
         pass

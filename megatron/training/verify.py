@@ -21,6 +21,7 @@ from megatron.optim.optimizer import Measures
 from megatron.parallel.boxes import Box
 from megatron.parallel.world import World
 from megatron.pipeline.layout import PipelineLayout
+from megatron.training.attention_choice import choose_attention_kernels
 from megatron.training.batches import BatchReader
 from megatron.training.engine import Engine
 from megatron.training.failures import reported_by_first
@@ -67,6 +68,8 @@ def verify(job: Job, world: World, steps: int) -> None:
     runs = [(job, world), (_alone(job), alone)] if world.is_last else [(job, world)]
     if world.device.type == "cuda":  # Without TP the widths differ, and so do the binaries.
         check_kernels((call for run in runs[1:] for call in calls_of(*run)), world)
+        if world.is_last and job.topology.tensor > 1:
+            choose_attention_kernels(*runs[1])
     engines = [Engine(*run) for run in runs]
     readers = [BatchReader(job.config, job.tokenizer.eod, place) for _, place in runs]
     precision, start = job.config.precision, job.origin.counters

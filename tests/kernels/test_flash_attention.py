@@ -12,10 +12,12 @@ in_triton = pytest.mark.parametrize("backend", [TRITON], indirect=True)
 
 
 @pytest.fixture
-def kernel(device):
-    from megatron.kernels.gpu.attention import TritonAttention
+def kernel(device, dtype):
+    """As a card would take it, or else an H100."""
+    from megatron.kernels.gpu.attention import triton_kernels
 
-    return TritonAttention()
+    major = torch.cuda.get_device_capability()[0] if device.type == "cuda" else 9
+    return lambda channels, number=0: triton_kernels(major, dtype, channels)[number]
 
 
 def output_and_gradient(fused, scores, recomputes=False):
@@ -29,7 +31,7 @@ def output_and_gradient(fused, scores, recomputes=False):
 def test_each_mask_across_tiles(kernel, device, dtype, features):
     positions = 70 if dtype == torch.float32 else 150
     fused = randn(1, positions, 1, 3, 24, dtype=dtype, device=device)
-    check_self_attention(fused, make_scores(features, 1, 1, positions, device), kernel)
+    check_self_attention(fused, make_scores(features, 1, 1, positions, device), kernel(24))
 
 
 @in_triton
@@ -39,7 +41,15 @@ def test_each_mask_across_tiles(kernel, device, dtype, features):
 def test_samples_and_shared_heads(kernel, device, dtype, positions, groups, sharing, channels):
     fused = randn(2, positions, groups, sharing + 2, channels, dtype=dtype, device=device)
     scores = make_scores(FEATURES[-1], 2, groups * sharing, positions, device)
-    check_self_attention(fused, scores._replace(scale=channels**-0.5), kernel)
+    check_self_attention(fused, scores._replace(scale=channels**-0.5), kernel(channels))
+
+
+@in_triton
+@pytest.mark.parametrize("dtype", [torch.float16], ids=["fp16"])
+def test_the_other_tiles(kernel, device, dtype):
+    fused = randn(1, 150, 1, 3, 72, dtype=dtype, device=device)
+    scores = make_scores(FEATURES[-1], 1, 1, 150, device)._replace(scale=72**-0.5)
+    check_self_attention(fused, scores, kernel(72, -1), turned=16)
 
 
 @pytest.mark.gpu

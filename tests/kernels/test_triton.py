@@ -47,7 +47,7 @@ def test_every_kernel_compiles(backend, capability):
         text=True,
     )
     assert run.returncode == 0, run.stderr
-    assert {"_adamw", "_key_value_gradients"} <= set(run.stdout.split())
+    assert {"_adamw", "key_value_gradients"} <= set(run.stdout.split())
 
 
 def test_every_function_of_the_reference_has_a_body_and_a_call(backend):

@@ -1,14 +1,15 @@
 """Which kernel takes a call.
 
 On a GPU, each variant of attention has a ranking of the kernels that can compute it. A call goes to
-the first that serves it.
+the first that serves it, or else to the softmax. `trial` makes the rankings at the start of a run.
+A variant that it has not seen has its candidates in their usual order.
 """
 
 from typing import Literal, NamedTuple
 
 import torch
 
-from megatron.kernels.attention.kernel import WIDEST_HEAD, AttentionKernel
+from megatron.kernels.attention.kernel import TRITON_NAMES, WIDEST_HEAD, AttentionKernel
 from megatron.kernels.attention.library import library_kernels
 from megatron.kernels.attention.softmax import SoftmaxAttention
 from megatron.kernels.attention.tiled import TiledAttention
@@ -18,7 +19,10 @@ from megatron.kernels.triton_loader import keep_cache_on_node
 
 Backend = Literal["auto", "softmax"]
 
-_SOFTMAX, _TILED = SoftmaxAttention(), TiledAttention()
+#: Of all candidates on any card, the likeliest winner first.
+NAMES = "cuDNN", "FlashAttention", *TRITON_NAMES
+
+SOFTMAX, _TILED = SoftmaxAttention(), TiledAttention()
 
 
 class Variant(NamedTuple):
@@ -32,6 +36,7 @@ class Variant(NamedTuple):
     has_dropout: bool
     has_documents: bool
     has_alibi: bool
+    is_deterministic: bool
 
     @classmethod
     def of(cls, inputs: QKV, scores: Scores) -> "Variant":
@@ -46,25 +51,28 @@ class Variant(NamedTuple):
             scores.dropout is not None,
             scores.document_start is not None,
             scores.alibi_slopes is not None,
+            torch.are_deterministic_algorithms_enabled(),
         )
 
 
 #: Best first. Like a library's cache of plans, these are facts about the process's card.
 rankings: dict[Variant, list[AttentionKernel]] = {}
+#: The names of the kernels that have failed a trial.
+dropped: set[str] = set()
 
 
 def kernel_for(inputs: QKV, scores: Scores, backend: Backend) -> AttentionKernel:
-    query, key, _ = inputs
+    query = inputs[0]
     if backend == "auto" and query.is_cpu:
         return _TILED
-    if backend == "auto" and query.is_cuda and query.shape[1] == key.shape[1]:
+    if backend == "auto" and query.is_cuda:
         variant = Variant.of(inputs, scores)
         if variant not in rankings:
             rankings[variant] = candidates(variant)
         for kernel in rankings[variant]:
             if kernel.serves(query, scores):
                 return kernel
-    return _SOFTMAX
+    return SOFTMAX
 
 
 def candidates(
@@ -74,17 +82,19 @@ def candidates(
 
     `fixed_shape` is the samples and positions of a run in which they never change.
     """
-    device, dtype, heads, groups, channels, has_dropout, has_documents, has_alibi = variant
+    device, dtype, heads, groups, channels, *_ = variant
     if channels > WIDEST_HEAD:
         return []
     kernels = []
     # The libraries round dropout's rate, draw other masks on every layout, and add with atomics.
-    if not (has_dropout or has_alibi or torch.are_deterministic_algorithms_enabled()):
-        shape = None if has_documents else fixed_shape
+    if not (variant.has_dropout or variant.has_alibi or variant.is_deterministic):
+        shape = None if variant.has_documents else fixed_shape
         kernels = library_kernels(device, dtype, heads, groups, channels, shape)
     if uses_triton(device):
         keep_cache_on_node()
-        from megatron.kernels.gpu.attention import TritonAttention
+        from megatron.kernels.gpu.attention import triton_kernels
 
-        kernels.append(TritonAttention())
-    return kernels
+        # A second set of tiles takes seconds to compile, and is unlikely to beat a library.
+        ours = triton_kernels(torch.cuda.get_device_capability(device)[0], dtype, channels)
+        kernels += ours[:1] if kernels or variant.is_deterministic else ours
+    return [kernel for kernel in kernels if kernel.name not in dropped]

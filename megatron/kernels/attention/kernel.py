@@ -9,6 +9,8 @@ from megatron.kernels.specs import QKV, Scores
 
 #: The tiles of a wider head would not fit in a GPU's shared memory.
 WIDEST_HEAD = 256
+#: Of our GPU kernel with each of its tilings.
+TRITON_NAMES = "Triton", "Triton with other tiles"
 
 
 class AttentionKernel(ABC):

@@ -6,14 +6,20 @@ choose between them again at every call, and add autograd nodes of their own.
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.backends import cuda
 
 from megatron.kernels.attention.kernel import AttentionKernel
-from megatron.kernels.specs import QKV, Scores
+from megatron.kernels.specs import QKV, Documents, Scores
 
 _aten = torch.ops.aten
+
+#: FlashAttention's backward pass pads each document by this many positions, in float32.
+_TILE = 128
+#: In positions: what that padding may come to, for each token and in any case.
+_PADDING_A_TOKEN, _PADDING_ANYWAY = 2, 8192
 
 
 def library_kernels(
@@ -38,6 +44,28 @@ def library_kernels(
         if cuda.can_use_flash_attention(call):
             kernels.append(FlashAttention())
     return kernels
+
+
+def documents_of(is_first: Tensor, device: torch.device) -> Documents | None:
+    """From the host's bool [sample, position], true where a document starts. It does not wait.
+
+    None where FlashAttention is not to take them: on a CPU, or if they are a swarm of tiny ones.
+    """
+    if device.type != "cuda":
+        return None
+    bounds = cumulative_lengths(is_first)
+    if (len(bounds) - 1) * _TILE > _PADDING_A_TOKEN * is_first.numel() + _PADDING_ANYWAY:
+        return None
+    # It would take documents of one token for a decoding step.
+    longest = max(2, int(np.diff(bounds.numpy()).max()))
+    return Documents(bounds.pin_memory().to(device, non_blocking=True), longest)
+
+
+def cumulative_lengths(is_first: Tensor) -> Tensor:
+    """`cu_seqlens`. Each sample starts a document, whatever `is_first` says."""
+    is_bound = np.append(is_first.numpy(), True)
+    is_bound[:: is_first.shape[1]] = True
+    return torch.from_numpy(is_bound.nonzero()[0].astype(np.int32))
 
 
 class CudnnAttention(AttentionKernel):

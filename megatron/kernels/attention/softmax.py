@@ -1,7 +1,6 @@
 """Attention as two matrix products round a fused softmax. It stores the probabilities."""
 
 from collections.abc import Sequence
-from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -17,16 +16,12 @@ class SoftmaxAttention(AttentionKernel):
 
     name = "softmax"
 
-    def __init__(self, bodies: ModuleType | None = None) -> None:
-        """The softmax is that of `bodies`, or else the device's."""
-        self._bodies = bodies
-
     def forward(self, inputs: QKV, scores: Scores) -> Sequence[Tensor]:
         query, key, value = inputs
         samples, queries, heads, _ = query.shape
         _, keys, groups, _ = key.shape
         products = _float32_product(_stacked(query, groups), _stacked(key, groups).mT)
-        probabilities, dropped = (self._bodies or body(query)).softmax_forward(
+        probabilities, dropped = body(query).softmax_forward(
             products.view(samples, heads, queries, keys), scores, keys - queries
         )
         probabilities = probabilities.to(query.dtype)
@@ -41,7 +36,7 @@ class SoftmaxAttention(AttentionKernel):
         probabilities, groups = kept[1], key.shape[2]
         grad = _stacked(grad, groups)
         grad_dropped = matmul(grad, _stacked(value, groups).mT)
-        results = (self._bodies or body(query)).softmax_backward(
+        results = body(query).softmax_backward(
             grad_dropped.view_as(probabilities),
             probabilities,
             scores,

@@ -1,29 +1,124 @@
 """Attention in our own tiled kernels: every mask and dtype, in memory linear in the sequence.
 
-Its dropout is the same on any layout, and its gradients repeat bit for bit.
+Its dropout is the same on any layout, and its gradients repeat bit for bit. The tiles below were
+chosen from the compiler's count of registers, spills and shared memory, and never timed.
 """
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from megatron.kernels.attention.kernel import AttentionKernel
-from megatron.kernels.gpu.attention_backward import attention_backward
+from megatron.kernels.attention.kernel import TRITON_NAMES, AttentionKernel
+from megatron.kernels.gpu.attention_backward import key_value_gradients, query_gradient
 from megatron.kernels.gpu.attention_forward import attention_forward
+from megatron.kernels.gpu.attention_tiles import Layout
+from megatron.kernels.gpu.philox import dropout_arguments
+from megatron.kernels.gpu.tiles import ceil_div, launcher, power_of_two
 from megatron.kernels.specs import QKV, Scores
 
 
+class Walk(NamedTuple):
+    #: Positions that a program holds: a multiple of `step`.
+    tile: int
+    step: int
+    warps: int
+    stages: int
+
+
+#: The walks of the forward pass, the queries' gradient, and the keys' and values'.
+Tiling = tuple[Walk, Walk, Walk]
+
+# By head size. Small tiles let programs share a multiprocessor, and large ones share loads.
+_WIDE_HEADS = Walk(64, 32, 4, 1), Walk(32, 32, 4, 1), Walk(32, 32, 4, 1)
+_HOPPER: dict[int, list[Tiling]] = {
+    64: [
+        (Walk(64, 64, 4, 3), Walk(64, 64, 4, 3), Walk(64, 64, 4, 2)),
+        (Walk(128, 64, 4, 3), Walk(64, 32, 4, 3), Walk(64, 32, 4, 3)),
+    ],
+    128: [
+        (Walk(64, 64, 4, 2), Walk(64, 32, 4, 3), Walk(64, 32, 4, 3)),
+        (Walk(128, 64, 8, 3), Walk(128, 64, 8, 2), Walk(128, 32, 8, 3)),
+    ],
+    256: [_WIDE_HEADS],
+}
+#: These fit in 99 KB. A tile that is lower than it is wide would have its warps split by columns.
+_AMPERE_AND_LATER: dict[int, list[Tiling]] = {
+    64: [
+        (Walk(64, 64, 4, 3), Walk(64, 64, 4, 2), Walk(64, 32, 4, 2)),
+        (Walk(128, 32, 4, 3), Walk(128, 32, 8, 3), Walk(128, 32, 8, 3)),
+    ],
+    128: [
+        (Walk(128, 64, 8, 2), Walk(128, 32, 8, 2), Walk(128, 32, 8, 2)),
+        (Walk(64, 32, 4, 2), Walk(64, 32, 4, 2), Walk(64, 32, 4, 2)),
+    ],
+    256: [_WIDE_HEADS],
+}
+_TF32 = {64: Walk(64, 32, 4, 1), 128: Walk(32, 32, 4, 1), 256: Walk(16, 16, 4, 1)}
+#: In float32, and before Ampere. Larger tiles of wide heads spill kilobytes of registers.
+_WITHOUT_TENSOR_CORES = {64: Walk(32, 16, 4, 1), 128: Walk(16, 16, 8, 1), 256: Walk(16, 16, 8, 1)}
+
+
+def triton_kernels(major: int, dtype: torch.dtype, channels: int) -> list[AttentionKernel]:
+    """One for each tiling that suits a card of this compute capability, the likelier first."""
+    width = max(64, power_of_two(channels))
+    if major >= 8 and dtype != torch.float32:
+        tilings = (_HOPPER if major == 9 and not torch.version.hip else _AMPERE_AND_LATER)[width]
+        return list(map(TritonAttention, TRITON_NAMES, tilings))
+    is_tf32 = major >= 8 and torch.get_float32_matmul_precision() != "highest"
+    walk = (_TF32 if is_tf32 else _WITHOUT_TENSOR_CORES)[width]
+    return [TritonAttention(TRITON_NAMES[0], (walk, walk, walk), "tf32" if is_tf32 else "ieee")]
+
+
 class TritonAttention(AttentionKernel):
-    name = "Triton"
+    """The inputs must be views of one fused projection, or all contiguous."""
+
     writes_in_place = True
 
+    def __init__(self, name: str, tiling: Tiling, precision: str = "ieee") -> None:
+        self.name, self._precision = name, precision
+        self._forward, self._queries, self._keys = tiling
+
     def forward(self, inputs: QKV, scores: Scores) -> Sequence[Tensor]:
-        return attention_forward(*inputs, scores)
+        query, (layout, common) = inputs[0], self._arguments(inputs, scores)
+        samples, positions, heads, _ = shape = query.shape
+        out = query.new_empty(shape)
+        lse = query.new_empty((samples, heads, positions), dtype=torch.float32)
+        _over(query, attention_forward, self._forward, layout)(*inputs, out, lse, *common)
+        return out, lse
 
     def backward(
         self, grad: Tensor, inputs: QKV, kept: Sequence[Tensor], scores: Scores, into: QKV | None
     ) -> QKV:
-        query, key, value = into or (x.new_empty_strided(x.shape, x.stride()) for x in inputs)
-        out, lse = kept
-        attention_backward(grad, *inputs, out, lse, scores, query, key, value)
-        return query, key, value
+        dq, dk, dv = into or (x.new_empty_strided(x.shape, x.stride()) for x in inputs)
+        (out, lse), (layout, common) = kept, self._arguments(inputs, scores)
+        tensors = *inputs, grad, lse, torch.empty_like(lse)
+        _over(dq, query_gradient, self._queries, layout)(*tensors, out, dq, *common)
+        _over(dk, key_value_gradients, self._keys, layout)(*tensors, dk, dv, *common)
+        return dq, dk, dv
+
+    def _arguments(self, inputs: QKV, scores: Scores) -> tuple[Layout, tuple[Any, ...]]:
+        """What all three kernels take, after their own tensors."""
+        query, key, _ = inputs
+        _, positions, heads, channels = query.shape
+        groups, token_axis = key.shape[2], int(positions > 1)  # An axis of one has any stride.
+        sizes = heads, groups, heads // groups, channels, max(16, power_of_two(channels))
+        strides = query.stride(token_axis), key.stride(token_axis), query.stride(2)
+        starts = scores.document_start
+        return Layout(*sizes, *strides, self._precision), (
+            scores.alibi_slopes,
+            None if starts is None else starts[:, :positions].contiguous(),
+            positions,
+            float(scores.scale),
+            scores.first_head,
+            *dropout_arguments(scores.dropout, query),
+        )
+
+
+def _over(held: Tensor, kernel: Any, walk: Walk, layout: Any) -> Any:
+    """The kernel, ready to launch with one program for each tile of each head of `held`."""
+    samples, positions, heads, _ = held.shape
+    tile, step, warps, stages = walk
+    programs = samples * heads * ceil_div(positions, tile)
+    return launcher(kernel, programs, warps, L=layout, TILE=tile, STEP=step, num_stages=stages)

@@ -2,66 +2,46 @@
 
 One kernel holds queries and one holds keys, and both make the probabilities anew. That costs two
 more matrix products than adding into the queries' gradient with atomics, and repeats bit for bit.
+The scale and dropout's gain are applied once, to the finished sums.
 """
 
-import torch
+from typing import Any
+
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from megatron.kernels.gpu.attention_dropout import (
+    drop_by_column,
+    drop_by_row,
+    keys_by_column,
+    keys_by_row,
+)
 from megatron.kernels.gpu.attention_tiles import (
+    LOG2_E,
     VARYING,
-    Walk,
-    dense_head_of,
     dot,
-    head_of,
-    launch,
+    key_rows,
     load_rows,
     locate,
-    logits_of,
+    masked,
+    output_rows,
+    query_rows,
     store_rows,
 )
-from megatron.kernels.gpu.philox import keep_mask
-from megatron.kernels.specs import Scores
-
-_QUERY_WALKS = {64: Walk(128, 64, 8, 3), 128: Walk(64, 32, 4, 3), 256: Walk(32, 32, 4, 1)}
-_KEY_WALKS = {64: Walk(64, 64, 4, 3), 128: Walk(64, 32, 4, 3), 256: Walk(32, 32, 4, 1)}
-
-
-def attention_backward(
-    grad: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    out: Tensor,
-    log_totals: Tensor,
-    scores: Scores,
-    grad_query: Tensor,
-    grad_key: Tensor,
-    grad_value: Tensor,
-) -> None:
-    # The mean of a row's probability gradients under its softmax. The first kernel fills it.
-    baselines = torch.empty_like(log_totals)
-    inputs = query, key, value, scores, grad, log_totals, baselines
-    launch(_query_gradient, _QUERY_WALKS, *inputs, out, grad_query, held_heads=query.shape[2])
-    launch(_key_value_gradients, _KEY_WALKS, *inputs, grad_key, grad_value, held_heads=key.shape[2])
 
 
 @triton.jit(do_not_specialize=VARYING)
-def _query_gradient(
+def query_gradient(
     query: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
     grad: tl.tensor,
-    log_totals: tl.tensor,
+    lse: tl.tensor,
     baselines: tl.tensor,
     out: tl.tensor,
     grad_query: tl.tensor,
     slopes: tl.tensor,
     starts: tl.tensor,
-    query_strides: tl.tuple,
-    key_strides: tl.tuple,
-    value_strides: tl.tuple,
     positions: int,
     scale: float,
     first_head: int,
@@ -70,76 +50,59 @@ def _query_gradient(
     first_sample: tl.tensor,
     gain: float,
     DROPS: tl.constexpr,
-    HEADS: tl.constexpr,
-    SHARING: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    L: tl.constexpr,
     TILE: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    sample, head, first = locate(positions, HEADS, TILE, REVERSE=True)
-    queries = head_of(query, query_strides, sample, head, positions)
-    keys = head_of(key, key_strides, sample, head // SHARING, positions)
-    values = head_of(value, value_strides, sample, head // SHARING, positions)
-    grads = dense_head_of(grad, sample, head, positions, HEADS, CHANNELS)
-    outs = dense_head_of(out, sample, head, positions, HEADS, CHANNELS)
-    q, query_at = (
-        load_rows(queries, first, TILE, CHANNELS, WIDTH),
-        first + tl.arange(0, TILE)[:, None],
-    )
-    slope = None if slopes is None else tl.load(slopes + head)
-    start = (
-        None
-        if starts is None
-        else tl.load(starts + sample * positions + query_at, query_at < positions, first)
-    )
-    earliest = 0 if starts is None else tl.min(start) // STEP * STEP
+    """It also fills `baselines`: the mean of a row's probability gradients under its softmax."""
+    sample, head, first = locate(positions, L.heads, TILE, REVERSE=True)
+    keys = key_rows(key, sample, head // L.sharing, positions, L)
+    values = key_rows(value, sample, head // L.sharing, positions, L)
+    row, order = tl.arange(0, TILE), keys_by_column(STEP, DROPS)
+    q = load_rows(query_rows(query, sample, head, positions, L), first, row, L)
+    query_at = first + row
+    inside = query_at < positions
+    slope = None if slopes is None else tl.load(slopes + head) / scale
+    start, earliest = None, 0
+    if starts is not None:
+        start = tl.load(starts + sample * positions + query_at, inside, first)[:, None]
+        earliest = tl.min(start) // STEP * STEP
+    site = (seed, threshold, tl.load(first_sample) + sample, first_head + head) if DROPS else None
 
-    dy = load_rows(grads, first, TILE, CHANNELS, WIDTH)
-    y = load_rows(outs, first, TILE, CHANNELS, WIDTH)
-    baseline = tl.sum(dy.to(tl.float32) * y.to(tl.float32), 1, keep_dims=True)
-    row = (sample * HEADS + head) * positions + query_at
-    tl.store(baselines + row, baseline, query_at < positions)
-    log_total = tl.load(log_totals + row, query_at < positions, float("inf"))
+    dy = load_rows(output_rows(grad, sample, head, positions, L), first, row, L)
+    y = load_rows(output_rows(out, sample, head, positions, L), first, row, L)
+    baseline = tl.sum(dy.to(tl.float32) * y.to(tl.float32), 1) / gain
+    place = (sample * L.heads + head) * positions + query_at
+    tl.store(baselines + place, baseline, inside)
+    row_lse = tl.load(lse + place, inside, float("inf"))
 
-    dq = tl.zeros((TILE, WIDTH), tl.float32)
+    dq = tl.zeros((TILE, L.width), tl.float32)
     for DIAGONAL in tl.static_range(2):
         for at in range(first if DIAGONAL else earliest, first + DIAGONAL * TILE, STEP):
-            k, key_at = load_rows(keys, at, STEP, CHANNELS, WIDTH), at + tl.arange(0, STEP)[None, :]
-            logits = logits_of(dot(q, k.T), query_at, key_at, scale, slope, start, DIAGONAL)
-            dp = dot(dy, load_rows(values, at, STEP, CHANNELS, WIDTH).T)
-            if DROPS:
-                keep = keep_mask(
-                    seed,
-                    threshold,
-                    tl.load(first_sample) + sample,
-                    first_head + head,
-                    query_at,
-                    at,
-                    STEP,
-                )
-                dp = tl.where(keep, dp * gain, 0.0)
-            dq = dot(tl.exp2(logits - log_total) * (dp - baseline), k, dq)
+            k, key_at = load_rows(keys, at, order, L), at + order[None, :]
+            products = dot(q, k.T, None, L)
+            dp = dot(dy, load_rows(values, at, order, L).T, None, L)
+            products = masked(products, query_at[:, None], key_at, slope, start, DIAGONAL)
+            p = tl.exp2(products * (scale * LOG2_E) - row_lse[:, None])
+            kept = drop_by_column(p, site, query_at, at) if DROPS else p
+            dq = dot(kept * dp - p * baseline[:, None], k, dq, L)
 
-    grad_queries = head_of(grad_query, query_strides, sample, head, positions)
-    store_rows(grad_queries, first, dq * scale, CHANNELS)
+    dq *= scale * gain
+    store_rows(query_rows(grad_query, sample, head, positions, L), first, row, dq, L)
 
 
 @triton.jit(do_not_specialize=VARYING)
-def _key_value_gradients(
+def key_value_gradients(
     query: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
     grad: tl.tensor,
-    log_totals: tl.tensor,
+    lse: tl.tensor,
     baselines: tl.tensor,
     grad_key: tl.tensor,
     grad_value: tl.tensor,
     slopes: tl.tensor,
     starts: tl.tensor,
-    query_strides: tl.tuple,
-    key_strides: tl.tuple,
-    value_strides: tl.tuple,
     positions: int,
     scale: float,
     first_head: int,
@@ -148,63 +111,75 @@ def _key_value_gradients(
     first_sample: tl.tensor,
     gain: float,
     DROPS: tl.constexpr,
-    HEADS: tl.constexpr,
-    SHARING: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    L: tl.constexpr,
     TILE: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """Scores are [key, query] here, so that they enter each product from the left, in registers."""
-    GROUPS: tl.constexpr = HEADS // SHARING
-    sample, group, first = locate(positions, GROUPS, TILE, REVERSE=False)
-    k = load_rows(head_of(key, key_strides, sample, group, positions), first, TILE, CHANNELS, WIDTH)
-    values = head_of(value, value_strides, sample, group, positions)
-    v, key_at = load_rows(values, first, TILE, CHANNELS, WIDTH), first + tl.arange(0, TILE)[:, None]
+    sample, group, first = locate(positions, L.groups, TILE, REVERSE=False)
+    order = keys_by_row(TILE, DROPS)
+    k = load_rows(key_rows(key, sample, group, positions, L), first, order, L)
+    v = load_rows(key_rows(value, sample, group, positions, L), first, order, L)
     end = positions
     if starts is not None:
         starts += sample * positions
         end = _end_of_readers(starts, first + TILE, positions)
 
-    dk, dv = tl.zeros((TILE, WIDTH), tl.float32), tl.zeros((TILE, WIDTH), tl.float32)
-    for member in range(SHARING):
-        head = group * SHARING + member
-        queries = head_of(query, query_strides, sample, head, positions)
-        grads = dense_head_of(grad, sample, head, positions, HEADS, CHANNELS)
-        slope = None if slopes is None else tl.load(slopes + head)
-        first_row = (sample * HEADS + head) * positions
-        for BELOW in tl.static_range(2):
-            for at in range(first + BELOW * TILE, end if BELOW else first + TILE, STEP):
-                q = load_rows(queries, at, STEP, CHANNELS, WIDTH)
-                dy = load_rows(grads, at, STEP, CHANNELS, WIDTH)
-                query_at = at + tl.arange(0, STEP)
-                inside = query_at < positions
-                log_total = tl.load(log_totals + first_row + query_at, inside, float("inf"))
-                baseline = tl.load(baselines + first_row + query_at, inside, 0.0)
-                start = None if starts is None else tl.load(starts + query_at, inside, 0)[None, :]
-                logits = logits_of(
-                    dot(k, q.T), query_at[None, :], key_at, scale, slope, start, not BELOW
-                )
-                p, dp = tl.exp2(logits - log_total[None, :]), dot(v, dy.T)
-                kept = p
-                if DROPS:
-                    keep = keep_mask(
-                        seed,
-                        threshold,
-                        tl.load(first_sample) + sample,
-                        first_head + head,
-                        query_at[:, None],
-                        first,
-                        TILE,
-                    ).T
-                    kept, dp = tl.where(keep, p, 0.0), tl.where(keep, dp * gain, 0.0)
-                dv = dot(kept, dy, dv)
-                dk = dot(p * (dp - baseline[None, :]), q, dk)
+    held = k, v, first, first + order[:, None]
+    dk, dv = tl.zeros((TILE, L.width), tl.float32), tl.zeros((TILE, L.width), tl.float32)
+    for member in range(L.sharing):
+        head = group * L.sharing + member
+        place = (sample * L.heads + head) * positions
+        queries = query_rows(query, sample, head, positions, L)
+        grads = output_rows(grad, sample, head, positions, L)
+        rows = queries, grads, lse + place, baselines + place, positions
+        slope = None if slopes is None else tl.load(slopes + head) / scale
+        site = (
+            (seed, threshold, tl.load(first_sample) + sample, first_head + head) if DROPS else None
+        )
+        # If this loop might be skipped, ptxas would make Hopper's products wait for each other.
+        for offset in range(0, TILE, STEP):
+            at = first + offset
+            dk, dv = _add_queries(dk, dv, held, rows, at, scale, slope, starts, site, True, L, STEP)
+        for at in range(first + TILE, end, STEP):
+            dk, dv = _add_queries(
+                dk, dv, held, rows, at, scale, slope, starts, site, False, L, STEP
+            )
 
-    grad_keys = head_of(grad_key, key_strides, sample, group, positions)
-    grad_values = head_of(grad_value, value_strides, sample, group, positions)
-    store_rows(grad_keys, first, dk * scale, CHANNELS)
-    store_rows(grad_values, first, dv * gain, CHANNELS)
+    dk, dv = dk * (scale * gain), dv * gain
+    store_rows(key_rows(grad_key, sample, group, positions, L), first, order, dk, L)
+    store_rows(key_rows(grad_value, sample, group, positions, L), first, order, dv, L)
+
+
+@triton.jit
+def _add_queries(
+    dk: tl.tensor,
+    dv: tl.tensor,
+    held: tl.tuple,
+    rows: tl.tuple,
+    first: tl.tensor,
+    scale: tl.tensor,
+    slope: tl.tensor,
+    starts: tl.tensor,
+    site: tl.tuple,
+    DIAGONAL: tl.constexpr,
+    L: tl.constexpr,
+    STEP: tl.constexpr,
+) -> Any:
+    """One step. Scores are [key, query], so they enter each product from the left, in registers."""
+    k, v, first_key, key_at = held
+    queries, grads, lse, baselines, positions = rows
+    row = tl.arange(0, STEP)
+    q, dy = load_rows(queries, first, row, L), load_rows(grads, first, row, L)
+    query_at = first + row
+    inside = query_at < positions
+    row_lse = tl.load(lse + query_at, inside, 0.0)  # Beyond the end dy is zero, and adds nothing.
+    baseline = tl.load(baselines + query_at, inside, 0.0)
+    start = None if starts is None else tl.load(starts + query_at, inside, 0)[None, :]
+    products, dp = dot(k, q.T, None, L), dot(v, dy.T, None, L)
+    products = masked(products, query_at[None, :], key_at, slope, start, DIAGONAL)
+    p = tl.exp2(products * (scale * LOG2_E) - row_lse[None, :])
+    kept = p if site is None else drop_by_row(p, site, first, first_key)
+    return dot(kept * dp - p * baseline[None, :], q, dk, L), dot(kept, dy, dv, L)
 
 
 @triton.jit

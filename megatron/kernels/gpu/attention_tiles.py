@@ -1,8 +1,8 @@
-"""What the two passes of tiled attention share (Dao, 2023).
+"""What the passes of tiled attention share (Dao, 2023).
 
 A program holds a tile of one head's queries or keys, and walks over the other kind a step at a
-time. Only steps on the diagonal pay for the causal mask. Logits are in base 2, as the GPU's
-exponential is.
+time. Only steps on the diagonal pay for the causal mask. Exponentials are in base 2, as the GPU's
+are.
 """
 
 import math
@@ -10,65 +10,28 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from megatron.kernels.gpu.philox import DROPOUT_NUMBERS, dropout_arguments
-from megatron.kernels.gpu.tiles import ceil_div, launcher, power_of_two
-from megatron.kernels.specs import Scores
+from megatron.kernels.gpu.philox import DROPOUT_NUMBERS
 
 VARYING = ["first_head", *DROPOUT_NUMBERS]
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
-class Walk(NamedTuple):
-    #: Positions that a program holds: a multiple of `step`.
-    tile: int
-    step: int
-    warps: int
-    stages: int
+class Layout(NamedTuple):
+    """What is compiled in. Strides are in elements, and a gradient has those of its tensor."""
 
-
-#: No tensor cores to feed. Larger tiles of wide heads spill kilobytes of registers.
-_FLOAT32_WALKS = {64: Walk(32, 16, 4, 1), 128: Walk(16, 16, 8, 1), 256: Walk(16, 16, 8, 1)}
-
-
-def launch(
-    kernel: Any,
-    walks: dict[int, Walk],
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    scores: Scores,
-    *tensors: Tensor,
-    held_heads: int,
-) -> None:
-    """Run one program for each tile of each held head. `walks` goes by the head size."""
-    samples, positions, heads, channels = query.shape
-    width = max(16, power_of_two(channels))
-    walk = (walks if query.itemsize == 2 else _FLOAT32_WALKS)[max(64, width)]
-    starts = scores.document_start
-    launcher(kernel, samples * held_heads * ceil_div(positions, walk.tile), walk.warps)(
-        query,
-        key,
-        value,
-        *tensors,
-        scores.alibi_slopes,
-        None if starts is None else starts.contiguous(),
-        query.stride(),
-        key.stride(),
-        value.stride(),
-        positions,
-        float(scores.scale),
-        scores.first_head,
-        *dropout_arguments(scores.dropout, query),
-        HEADS=heads,
-        SHARING=heads // key.shape[2],
-        CHANNELS=channels,
-        WIDTH=width,
-        TILE=walk.tile,
-        STEP=walk.step,
-        num_stages=walk.stages,
-    )
+    heads: int
+    groups: int
+    sharing: int
+    channels: int
+    #: `channels`, rounded up to a power of two.
+    width: int
+    #: From one token to the next, through all samples. Values lie as keys do.
+    query_stride: int
+    key_stride: int
+    head_stride: int
+    #: Of products in float32.
+    precision: str
 
 
 @triton.jit
@@ -84,79 +47,72 @@ def locate(
 
 
 @triton.jit
-def head_of(
-    x: tl.tensor, strides: tl.tuple, sample: tl.tensor, head: tl.tensor, positions: tl.tensor
+def query_rows(
+    x: tl.tensor, sample: tl.tensor, head: tl.tensor, positions: tl.tensor, L: tl.constexpr
 ) -> Any:
-    """One head of x [sample, position, head, channel], as (corner, row stride, rows)."""
-    return x + sample * strides[0] + head.to(tl.int64) * strides[2], strides[1], positions
+    """One head of the queries or their gradient, as (corner, row stride, rows)."""
+    return x + sample * positions * L.query_stride + head * L.head_stride, L.query_stride, positions
 
 
 @triton.jit
-def dense_head_of(
-    x: tl.tensor,
-    sample: tl.tensor,
-    head: tl.tensor,
-    positions: tl.tensor,
-    HEADS: tl.constexpr,
-    CHANNELS: tl.constexpr,
+def key_rows(
+    x: tl.tensor, sample: tl.tensor, group: tl.tensor, positions: tl.tensor, L: tl.constexpr
 ) -> Any:
-    """The same, for a contiguous x."""
-    return x + (sample * positions * HEADS + head) * CHANNELS, HEADS * CHANNELS, positions
+    return x + sample * positions * L.key_stride + group * L.head_stride, L.key_stride, positions
 
 
 @triton.jit
-def load_rows(
-    head: tl.tuple,
-    first: tl.tensor,
-    ROWS: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> tl.tensor:
-    pointers, inside = _rows(head, first, ROWS, CHANNELS, WIDTH)
+def output_rows(
+    x: tl.tensor, sample: tl.tensor, head: tl.tensor, positions: tl.tensor, L: tl.constexpr
+) -> Any:
+    return x + (sample * positions * L.heads + head) * L.channels, L.heads * L.channels, positions
+
+
+@triton.jit
+def load_rows(head: tl.tuple, first: tl.tensor, row: tl.tensor, L: tl.constexpr) -> tl.tensor:
+    """The rows `first + row`, with zeros beyond the head."""
+    pointers, inside = _rows(head, first, row, L)
     return tl.load(pointers, inside, 0.0)
 
 
 @triton.jit
-def store_rows(head: tl.tuple, first: tl.tensor, tile: tl.tensor, CHANNELS: tl.constexpr) -> None:
-    pointers, inside = _rows(head, first, tile.shape[0], CHANNELS, tile.shape[1])
+def store_rows(
+    head: tl.tuple, first: tl.tensor, row: tl.tensor, tile: tl.tensor, L: tl.constexpr
+) -> None:
+    pointers, inside = _rows(head, first, row, L)
     tl.store(pointers, tile, inside)
 
 
 @triton.jit
-def _rows(
-    head: tl.tuple,
-    first: tl.tensor,
-    ROWS: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> Any:
+def _rows(head: tl.tuple, first: tl.tensor, row: tl.tensor, L: tl.constexpr) -> Any:
     corner, stride, rows = head
-    row, channel = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
+    row, channel = row[:, None], tl.arange(0, L.width)[None, :]
     corner += tl.cast(first, tl.int64) * stride
-    return corner + (row * stride + channel), (first + row < rows) & (channel < CHANNELS)
+    return corner + (row * stride + channel), (row < rows - first) & (channel < L.channels)
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
-    return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, L: tl.constexpr) -> tl.tensor:
+    return tl.dot(a.to(b.dtype), b, total, input_precision=L.precision)
 
 
 @triton.jit
-def logits_of(
+def masked(
     products: tl.tensor,
     query_at: tl.tensor,
     key_at: tl.tensor,
-    scale: tl.tensor,
     slope: tl.tensor,
     start: tl.tensor,
     DIAGONAL: tl.constexpr,
 ) -> tl.tensor:
-    """Scaled, biased and masked. The positions broadcast to the products, either way round."""
-    logits = products * (scale * LOG2_E)
+    """Biased and masked. The positions broadcast to the products, either way round.
+
+    The scale is left for the multiply-add before the exponential, so `slope` is divided by it.
+    """
     if slope is not None:
-        logits -= slope * LOG2_E * (query_at.to(tl.float32) - key_at.to(tl.float32))
+        products -= slope * (query_at.to(tl.float32) - key_at.to(tl.float32))
     if start is not None:
-        logits = tl.where(key_at >= start, logits, -float("inf"))
+        products = tl.where(key_at >= start, products, -float("inf"))
     if DIAGONAL:
-        logits = tl.where(key_at <= query_at, logits, -float("inf"))
-    return logits
+        products = tl.where(key_at <= query_at, products, -float("inf"))
+    return products

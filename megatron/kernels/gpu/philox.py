@@ -41,15 +41,26 @@ def keep_mask(
     """Which elements of a tile survive. `row` is [row, 1]; `first_column` is a multiple of four."""
     block = first_column // 4 + tl.arange(0, TILE_COLUMNS // 4)[None, :]
     block, row = tl.broadcast(block, row)
-    w0, w1, w2, w3 = _words(seed, block, row, head, sample)
+    w0, w1, w2, w3 = random_words(seed, block, row, head, sample)
     words = tl.interleave(tl.interleave(w0, w2), tl.interleave(w1, w3))
     return words >= threshold.to(tl.uint32)
 
 
 @triton.jit
-def _words(seed: tl.tensor, c0: tl.tensor, c1: tl.tensor, c2: tl.tensor, c3: tl.tensor) -> Any:
+def random_words(
+    seed: tl.tensor, c0: tl.tensor, c1: tl.tensor, c2: tl.tensor, c3: tl.tensor
+) -> Any:
+    """`tl.philox`, but with one wide multiplication where that has a high and a low one."""
+    c0, c1 = c0.to(tl.uint32), c1.to(tl.uint32)
     c2, c3 = tl.cast(c2, tl.uint32), tl.cast(c3, tl.uint32)
-    return tl.philox(seed, c0.to(tl.uint32), c1.to(tl.uint32), c2, c3)
+    k0, k1 = seed.to(tl.uint32), (seed.to(tl.uint64) >> 32).to(tl.uint32)
+    for _ in tl.static_range(10):
+        p0, p1 = c0.to(tl.uint64) * 0xD2511F53, c2.to(tl.uint64) * 0xCD9E8D57
+        c0, c2 = (p1 >> 32).to(tl.uint32) ^ c1 ^ k0, (p0 >> 32).to(tl.uint32) ^ c3 ^ k1
+        c1, c3 = p1.to(tl.uint32), p0.to(tl.uint32)
+        k0 = tl.add(k0, 0x9E3779B9, sanitize_overflow=False)
+        k1 = tl.add(k1, 0xBB67AE85, sanitize_overflow=False)
+    return c0, c1, c2, c3
 
 
 def fill_normal(out: Tensor, key: int, std: float, first_index: int, row_stride: int) -> None:
@@ -72,7 +83,7 @@ def _fill_normal(
 ) -> None:
     element = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     index = first_index + element // columns * row_stride + element % columns
-    w0, w1, w2, w3 = _words(key, index >> 2, index >> 34, 0, 0)
+    w0, w1, w2, w3 = random_words(key, index >> 2, index >> 34, 0, 0)
     first_pair = (index & 2) == 0
     radius = tl.sqrt_rn(-2 * tl.log(_uniform(tl.where(first_pair, w0, w2))))
     angle = 6.283185307179586 * _uniform(tl.where(first_pair, w1, w3))

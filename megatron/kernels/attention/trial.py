@@ -1,0 +1,201 @@
+"""Chooses a run's attention kernels on the card: each is checked, and then timed.
+
+A candidate runs on random inputs of the run's own shape, so the binary or plan that is checked is
+the one that the run gets. Attention is causal, and so the first positions of the first samples are
+a small problem of their own, if the output's gradient is zero elsewhere. The plain PyTorch body
+solves only that.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron.kernels import dispatch, reference
+from megatron.kernels.attention import choice
+from megatron.kernels.attention.function import self_attention
+from megatron.kernels.attention.kernel import AttentionKernel
+from megatron.kernels.attention.library import documents_of
+from megatron.kernels.check import cause_of
+from megatron.kernels.philox import Dropout, random_key
+from megatron.kernels.specs import Heads, Scores
+
+#: The part that is compared. It crosses two edges of the largest tile.
+_SAMPLES, _POSITIONS = 2, 320
+#: Rounding stays below a third of these, and a wrong mask or tile is far above them.
+_TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+_TIMED_PASSES = 3
+#: What a candidate must gain on the one before it, so that noise seldom changes a choice.
+_MARGIN = 1.03
+
+
+class Problem(NamedTuple):
+    """One rank's attention, in one kind of pass that a run makes."""
+
+    device: torch.device
+    dtype: torch.dtype
+    heads: Heads
+    samples: int
+    positions: int
+    #: Whether every micro-batch has that many samples and positions.
+    is_fixed: bool = False
+    has_backward: bool = True
+    dropout: float = 0.0
+    has_documents: bool = False
+    has_alibi: bool = False
+
+    @property
+    def variant(self) -> choice.Variant:
+        groups, sharing, channels, _ = self.heads
+        masks = self.dropout > 0, self.has_documents, self.has_alibi
+        repeats = torch.are_deterministic_algorithms_enabled()
+        sizes = groups * sharing, groups, channels
+        return choice.Variant(self.device, self.dtype, *sizes, *masks, repeats)
+
+
+class _Result(NamedTuple):
+    kernel: AttentionKernel
+    microseconds: int = 0
+    #: What is wrong with the kernel, as the end of a sentence.
+    fault: str | None = None
+
+
+def choose_attention(
+    problems: Iterable[Problem], sum_over_ranks: Callable[[Tensor], Tensor]
+) -> list[str]:
+    """Rank each problem's kernels alike on all ranks, and give a notice of each that was dropped.
+
+    All ranks must call it with the same problems. They meet once, to sum a small CPU tensor.
+    """
+    distinct: dict[choice.Variant, Problem] = {}
+    for problem in sorted(problems, key=lambda each: not each.has_backward):
+        distinct.setdefault(problem.variant, problem)
+    results = [{each.kernel.name: each for each in _try_all(each)} for each in distinct.values()]
+    # Ranks on different cards may have different candidates, so each name has a fixed place.
+    table = [[_counts(own.get(name)) for name in choice.NAMES] for own in results]
+    totals = sum_over_ranks(torch.tensor(table, dtype=torch.int64)).tolist()
+
+    notices = {}
+    for variant, own, row in zip(distinct, results, totals, strict=True):
+        costs = {}
+        for place, (name, (lacks, failures, time)) in enumerate(
+            zip(choice.NAMES, row, strict=True)
+        ):
+            if failures:
+                fault = own[name].fault if name in own else None
+                notices.setdefault(name, _notice(name, fault or "fails on another rank"))
+            elif not lacks:
+                costs[name] = time * _MARGIN**place
+        choice.rankings[variant] = [
+            own[name].kernel for name in sorted(costs, key=costs.__getitem__)
+        ]
+    choice.dropped.update(notices)
+    return list(notices.values())
+
+
+def _counts(result: _Result | None) -> tuple[int, int, int]:
+    """Whether this rank lacks the kernel, whether it failed, and its time."""
+    return (1, 0, 0) if result is None else (0, result.fault is not None, result.microseconds)
+
+
+def _notice(name: str, fault: str) -> str:
+    return (
+        f"The attention kernel '{name}' {fault}, so a slower one may run instead. Please report "
+        "this with the file that `megatron doctor --report FILE` writes."
+    )
+
+
+def _try_all(problem: Problem) -> Iterator[_Result]:
+    shape = (problem.samples, problem.positions) if problem.is_fixed else None
+    if not (kernels := choice.candidates(problem.variant, shape)):
+        return
+    case = _Case(problem)
+    expected = case.plain_results()
+    is_tf32 = problem.dtype == torch.float32 and torch.get_float32_matmul_precision() != "highest"
+    tolerance = _TOLERANCES[torch.float16 if is_tf32 else problem.dtype]
+    for kernel in kernels:
+        try:
+            if (error := _error(case.run(kernel), expected, problem.heads.channels)) > tolerance:
+                yield _Result(kernel, fault=f"differs from PyTorch's by {error:.1e}")
+            else:
+                yield _Result(kernel, _microseconds(case, kernel) if len(kernels) > 1 else 0)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as failure:  # No one type covers Triton's and the libraries' refusals.
+            yield _Result(kernel, fault=f"cannot run ({cause_of(failure)})")
+
+
+class _Case:
+    """Random inputs for a problem."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+        device, dtype, (groups, sharing, channels, _), samples, positions, *_ = problem
+        generator = torch.Generator(device).manual_seed(0)
+        self._qkv, self._grad = (
+            torch.zeros(samples, positions, groups * slots * channels, dtype=dtype, device=device)
+            for slots in (sharing + 2, sharing)
+        )
+        self._qkv.normal_(generator=generator)
+        self._grad[:_SAMPLES, :_POSITIONS].normal_(generator=generator)
+        self._scores = _scores(problem)
+
+    def run(self, kernel: AttentionKernel) -> list[Tensor]:
+        return self._results(self._qkv, self._grad, self._scores, kernel)
+
+    def plain_results(self) -> list[Tensor]:
+        qkv, grad = (x[:_SAMPLES, :_POSITIONS].float() for x in (self._qkv, self._grad))
+        starts = self._scores.document_start
+        scores = self._scores._replace(document_start=None if starts is None else starts[:_SAMPLES])
+        with dispatch.substituted(self._problem.device, reference):
+            return self._results(qkv, grad, scores, choice.SOFTMAX)
+
+    def _results(
+        self, qkv: Tensor, grad: Tensor, scores: Scores, kernel: AttentionKernel
+    ) -> list[Tensor]:
+        """The output, and the input's gradient if the run needs it."""
+        qkv = qkv.detach().requires_grad_(self._problem.has_backward)
+        out = self_attention(qkv, self._problem.heads, scores, kernel)
+        return [out.detach(), *(torch.autograd.grad(out, qkv, grad) if qkv.requires_grad else ())]
+
+
+def _scores(problem: Problem) -> Scores:
+    device, (groups, sharing, channels, _) = problem.device, problem.heads
+    scores = Scores(channels**-0.5, first_head=3)
+    if problem.dropout:
+        dropout = Dropout(problem.dropout, random_key(0, "trial"), first_sample=5)
+        scores = scores._replace(dropout=dropout)
+    if problem.has_alibi:
+        slopes = torch.logspace(-1, -8, groups * sharing, base=2, device=device)
+        scores = scores._replace(alibi_slopes=slopes)
+    if problem.has_documents:
+        # A short document, whose length differs between samples, and then about four long ones.
+        columns, samples = torch.arange(problem.positions), torch.arange(problem.samples)[:, None]
+        is_first = (columns == 7 + samples) | (columns % max(200, problem.positions // 4) == 0)
+        starts = (columns * is_first).cummax(1).values.to(device, torch.int32)
+        scores = scores._replace(document_start=starts, documents=documents_of(is_first, device))
+    return scores
+
+
+def _error(actual: list[Tensor], expected: list[Tensor], channels: int) -> float:
+    """Of the worst head of a token, relative to its own size plus the mean size. NaN gives inf."""
+    errors = []
+    for ours, theirs in zip(actual, expected, strict=True):
+        difference = (ours[:_SAMPLES, :_POSITIONS] - theirs).reshape(-1, channels).norm(dim=1)
+        size = theirs.reshape(-1, channels).norm(dim=1)
+        errors.append((difference / (size + size.mean())).nan_to_num(math.inf).max())
+    return torch.stack(errors).max().item()
+
+
+def _microseconds(case: _Case, kernel: AttentionKernel) -> int:
+    """The first pass keeps the device busy, so that the others' launches are hidden as in a run."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    case.run(kernel)
+    start.record()
+    for _ in range(_TIMED_PASSES):
+        case.run(kernel)
+    end.record()
+    end.synchronize()
+    return round(1000 * start.elapsed_time(end) / _TIMED_PASSES)

@@ -1,0 +1,127 @@
+"""Choosing attention kernels, with the C++ kernel standing in for a card's."""
+
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megatron.kernels import Heads, Rotary
+from megatron.kernels.attention import choice, trial
+from megatron.kernels.attention.library import cumulative_lengths
+from megatron.kernels.attention.tiled import TiledAttention
+from megatron.kernels.attention.trial import Problem, choose_attention
+from tests.harness import layout, on_ranks
+
+CUDNN, FLASH, TRITON, OTHER_TILES = choice.NAMES
+PLAIN = Problem(torch.device("cpu"), torch.float32, Heads(2, 2, 8, Rotary(8, 1e4)), 3, 330)
+MASKED = PLAIN._replace(dropout=0.1, has_documents=True, has_alibi=True)
+
+
+class Planted(TiledAttention):
+    def __init__(self, name, microseconds=0, scores=lambda scores: scores, gradient=None):
+        self.name, self.microseconds = name, microseconds
+        self._scores, self._gradient = scores, gradient
+
+    def forward(self, inputs, scores):
+        return super().forward(inputs, self._scores(scores))
+
+    def backward(self, grad, inputs, kept, scores, into):
+        grads = super().backward(grad, inputs, kept, self._scores(scores), into)
+        if self._gradient:
+            self._gradient(*grads)
+        return grads
+
+
+def refuse(scores):
+    raise RuntimeError("out of resource: shared memory")
+
+
+def chosen(problems, kernels, sum_over_ranks=lambda counts: counts):
+    """The names in each problem's ranking, and the notices."""
+    with (
+        mock.patch.multiple(choice, rankings={}, dropped=set(), candidates=lambda *_: kernels),
+        mock.patch.object(trial, "_microseconds", lambda case, kernel: kernel.microseconds),
+    ):
+        notices = choose_attention(problems, sum_over_ranks)
+        return [[each.name for each in choice.rankings[p.variant]] for p in problems], notices
+
+
+@pytest.mark.parametrize("problem", [PLAIN, MASKED], ids=["plain", "masked"])
+@pytest.mark.parametrize("backend", ["reference"], indirect=True)
+def test_right_kernels_pass_with_room_to_spare(backend, dtype, problem, monkeypatch):
+    """The softmax rounds its probabilities and their gradients, as a card's kernels do."""
+    monkeypatch.setitem(trial._TOLERANCES, dtype, trial._TOLERANCES[dtype] / 2)
+    rounding = choice.SoftmaxAttention()
+    rounding.name, rounding.microseconds = FLASH, 0
+    result = chosen([problem._replace(dtype=dtype)], [Planted(CUDNN), rounding])
+    assert result == ([[CUDNN, FLASH]], [])
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"scores": lambda scores: scores._replace(document_start=None)},
+        {"scores": lambda scores: scores._replace(document_start=scores.document_start[[0] * 3])},
+        {"scores": lambda scores: scores._replace(alibi_slopes=None)},
+        {"scores": lambda scores: scores._replace(first_head=0)},
+        {"gradient": lambda dq, dk, dv: dk[1, 300, 1].zero_()},
+        {"gradient": lambda dq, dk, dv: dv[0, 0, 0, :1].fill_(torch.nan)},
+    ],
+    ids=["documents", "second sample", "alibi", "dropout", "one key", "nan"],
+)
+def test_a_wrong_kernel_is_dropped_even_in_bf16(fault):
+    problem = MASKED._replace(dtype=torch.bfloat16)
+    (ranking,), (notice,) = chosen([problem], [Planted(FLASH, **fault), Planted(TRITON, 50)])
+    assert ranking == [TRITON]
+    assert notice.startswith("The attention kernel 'FlashAttention' differs from PyTorch's by")
+
+
+def test_a_kernel_is_named_once_and_the_softmax_is_the_last_resort():
+    rankings, (notice,) = chosen([PLAIN, MASKED], [Planted(TRITON, scores=refuse)])
+    assert rankings == [[], []]
+    assert "'Triton' cannot run (RuntimeError: out of resource: shared memory)" in notice
+
+
+def test_a_backward_pass_is_checked_only_if_the_run_has_one():
+    kernels = [Planted(FLASH, gradient=lambda dq, dk, dv: dq.zero_())]
+    scoring = PLAIN._replace(has_backward=False)
+    assert chosen([scoring], kernels) == ([[FLASH]], [])
+    assert chosen([scoring, PLAIN], kernels)[0] == [[], []]
+
+
+@pytest.mark.parametrize(
+    ("times", "winner"), [((0, 0), CUDNN), ((101, 100), CUDNN), ((110, 100), FLASH)]
+)
+def test_a_later_candidate_must_be_clearly_faster(times, winner):
+    (ranking,), _ = chosen([PLAIN], list(map(Planted, choice.NAMES, times)))
+    assert ranking[0] == winner
+
+
+def choose_on_unequal_ranks(job, world):
+    if world.rank == 0:
+        wrong = Planted(FLASH, 1, gradient=lambda dq, dk, dv: dq.mul_(1.01))
+        kernels = [Planted(CUDNN, 1), wrong, Planted(TRITON, 100), Planted(OTHER_TILES, 110)]
+    else:
+        kernels = [Planted(FLASH, 1), Planted(TRITON, 300), Planted(OTHER_TILES, 150)]
+    return chosen([PLAIN], kernels, world.control.all_reduce)
+
+
+def test_all_ranks_take_one_choice():
+    (first, (own,)), (second, (heard,)) = on_ranks(
+        choose_on_unequal_ranks, "--train-iters 1", layout(dp=2)
+    )
+    assert first == second == [[OTHER_TILES, TRITON]]
+    assert "'FlashAttention' differs" in own and "'FlashAttention' fails on another rank" in heard
+
+
+@given(st.integers(1, 9).flatmap(lambda n: st.lists(st.tuples(*[st.booleans()] * n), min_size=1)))
+def test_cumulative_lengths_cut_at_each_document_and_sample(rows):
+    lengths = []
+    for row in rows:
+        for column, is_first in enumerate(row):
+            lengths += [0] * (is_first or column == 0)
+            lengths[-1] += 1
+    bounds = cumulative_lengths(torch.tensor(rows))
+    assert (bounds.dtype, bounds[0], bounds.diff().tolist()) == (torch.int32, 0, lengths)
