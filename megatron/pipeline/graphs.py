@@ -12,6 +12,7 @@ its first sample's number, and the gradient. The optimizer stays outside.
 import dataclasses
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -109,7 +110,9 @@ class _StaticBatch:
             for field in dataclasses.fields(like)
             if isinstance(getattr(like, field.name), Tensor)
         ]
-        tensors = {name: torch.zeros_like(getattr(like, name)) for name in self._names}
+        tensors: dict[str, Any] = {
+            name: torch.zeros_like(getattr(like, name)) for name in self._names
+        }
         # No sample has this number, so a layer that bakes it in fails the first replay's check.
         self.held = dataclasses.replace(like, first_sample=-1, **tensors)
         self._first_sample = self.held.first_sample_on_device

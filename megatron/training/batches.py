@@ -1,5 +1,6 @@
 """From positions in a stream to this rank's micro-batches, read one global batch ahead."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from megatron.config.training import TrainConfig
 from megatron.data.corpus import SampleStream
 from megatron.data.sampler import rank_items
-from megatron.kernels import Documents, documents_of
+from megatron.kernels import documents_of
 from megatron.model.batch import MicroBatch
 from megatron.parallel.world import World
 
@@ -62,16 +63,14 @@ class BatchReader:
             positions = positions - start if data.reset_position_ids else positions
             starts = start.int().unbind() if data.reset_attention_mask else starts
         firsts = self._first_samples(samples)
-        fields = zip(tokens, labels, loss_mask, positions, starts, firsts, strict=True)
+        batches = list(map(MicroBatch, tokens, labels, loss_mask, positions, starts, firsts))
+        if not data.reset_attention_mask:
+            return batches
+        is_first = (on_host[..., :-1] == self._eod).roll(1, dims=-1)
         return [
-            MicroBatch(*each, documents=self._documents(on_host, number))
-            for number, each in enumerate(fields)
+            dataclasses.replace(batch, documents=documents_of(own, self._device))
+            for batch, own in zip(batches, is_first, strict=True)
         ]
-
-    def _documents(self, text: Tensor, number: int) -> Documents | None:
-        if not self._data.reset_attention_mask:
-            return None
-        return documents_of((text[number, :, :-1] == self._eod).roll(1, dims=1), self._device)
 
     def _first_samples(self, samples: range) -> range:
         """Of each of this rank's micro-batches."""

@@ -24,8 +24,8 @@ from tests.null_gpu.control import failing_capture, mark, recording
 __all__ = [
     "LLAMA",
     "NO_DROPOUT",
-    "assert_sound",
     "assert_same_work",
+    "assert_sound",
     "deadlock",
     "failing_capture",
     "forked",

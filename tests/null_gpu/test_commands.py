@@ -39,8 +39,13 @@ def inputs(tmp_path_factory):
     paths = {name: folder / name for name in ("model", "reward")} | {"pairs": folder / "p.jsonl"}
     with paths["pairs"].open("w") as file:
         for _ in range(200):
-            texts = (" ".join(map(str, chance.sample(range(99), chance.randint(1, 6)))) for _ in "abc")
-            print(json.dumps(dict(zip(("prompt", "chosen", "rejected"), texts, strict=True))), file=file)
+            texts = (
+                " ".join(map(str, chance.sample(range(99), chance.randint(1, 6)))) for _ in "abc"
+            )
+            print(
+                json.dumps(dict(zip(("prompt", "chosen", "rejected"), texts, strict=True))),
+                file=file,
+            )
     run("pretrain", *rig(f"--bf16 {NO_DROPOUT} --train-iters 1 --save {paths['model']}"))
     run("reward", *TUNING.format(**paths).split(), "--train-iters", 1, "--save", paths["reward"])
     return paths | {"corpus": corpus(), "rig": " ".join(rig())}

@@ -77,7 +77,7 @@ def choose_attention(
     table = [[_counts(own.get(name)) for name in choice.NAMES] for own in results]
     totals = sum_over_ranks(torch.tensor(table, dtype=torch.int64)).tolist()
 
-    notices = {}
+    notices: dict[str, str] = {}
     for variant, own, row in zip(distinct, results, totals, strict=True):
         costs = {}
         for place, (name, (lacks, failures, time)) in enumerate(
