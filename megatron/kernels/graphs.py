@@ -5,6 +5,7 @@ one replay to the next must be copied into the tensors that the capture read.
 """
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -43,7 +44,7 @@ class GraphCapturer:
         """
         graph = torch.cuda.CUDAGraph()
         pool = after.pool() if after else torch.cuda.graph_pool_handle()
-        with self.on_own_stream():
+        with self.on_own_stream(), _no_collection():
             # Other threads go on calling CUDA: they pin the next batch, and poll NCCL.
             graph.capture_begin(pool, "thread_local")
             try:
@@ -57,8 +58,9 @@ class GraphCapturer:
     def _abandon(self, graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> None:
         """After an invalid capture, torch 2.11 frees no memory and draws no random numbers."""
         device = self._stream.device
-        with contextlib.suppress(RuntimeError):  # It would hide the cause.
-            graph.capture_end()
+        if torch.cuda.is_current_stream_capturing():
+            with contextlib.suppress(RuntimeError):  # It would hide the cause.
+                graph.capture_end()
         graph.reset()
         with contextlib.suppress(RuntimeError):  # Later versions have done it by now.
             torch._C._cuda_endAllocateToPool(device.index, pool)
@@ -67,6 +69,18 @@ class GraphCapturer:
         valid.capture_begin(capture_error_mode="thread_local")
         torch.zeros(1, device=device)
         valid.capture_end()
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """To destroy an older graph would spoil a capture."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def differs(replayed: Tensor, eager: Tensor) -> bool:

@@ -35,4 +35,6 @@ def start_graphs(job: Job, world: World, executor: Executor, batch: MicroBatch) 
         drop_graphs(executor)
         gc.collect()
     torch.cuda.empty_cache()
+    if wanted and world.device.type == "cuda":  # The eager trial is no part of a step.
+        torch.cuda.reset_peak_memory_stats(world.device)
     return not (faults or without)

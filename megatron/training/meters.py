@@ -49,8 +49,10 @@ class Stopwatch:
         return Lap(seconds, 0 if busy < 0 else busy, parts)
 
 
-def peak_memory_bytes(device: torch.device) -> int:
+def peak_memory_bytes(device: torch.device, has_graphs: bool = False) -> int:
     """The most that this rank has held: tensors on a GPU, resident memory on a CPU."""
+    if has_graphs and device.type == "cuda":  # torch counts what a graph holds as free.
+        return torch.cuda.max_memory_reserved(device)
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     unit = 1 if sys.platform == "darwin" else 1024

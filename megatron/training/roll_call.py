@@ -45,6 +45,7 @@ class RollCall:
     def __init__(self, job: Job, world: World) -> None:
         self._run, self._started, self._world = job.config.run, job.launch.started, world
         self._end = job_end_time(os.environ) if job.config.saves and world.rank == 0 else None
+        self._has_graphs = job.graph_obstacle is None
         self._steps: collections.deque[float] = collections.deque(maxlen=10)
 
     def note_step(self, seconds: float) -> None:
@@ -52,7 +53,7 @@ class RollCall:
 
     def __call__(self, busy: float, saver: Saver | None) -> Answers:
         is_saving, seconds_to_save = (saver.is_writing, saver.seconds) if saver else (False, 0)
-        memory = peak_memory_bytes(self._world.device)
+        memory = peak_memory_bytes(self._world.device, self._has_graphs)
         own = self._own_reason(seconds_to_save), is_saving, memory, busy
         rows = self._world.control.stack(torch.tensor(own, dtype=torch.float64))
         stops, saving, peaks, busy_seconds = rows.T.tolist()

@@ -103,8 +103,9 @@ def deadlock(logs):
         for queue in filter(None, queues):
             channels = set()
             for call in queue[0]:
-                if (channel := _channel(call)) not in channels:  # Each channel keeps its order.
-                    channels.add(channel)
+                # Each channel keeps its order. A message to oneself has both its ends here.
+                if (end := (_channel(call), call.name == "recv")) not in channels:
+                    channels.add(end)
                     waiting[_signature(call)].append((queue, call))
         ready = [each for key, each in waiting.items() if len(each) == key[0]]
         if not ready:

@@ -78,7 +78,7 @@ def assert_sound(logs):
     for each in logs:
         assert each.launches
         assert races(each) == []
-        assert each.warnings == []
+        assert not each.warnings, each.warnings
 
 
 def _launch(main, words, settings):
@@ -108,7 +108,8 @@ def _with_settings(variables, function, *arguments):
 
 
 def _mark_warning(record):
-    if record.levelno >= logging.WARNING:
+    """But not a job's notices about its flags and files."""
+    if record.levelno >= logging.WARNING and record.module != "rank":
         mark(f"warning: {record.getMessage()}")
     return True
 

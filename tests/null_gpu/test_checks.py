@@ -18,7 +18,7 @@ def empty(size=16):
 
 def in_flight(touch, group, sends=False):
     x, first = empty(), empty().long()
-    work = dist.all_gather_into_tensor(empty(32), x, group, True) if sends else None
+    work = dist.all_gather([empty(), empty()], x, group, True) if sends else None
     work = work or dist.all_reduce(x, group=group, async_op=True)
     touch(x, first)
     work.wait()

@@ -1,4 +1,4 @@
-"""Every command that uses a device, but `pretrain`, which has test_training.py."""
+"""Every command that uses a device, but `pretrain` and `doctor`, which have their own tests."""
 
 import json
 import random
@@ -24,7 +24,7 @@ LINES = {
     "generate, tp and pp": f"--load {{model}} --bf16 --num-samples 2 {layout(2, 2)}",
     "evaluate": "--load {model} --bf16 --data-path {corpus} --limit 100",
     "sft": f"{TUNING} {layout(pp=2)}",
-    "sft, lora": f"{TUNING} --lora-dim 8",
+    "sft, lora": f"{TUNING} --lora-rank 8",
     "reward": f"{TUNING} {layout(dp=2)}",
     "dpo": f"{TUNING} {layout(dp=2)} --zero-stage 3",
     "ppo": f"{TUNING} {ANSWERS} --reward-checkpoint {{reward}} {layout(dp=2)}",
@@ -52,7 +52,9 @@ def inputs(tmp_path_factory):
 
 
 def test_no_command_is_left_out():
-    assert {name.split(",")[0] for name in LINES} | ON_THE_HOST | {"pretrain"} == set(COMMANDS)
+    assert {name.split(",")[0] for name in LINES} | ON_THE_HOST | {"pretrain", "doctor"} == set(
+        COMMANDS
+    )
 
 
 @pytest.mark.parametrize("name", LINES)

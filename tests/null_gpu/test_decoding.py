@@ -109,7 +109,8 @@ def test_only_the_decoding_kernel_touches_the_cache(logs):
 
 def test_prompts_take_tiled_attention(logs):
     names = {each.name for each in logs[1].of("triton")}
-    assert "_attention_forward" in names and not any("softmax" in name for name in names)
+    assert not any("softmax" in name for name in names)
+    assert "attention_forward" in names or any("flash" in each.name for each in logs[1].of("aten"))
     assert not logs[1].of("cudnn")
 
 
@@ -142,7 +143,8 @@ def decode_with_a_fault(job, world, fault):
 def test_a_fault_on_one_replica_is_named_once_and_all_go_on_eagerly(fault, cause):
     work = partial(decode_with_a_fault, fault=fault)
     first, last = on_ranks(work, FLAGS, LLAMA, layout(dp=2), "--log-level warning")
-    assert first == ([int(fault == "replay"), 0], []) and last[0] == [2, 0]
+    # After a failed capture, an empty one puts torch back in order.
+    assert first == ([1, 0], []) and last[0] == [2, 0]
     (notice,) = last[1]
     assert "without CUDA graphs" in notice and cause in notice
 

@@ -170,6 +170,5 @@ LARGE = f"""
 )
 def test_the_planner_counts_the_graphs_memory(flags):
     for obstacle, eager, planned, reserved in on_ranks(planned_and_reserved, LARGE, flags):
-        print(eager / 2**30, planned / 2**30, reserved / 2**30)
         assert obstacle is None and planned > 1.1 * eager
         assert planned == pytest.approx(reserved, rel=0.1)

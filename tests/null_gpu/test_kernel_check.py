@@ -11,9 +11,6 @@ from megatron.kernels.check import KERNELS
 from tests.harness import ROOT
 from tests.null_gpu.harness import LLAMA, NO_DROPOUT, layout, rig, run
 
-#: The choice of attention has a check of its own.
-ATTENTION = "_attention_forward", "_query_gradient", "_key_value_gradients"
-
 
 def split_at_the_first_model(log):
     at = next(n for n, call in enumerate(log) if (call.kind, call.name) == ("mark", "building"))
@@ -27,7 +24,7 @@ def binaries(log):
 def unchecked(log):
     check, rest = map(binaries, split_at_the_first_model(log))
     assert rest
-    return sorted(name for name, _ in rest - check if name not in ATTENTION)
+    return sorted(name for name, _ in rest - check)
 
 
 @pytest.mark.parametrize(
@@ -66,7 +63,7 @@ def test_without_a_compiler_it_is_said_once_and_training_goes_on(tmp_path):
     done = megatron("pretrain", *flags, CC=str(tmp_path / "cc"), TRITON_CACHE_DIR=str(tmp_path))
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("failed their check") == done.stdout.count("adamw: cannot run") == 1
-    assert done.stdout.count(" iteration ") == 3
+    assert done.stdout.count("consumed samples") == 3
 
 
 def test_doctor_examines_every_kernel_and_trains_as_planned(tmp_path):

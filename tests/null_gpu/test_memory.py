@@ -34,6 +34,5 @@ def predicted_and_allocated(job, world):
 @pytest.mark.parametrize("name", SETTINGS)
 def test_the_peak_of_every_rank_is_predicted_within_three_percent(name):
     for predicted, allocated in on_ranks(predicted_and_allocated, RUN, SETTINGS[name]):
-        print(name, predicted.peak / 2**30, allocated / 2**30)
         assert predicted.certain <= allocated
         assert predicted.peak == pytest.approx(allocated, rel=0.03)

@@ -36,9 +36,10 @@ SETTINGS = {
 }
 
 
-def assert_steady(log):
+def assert_steady(log, offloads=False):
+    """An offloaded update also waits for each chunk of gradients, as test_waits.py shows."""
     step = log.step(4)
-    assert len(step.syncs) == 1
+    assert len([call for call in step.syncs if not (offloads and call.name == "event")]) == 1
     assert step.of("triton") and step.of("gemm")
     assert [str(call) for call in step.of("load", "create", "capture")] == []
 
@@ -48,7 +49,7 @@ def test_a_step_syncs_once_and_nothing_races_or_deadlocks(name):
     logs = run("pretrain", *rig(RUN, SETTINGS[name]))
     assert_sound(logs)
     for log in logs:
-        assert_steady(log)
+        assert_steady(log, offloads="offload" in name)
         assert bool(log.step(4).of("nccl")) == (len(logs) > 1)
 
 
@@ -66,4 +67,4 @@ def test_a_run_saves_and_goes_on_under_another_layout(tmp_path):
     assert_sound(run("pretrain", *rig(flags, layout(dp=2), "--zero-stage 3 --exit-interval 2")))
     logs = run("pretrain", *rig(flags, layout(pp=2)))
     assert_sound(logs)
-    assert [call.name for call in logs[0].of("mark")][:1] == ["begin 3"]
+    assert [call.name for call in logs[0].of("mark")][:2] == ["building", "begin 3"]

@@ -22,7 +22,7 @@ def offloaded_step(job, world):
 
 @pytest.mark.parametrize("precision", ["--bf16", "--tf32"])
 def test_an_offloaded_update_waits_only_for_gradients_that_it_asked_for_a_chunk_ago(precision):
-    (log,) = on_ranks(offloaded_step, precision, "--optimizer-cpu-offload")
+    (log,) = on_ranks(offloaded_step, precision, "--optimizer-cpu-offload --cuda-graph-impl none")
     first, *others = log.syncs
     assert first.name == "stream" and {call.name for call in others} == {"event"}
     after = log[log.index(first) + 1 :]

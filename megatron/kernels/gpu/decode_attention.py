@@ -17,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from megatron.kernels import reference
-from megatron.kernels.gpu.attention_tiles import LOG2_E, dot
+from megatron.kernels.gpu.attention_tiles import LOG2_E
 from megatron.kernels.gpu.tiles import ceil_div, launcher, power_of_two
 from megatron.kernels.specs import Scores
 
@@ -133,14 +133,15 @@ def _attend_to_split(
         at = first + tl.arange(0, STEP)
         # A weight of zero would not hide a NaN in memory that was never written.
         rows, is_written = at[:, None] * CHANNELS, (at[:, None] < end) & is_channel
-        logits = dot(q, tl.load(keys + rows, is_written, 0.0).T) * (scale * LOG2_E)
+        k, v = tl.load(keys + rows, is_written, 0.0), tl.load(values + rows, is_written, 0.0)
+        logits = tl.dot(q, k.T, input_precision="ieee") * (scale * LOG2_E)
         if slope is not None:
             logits -= slope * LOG2_E * (length - at[None, :]).to(tl.float32)
         logits = tl.where(at[None, :] < end, logits, -float("inf"))
         higher = tl.maximum(peak, tl.max(logits, 1))
         weights, fading = tl.exp2(logits - higher[:, None]), tl.exp2(peak - higher)
         peak, total = higher, total * fading + tl.sum(weights, 1)
-        mixed = dot(weights, tl.load(values + rows, is_written, 0.0), mixed * fading[:, None])
+        mixed = tl.dot(weights.to(v.dtype), v, mixed * fading[:, None], input_precision="ieee")
 
     parts += ((group * SHARING + head) * splits + split) * (CHANNELS + 2)
     tl.store(parts + channel, mixed, is_head & is_channel)

@@ -152,7 +152,9 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
   *attributes = {};
   attributes->maxThreadsPerBlock = 1024;
   attributes->numRegs = 32;
-  attributes->ptxVersion = attributes->binaryVersion = 10 * card.major + card.minor;
+  // torch has no binaries for sm_89, which runs those of sm_86.
+  const int version = 10 * card.major + card.minor;
+  attributes->ptxVersion = attributes->binaryVersion = version == 89 ? 86 : version;
   return cudaSuccess;
 }
 
