@@ -52,10 +52,10 @@ def contend(checkout: Path, scenario: Scenario, driver: Connection) -> None:
     from megatron.training.loop import Trainer
     from megatron.training.rank import run_rank
 
-    gaps, find = Gaps(), native._kernel
-    native._kernel = functools.cache(lambda name, *more: gaps.around(name, find(name, *more)))
-    products = (torch.nn.functional, "linear"), (torch.Tensor, "__matmul__")
-    for home, name in *products, (torch.Tensor, "addmm_"):
+    gaps, ours = Gaps(), next(iter(native.extension().instruction_sets.values()))
+    kernels = [(ours, name) for name in dir(ours) if not name.startswith("_")]
+    kernels += [(torch.Tensor, "__matmul__"), (torch.Tensor, "addmm_")]
+    for home, name in *kernels, (torch.nn.functional, "linear"):
         setattr(home, name, gaps.around(name, getattr(home, name)))
 
     def work(job: Any, world: Any) -> None:

@@ -43,10 +43,14 @@ class Case:
         return [*own, "--train-iters", "2000", "--log-level", "error"]
 
 
+_175B = Case("GPT-3 175B, rank 0 of 512", "block", _GPT3, ranks=512, turn=1)
+_8B = Case("Llama-8B, TP 8", "block", f"{_LLAMA} {_TP8}", ranks=8)
 CASES = {
     "gpt2": Case("GPT-2 124M without graphs", "step", allows_graphs=False, turn=4),
     "gpt2-graphs": Case("GPT-2 124M with graphs", "step", turn=4),
-    "175b": Case("GPT-3 175B, rank 0 of 512", "block", _GPT3, ranks=512, turn=1),
-    "8b-tp8": Case("Llama-8B, TP 8", "block", f"{_LLAMA} {_TP8}", ranks=8),
+    "175b": replace(_175B, title=f"{_175B.title}, without graphs", allows_graphs=False),
+    "175b-graphs": _175B,
+    "8b-tp8": replace(_8B, title=f"{_8B.title}, without graphs", allows_graphs=False),
+    "8b-tp8-graphs": _8B,
     "decode": Case(f"Llama-8B, decoding {ROWS} rows at {CONTEXT:,}", "token", _LLAMA, turn=32),
 }

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from megatron.config.parallel import ComputeConfig
-from megatron.kernels.graphs import GraphCapturer, differs
+from megatron.kernels.graphs import Graph, GraphCapturer, differs
 from megatron.optim.model_state import ModelState
 from megatron.parallel.world import World
 
@@ -37,7 +37,7 @@ class DecodeGraphs:
         self._failure: str | None = None
         self._capturer: GraphCapturer | None = None
         #: The others use its memory pool. A pool each would stay reserved until the card is full.
-        self._first: torch.cuda.CUDAGraph | None = None
+        self._first: Graph | None = None
 
     def repeat(self, forward: Forward, passes: int) -> Iterator[list[Tensor]]:
         """What `forward` gives, up to `passes` times. Each result may overwrite the one before.

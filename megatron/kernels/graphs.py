@@ -1,11 +1,13 @@
 """CUDA graphs: launches that are recorded once, and then issued again by one call.
 
 A graph has the addresses and the scalar arguments of its capture baked in. So whatever changes from
-one replay to the next must be copied into the tensors that the capture read.
+one replay to the next must be copied into the tensors that the capture read. What must not lie
+inside a graph, such as a message, cuts it in two, and runs between the pieces at each replay.
 """
 
 import contextlib
 import gc
+import warnings
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -16,6 +18,20 @@ T = TypeVar("T")
 
 #: Relative to the norm. Atomic sums in 16 bits stay well within it, and a stale input does not.
 _TOLERANCE = 1e-2
+
+
+class Graph:
+    """The CUDA graphs of one capture, and the calls between them."""
+
+    def __init__(self, pool: torch.cuda._POOL_HANDLE) -> None:
+        self.pool = pool
+        #: Even an empty one is kept, since the pool lives only as long as its graphs.
+        self.pieces: list[torch.cuda.CUDAGraph] = []
+        self.steps: list[Callable[[], object]] = []
+
+    def replay(self) -> None:
+        for step in self.steps:
+            step()
 
 
 class GraphCapturer:
@@ -35,35 +51,52 @@ class GraphCapturer:
         finally:
             current.wait_stream(self._stream)
 
-    def capture(
-        self, work: Callable[[], T], after: torch.cuda.CUDAGraph | None = None
-    ) -> tuple[torch.cuda.CUDAGraph, T]:
+    def capture(self, work: Callable[[], T], after: Graph | None = None) -> tuple[Graph, T]:
         """The graph of `work`, and its result, whose tensors each replay fills. Nothing runs yet.
 
         It reuses the memory that `after` has freed, so the two must always replay in this order.
         """
-        graph = torch.cuda.CUDAGraph()
-        pool = after.pool() if after else torch.cuda.graph_pool_handle()
+        self._graph = graph = Graph(after.pool if after else torch.cuda.graph_pool_handle())
         with self.on_own_stream(), _no_collection():
-            # Other threads go on calling CUDA: they pin the next batch, and poll NCCL.
-            graph.capture_begin(pool, "thread_local")
             try:
+                self._begin_piece()
                 result = work()
-                graph.capture_end()
+                self._end_piece()
             except BaseException:
-                self._abandon(graph, pool)
+                self._abandon_piece()
                 raise
+            finally:
+                del self._graph
         return graph, result
 
-    def _abandon(self, graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> None:
+    def cut(self, call: Callable[[], object]) -> None:
+        """From within `work`: each replay is to make this call here, outside any CUDA graph."""
+        self._end_piece()
+        self._graph.steps.append(call)
+        self._begin_piece()
+
+    def _begin_piece(self) -> None:
+        self._graph.pieces.append(piece := torch.cuda.CUDAGraph())
+        # Other threads go on calling CUDA: they pin the next batch, and poll NCCL.
+        piece.capture_begin(self._graph.pool, "thread_local")
+
+    def _end_piece(self) -> None:
+        piece = self._graph.pieces[-1]
+        # Only a warning tells that nothing was launched, as between two messages.
+        with warnings.catch_warnings(record=True, action="always") as heard:
+            piece.capture_end()
+        if not any("Graph is empty" in str(each.message) for each in heard):
+            self._graph.steps.append(piece.replay)
+
+    def _abandon_piece(self) -> None:
         """After an invalid capture, torch 2.11 frees no memory and draws no random numbers."""
-        device = self._stream.device
+        device, piece = self._stream.device, self._graph.pieces[-1]
         if torch.cuda.is_current_stream_capturing():
             with contextlib.suppress(RuntimeError):  # It would hide the cause.
-                graph.capture_end()
-        graph.reset()
+                self._end_piece()
+        piece.reset()
         with contextlib.suppress(RuntimeError):  # Later versions have done it by now.
-            torch._C._cuda_endAllocateToPool(device.index, pool)
+            torch._C._cuda_endAllocateToPool(device.index, self._graph.pool)
         # Only the end of a valid capture releases the generator.
         valid = torch.cuda.CUDAGraph()
         valid.capture_begin(capture_error_mode="thread_local")
@@ -81,6 +114,15 @@ def _no_collection() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+def borrowed(x: Tensor) -> Tensor:
+    """x, without a hold on its memory. The pool keeps that, and the capture may use it again."""
+    storage = x.untyped_storage()
+    unowned = torch._C._construct_storage_from_data_pointer(
+        storage.data_ptr(), x.device, storage.nbytes()
+    )
+    return x.new_empty(0).set_(unowned, x.storage_offset(), x.shape, x.stride())
 
 
 def differs(replayed: Tensor, eager: Tensor) -> bool:

@@ -38,7 +38,10 @@ def build_layer(
             )
         owner, _, attribute = path.rpartition(".")
         setattr(layer.get_submodule(owner), attribute, weights[name])
-    return layer.to(context.device)
+    layer = layer.to(context.device)
+    if is_built_in(layer):
+        _shortcut_attributes(layer)
+    return layer
 
 
 def weight_shapes(model: PipeModel) -> list[dict[str, Shape]]:
@@ -70,6 +73,12 @@ def is_built_in(layer: nn.Module) -> bool:
         and not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
         for module in layer.modules()
     )
+
+
+def _shortcut_attributes(layer: nn.Module) -> None:
+    """torch finds a module's parts only after a failed lookup: a twentieth of a block's Python."""
+    for module in layer.modules():
+        vars(module).update(module._parameters | module._modules | module._buffers)
 
 
 def _declare(spec: LayerSpec, context: LayerContext) -> nn.Module:

@@ -12,8 +12,7 @@ from torch import Tensor
 from megatron.config.errors import UserError, explain
 from megatron.parallel.ledger import Channel, Ledger
 from megatron.parallel.pulse import Pulse
-from megatron.parallel.shared_memory import SharedMemory
-from megatron.parallel.transport import Gloo, Nccl, Wait
+from megatron.parallel.transport import Collectives, Gloo, Nccl, Wait
 
 __all__ = ["Group", "Link", "Wait", "no_wait"]
 
@@ -40,11 +39,12 @@ class Group:
     rank: int = 0
     size: int = 1
     process_group: dist.ProcessGroup | None = None
-    transport: Nccl | Gloo | SharedMemory | None = None
+    transport: Collectives | None = None
     #: By the neighbour's rank. Only a pipeline has them.
     links: Mapping[int, Link] = field(default_factory=dict, compare=False)
     channel: Channel = field(default_factory=lambda: Ledger().channel("no group"), compare=False)
     pulse: Pulse = field(default_factory=Pulse, compare=False)
+    _detours: list[Collectives] = field(default_factory=list, compare=False, init=False)
 
     def share(self, length: int) -> range:
         """This rank's equal part of a length."""
@@ -93,11 +93,19 @@ class Group:
         if failure := next(filter(None, self.exchange(failure)), None):
             raise failure
 
+    @contextlib.contextmanager
+    def diverted(self, detour: Collectives) -> Iterator[None]:
+        """Meanwhile the collectives on tensors go to `detour`, and no other rank hears of them."""
+        self._detours.append(detour)
+        try:
+            yield
+        finally:
+            self._detours.pop()
+
     def start_all_reduce(self, tensor: Tensor) -> Wait:
         if self.transport is None:
             return no_wait
-        self.channel.post("all-reduce")
-        return self.transport.start_all_reduce(tensor)
+        return self._carrier("all-reduce").start_all_reduce(tensor)
 
     def start_reduce_scatter(self, flat: Tensor, own: Tensor | None = None) -> Wait:
         """Puts this rank's share of the sum in `own`, or else in its place in `flat`.
@@ -106,8 +114,8 @@ class Group:
         """
         if self.transport is None:
             return _copy(flat, own)
-        self.channel.post("reduce-scatter")
-        return self.transport.start_reduce_scatter(flat, self._own(flat) if own is None else own)
+        own = self._own(flat) if own is None else own
+        return self._carrier("reduce-scatter").start_reduce_scatter(flat, own)
 
     def start_all_gather(self, flat: Tensor, own: Tensor | None = None) -> Wait:
         """Fills `flat` with each rank's share: its `own`, or else what is in its place in `flat`.
@@ -116,8 +124,8 @@ class Group:
         """
         if self.transport is None:
             return _copy(own, flat)
-        self.channel.post("all-gather")
-        return self.transport.start_all_gather(flat, self._own(flat) if own is None else own)
+        own = self._own(flat) if own is None else own
+        return self._carrier("all-gather").start_all_gather(flat, own)
 
     def start_send(self, tensor: Tensor, peer: int) -> Wait:
         link = self.links[peer]
@@ -128,6 +136,14 @@ class Group:
         link = self.links[peer]
         link.channel.post("transfer")
         return link.transport.start_receive(tensor, link.peer)
+
+    def _carrier(self, kind: str) -> Collectives:
+        """For one collective, which the ledger counts unless it takes a detour."""
+        if self._detours:
+            return self._detours[-1]
+        assert self.transport is not None
+        self.channel.post(kind)
+        return self.transport
 
     def _own(self, flat: Tensor) -> Tensor:
         return flat.view(self.size, -1)[self.rank]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,14 @@ Wait = Callable[[], object]
 # torch 2.13 deprecates the only names that 2.11 has.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+class Collectives(Protocol):
+    def start_all_reduce(self, tensor: Tensor) -> Wait: ...
+
+    def start_reduce_scatter(self, flat: Tensor, own: Tensor) -> Wait: ...
+
+    def start_all_gather(self, flat: Tensor, own: Tensor) -> Wait: ...
 
 
 class Nccl:

@@ -1,6 +1,7 @@
 """Captures a rank's CUDA graphs before its first step, and tries each against the eager pass.
 
-No message is sent meanwhile. A stage that does not start with the tokens is given random values.
+No message is sent meanwhile, so a rank that fails leaves no other waiting. TP's are echoed, and
+a stage that does not start with the tokens is given random values.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,6 +13,8 @@ from torch import Tensor
 
 from megatron.kernels.graphs import GraphCapturer, differs
 from megatron.model.batch import MicroBatch
+from megatron.parallel.detours import BetweenGraphs, Echo
+from megatron.parallel.group import Group
 from megatron.pipeline.executor import Executor
 from megatron.pipeline.graphs import GraphLoss, GraphTape
 from megatron.pipeline.segment import Segment
@@ -31,40 +34,39 @@ class ReplayDiffers(RuntimeError):
 
 def capture_graphs(executor: Executor, batch: MicroBatch, micro_batches: int) -> None:
     """Give the executor's stages and loss their graphs. It overwrites the weights' gradients."""
-    device, schedule = batch.tokens.device, executor.schedule
+    device, schedule, group = batch.tokens.device, executor.schedule, executor.stream.group
     capturer, generator = GraphCapturer(device), torch.Generator(device).manual_seed(0)
     hidden = executor.buffer(batch).normal_(generator=generator)
     grad = executor.buffer(batch).normal_(std=_GRADIENT_SIZE, generator=generator)
     in_flight = schedule.most_in_flight(executor.pipe.rank, micro_batches)
+    splits = schedule.splits_backward
 
-    for number, stage in executor.stages.items():
-        if segments := stage.segments:
-            trial = (
-                segments,
-                schedule.splits_backward,
-                hidden if number else batch.tokens,
-                grad,
-                batch,
-            )
-            stage.graph_tapes = _checked_copies(
+    with group.diverted(Echo(group)):
+        for number, stage in executor.stages.items():
+            if segments := stage.segments:
+                trial = segments, splits, hidden if number else batch.tokens, grad, batch
+                stage.graph_tapes = _checked_copies(
+                    capturer,
+                    group,
+                    segments,
+                    partial(_round_trip, *trial),
+                    eager=EagerTape(splits),
+                    capture=partial(GraphTape, capturer, *trial),
+                    count=in_flight[number],
+                )
+                executor.pipe.pulse.beat()
+        if loss := executor.loss:
+            seed = hidden.new_full((), _GRADIENT_SIZE, dtype=torch.float32)
+            inputs = executor.stream.to_whole(hidden), batch, seed
+            (loss.graph,) = _checked_copies(
                 capturer,
-                segments,
-                partial(_round_trip, *trial),
-                eager=EagerTape(schedule.splits_backward),
-                capture=partial(GraphTape, capturer, *trial),
-                count=in_flight[number],
+                group,
+                [loss.segment],
+                lambda run: run(*inputs),
+                eager=loss.forward_and_backward,
+                capture=partial(GraphLoss, capturer, loss.forward_and_backward, *inputs),
+                count=1,
             )
-            executor.pipe.pulse.beat()
-    if loss := executor.loss:
-        inputs = hidden, batch, hidden.new_full((), _GRADIENT_SIZE, dtype=torch.float32)
-        (loss.graph,) = _checked_copies(
-            capturer,
-            [loss.segment],
-            lambda run: run(*inputs),
-            eager=loss.forward_and_backward,
-            capture=partial(GraphLoss, capturer, loss.forward_and_backward, *inputs),
-            count=1,
-        )
 
 
 def drop_graphs(executor: Executor) -> None:
@@ -76,6 +78,7 @@ def drop_graphs(executor: Executor) -> None:
 
 def _checked_copies(
     capturer: GraphCapturer,
+    group: Group,
     segments: list[Segment],
     run: Callable[[T], Sequence[Tensor]],
     eager: T,
@@ -97,7 +100,8 @@ def _checked_copies(
     with capturer.on_own_stream():
         expected, expected_norms = outcome(eager)
     torch.cuda.empty_cache()  # A graph's pool cannot use what the eager pass has freed.
-    copies = [capture() for _ in range(count)]
+    with group.diverted(BetweenGraphs(group, capturer)):
+        copies = [capture() for _ in range(count)]
     for copy in copies:
         results, norms = outcome(copy)
         is_off = ~torch.isclose(norms, expected_norms, _TOLERANCE, atol=0, equal_nan=True)

@@ -1,9 +1,9 @@
 """A stage's passes and the loss as CUDA graphs.
 
 Each pass through each segment is a graph of its own, so the data-parallel messages still start and
-end between layers, as they do without graphs. The graphs of one tape share a pool of memory, which
-is safe since they always replay in the order of their capture. A stage has a tape for each
-micro-batch that it can have in flight.
+end between layers, as they do without graphs. Those of TP cut a graph into pieces. The graphs of a
+tape share a pool of memory, which is safe since they always replay in the order of their capture.
+A stage has a tape for each micro-batch that it can have in flight.
 
 A replay sees only what is copied into the tensors of its capture: the input, the micro-batch with
 its first sample's number, and the gradient. The optimizer stays outside.
@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron.kernels.graphs import GraphCapturer
+from megatron.kernels.graphs import Graph, GraphCapturer
 from megatron.model.batch import MicroBatch
 from megatron.pipeline.loss import LossPass
 from megatron.pipeline.segment import Segment
@@ -40,9 +40,7 @@ class GraphTape:
         self._x = self._batch.held.tokens if x is batch.tokens else torch.zeros_like(x)
         tape, last = EagerTape(splits_backward), None
 
-        def capture(
-            step: Callable[[Segment], None], order: list[Segment]
-        ) -> dict[Segment, torch.cuda.CUDAGraph]:
+        def capture(step: Callable[[Segment], None], order: list[Segment]) -> dict[Segment, Graph]:
             nonlocal last
             graphs = {}
             for segment in order:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from megatron import kernels
 from megatron.config.errors import UserError
+from megatron.kernels.function import run_backward
 from megatron.kernels.gradients import deferred_sums
 from megatron.model.batch import MicroBatch
 from megatron.model.build import is_built_in
@@ -85,9 +86,8 @@ class Segment:
     def backward(self, leaf: Tensor, output: Tensor, grad: Tensor) -> Tensor | None:
         """Add to the weights' gradients, and return that of the input."""
         if output.requires_grad:
-            # Handing the graph to autograd's own thread would cost two wake-ups.
-            with deferred_sums, torch.autograd.set_multithreading_enabled(False):
-                output.backward(grad)
+            with deferred_sums:
+                run_backward(output, grad)
         # Plain torch modules leave their gradients where autograd puts them.
         for weight in self.weights:
             if (left := weight.grad) is not None:

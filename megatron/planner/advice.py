@@ -71,6 +71,9 @@ def memory_advice(
     work = Workload.of(config, topology, layout, cluster)
     peak = peak_on_device(work)
     estimate = f"The job's tensors are estimated at {_on(peak, cluster)}."
+    if graph_obstacle(work) is None:
+        eager = cluster.fullest_device([memory.peak for memory in eager_memory(work)], topology)
+        estimate += f" With --cuda-graph-impl none they would be {size(eager)}."
     if peak < cluster.usable / 2:
         return (
             f"{estimate} So look for other processes there, and at any layers of your own, whose "

@@ -15,6 +15,8 @@ from megatron.planner.workload import Layers, Workload
 #: Tensors as large as the residual stream that a pass has outside its graphs: its input and its
 #: result. A pipeline also has one that is arriving, and the last one sent.
 _PASSING, _PASSING_IN_A_PIPELINE = 2, 4
+#: A pool's gaps can serve no other. On the null GPU they add up to a tenth.
+_GAPS = 1.1
 
 
 def capture_obstacle(work: Workload) -> str | None:
@@ -26,7 +28,6 @@ def capture_obstacle(work: Workload) -> str | None:
         "nothing is trained": not work.trains,
         "the rows' lengths vary": config.command != "pretrain",
         "the documents' lengths vary": config.data.reset_attention_mask,
-        "TP sends messages inside each layer": work.topology.tensor > 1,
         f"ZeRO-{work.zero_stage} moves its buffers": work.zero_stage > 1,
         "the model has layers of your own": not all(each.is_built_in for each in work.layers),
     }
@@ -52,16 +53,19 @@ def graph_memory(work: Workload) -> list[tuple[int, int]]:
         work.micro_batches if schedule.name == "gpipe" else rehearsed(schedule, work.micro_batches)
     )
     passing = stream * (_PASSING_IN_A_PIPELINE if schedule.ranks > 1 else _PASSING)
+    whole = work.tokens * work.layout.model.hidden_size * work.residual_bytes
     memory = []
     for layers, in_flight in zip(work.ranks, _most_in_flight(schedule, played), strict=True):
         pools = sum(count * tape(stages[stage]) for stage, count in in_flight.items())
+        outside = 0
         if schedule.stages - 1 in in_flight:
-            pools += stream + of_layer(loss).backward
+            # The loss has a copy of its input, which is gathered outside, as its gradient is split.
+            pools += whole + of_layer(loss).backward
+            outside = 2 * whole * work.config.parallel.splits_sequence
         # Validation runs eagerly, and cannot use the graphs' memory.
-        validation = max(of_layer(each).forward for each in layers) * bool(
-            work.config.run.eval_iters
-        )
-        memory.append((pools, passing + validation))
+        if work.config.run.eval_iters:
+            outside = max(outside, *(of_layer(each).forward for each in layers))
+        memory.append((int(_GAPS * pools), passing + outside))
     return memory
 
 

@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from functools import cache, partial
 from statistics import fmean
+from typing import NamedTuple
 
 from megatron.model.block import Block
 from megatron.pipeline.schedules import Schedule
 from megatron.pipeline.stage import cut_segments
 from megatron.planner.activations import footprint
 from megatron.planner.layers import Layer, once_each
+from megatron.planner.memory import graph_obstacle
 from megatron.planner.model_state import resident_state
 from megatron.planner.rehearsal import bubble
 from megatron.planner.workload import Layers, Workload
@@ -19,16 +21,28 @@ _EFFICIENCY = 0.7
 _HALF_SPEED_SIDE = 128
 #: How much of a message is hidden, of what could be, by the arithmetic beside it.
 _OVERLAP = 0.7
-#: For the host to launch the kernels of one pass through one layer.
-_LAUNCH_SECONDS = 3e-4
 #: In bytes a second, for an offloaded update and its copies.
 _HOST_RATE = 15e9
+
+
+class _HostSeconds(NamedTuple):
+    """To issue the passes through one block."""
+
+    forward: float
+    backward: float
+
+
+# From `python -m benchmarks.host_time`, as in docs/performance.md.
+_EAGER = _HostSeconds(3e-4, 6e-4)
+_TENSOR_PARALLEL = _HostSeconds(3e-4, 6e-4)
+_REPLAYED = _HostSeconds(2e-5, 2e-5)
+_TENSOR_PARALLEL_REPLAYED = _HostSeconds(2e-5, 2e-5)
 
 
 def step_seconds(work: Workload, idle: Callable[[Schedule, int, bool], float] = bubble) -> float:
     """The slowest rank sets the pace, and the pipeline fills and drains at the mean one's."""
     count, schedule = work.micro_batches, work.layout.schedule
-    of_stage = cache(partial(_stage_seconds, work=work))
+    of_stage = cache(partial(_stage_seconds, work=work, host=_host_seconds(work)))
     computing = [0.0] * schedule.ranks
     for stage, layers in enumerate(work.stages):
         computing[schedule.rank_of(stage)] += of_stage(layers)
@@ -62,7 +76,7 @@ def _rank_seconds(layers: Layers, computing: float, work: Workload) -> tuple[flo
     return computing + _exposed(each_time, computing), _exposed(once, computing) + update
 
 
-def _stage_seconds(layers: Layers, work: Workload) -> float:
+def _stage_seconds(layers: Layers, work: Workload, host: _HostSeconds) -> float:
     """One micro-batch, forward and backward, and the messages to the neighbours."""
     of_layer = {layer: _layer_seconds(layer, work) for layer in set(layers)}
     seconds = 0.0
@@ -70,7 +84,8 @@ def _stage_seconds(layers: Layers, work: Workload) -> float:
         [each.recomputable for each in layers], work.config.compute
     ):
         for forward, backward in map(of_layer.__getitem__, layers[cut]):
-            seconds += forward + (recomputes * forward + backward) * work.trains
+            there, back = max(forward, host.forward), max(backward, host.backward)
+            seconds += there + (recomputes * there + back) * work.trains
     if work.topology.pipe > 1:
         card, on_one_node = work.cluster.card, work.topology.size <= work.cluster.ranks_per_node
         rate = _EFFICIENCY * 1e9 * (card.link if on_one_node else card.network)
@@ -79,7 +94,7 @@ def _stage_seconds(layers: Layers, work: Workload) -> float:
 
 
 def _layer_seconds(layer: Layer, work: Workload) -> tuple[float, float]:
-    """Forward and backward: products, passes over memory, and sums over the TP ranks."""
+    """The device's forward and backward: products, passes over memory, and TP's sums."""
     tensor, hidden = work.topology.tensor, work.layout.model.hidden_size
     is_split = any(not share.is_replicated for share in layer.matrices)
     ways = tensor if is_split else 1
@@ -101,14 +116,17 @@ def _layer_seconds(layer: Layer, work: Workload) -> tuple[float, float]:
     backward = (
         2 * (products + traffic) + remaking + accumulation + _exposed(backward_sums, products)
     )
-    launches = _LAUNCH_SECONDS * _host_slowdown(work)
-    return max(products + traffic + sums, launches), max(backward, 2 * launches)
+    return products + traffic + sums, backward
 
 
-def _host_slowdown(work: Workload) -> float:
-    """Of the host that `megatron doctor` has measured, against the one that is assumed here."""
-    measured = work.cluster.card.measured_block_seconds
-    return measured / (3 * _LAUNCH_SECONDS) if measured else 1
+def _host_seconds(work: Workload) -> _HostSeconds:
+    """A host that `megatron doctor` has measured is slower or faster by one factor."""
+    eager, replayed = _EAGER, _REPLAYED
+    if work.topology.tensor > 1:
+        eager, replayed = _TENSOR_PARALLEL, _TENSOR_PARALLEL_REPLAYED
+    forward, backward = eager if graph_obstacle(work) else replayed
+    slowdown = (work.cluster.card.measured_block_seconds or sum(_EAGER)) / sum(_EAGER)
+    return _HostSeconds(slowdown * forward, slowdown * backward)
 
 
 def _exposed(messages: float, beside: float) -> float:

@@ -6,10 +6,10 @@ from typing import Any
 from megatron.config.plural import counted
 from megatron.model.block import Block
 from megatron.planner.cluster import USABLE_SHARE, Cluster
-from megatron.planner.memory import estimate_memory, peak_on_device
+from megatron.planner.memory import estimate_memory, graph_obstacle, peak_on_device
 from megatron.planner.rehearsal import bubble
 from megatron.planner.speed import model_flops_utilization, step_seconds
-from megatron.planner.wording import layout_flags, recomputation, size
+from megatron.planner.wording import graph_status, layout_flags, recomputation, size
 from megatron.planner.workload import Workload
 
 Facts = dict[str, Any]
@@ -31,6 +31,7 @@ def layout_facts(work: Workload, run_samples: int) -> Facts:
         "micro_batch_size": config.batch.micro_batch_size,
         "micro_batches": work.micro_batches,
         "recomputation": recomputation(config),
+        "cuda_graphs": graph_obstacle(work) is None,
         "parameters": work.parameters,
         "parameters_without_padding": work.layout.parameters,
         "flags": layout_flags(work),
@@ -59,6 +60,7 @@ def plan_text(work: Workload, facts: Facts) -> str:
         + f", of which {padding:,} pad the vocabulary to {facts['padded_vocab_size']:,}"
         * (padding > 0),
         "layout": ", ".join(layout),
+        **({} if work.cluster.is_cpu else {"graphs": graph_status(graph_obstacle(work))}),
         "batch": f"{counted(batch.full_size, 'sample')} of {batch.seq_length:,} tokens, as "
         f"{work.micro_batches:,} x {batch.micro_batch_size} on each DP rank; "
         f"{counted(facts['train_iters'], 'iteration')}",

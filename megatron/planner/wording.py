@@ -59,3 +59,7 @@ def leftovers(old: TrainConfig, new: Workload) -> list[str]:
             "train_micro_batch_size_per_gpu and gradient_accumulation_steps."
         )
     return notes
+
+
+def graph_status(obstacle: str | None) -> str:
+    return f"off: {obstacle}" if obstacle else "on"

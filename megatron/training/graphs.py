@@ -11,21 +11,16 @@ from megatron.pipeline.executor import Executor
 from megatron.training.job import Job
 from megatron.training.notices import log
 
+#: Of a card's memory, for NCCL and validation. The planner cannot see other processes there.
+_LEAST_FREE_SHARE = 0.08
+
 
 def start_graphs(job: Job, world: World, executor: Executor, batch: MicroBatch) -> bool:
     """Every rank calls it, even one whose card has no room for graphs. Says whether they are on."""
-    wanted, fault = job.graph_obstacle is None, None
-    if wanted:
-        sizes = job.config.batch
-        try:
-            capture_graphs(
-                executor, batch, sizes.full_size // sizes.micro_batch_size // world.data.size
-            )
-        except RuntimeError as error:  # CUDA's refusals and a lack of memory are all of this type.
-            fault = str(error).partition("\n")[0].rstrip(".") or repr(error)
-    faults, without = world.control.all_reduce(
-        torch.tensor([bool(fault), not wanted]).int()
-    ).tolist()
+    wanted = job.graph_obstacle is None
+    fault = _capture(job, world, executor, batch) if wanted else None
+    own = torch.tensor([bool(fault), not wanted], dtype=torch.int32)
+    faults, without = world.control.all_reduce(own).tolist()
     if faults:
         rank, first = next(each for each in enumerate(world.control.exchange(fault)) if each[1])
         where = f" on rank {rank}" * (world.topology.size > 1)
@@ -34,7 +29,23 @@ def start_graphs(job: Job, world: World, executor: Executor, batch: MicroBatch) 
     if wanted and (faults or without):
         drop_graphs(executor)
         gc.collect()
-    torch.cuda.empty_cache()
-    if wanted and world.device.type == "cuda":  # The eager trial is no part of a step.
-        torch.cuda.reset_peak_memory_stats(world.device)
+        torch.cuda.empty_cache()
     return not (faults or without)
+
+
+def _capture(job: Job, world: World, executor: Executor, batch: MicroBatch) -> str | None:
+    """Returns what went wrong, if anything did."""
+    sizes = job.config.batch
+    micro_batches = sizes.full_size // sizes.micro_batch_size // world.data.size
+    try:
+        capture_graphs(executor, batch, micro_batches)
+    except RuntimeError as error:  # CUDA's refusals and a lack of memory are all of this type.
+        return str(error).partition("\n")[0].rstrip(".") or repr(error)
+    return None if _leave_room(world.device) else "they leave too little of the card's memory free"
+
+
+def _leave_room(device: torch.device) -> bool:
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)  # The eager trial is no part of a step.
+    free, total = torch.cuda.mem_get_info(device)
+    return free >= _LEAST_FREE_SHARE * total

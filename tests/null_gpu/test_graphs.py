@@ -28,11 +28,17 @@ from tests.null_gpu.harness import (
 )
 from tests.null_gpu.log import Buffer, Log
 
+#: TP's messages then travel in two halves.
+CHUNKED = "--seq-length 1024 --max-position-embeddings 1024 --mock-data"
 WARMING_UP = "--bf16 --lr-warmup-iters 3 --train-iters 4"
 
 
 def replayed(log):
     return Log(call for call in log if call.graph)
+
+
+def with_messages(log):
+    return Log(call for call in log if call.graph or call.kind == "nccl")
 
 
 def later_micro_batch(job, world):
@@ -50,7 +56,11 @@ def later_micro_batch(job, world):
             for tape in (stage.graph_tapes[-1], EagerTape(splits))
         ]
         if executor.loss:
-            inputs = grad, batch, torch.full((), 0.25, device=world.device)
+            inputs = (
+                executor.stream.to_whole(grad),
+                batch,
+                torch.full((), 0.25, device=world.device),
+            )
             passes += [partial(executor.loss.graph, *inputs)]
             passes += [partial(executor.loss.forward_and_backward, *inputs)]
         logs = []
@@ -61,7 +71,7 @@ def later_micro_batch(job, world):
     weights = [weight for layer in trainer.engine.layers for weight in layer.weights]
     for by_graph, eager in zip(logs[::2], logs[1::2], strict=True):
         fixed = [*weights, *(weight.main_grad for weight in weights)]
-        assert_same_work(replayed(by_graph), eager, fixed)
+        assert_same_work(with_messages(by_graph), eager, fixed)
     drawn = (call.arguments.get("first_sample") for call in replayed(logs[0]).of("triton"))
     return {each.value for each in drawn if each}, len(replayed(logs[0]).launches)
 
@@ -72,8 +82,10 @@ def later_micro_batch(job, world):
         "",
         f"{LLAMA} --checkpoint-activations --attention-dropout 0",
         f"{layout(pp=2)} --pipeline-schedule zb-v",
+        layout(tp=2),
+        f"{layout(tp=2)} --sequence-parallel {CHUNKED}",
     ],
-    ids=["gpt", "llama", "zb-v"],
+    ids=["gpt", "llama", "zb-v", "tp", "sequence parallel"],
 )
 def test_a_replay_for_a_later_micro_batch_issues_what_eager_would(flags):
     for first_samples, launches in on_ranks(later_micro_batch, "--bf16", flags):
@@ -103,9 +115,17 @@ def test_a_later_step_draws_the_masks_and_takes_the_rate_of_an_eager_run():
         assert len(graphed.step(step).syncs) == 1 and not graphed.step(step).of("capture")
 
 
-@pytest.mark.parametrize("schedule", ["1f1b", "interleaved", "zb-h1"])
-def test_messages_stay_between_the_graphs(schedule):
-    logs = run("pretrain", *rig("--bf16", layout(pp=2, dp=2), f"--pipeline-schedule {schedule}"))
+@pytest.mark.parametrize(
+    "flags",
+    [
+        f"{layout(pp=2, dp=2)} --pipeline-schedule interleaved",
+        f"{layout(tp=2)} {CHUNKED}",
+        f"{layout(tp=2, pp=2)} --sequence-parallel {CHUNKED} --pipeline-schedule zb-h1",
+    ],
+    ids=["pp and dp", "tp", "sequence parallel"],
+)
+def test_messages_stay_between_the_graphs(flags):
+    logs = run("pretrain", *rig("--bf16", flags))
     assert not deadlock(logs)
     for log in logs:
         step = log.step(3)
@@ -120,7 +140,6 @@ def obstacle(job, world):
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        (layout(tp=2), "TP sends messages inside each layer"),
         (f"{layout(dp=2)} --zero-stage 2", "ZeRO-2 moves its buffers"),
         ("--reset-attention-mask", "the documents' lengths vary"),
     ],
@@ -133,19 +152,33 @@ def with_a_failing_capture(job, world):
     warnings = []
     with mock.patch.object(notices, "warning", warnings.append):
         iterations = Trainer(job, world).iterations()
-        with failing_capture(0 if world.is_last else 5):
+        with failing_capture(0 if world.is_last else 4):
             next(iterations)
         with recording() as log:
             next(iterations)
     return warnings, len(replayed(log)), len(log.of("gemm"))
 
 
-def test_a_failing_capture_is_named_once_and_all_ranks_go_on_eagerly():
-    flags = "--bf16 --pipeline-schedule zb-h1", layout(pp=2)
-    (silent, *first), ((warning,), *last) = on_ranks(with_a_failing_capture, *flags)
+@pytest.mark.parametrize("flags", [f"{layout(pp=2)} --pipeline-schedule zb-h1", layout(tp=2)])
+def test_a_failing_capture_is_named_once_and_all_ranks_go_on_eagerly(flags):
+    (silent, *first), ((warning,), *last) = on_ranks(with_a_failing_capture, "--bf16", flags)
     assert not silent
     assert warning.startswith("CUDA graphs failed on rank 0, so the run goes on without them: ")
     assert first[0] == last[0] == 0 and min(first[1], last[1]) >= 4 * 2 * 12
+
+
+def beside_another_process(job, world):
+    free, total = torch.cuda.mem_get_info()
+    taken = torch.empty(free - total // 20, dtype=torch.uint8, device=world.device)
+    with mock.patch.object(notices, "warning") as warning:
+        next(Trainer(job, world).iterations())
+    del taken
+    return warning.call_args.args[0]
+
+
+def test_graphs_give_way_where_they_leave_too_little_memory():
+    (warning,) = on_ranks(beside_another_process, "--bf16")
+    assert warning.endswith("without them: they leave too little of the card's memory free.")
 
 
 def planned_and_reserved(job, world):
@@ -166,9 +199,15 @@ LARGE = f"""
 
 
 @pytest.mark.parametrize(
-    "flags", ["", f"{layout(pp=2)} --pipeline-schedule interleaved --checkpoint-activations"]
+    "flags",
+    [
+        "",
+        f"{layout(pp=2)} --pipeline-schedule interleaved --checkpoint-activations",
+        f"{layout(tp=2, pp=2)} --sequence-parallel",
+    ],
+    ids=["alone", "interleaved", "sequence parallel"],
 )
 def test_the_planner_counts_the_graphs_memory(flags):
     for obstacle, eager, planned, reserved in on_ranks(planned_and_reserved, LARGE, flags):
         assert obstacle is None and planned > 1.1 * eager
-        assert planned == pytest.approx(reserved, rel=0.1)
+        assert planned == pytest.approx(reserved, rel=0.06)

@@ -14,10 +14,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from megatron.kernels import dispatch, matmul, reference
+from megatron.kernels import cpu, dispatch, matmul, reference
 from megatron.model.spec import DropoutSite
+from megatron.parallel import residual
 from megatron.pipeline import capture
 from megatron.pipeline.schedules import Schedule
+from megatron.training import graphs
 from megatron.training.loop import Trainer
 from tests.harness import assert_same_run, joined, layout, on_ranks, record_trainer, train_once
 
@@ -29,18 +31,18 @@ class Recorded(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self._calls = []
+        self.calls = []
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
-        if not function.is_view:
-            self._calls.append((partial(function, *args, **(kwargs or {})), result))
+        if not (function.is_view or function.__name__.startswith(("set_", "new_empty"))):
+            self.calls.append((partial(function, *args, **(kwargs or {})), result))
         return result
 
     @torch.no_grad()
     def replay(self):
         Recorded.replays += 1
-        for call, result in self._calls:
+        for call, result in self.calls:
             for old, new in zip(tree_leaves(result), tree_leaves(call()), strict=True):
                 if isinstance(old, torch.Tensor) and old is not new:
                     old.copy_(new)
@@ -51,8 +53,11 @@ class Capturer:
         self.on_own_stream = contextlib.nullcontext
 
     def capture(self, work, after=None):
-        with Recorded() as graph:
-            return graph, work()
+        with Recorded() as self._graph:
+            return self._graph, work()
+
+    def cut(self, call):
+        self._graph.calls.append((call, None))
 
 
 def train_with_graphs(job, world, ranks_that_bake=()):
@@ -65,8 +70,12 @@ def train_with_graphs(job, world, ranks_that_bake=()):
 
     with (
         dispatch.substituted(world.device, reference),
-        mock.patch.object(matmul, "_gemm_is_faster", lambda: False),
+        mock.patch.object(reference, "fill_normal", cpu.fill_normal),
+        # The stand-in cannot see our C++ products.
+        mock.patch.multiple(matmul, _gemm_is_faster=lambda: False, _MOST_ROWS_UNPACKED=0),
         mock.patch.object(capture, "GraphCapturer", Capturer),
+        mock.patch.object(graphs, "_leave_room", lambda device: True),
+        mock.patch.object(residual, "LEAST_TOKENS_TO_CHUNK", 1),
         mock.patch.object(
             DropoutSite, "draw", draw if world.rank in ranks_that_bake else as_on_a_gpu
         ),
@@ -83,15 +92,17 @@ def train_with_graphs(job, world, ranks_that_bake=()):
         "--checkpoint-activations --checkpoint-num-layers 2",
         "--micro-batch-size 8",
         layout(dp=2),
+        layout(tp=2),
+        f"{layout(tp=2, pp=2)} --sequence-parallel --checkpoint-activations",
         f"{layout(pp=2)} --pipeline-schedule gpipe",
         f"{layout(pp=2)} --pipeline-schedule interleaved",
         f"{layout(pp=2)} --pipeline-schedule zb-v",
     ],
-    ids=["recomputed", "one pass", "dp", "gpipe", "interleaved", "zb-v"],
+    ids=["recomputed", "one pass", "dp", "tp", "sequence parallel", "gpipe", "interleaved", "zb-v"],
 )
 def test_a_run_with_graphs_is_the_same_run(flags):
     runs, replays, warnings = zip(*on_ranks(train_with_graphs, RUN, flags), strict=True)
-    assert min(replays) > 20 and not any(warnings)
+    assert not any(warnings) and min(replays) > 20
     assert_same_run(joined(runs), train_once(RUN))
 
 

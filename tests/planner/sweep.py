@@ -4,7 +4,7 @@ import os
 import sys
 import tempfile
 
-from megatron.planner.memory import estimate_memory
+from megatron.planner.memory import eager_memory
 from tests.harness import on_ranks
 from tests.planner.census import GPT3, REFERENCE, predicted_and_measured, traced_peak, workload
 from tests.planner.test_memory import RUN, SETTINGS, assert_close
@@ -31,7 +31,7 @@ def comparisons(count):
     for name, flags in TRACES.items():
         work = workload(flags)
         ends = 0, work.topology.pipe - 1
-        yield name, [(estimate_memory(work)[rank], traced_peak(work, rank)) for rank in ends]
+        yield name, [(eager_memory(work)[rank], traced_peak(work, rank)) for rank in ends]
 
 
 def main(count=60):

@@ -15,7 +15,7 @@ from megatron.planner import advice, cluster
 from megatron.planner.advice import check_fits, memory_advice
 from megatron.planner.cards import GIB
 from megatron.planner.host_memory import host_memory
-from megatron.planner.memory import estimate_memory, peak_on_device
+from megatron.planner.memory import eager_memory, estimate_memory, peak_on_device
 from megatron.planner.rehearsal import order_of_passes
 from tests.planner.census import GPT3, REFERENCE, workload
 
@@ -76,7 +76,7 @@ def test_a_flag_overrides_the_check(machine):
 
 def test_what_only_probably_does_not_fit_may_try(machine):
     work = workload(REFERENCE)
-    certain = max(memory.certain for memory in estimate_memory(work))
+    certain = max(memory.certain for memory in eager_memory(work))
     machine(memory=1.001 * certain / GIB)
     assert peak_on_device(work) > 1.001 * certain and refusal(work) is None
     machine(memory=0.999 * certain / GIB)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from megatron.pipeline.timeline import Timeline
 from megatron.planner import memory, rehearsal
-from megatron.planner.memory import estimate_memory
+from megatron.planner.memory import eager_memory, estimate_memory
 from tests.harness import LLAMA, layout, on_ranks
 from tests.optim.test_memory import LiveBytes
 from tests.planner.census import (
@@ -79,7 +79,7 @@ def test_the_census_agrees_with_counting_all_storages_after_every_operation():
 def test_a_trace_of_a_large_job_is_predicted_within_a_tenth(flags, pipe_rank):
     """On two micro-batches. The sweep takes more, and both ends of the pipeline."""
     work = workload(flags)
-    assert_close(estimate_memory(work)[pipe_rank], traced_peak(work, pipe_rank))
+    assert_close(eager_memory(work)[pipe_rank], traced_peak(work, pipe_rank))
 
 
 def test_the_reference_run_has_the_state_that_its_log_shows():

@@ -102,11 +102,16 @@ def forms(calls):
             return tuple(map(form, value))
         return None if type(value) in (int, float) else value
 
-    return {(name, form(args), form(tuple(kwargs.values()))) for name, args, kwargs in calls}
+    # It launches once for each of its tensors.
+    apart = [(name, (x,), {}) for name, args, _ in calls if name == "sum_of_squares" for x in args]
+    whole = [call for call in calls if call.name != "sum_of_squares"]
+    return {
+        (name, form(args), form(tuple(kwargs.values()))) for name, args, kwargs in whole + apart
+    }
 
 
 def unchecked_calls(job, world):
-    expected = forms(calls_of(job, world))
+    expected = forms(list(calls_of(job, world)))
     with recording(world.device) as made:
         record(job, world)
     assert len(forms(made)) > 10

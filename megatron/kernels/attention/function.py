@@ -7,12 +7,12 @@ unpacks the heads and rotates them, and another packs their gradients and rotate
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from megatron.kernels.attention.choice import Backend, kernel_for
 from megatron.kernels.attention.kernel import AttentionKernel
 from megatron.kernels.dispatch import body
+from megatron.kernels.function import Function
 from megatron.kernels.heap import allocate
 from megatron.kernels.rotary import rotary_tables
 from megatron.kernels.specs import QKV, Heads, Scores
@@ -44,7 +44,7 @@ def split_heads(qkv: Tensor, heads: Heads) -> QKV:
     return body(qkv).unpack_heads(qkv, heads.groups, heads.channels, *_tables(qkv, heads))
 
 
-class _SelfAttention(torch.autograd.Function):
+class _SelfAttention(Function):
     @staticmethod
     def forward(
         ctx: Any,

@@ -14,8 +14,9 @@ from megatron.kernels.attention.kernel import TRITON_NAMES, AttentionKernel
 from megatron.kernels.gpu.attention_backward import key_value_gradients, query_gradient
 from megatron.kernels.gpu.attention_forward import attention_forward
 from megatron.kernels.gpu.attention_tiles import Layout
+from megatron.kernels.gpu.launch import launcher
 from megatron.kernels.gpu.philox import dropout_arguments
-from megatron.kernels.gpu.tiles import ceil_div, launcher, power_of_two
+from megatron.kernels.gpu.tiles import ceil_div, power_of_two
 from megatron.kernels.specs import QKV, Scores
 
 

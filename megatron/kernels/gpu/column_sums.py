@@ -27,7 +27,7 @@ def empty_band_sums(column_sum: Tensor | None, rows: int, band_rows: int) -> Ten
     """Room for a kernel's `store_band_sums`, if the sum is wanted."""
     if column_sum is None:
         return None
-    return column_sum.new_empty((ceil_div(rows, band_rows), column_sum.numel()))
+    return column_sum.new_empty(ceil_div(rows, band_rows), column_sum.numel())
 
 
 def add_band_sums(column_sum: Tensor | None, band_sums: Tensor | None) -> None:

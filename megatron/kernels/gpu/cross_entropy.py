@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megatron.kernels.gpu.launch import launcher
 from megatron.kernels.gpu.tiles import (
     Tile,
     band_and_columns,
-    launcher,
     load_tile,
     load_vector,
     rows_from,

@@ -18,7 +18,8 @@ from torch import Tensor
 
 from megatron.kernels import reference
 from megatron.kernels.gpu.attention_tiles import LOG2_E
-from megatron.kernels.gpu.tiles import ceil_div, launcher, power_of_two
+from megatron.kernels.gpu.launch import launcher
+from megatron.kernels.gpu.tiles import ceil_div, power_of_two
 from megatron.kernels.specs import Scores
 
 #: About four for each multiprocessor of the largest cards.

@@ -2,44 +2,47 @@
 
 Triton works out at each call which of a kernel's binaries suits the arguments. Here that is left to
 it only the first time. Afterwards the binary is found by a key that says at least as much as
-Triton's does: each tensor's dtype and alignment, and each value that it may have compiled in.
+Triton's does: the arguments' types, each tensor's dtype and alignment, and each value that it may
+have compiled in.
 """
 
-from collections.abc import Callable
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import Any, NamedTuple
 
 import triton
 from torch import Tensor
 
 #: Rows of many lengths give a kernel many keys, which must not pile up for ever.
 _MOST_KEYS = 1 << 14
-_UNSPECIALISED = {float, type(None)}
+
+_Binary = Callable[[int, list[object]], None]
 
 
-def binaries_of(kernel: Any) -> "Binaries":
-    if (binaries := _BINARIES.get(kernel.fn)) is None:
-        binaries = _BINARIES[kernel.fn] = Binaries(kernel)
-    return binaries
+def launcher(kernel: Any, programs: int, warps: int, **constants: Any) -> Callable[..., None]:
+    """The kernel, ready to be called with its arguments. It runs on the current stream."""
+    key = kernel.fn, warps, *constants.items()
+    if (variant := _VARIANTS.get(key)) is None:
+        variant = _VARIANTS[key] = _Variant(kernel, {"num_warps": warps, **constants})
+    return functools.partial(variant.launch, programs)
 
 
-class Binaries:
-    """Those that Triton has built of one kernel. They run on the current stream."""
+class _Variant:
+    """The binaries that Triton has built of one kernel with one set of options."""
 
-    def __init__(self, kernel: Any) -> None:
-        self._kernel = kernel
-        self._binaries: dict[tuple[object, ...], Callable[[int, list[object]], None]] = {}
+    def __init__(self, kernel: Any, options: dict[str, Any]) -> None:
+        # Fused multiply-adds are Triton's default only up to 3.9, which warns unless told.
+        self._kernel, self._options = kernel, {"enable_fp_fusion": True, **options}
+        self._binaries: dict[tuple[object, ...], _Binary] = {}
 
-    def launch(
-        self, programs: int, warps: int, constants: dict[str, Any], *args: Any, **named: Any
-    ) -> None:
-        options = constants | named if named else constants
-        key: list[object] = [warps, *options.items()]
+    def launch(self, programs: int, *args: Any, **named: Any) -> None:
+        key: list[object] = [*named.items()]
         values = _with_addresses(args, key)
         if binary := self._binaries.get(tuple(key)):
             return binary(programs, values)
-        # Fused multiply-adds are Triton's default only up to 3.9, which warns unless told.
-        options = {"enable_fp_fusion": True, **options}
-        compiled = self._kernel[(programs,)](*args, num_warps=warps, **options)
+        options = self._options | named
+        compiled = self._kernel[(programs,)](*args, **options)
         if compiled is not None:  # The interpreter has no binaries.
             if len(self._binaries) >= _MOST_KEYS:
                 self._binaries.clear()
@@ -48,29 +51,38 @@ class Binaries:
         return None
 
 
+class _Form(NamedTuple):
+    """How to read arguments of certain types, without asking each what it is."""
+
+    tensors: Sequence[int]
+    tuples: Sequence[int]
+    #: For each argument, whether its value may be compiled in.
+    is_keyed: Sequence[bool]
+
+
+@functools.cache
+def _form(kinds: tuple[type, ...]) -> _Form:
+    return _Form(
+        [place for place, kind in enumerate(kinds) if issubclass(kind, Tensor)],
+        [place for place, kind in enumerate(kinds) if kind is tuple],
+        [not issubclass(kind, Tensor) and kind not in (tuple, float, type(None)) for kind in kinds],
+    )
+
+
 def _with_addresses(args: tuple[Any, ...], key: list[object]) -> list[object]:
     """The arguments with an address for each tensor. What picks the binary is added to `key`."""
-    values: list[object] = []
-    for arg in args:
-        kind = type(arg)
-        if kind is int:
-            key.append(arg)
-        elif kind in _UNSPECIALISED:
-            key.append(kind)
-        elif isinstance(arg, Tensor):
-            key.append(arg.dtype)
-            arg = arg.data_ptr()
-            key.append(arg & 15)
-        elif kind is tuple:
-            key.append(len(arg))
-            arg = tuple(_with_addresses(arg, key))
-        else:
-            key.append(arg)
-        values.append(arg)
+    values, form = list(args), _form(tuple(map(type, args)))
+    key += id(form), *compress(args, form.is_keyed)
+    for place in form.tensors:
+        tensor = args[place]
+        values[place] = address = tensor.data_ptr()
+        key += tensor.dtype, address & 15
+    for place in form.tuples:
+        values[place] = tuple(_with_addresses(args[place], key))
     return values
 
 
-def _bind(compiled: Any, rest: list[object]) -> Callable[[int, list[object]], None]:
+def _bind(compiled: Any, rest: list[object]) -> _Binary:
     """Calls the binary as torch's own compiler does, without Triton's profiling hooks."""
     driver = triton.runtime.driver.active
     device, stream_of = driver.get_current_device(), driver.get_current_stream
@@ -82,4 +94,4 @@ def _bind(compiled: Any, rest: list[object]) -> Callable[[int, list[object]], No
     return launch
 
 
-_BINARIES: dict[object, Binaries] = {}
+_VARIANTS: dict[tuple[object, ...], _Variant] = {}

@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megatron.kernels.gpu.tiles import ceil_div, launcher
+from megatron.kernels.gpu.launch import launcher
+from megatron.kernels.gpu.tiles import ceil_div
 from megatron.kernels.philox import Dropout
 
 #: The kernel parameters that must not be specialised on, among those of `dropout_arguments`.

@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megatron.kernels.gpu.tiles import ceil_div, launcher, power_of_two, rows_from
+from megatron.kernels.gpu.launch import launcher
+from megatron.kernels.gpu.tiles import ceil_div, power_of_two, rows_from
 from megatron.kernels.specs import QKV
 
 _ELEMENTS_OF_A_HEAD = 2048

@@ -4,14 +4,13 @@ A program takes a band of rows in one stripe of columns, and holds one tile of i
 A band is one tile high, unless the kernel sums columns: then fewer bands leave less to add up.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from megatron.kernels.gpu.launch import binaries_of
+from megatron.kernels.gpu.launch import launcher
 
 
 class Tile(NamedTuple):
@@ -28,14 +27,9 @@ class Tile(NamedTuple):
         self, kernel: Any, rows: int, columns: int, band_rows: int | None = None
     ) -> Callable[..., None]:
         """The kernel, ready to launch with one program for each band of each stripe."""
-        programs = ceil_div(rows, band_rows or self.rows) * ceil_div(columns, self.columns)
-        return launcher(
-            kernel, programs, self.warps, TILE_ROWS=self.rows, TILE_COLUMNS=self.columns
-        )
-
-
-def launcher(kernel: Any, programs: int, warps: int, **constants: int) -> Callable[..., None]:
-    return functools.partial(binaries_of(kernel).launch, programs, warps, constants)
+        height, width, warps = self
+        programs = ceil_div(rows, band_rows or height) * ceil_div(columns, width)
+        return launcher(kernel, programs, warps, TILE_ROWS=height, TILE_COLUMNS=width)
 
 
 def whole_rows(columns: int, elements: int, per_thread: int) -> Tile:

@@ -6,6 +6,7 @@ from megatron.checkpoint.pretrained import is_adapter
 from megatron.config.plural import counted
 from megatron.hf.export import obstacles
 from megatron.hf.families import FAMILIES
+from megatron.planner.wording import graph_status
 from megatron.training.job import Job
 
 _LISTED_STAGES = 8
@@ -16,7 +17,7 @@ def describe(job: Job) -> str:
         "model": [_model(job)],
         "export": [_export(job)],
         "layout": [_layout(job)],
-        "graphs": _graphs(job),
+        "graphs": [graph_status(job.graph_obstacle)] * (job.hardware.device.type == "cuda"),
         "stages": _stages(job),
         "batch": [_batch(job)],
         "data": job.corpus.describe(),
@@ -58,12 +59,6 @@ def _layout(job: Job) -> str:
         "recomputing attention": config.compute.recompute_attention,
     }
     return ", ".join(text for text, applies in details.items() if applies)
-
-
-def _graphs(job: Job) -> list[str]:
-    if job.hardware.device.type != "cuda":
-        return []
-    return [f"off: {job.graph_obstacle}" if job.graph_obstacle else "on"]
 
 
 def _stages(job: Job) -> list[str]:

@@ -20,8 +20,8 @@ namespace {
 struct Frame {
   std::string name;
   Fields arguments;
-  // What the operator has allocated so far: its results, and its scratch memory.
-  std::vector<Fields> blocks;
+  // What the operator has allocated and not yet freed: its results, and its scratch memory.
+  std::vector<std::pair<const void*, size_t>> blocks;
 };
 
 thread_local std::vector<Frame> frames;
@@ -74,10 +74,17 @@ void watch_allocator() {
   static std::atomic<bool> is_watching;
   if (is_watching || !allocator::get()->initialized() || is_watching.exchange(true)) return;
   allocator::attachAllocatorTraceTracker([](const auto& entry) {
-    if (!is_logging || entry.action_ != decltype(entry.action_)::ALLOC) return;
+    using Action = decltype(entry.action_);
+    if (!is_logging) return;
     auto address = reinterpret_cast<const void*>(entry.addr_);
-    log_allocation(entry.stream_, address, entry.size_);
-    if (!frames.empty()) frames.back().blocks.push_back(buffer(address, entry.size_, true));
+    if (entry.action_ == Action::ALLOC) {
+      log_allocation(entry.stream_, address, entry.size_);
+      if (!frames.empty()) frames.back().blocks.emplace_back(address, entry.size_);
+    } else if (entry.action_ == Action::FREE_REQUESTED) {
+      for (Frame& frame : frames) {
+        std::erase_if(frame.blocks, [&](auto& block) { return block.first == address; });
+      }
+    }
   });
 }
 
@@ -108,7 +115,9 @@ void describe(Fields& fields) {
   if (frames.empty()) return;
   Fields arguments = frames.back().arguments;
   size_t index = 0;
-  for (auto& block : frames.back().blocks) arguments.object(join("new.", index++), block);
+  for (auto [address, bytes] : frames.back().blocks) {
+    arguments.object(join("new.", index++), buffer(address, bytes, true));
+  }
   fields.text("operator", frames.back().name).object("arguments", arguments);
 }
 

@@ -318,7 +318,8 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* 
 
 cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t* nodes, size_t* count) {
   if (nodes) return fail(cudaErrorNotSupported);
-  *count = (*graph)->nodes;
+  // A graph that only allocates is not called empty, or the log would lose those allocations.
+  *count = std::max((*graph)->nodes, (*graph)->lines.size());
   return cudaSuccess;
 }
 

@@ -1,0 +1,52 @@
+"""What takes a group's messages while CUDA graphs are made, so that no rank waits for another."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from megatron.kernels.graphs import GraphCapturer, borrowed
+from megatron.parallel.group import Group, Wait, no_wait
+
+
+class Echo:
+    """Answers as if all ranks had sent what this one has, and sums were means."""
+
+    def __init__(self, group: Group) -> None:
+        self._size = group.size
+
+    def start_all_reduce(self, tensor: Tensor) -> Wait:
+        return no_wait
+
+    def start_reduce_scatter(self, flat: Tensor, own: Tensor) -> Wait:
+        own.detach().view(-1).copy_(flat.detach().view(self._size, -1).mean(0))
+        return no_wait
+
+    def start_all_gather(self, flat: Tensor, own: Tensor) -> Wait:
+        flat.detach().view(self._size, -1).copy_(own.detach().view(-1).clone())
+        return no_wait
+
+
+class BetweenGraphs:
+    """Cuts a capture where a message starts and where it is waited for. Each replay sends it."""
+
+    def __init__(self, group: Group, capturer: GraphCapturer) -> None:
+        self._group, self._capturer = group, capturer
+
+    def start_all_reduce(self, tensor: Tensor) -> Wait:
+        return self._cut_at(self._group.start_all_reduce, [tensor])
+
+    def start_reduce_scatter(self, flat: Tensor, own: Tensor) -> Wait:
+        return self._cut_at(self._group.start_reduce_scatter, [flat, own])
+
+    def start_all_gather(self, flat: Tensor, own: Tensor) -> Wait:
+        return self._cut_at(self._group.start_all_gather, [flat, own])
+
+    def _cut_at(self, start: Callable[..., Wait], tensors: list[Tensor]) -> Wait:
+        places, under_way = list(map(borrowed, tensors)), list[Wait]()
+        self._capturer.cut(lambda: under_way.append(start(*places)))
+
+        def wait() -> None:
+            self._capturer.cut(lambda: under_way.pop()())
+            tensors.clear()  # Only from here on may the capture use their memory again.
+
+        return wait
