@@ -1,19 +1,34 @@
-"""The short ways into autograd, past the Python that torch puts round it."""
+"""Short ways through autograd, where the host spends a third of its time for a block."""
+
+import contextlib
+from typing import Any
 
 import torch
 from torch import Tensor
 
-
-class Function(torch.autograd.Function):
-    """`apply` goes straight to C++. torch's wrapper doubles its cost, for functorch's sake."""
-
-    def __init_subclass__(cls) -> None:
-        cls.apply = super(torch.autograd.Function, cls).apply  # type: ignore[misc, method-assign]
+_UNCHANGED = contextlib.nullcontext()
 
 
-def run_backward(output: Tensor, grad: Tensor) -> None:
-    """`output.backward(grad)`. Handing the graph to autograd's thread would cost two wake-ups."""
-    with torch.autograd.set_multithreading_enabled(False):
+class _Unwrapped(torch.autograd.function.FunctionMeta):
+    def __init__(cls: Any, *definition: Any) -> None:
+        super().__init__(*definition)
+        cls.apply = super(torch.autograd.Function, cls).apply
+        cls._backward_cls.apply = cls.backward
+
+
+class Function(torch.autograd.Function, metaclass=_Unwrapped):
+    """C++ calls its passes without the Python that torch puts round them for functorch's sake."""
+
+
+def run_backward(output: Tensor, grad: Tensor, *, builds_graphs: bool) -> None:
+    """`output.backward(grad)`, on this thread: autograd's own would cost two wake-ups.
+
+    Unless it `builds_graphs`, as torch's checkpointing does, its operations skip autograd's layer.
+    """
+    with (
+        torch.autograd.set_multithreading_enabled(False),
+        _UNCHANGED if builds_graphs else torch._C._AutoDispatchBelowADInplaceOrView(),
+    ):
         torch.autograd.Variable._execution_engine.run_backward(
             (output,), (grad,), False, False, (), allow_unreachable=True, accumulate_grad=True
         )

@@ -73,6 +73,7 @@ class Segment:
         self._layers, self._stream, self.recomputes = layers, stream, recomputes
         self.name, self.numbers = layers[0].spec.name, [layer.number for layer in layers]
         self.weights = [weight for layer in layers for weight in layer.weights]
+        self._is_built_in = all(layer.is_built_in for layer in layers)
 
     def __call__(self, x: Tensor, batch: MicroBatch) -> Tensor:
         for layer in self._layers:
@@ -87,7 +88,7 @@ class Segment:
         """Add to the weights' gradients, and return that of the input."""
         if output.requires_grad:
             with deferred_sums:
-                run_backward(output, grad)
+                run_backward(output, grad, builds_graphs=not self._is_built_in)
         # Plain torch modules leave their gradients where autograd puts them.
         for weight in self.weights:
             if (left := weight.grad) is not None:

@@ -69,7 +69,7 @@ class _SelfAttention(Function):
         kept = saved[3:] or kernel.forward(inputs, scores)
         grad = grad.contiguous().view_as(inputs[0])
         if kernel.writes_in_place and heads.are_views:
-            grad_qkv = allocate(grad, shape) if grad.is_cpu else grad.new_empty(shape)
+            grad_qkv = allocate(grad, shape) if grad.is_cpu else grad.new_empty(*shape)
             kernel.backward(grad, inputs, kept, scores, _views(grad_qkv, heads))
         else:
             grads = kernel.backward(grad, inputs, kept, scores, None)

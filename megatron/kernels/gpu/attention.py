@@ -84,8 +84,8 @@ class TritonAttention(AttentionKernel):
     def forward(self, inputs: QKV, scores: Scores) -> Sequence[Tensor]:
         query, (layout, common) = inputs[0], self._arguments(inputs, scores)
         samples, positions, heads, _ = shape = query.shape
-        out = query.new_empty(shape)
-        lse = query.new_empty((samples, heads, positions), dtype=torch.float32)
+        out = query.new_empty(*shape)
+        lse = query.new_empty(samples, heads, positions, dtype=torch.float32)
         _over(query, attention_forward, self._forward, layout)(*inputs, out, lse, *common)
         return out, lse
 
