@@ -24,6 +24,14 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "identity": lambda x: x,
 }
+#: From the result's gradient and the input, to the input's gradient.
+_DERIVATIVES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "gelu_tanh": lambda grad, x: torch.ops.aten.gelu_backward(grad, x, approximate="tanh"),
+    "gelu_erf": torch.ops.aten.gelu_backward,
+    "relu": lambda grad, x: torch.ops.aten.threshold_backward(grad, x, 0),
+    "silu": torch.ops.aten.silu_backward,
+    "identity": lambda grad, x: grad.clone(),
+}
 
 
 def fill_normal(out: Tensor, key: int, std: float, first_index: int, row_stride: int) -> None:
@@ -87,9 +95,13 @@ def activation_forward(x: Tensor, bias: Tensor | None, activation: Activation) -
 def activation_backward(
     grad: Tensor, x: Tensor, bias: Tensor | None, activation: Activation, bias_sum: Tensor | None
 ) -> Tensor:
-    biased = _biased(x, bias).detach().requires_grad_()
-    with torch.enable_grad():
-        (grad_x,) = torch.autograd.grad(_activate(biased, activation), biased, grad.float())
+    biased, grad, derivative = _biased(x, bias), grad.float(), _DERIVATIVES[activation.function]
+    if activation.gated:
+        gate, up = biased[..., 0::2], biased[..., 1::2]
+        grads = derivative(grad * up, gate), grad * _FUNCTIONS[activation.function](gate)
+        grad_x = torch.stack(grads, dim=-1).flatten(-2)
+    else:
+        grad_x = derivative(grad, biased)
     if bias_sum is not None:
         add_column_sums(bias_sum, grad_x)
     return grad_x.to(x.dtype)

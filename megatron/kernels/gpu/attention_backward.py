@@ -76,7 +76,7 @@ def query_gradient(
     tl.store(baselines + place, baseline, inside)
     row_lse = tl.load(lse + place, inside, float("inf"))
 
-    dq = tl.zeros((TILE, L.width), tl.float32)
+    dq = tl.zeros(q.shape, tl.float32)
     for DIAGONAL in tl.static_range(2):
         for at in range(first if DIAGONAL else earliest, first + DIAGONAL * TILE, STEP):
             k, key_at = load_rows(keys, at, order, L), at + order[None, :]
@@ -125,7 +125,7 @@ def key_value_gradients(
         end = _end_of_readers(starts, first + TILE, positions)
 
     held = k, v, first, first + order[:, None]
-    dk, dv = tl.zeros((TILE, L.width), tl.float32), tl.zeros((TILE, L.width), tl.float32)
+    dk, dv = tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32)
     for member in range(L.sharing):
         head = group * L.sharing + member
         place = (sample * L.heads + head) * positions

@@ -56,7 +56,7 @@ def attention_forward(
 
     peak = tl.full((TILE,), -1e38, tl.float32)  # Finite, for steps in which a row sees no key.
     total = tl.zeros((TILE,), tl.float32)
-    mixed = tl.zeros((TILE, L.width), tl.float32)
+    mixed = tl.zeros(q.shape, tl.float32)
     for DIAGONAL in tl.static_range(2):
         for at in range(first if DIAGONAL else earliest, first + DIAGONAL * TILE, STEP):
             products, key_at = dot(q, load_rows(keys, at, order, L).T, None, L), at + order[None, :]

@@ -19,7 +19,7 @@ STEP = AdamStep(3, 0.01, 0.9, 0.95, 1e-8, 0.1, 0.5)
 def run_every_kernel(kernels, x, grad, weight):
     """The results for each row of x [sample, position, channel], then the sums over rows."""
     samples, positions, columns = x.shape
-    sums = [x.new_zeros(columns) for _ in range(5)]
+    sums = [x.new_zeros(columns) for _ in range(8)]
     gated, scores = Activation("silu", gated=True), Scores(0.5, DROPOUT)
     y, mean, rstd = kernels.norm_forward(x, weight, weight, 1e-5, True)
     activated = kernels.activation_forward(x, weight, gated)
@@ -33,7 +33,14 @@ def run_every_kernel(kernels, x, grad, weight):
     kernels.adamw(master, grad.flatten(), master.clone(), master.square(), None, STEP)
     kernels.fill_normal(normal, 7, 1.0, 3, columns)
     kernels.add_column_sums(sums[0], x)
+    summed, normed, *moments = kernels.dropout_add_norm_forward(
+        x, weight, grad, DROPOUT, weight, weight, 1e-5, True
+    )
     by_row = [
+        normed,
+        *kernels.dropout_add_norm_backward(
+            grad, x, summed, weight, *moments, sums[5], sums[6], DROPOUT, x.dtype, sums[7]
+        ),
         y,
         kernels.norm_backward(grad, grad, x, weight, mean, rstd, sums[1], sums[2]),
         kernels.activation_backward(activated, x, weight, gated, sums[3]),
