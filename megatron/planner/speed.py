@@ -1,4 +1,4 @@
-"""The time of a step, from the card's rates. No constant here has been fitted to a GPU."""
+"""The time of a step, from the card's rates. No constant here has been fitted to a real GPU."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -33,10 +33,10 @@ class _HostSeconds(NamedTuple):
 
 
 # From `python -m benchmarks.host_time`, as in docs/performance.md.
-_EAGER = _HostSeconds(3e-4, 6e-4)
-_TENSOR_PARALLEL = _HostSeconds(3e-4, 6e-4)
-_REPLAYED = _HostSeconds(2e-5, 2e-5)
-_TENSOR_PARALLEL_REPLAYED = _HostSeconds(2e-5, 2e-5)
+_EAGER = _HostSeconds(5.1e-4, 7.8e-4)
+_TENSOR_PARALLEL = _HostSeconds(1.1e-3, 1.5e-3)
+_REPLAYED = _HostSeconds(7e-6, 1.1e-5)
+_TENSOR_PARALLEL_REPLAYED = _HostSeconds(1.8e-4, 2.5e-4)
 
 
 def step_seconds(work: Workload, idle: Callable[[Schedule, int, bool], float] = bubble) -> float:
