@@ -5,20 +5,27 @@ import textwrap
 from collections.abc import Iterator
 
 from megatron.checkpoint.load import Checkpoint
-from megatron.checkpoint.manifest import TOKENIZER_FOLDER
+from megatron.checkpoint.manifest import BUFFER, TOKENIZER_FOLDER
+from megatron.config.fields import flag_name
 from megatron.config.plural import counted
+from megatron.data.files import printable
 from megatron.data.tokenizer import load_saved_tokenizer
 
 
 def describe_checkpoint(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
     run, tensors = checkpoint.manifest.run, checkpoint.manifest.tensors.values()
-    parameters = sum(math.prod(tensor.shape) for tensor in tensors)
+    weights = [tensor for tensor in tensors if BUFFER not in tensor.slices]
+    parameters = sum(math.prod(tensor.shape) for tensor in weights)
     kinds = dict.fromkeys(kind for tensor in tensors for kind in tensor.slices)
     size = sum(file.stat().st_size for file in checkpoint.files)
     counters, flags = run["counters"], run["flags"]
     yield "iteration", f"{counters['iteration']:,}"
-    yield "model", f"{parameters:,} parameters in {len(tensors)} tensors"
+    yield "model", f"{parameters:,} parameters in {len(weights)} tensors"
     yield from (("", line) for line in _as_flags(run["architecture"]))
+    if checkpoint.own_layers:
+        yield "own layers", printable(", ".join(checkpoint.own_layers))
+    for flag, model in (run.get("identity") or {}).get("models", {}).items():
+        yield "trained with", printable(f"{flag_name(flag)} {model['name']}")
     yield "tokenizer", "{kind}, {vocab_size:,} ids, end {eod}".format(**run["tokenizer"])
     ranks = counted(len(checkpoint.files), "rank")
     yield "state", f"{', '.join(kinds)}; {size:,} bytes from {ranks}"

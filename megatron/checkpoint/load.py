@@ -1,11 +1,14 @@
 """Fills any layout's pieces from the slices that any other layout stored."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
 from pathlib import Path
 
-from megatron.checkpoint.manifest import MANIFEST, Damaged, Manifest, Slice, rank_file
+from megatron.checkpoint.manifest import BUFFER, MANIFEST, Damaged, Manifest, Slice, rank_file
 from megatron.checkpoint.slices import check_slice, read_slice
 from megatron.config.errors import UserError
+from megatron.data.files import digest
+from megatron.optim.master import WEIGHT
 from megatron.parallel.boxes import Shape
 from megatron.parallel.weight import Piece
 
@@ -21,9 +24,21 @@ class Checkpoint:
         if missing := next((file for file in self.files if not file.exists()), None):
             raise Damaged(missing, "the file is missing")
 
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the weights' checksums, so nothing more is read."""
+        tensors = self.manifest.tensors.items()
+        return digest({name: [s.crc32 for s in t.slices.get(WEIGHT, ())] for name, t in tensors})
+
+    @property
+    def own_layers(self) -> list[str]:
+        """The layers in which its model departs from the GPT of its flags."""
+        return self.manifest.run.get("own_layers", [])
+
     def shapes(self, prefix: str = "") -> dict[str, Shape]:
         """Of the run's model, or of another that is stored beside it as `PREFIX/NAME`."""
-        parts = ((name.rpartition("/"), each.shape) for name, each in self.manifest.tensors.items())
+        tensors = self.manifest.tensors.items()
+        parts = ((name.rpartition("/"), t.shape) for name, t in tensors if BUFFER not in t.slices)
         return {name: shape for (owner, _, name), shape in parts if owner == prefix}
 
     def check_fits(self, shapes: Mapping[str, Shape], prefix: str = "") -> None:

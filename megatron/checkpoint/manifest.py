@@ -15,7 +15,9 @@ from megatron.parallel.boxes import Box, Shape
 
 MANIFEST = "manifest.json"
 TOKENIZER_FOLDER = "tokenizer"
-VERSION = 1
+VERSION = 2
+#: The kind of state of a tensor that is no weight.
+BUFFER = "buffer"
 _FORMAT = "megatron3d"
 
 

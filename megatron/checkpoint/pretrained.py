@@ -2,7 +2,7 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -10,12 +10,13 @@ from torch import Tensor
 
 from megatron.checkpoint.choice import choose_checkpoint
 from megatron.checkpoint.folder import check_can_save, checkpoint_path
+from megatron.checkpoint.load import Checkpoint
 from megatron.checkpoint.manifest import TOKENIZER_FOLDER
 from megatron.checkpoint.save import claimed, save_checkpoint
 from megatron.config.errors import UserError
 from megatron.config.model import ModelConfig
 from megatron.config.run import CheckpointConfig
-from megatron.data.files import JSON
+from megatron.data.files import JSON, digest
 from megatron.data.tokenizer import Tokenizer, load_saved_tokenizer
 from megatron.optim.master import AVERAGE, WEIGHT
 from megatron.parallel.boxes import Box, Shape
@@ -28,6 +29,8 @@ class Pretrained(ABC):
     name: str
     model: ModelConfig
     notices: tuple[str, ...] = ()
+    #: If it is one of ours.
+    checkpoint: Checkpoint | None = None
 
     @property
     @abstractmethod
@@ -43,7 +46,8 @@ class Pretrained(ABC):
     def tokenizer(self) -> Tokenizer | None: ...
 
     @abstractmethod
-    def read(self, name: str, box: Box) -> Tensor: ...
+    def read(self, name: str, box: Box) -> Tensor:
+        """Part of a weight of the plain GPT that `model` describes."""
 
     def check_fits(self, shapes: Mapping[str, Shape]) -> list[str]:
         """A model may have a new head or layers of its own. Returns what to say of that."""
@@ -70,8 +74,12 @@ class Pretrained(ABC):
         for kind, piece in pieces:
             if kind == WEIGHT and piece.name in self.shapes:
                 for band in piece.box.bands():
-                    piece.values[band.within(piece.box)] = self.read(piece.name, band)
+                    piece.values[band.within(piece.box)] = self._values(piece.name, band)
                 progress()
+
+    def _values(self, name: str, box: Box) -> Tensor:
+        """Like `read`, for a model that may have layers of its own."""
+        return self.read(name, box)
 
     def save_as_checkpoint(self, folder: Path, run: JSON, tokenizer: Tokenizer) -> Path:
         """As iteration 0, a few rows at a time."""
@@ -93,6 +101,7 @@ class OwnCheckpoint(Pretrained):
     def __init__(self, path: Path, averaged: bool = False) -> None:
         checkpoint, _, self.notices = choose_checkpoint(CheckpointConfig(load=path))
         assert checkpoint
+        self.checkpoint = checkpoint
         self._checkpoint, self._run = checkpoint, checkpoint.manifest.run
         self.name, flags = str(checkpoint.path), self._run["flags"]
         model = ModelConfig.from_stored(flags)
@@ -116,11 +125,21 @@ class OwnCheckpoint(Pretrained):
     def dtype(self) -> str:
         return self._run["flags"].get("imported_dtype", "float32")
 
+    @property
+    def fingerprint(self) -> str:
+        flags = self._run["flags"]
+        scale = flags["lora_alpha"] / flags["lora_rank"] if flags.get("lora_rank") else None
+        return digest([self._checkpoint.fingerprint, self._kind, scale])
+
     def tokenizer(self) -> Tokenizer:
         folder = self._checkpoint.path / TOKENIZER_FOLDER
         return load_saved_tokenizer(folder, self._run["tokenizer"])
 
     def read(self, name: str, box: Box) -> Tensor:
+        require_own_layers(self._checkpoint, ())
+        return self._values(name, box)
+
+    def _values(self, name: str, box: Box) -> Tensor:
         values, layer = self._read(name, box), name.removesuffix(".weight")
         if f"{layer}.lora_a" not in self._stored:
             return values
@@ -137,6 +156,16 @@ class OwnCheckpoint(Pretrained):
         piece = Piece(name, self._stored[name], box, torch.empty(box.shape))
         self._checkpoint.fill([(kind, piece)])
         return piece.values
+
+
+def require_own_layers(checkpoint: Checkpoint, present: Sequence[str]) -> None:
+    """Refuse to run or export a model without some of the layers that it was trained with."""
+    if missing := [name for name in checkpoint.own_layers if name not in present]:
+        raise UserError(
+            f"{checkpoint.path} is no plain language model: `customize` added, changed or removed "
+            f"its layer {missing[0]}, and a checkpoint holds no code. Load it with the script that "
+            "trained it, and add --eval-only to evaluate it."
+        )
 
 
 def is_adapter(name: str) -> bool:

@@ -1,6 +1,7 @@
 """Every rank writes its own slices, and one rename commits them all."""
 
 import contextlib
+import math
 import os
 import shutil
 from collections.abc import Iterator
@@ -50,6 +51,11 @@ def claimed(folder: Path, ranks: Group) -> Iterator[bool]:
 
 def was_ever_claimed(folder: Path) -> bool:
     return (folder / _LOCK).exists()
+
+
+def first_claimed(folder: Path) -> float:
+    """When a run first started to save there. Nothing writes to the lock's file."""
+    return (folder / _LOCK).stat().st_mtime if was_ever_claimed(folder) else math.inf
 
 
 def _check_all_can_write(folder: Path, ranks: Group) -> None:

@@ -63,10 +63,13 @@ class Saver:
     def can_overlap(self) -> bool:
         return self._staging is not None
 
-    def start(self, iteration: int, run: JSON, *, overlap: bool, prune: bool) -> None:
-        """Without `overlap`, the state must stay as it is until `finish`."""
+    def start(
+        self, iteration: int, run: JSON, buffers: Pieces, *, overlap: bool, prune: bool
+    ) -> None:
+        """`buffers` are copies. Without `overlap`, the rest must stay as it is until `finish`."""
         assert self._pending is None
-        started, pieces = time.monotonic(), self._copies() if overlap else self._pieces
+        started = time.monotonic()
+        pieces = [*(self._copies() if overlap else self._pieces), *buffers]
         path = checkpoint_path(self._folder, iteration)
         self._pending = in_background(lambda: self._save(path, pieces, run, prune, started), "save")
 

@@ -11,6 +11,10 @@ from megatron.config.plural import counted
 _LONGEST_RUN = 1 << 50
 
 
+class DefaultSize(int):
+    """A global batch size that the user left to the layout. A resumed run's own replaces it."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class BatchConfig(Config):
     """Batches and run length."""
@@ -20,7 +24,7 @@ class BatchConfig(Config):
     )
     micro_batch_size: int = flag("Samples that a rank runs at once.", at_least=1, at_most=1 << 24)
     global_batch_size: int | None = flag(
-        "Samples in an update. Unset: one micro-batch for each DP rank.",
+        "Samples in an update. Unset: a resumed run's, or else one micro-batch for each DP rank.",
         None,
         at_least=1,
         at_most=1 << 24,
@@ -45,7 +49,7 @@ class BatchConfig(Config):
     @property
     def full_size(self) -> int:
         assert self.global_batch_size, "TrainConfig.on() fills it in"
-        return self.global_batch_size
+        return int(self.global_batch_size)
 
     @property
     def run_samples(self) -> int:

@@ -73,7 +73,7 @@ class CheckpointConfig(Config):
         metavar="NAME_OR_DIR",
     )
     finetune: bool = flag("Load the weights only, and start at iteration 0.", False)
-    no_load_optim: bool = flag("Resume with a fresh optimizer.", False)
+    no_load_optim: bool = flag("Resume with a fresh optimizer, once in a chain of jobs.", False)
     no_save_optim: bool = flag("Leave the optimizer's state out of checkpoints.", False)
 
     @property

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
-from megatron.config.batch import BatchConfig
+from megatron.config.batch import BatchConfig, DefaultSize
 from megatron.config.data import DataConfig
 from megatron.config.deepspeed import DeepSpeedConfig
 from megatron.config.divisors import round_up
@@ -51,14 +51,11 @@ class TrainConfig(Config):
         """If the run keeps a moving average of its weights."""
         return None
 
-    def own_sections(self) -> list[Config]:
-        """Those that another command has added to pretraining's."""
-        added = dataclasses.fields(self)[len(dataclasses.fields(TrainConfig)) :]
-        return [getattr(self, field.name) for field in added]
-
     def on(self, topology: Topology) -> Self:
         """These settings checked against a layout, with the default batch size filled in."""
-        size = self.batch.global_batch_size or self.batch.micro_batch_size * topology.data
+        size = self.batch.global_batch_size or DefaultSize(
+            self.batch.micro_batch_size * topology.data
+        )
         batch = dataclasses.replace(self.batch, global_batch_size=size)
         batch.check_split(topology.data)
         return dataclasses.replace(self, batch=batch)

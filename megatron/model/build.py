@@ -66,6 +66,23 @@ def weight_shapes(model: PipeModel) -> list[dict[str, Shape]]:
     return shapes
 
 
+def own_layers(model: PipeModel, plain: PipeModel) -> list[str]:
+    """The names of the layers that `model` adds to `plain`, changes, moves or leaves out."""
+    specs = {spec.name: spec for spec in plain.layers}
+    kept = [spec.name for spec in model.layers if spec.name in specs]
+    in_order = [name for name in specs if name in kept]
+    own = {name for name, expected in zip(kept, in_order, strict=True) if name != expected}
+    for spec in model.layers:
+        if spec.name not in specs:
+            own.add(spec.name)
+        elif spec.build is not specs[spec.name].build:
+            with torch.device("meta"):
+                layers = [each.build(LayerContext(spec.name)) for each in (spec, specs[spec.name])]
+            if not is_built_in(layers[0]) or _parts(layers[0]) != _parts(layers[1]):
+                own.add(spec.name)
+    return sorted(own | (specs.keys() - kept))
+
+
 def is_built_in(layer: nn.Module) -> bool:
     """Whether only our own code runs in it, which leaves torch's random generator alone."""
     return all(
@@ -73,6 +90,10 @@ def is_built_in(layer: nn.Module) -> bool:
         and not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
         for module in layer.modules()
     )
+
+
+def _parts(layer: nn.Module) -> dict[str, type]:
+    return {path: type(module) for path, module in layer.named_modules()}
 
 
 def _shortcut_attributes(layer: nn.Module) -> None:

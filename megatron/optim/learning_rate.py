@@ -31,12 +31,18 @@ class LearningRateSchedule:
     lowest: float = 0
 
     @classmethod
-    def of(cls, config: LearningRateConfig, batch: BatchConfig) -> Self:
-        def samples(in_samples: int | None, in_iterations: int | None) -> int:
-            return in_samples or (in_iterations or 0) * batch.full_size
-
-        end: float = samples(config.lr_decay_samples, config.lr_decay_iters) or batch.run_samples
-        warmup: float = samples(config.lr_warmup_samples, config.lr_warmup_iters)
+    def of(
+        cls,
+        config: LearningRateConfig,
+        batch: BatchConfig,
+        samples_in: Callable[[int], int] | None = None,
+    ) -> Self:
+        """`samples_in` counts those of the first so many iterations, if their batches differ."""
+        samples_in = samples_in or batch.full_size.__mul__
+        # The iteration with which the decay ends, if the flags give it as one.
+        last = None if config.lr_decay_samples else config.lr_decay_iters or batch.train_iters
+        end: float = samples_in(last) if last else config.lr_decay_samples or batch.run_samples
+        warmup: float = config.lr_warmup_samples or samples_in(config.lr_warmup_iters)
         if config.lr_warmup_fraction:
             warmup = config.lr_warmup_fraction * end
         assert config.lr is not None
@@ -44,7 +50,7 @@ class LearningRateSchedule:
             return cls(config.lr, warmup)
 
         if config.lr_decay_tokens:
-            end = config.lr_decay_tokens / batch.seq_length
+            end, last = config.lr_decay_tokens / batch.seq_length, None
         if warmup >= end > 0:
             raise UserError(
                 f"the learning rate warms up for {warmup:,.0f} samples, but its decay ends at "
@@ -54,7 +60,10 @@ class LearningRateSchedule:
             )
         if config.lr_decay_style != "WSD":
             return cls(config.lr, warmup, config.lr_decay_style, warmup, end, config.min_lr)
-        start = end - samples(config.lr_wsd_decay_samples, config.lr_wsd_decay_iters)
+        iterations = config.lr_wsd_decay_iters or 0
+        start = end - (config.lr_wsd_decay_samples or iterations * batch.full_size)
+        if last and 0 < iterations <= last:
+            start = samples_in(last - iterations)
         if start < warmup and end:
             raise UserError(
                 f"WSD's final decay takes {end - start:,.0f} samples, but only {end - warmup:,.0f} "

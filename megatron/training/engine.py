@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor
 
+from megatron.checkpoint.load import Checkpoint
 from megatron.inference.graphs import DecodeGraphs
 from megatron.model.batch import MicroBatch
 from megatron.model.build import build_layer
@@ -20,6 +21,7 @@ from megatron.pipeline.executor import Executor
 from megatron.pipeline.loss import LossLayer, Readout
 from megatron.pipeline.segment import BuiltLayer
 from megatron.pipeline.stage import Stage
+from megatron.training.buffers import copied_buffers, load_buffers
 from megatron.training.graphs import start_graphs
 from megatron.training.job import Job
 
@@ -70,6 +72,11 @@ class Engine:
 
     def saved_pieces(self) -> Iterator[tuple[str, Piece]]:
         return self._prefixed(self.optimizer.counted_pieces())
+
+    def saved_buffers(self) -> list[tuple[str, Piece]]:
+        """Copies, from the first of the ranks that hold each layer."""
+        is_first = self.world.data.rank == self.world.tensor.rank == 0
+        return copied_buffers(self.layers) if is_first else []
 
     def settle(self) -> None:
         """Wait until no weights are under way."""
@@ -184,6 +191,8 @@ class Engine:
             source.fill(
                 self._prefixed(pieces) if origin.checkpoint else pieces, self.world.pulse.beat
             )
+            if checkpoint := source if isinstance(source, Checkpoint) else source.checkpoint:
+                load_buffers(self.layers, checkpoint)
         optimizer.adopt_weights(restarts_average=not origin.loads_moments)
         optimizer.updates = origin.counters.updates
         optimizer.loss_scale = origin.loss_scale or optimizer.loss_scale

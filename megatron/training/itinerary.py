@@ -42,6 +42,10 @@ class Itinerary:
         """The position in the stream after an iteration, so skipped samples count."""
         return self.samples(iteration).stop if iteration else 0
 
+    def trained(self, iteration: int) -> int:
+        """Like `consumed`, without the skipped samples."""
+        return self.consumed(iteration) - self.stretch(iteration).dropped if iteration else 0
+
     def until(self, iteration: int) -> Self:
         return type(self)(tuple(s for s in self.stretches if s.iterations < iteration), iteration)
 

@@ -1,11 +1,12 @@
 """Everything that a rank can work out and check alone, before it waits for any other."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from megatron.checkpoint.folder import check_can_save
 from megatron.checkpoint.manifest import Damaged
+from megatron.checkpoint.pretrained import require_own_layers
 from megatron.config.command_line import Request
 from megatron.config.errors import UserError
 from megatron.config.launch import Launch
@@ -15,6 +16,7 @@ from megatron.data.corpus import Corpus, Targets, check_files, open_corpus
 from megatron.data.tokenizer import Tokenizer
 from megatron.hf.inheritance import choose_tokenizer
 from megatron.model.batch import MicroBatch
+from megatron.model.build import own_layers
 from megatron.model.gpt import gpt
 from megatron.model.spec import PipeModel
 from megatron.optim.learning_rate import LearningRateSchedule
@@ -22,11 +24,16 @@ from megatron.optim.rules import choose_rule
 from megatron.parallel.device import Hardware, check_card, choose_hardware, idle_flags
 from megatron.pipeline.layout import PipelineLayout
 from megatron.planner.advice import check_fits, graph_obstacle_here
+from megatron.training.identity import Identity
 from megatron.training.itinerary import Itinerary
-from megatron.training.origin import Origin, find_origin, settle_learning_rate
+from megatron.training.origin import Origin, find_origin, with_resumed_batch_size
+from megatron.training.schedule_choice import settle_learning_rate
+from megatron.training.sources import identify_models, with_exact_models
 
 #: Is given the GPT that the flags describe, and returns the model to train.
 Customize = Callable[[PipeModel], PipeModel]
+
+_LENGTHS = "train_iters", "train_samples", "train_tokens"
 
 
 class Recipe:
@@ -36,6 +43,8 @@ class Recipe:
     decodes = False
     #: Whether all micro-batches have the same numbers of samples and positions.
     has_fixed_shape = True
+    #: Whether the models that the flags name only stand in for ones that are yet to be trained.
+    is_rehearsal = False
 
     def document_masks(self, config: TrainConfig) -> tuple[bool, ...]:
         """For each kind of micro-batch that it makes, whether that has a `document_start`."""
@@ -80,6 +89,9 @@ class Job:
     notices: tuple[str, ...]
     #: What keeps this rank from training with CUDA graphs, if anything does.
     graph_obstacle: str | None
+    identity: Identity
+    #: The layers in which `customize` departs from the GPT of the flags.
+    own_layers: list[str]
 
     @cached_property
     def corpus(self) -> Corpus:
@@ -94,21 +106,24 @@ def prepare(
     damage: Sequence[Damaged] = (),
 ) -> Job:
     """It takes seconds. `damage` is what an attempt to load has already found."""
-    config = request.config
+    is_restart = request.launch.restarts > 0
+    config = with_resumed_batch_size(request.config, request.topology.data, is_restart)
     hardware = choose_hardware(config.launch, request.launch)
     precision_notices = check_card(config, hardware.device)
     choose_rule(config.optimizer, hardware.device)
     tokenizer = choose_tokenizer(config)
     config.model.padded_vocab_size(tokenizer.vocab_size, request.topology.tensor)
-    model = recipe.model(config, tokenizer)
-    model = customize(model) if customize else model
+    plain = recipe.model(config, tokenizer)
+    model = customize(plain) if customize else plain
     if not isinstance(model, PipeModel) or len(model.layers) < 2:
         raise UserError("`customize` must return a PipeModel of at least two layers.")
     layout = PipelineLayout.of(model, config.parallel, config.model.num_layers)
 
-    origin = find_origin(config, tokenizer, request.launch.restarts > 0, damage)
+    identity, own = Identity.of(config, tokenizer), own_layers(model, plain)
+    origin = find_origin(config, tokenizer, is_restart, damage, identity)
     if origin.checkpoint:
         origin.checkpoint.check_fits(layout.shapes)
+    config = with_exact_models(config, origin)
     notices = [
         *hardware.notices,
         *precision_notices,
@@ -116,11 +131,13 @@ def prepare(
         *request.notices,
         *origin.notices,
         *(origin.pretrained.check_fits(layout.shapes) if origin.pretrained else ()),
+        *_check_own_layers(config, origin, own),
     ]
     itinerary = origin.itinerary.continued(config.batch, request.topology.data)
     learning_rate = LearningRateSchedule(peak=0, warmup_end=0)
     if not config.run.eval_only:
-        learning_rate, changes = settle_learning_rate(config, origin)
+        notices += _check_is_unfinished(config, origin, itinerary)
+        learning_rate, changes = settle_learning_rate(config, origin, itinerary)
         notices += changes
         if config.checkpoint.save:
             check_can_save(config.checkpoint.save, origin.continued, origin.superseded)
@@ -140,10 +157,50 @@ def prepare(
         graph_obstacle_here(
             config, request.topology, layout, hardware.device, request.launch.local_size
         ),
+        identity,
+        own,
     )
-    others = [(each.config, each.layout) for each in recipe.companions(job)]
+    companions = recipe.companions(job)
+    sources = [each.origin.pretrained for each in companions if each.origin.pretrained]
+    for checkpoint in filter(None, (each.checkpoint for each in sources)):
+        require_own_layers(checkpoint, ())
+    if not recipe.is_rehearsal:
+        models = identify_models(request.config, config, origin, sources)
+        job = replace(job, identity=replace(identity, models=models))
+    others = [(each.config, each.layout) for each in companions]
     check_fits(config, job.topology, layout, hardware.device, job.launch.local_size, others)
     return job
+
+
+def _check_own_layers(config: TrainConfig, origin: Origin, own: list[str]) -> list[str]:
+    """Only a new run of pretraining may leave out some of those that its weights had."""
+    checkpoint = origin.pretrained.checkpoint if origin.pretrained else origin.checkpoint
+    if checkpoint is None:
+        return []
+    if origin.past_identity or config.run.eval_only or config.command != TrainConfig.command:
+        require_own_layers(checkpoint, own)
+    missing = [name for name in checkpoint.own_layers if name not in own]
+    return [f"Own layers of {checkpoint.path} that are left out: {', '.join(missing)}"] * bool(
+        missing
+    )
+
+
+def _check_is_unfinished(config: TrainConfig, origin: Origin, itinerary: Itinerary) -> list[str]:
+    """The last jobs of a chain find their run finished. Any other job was meant to train."""
+    done = origin.counters.iteration
+    if not (origin.checkpoint and done and done == itinerary.last_iteration):
+        return []
+    folder = origin.checkpoint.path.parent
+    state = f"run in {folder} has finished, at iteration {done}, so nothing is left to train"
+    advice = (
+        f"For a new run from its weights, use --pretrained-checkpoint {folder}, and another folder "
+        "for --save and --load. To lengthen this one, raise its length and add "
+        "--override-lr-scheduler."
+    )
+    changes = [words for name, words in origin.changes.items() if name not in _LENGTHS]
+    if changes and config.saves:
+        raise UserError(f"the {state} with what has changed: {', '.join(changes)}. {advice}")
+    return [f"The {state}. {advice}"]
 
 
 def open_data(

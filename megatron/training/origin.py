@@ -1,21 +1,20 @@
-"""Where a run starts from, and what it stores so that another can start where it stops."""
+"""Where a run starts from."""
 
 import contextlib
 import dataclasses
-import json
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
 
 from megatron.checkpoint.choice import choose_checkpoint
 from megatron.checkpoint.load import Checkpoint
 from megatron.checkpoint.manifest import Damaged
 from megatron.checkpoint.pretrained import Pretrained
 from megatron.checkpoint.save import was_ever_claimed
+from megatron.config.batch import DefaultSize
 from megatron.config.errors import UserError
-from megatron.config.fields import Config, flag_name
 from megatron.config.model import ModelConfig
+from megatron.config.plural import counted
 from megatron.config.run import CheckpointConfig
 from megatron.config.training import TrainConfig
 from megatron.data.files import JSON
@@ -23,61 +22,14 @@ from megatron.data.tokenizer import Tokenizer
 from megatron.hf.inheritance import open_pretrained
 from megatron.optim.learning_rate import LearningRateSchedule
 from megatron.optim.loss_scale import LossScale
+from megatron.training.identity import Identity, changed_flags
 from megatron.training.itinerary import Itinerary
+from megatron.training.snapshot import Counters, Snapshot, stored_flags
 
-#: Of the flags in `_changes`, those that act only on a new run or on no training step.
-_BESIDE_THE_POINT = ("init_method_std", "initial_loss_scale", "eval_", "exit_", "kill_", "check_")
+__all__ = ["Counters", "Origin", "Snapshot", "find_origin", "with_resumed_batch_size"]
 
-
-@dataclass
-class Counters:
-    iteration: int = 0
-    #: Samples that led to an update. The learning rate follows these.
-    applied_samples: int = 0
-    #: Of each validation group.
-    validated_samples: int = 0
-    #: Since the optimizer's moments were zero.
-    updates: int = 0
-    overflows_in_a_row: int = 0
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """All of a run but its tensors: the `run` entry of a checkpoint's manifest."""
-
-    flags: dict[str, JSON]
-    architecture: dict[str, JSON]
-    tokenizer: dict[str, JSON]
-    counters: Counters
-    itinerary: Itinerary
-    data: JSON
-    learning_rate: LearningRateSchedule
-    #: If it is dynamic.
-    loss_scale: LossScale | None
-
-    @classmethod
-    def of_import(cls, source: Pretrained, tokenizer: Tokenizer) -> Self:
-        """A run that has yet to start."""
-        flags = stored_flags(source.model) | {"imported_dtype": source.dtype}
-        model = flags, source.model.architecture(), tokenizer.description()
-        return cls(*model, Counters(), Itinerary(), None, LearningRateSchedule(0, 0), None)
-
-    def to_json(self) -> JSON:
-        return asdict(self) | {"itinerary": self.itinerary.to_json()}
-
-    @classmethod
-    def from_json(cls, stored: JSON) -> Self:
-        counters = Counters(**stored["counters"])
-        return cls(
-            stored["flags"],
-            stored["architecture"],
-            stored["tokenizer"],
-            counters,
-            Itinerary.from_json(stored["itinerary"], counters.iteration),
-            stored["data"],
-            LearningRateSchedule(**stored["learning_rate"]),
-            stored["loss_scale"] and LossScale(**stored["loss_scale"]),
-        )
+#: These act only on a new run.
+_BESIDE_THE_POINT = "init_method_std", "initial_loss_scale"
 
 
 @dataclass(frozen=True)
@@ -99,6 +51,12 @@ class Origin:
     repeats_itself: bool = False
     #: Where the weights come from, if there is no checkpoint.
     pretrained: Pretrained | None = None
+    #: That of the run which this one continues or evaluates.
+    past_identity: Identity | None = None
+    #: How this run's identity differs from that, by setting or input.
+    changes: dict[str, str] = field(default_factory=dict)
+    #: The fingerprint of the checkpoint that the command's --load gave, if that is not --save.
+    loaded: str | None = None
 
     @property
     def continued(self) -> Path | None:
@@ -114,11 +72,13 @@ def find_origin(
     tokenizer: Tokenizer,
     is_restart: bool = False,
     damage: Sequence[Damaged] = (),
+    identity: Identity | None = None,
 ) -> Origin:
-    wishes = config.checkpoint
+    """`identity` is that of the config and the tokenizer, if the caller has it already."""
+    wishes, identity = config.checkpoint, identity or Identity.of(config, tokenizer)
     only_resumes = wishes.loads_own_saves and not (wishes.finetune or wishes.no_load_optim)
     if is_restart or (wishes.load and not only_resumes):
-        wishes = _own_progress(config) or wishes
+        wishes = _own_progress(config, identity) or wishes
     if wishes.load is None:
         return dataclasses.replace(_new_run(config), repeats_itself=is_restart)
     choice = choose_checkpoint(wishes, damage)
@@ -126,17 +86,44 @@ def find_origin(
     if not has_weights and (wishes.finetune or config.run.eval_only):
         raise UserError(f"--load {wishes.load} holds no weights to start from. Correct it.")
     origin = (
-        _from(choice.checkpoint, wishes, config, tokenizer)
+        _from(choice.checkpoint, wishes, config, tokenizer, identity)
         if choice.checkpoint
         else _new_run(config)
     )
     has_run = choice.checkpoint is not None or was_ever_claimed(wishes.load)
+    loaded = None
+    if choice.checkpoint and wishes is not config.checkpoint:
+        loaded = choice.checkpoint.manifest.run.get("loaded")
+    elif choice.checkpoint and config.saves and not wishes.loads_own_saves:
+        loaded = choice.checkpoint.fingerprint
     return dataclasses.replace(
         origin,
+        loaded=loaded,
         notices=(*choice.notices, *origin.notices),
         superseded=choice.superseded if origin.continued and config.saves else (),
         repeats_itself=config.saves and (is_restart or (wishes.loads_own_saves and has_run)),
     )
+
+
+def with_resumed_batch_size(config: TrainConfig, data_size: int, is_restart: bool) -> TrainConfig:
+    """Otherwise another number of ranks would make another run. A ds_config.json states a size."""
+    batch, wishes = config.batch, config.checkpoint
+    is_stated = config.deepspeed.deepspeed and config.deepspeed.deepspeed_config
+    if is_stated or config.run.eval_only or not isinstance(batch.global_batch_size, DefaultSize):
+        return config
+    resumed = _own_checkpoint(config) if wishes.load or is_restart else None
+    if resumed is None and wishes.load and not wishes.finetune:
+        resumed = choose_checkpoint(wishes).checkpoint
+    if not (resumed and (size := resumed.manifest.run["flags"].get("global_batch_size"))):
+        return config
+    if size % (batch.micro_batch_size * data_size):
+        raise UserError(
+            f"the run in {resumed.path} has batches of {size}, which is no multiple of "
+            f"--micro-batch-size {batch.micro_batch_size} x "
+            f"{counted(data_size, 'data-parallel rank')}. Change one of those, or set another "
+            "--global-batch-size."
+        )
+    return dataclasses.replace(config, batch=dataclasses.replace(batch, global_batch_size=size))
 
 
 def _new_run(config: TrainConfig) -> Origin:
@@ -144,67 +131,98 @@ def _new_run(config: TrainConfig) -> Origin:
         untrained = ("There is no --load, so this evaluates random weights.",)
         return Origin(notices=untrained if config.run.eval_only else ())
     source = open_pretrained(name)
-    changes = _changes(source.model.canonical(), config.model.canonical())
+    changes = _model_changes(source.model.canonical(), config.model.canonical())
     notices = *source.notices, f"The weights are those of {source.name}.", *changes
     return Origin(pretrained=source, notices=notices)
 
 
-def _own_progress(config: TrainConfig) -> CheckpointConfig | None:
-    """How to resume from --save, whatever --load says, if this very command has saved there."""
-    save = config.checkpoint.save
-    resuming = dataclasses.replace(
-        config.checkpoint,
-        load=save,
-        load_iteration=None,
-        finetune=False,
-        no_load_optim=config.checkpoint.no_save_optim,
+def _own_progress(config: TrainConfig, identity: Identity) -> CheckpointConfig | None:
+    """How to resume from --save, whatever --load says, if this same run has saved there."""
+    if (latest := _own_checkpoint(config)) is None:
+        return None
+    wishes, run = config.checkpoint, latest.manifest.run
+    if not (changes := identity.changes_since(Identity.stored_in(run, config))):
+        may_lack_moments = wishes.no_save_optim or wishes.no_load_optim
+        return _resuming(wishes, may_lack_moments and run["flags"]["no_save_optim"])
+    if wishes.loads_own_saves:
+        return None
+    raise UserError(
+        f"--save {wishes.save} already holds iteration {run['counters']['iteration']} of a run "
+        f"that differs from this one: {', '.join(changes.values())}. To continue it with that "
+        f"change, use --load {wishes.save} without --finetune. Or save elsewhere."
     )
+
+
+def _own_checkpoint(config: TrainConfig) -> Checkpoint | None:
+    """The latest in --save, if a command that started as this one does has saved it."""
     latest = None
     with contextlib.suppress(UserError):  # what is wrong with --save is said under that name
-        latest = choose_checkpoint(resuming).checkpoint if config.saves else None
-    if latest is None:
-        return None
-    flags = run_flags(config) | {"local_rank": None}
-    return resuming if latest.manifest.run["flags"] | {"local_rank": None} == flags else None
+        if config.saves:
+            latest = choose_checkpoint(_resuming(config.checkpoint)).checkpoint
+    return latest if latest and _started_alike(latest.manifest.run, config.checkpoint) else None
+
+
+def _resuming(wishes: CheckpointConfig, no_load_optim: bool = False) -> CheckpointConfig:
+    return dataclasses.replace(
+        wishes, load=wishes.save, load_iteration=None, finetune=False, no_load_optim=no_load_optim
+    )
+
+
+def _started_alike(run: JSON, wishes: CheckpointConfig) -> bool:
+    """Whether the command that saved `run` loaded the same checkpoint, in the same way."""
+    flags, ways = run["flags"], ("finetune", "no_load_optim", "load_iteration")
+    if any(flags.get(name, "an import") != getattr(wishes, name) for name in ways):
+        return False
+    load = flags["load"] and Path(flags["load"]).resolve()
+    was_own = load in (None, Path(flags["save"]).resolve())
+    if wishes.load is None or wishes.loads_own_saves:
+        return was_own
+    if load == wishes.load.resolve():  # It may have gained checkpoints since, or be gone.
+        return True
+    with contextlib.suppress(UserError):  # what is wrong with --load is said under that name
+        if named := choose_checkpoint(wishes).checkpoint:
+            return named.fingerprint == run.get("loaded")
+    return False
 
 
 def _from(
-    checkpoint: Checkpoint, wishes: CheckpointConfig, config: TrainConfig, tokenizer: Tokenizer
+    checkpoint: Checkpoint,
+    wishes: CheckpointConfig,
+    config: TrainConfig,
+    tokenizer: Tokenizer,
+    identity: Identity,
 ) -> Origin:
     path = checkpoint.path
     past = Snapshot.from_json(checkpoint.manifest.run)
     _require_same_model(config, tokenizer, past, checkpoint)
+    model_changes = _model_changes(past.flags, stored_flags(config.model))
     if wishes.finetune or past.counters.iteration == 0:
-        notices = (
-            f"Starting at iteration 0 with the weights of {path}.",
-            *_changes(past.flags, stored_flags(config.model)),
-        )
+        notices = f"Starting at iteration 0 with the weights of {path}.", *model_changes
         return Origin(checkpoint, notices=notices)
+    before = Identity.stored_in(checkpoint.manifest.run, config)
+    changes = identity.changes_since(before)
     origin = Origin(checkpoint, False, past.counters, past.itinerary, past.data)
+    origin = dataclasses.replace(origin, past_identity=before, changes=changes)
     if config.run.eval_only:
-        return dataclasses.replace(
-            origin,
-            notices=(f"Evaluating {path}.", *_changes(past.flags, stored_flags(config.model))),
-        )
+        return dataclasses.replace(origin, notices=(f"Evaluating {path}.", *model_changes))
 
-    if (command := past.flags.get("command", "pretrain")) != config.command:
+    if (command := before.command) != config.command:
         raise UserError(
             f"`megatron {command}` saved {path}, so `megatron {config.command}` cannot resume it. "
             "To start from its weights, name it in --pretrained-checkpoint."
         )
-    sections = config.model, config.batch, config.data, config.optimizer, config.precision
-    notices = (
-        f"Resuming from {path}.",
-        *_changes(past.flags, stored_flags(*sections, config.run, *config.own_sections())),
-    )
+    # The learning rate has a notice of its own.
+    notices = f"Resuming from {path}.", *_in_force(changes, dict(config.learning_rate.flags()))
     if wishes.no_load_optim:
         # Megatron counts the schedule as part of the optimizer; DeepSpeed does not.
         keeps_schedule = config.deepspeed.deepspeed
         restarted = "moments" if keeps_schedule else "moments and the learning rate"
-        applied = past.counters.applied_samples if keeps_schedule else 0
+        counters = dataclasses.replace(past.counters, updates=0)
+        if not keeps_schedule:
+            counters.applied_samples, counters.schedule_start = 0, counters.iteration
         return dataclasses.replace(
             origin,
-            counters=dataclasses.replace(past.counters, updates=0, applied_samples=applied),
+            counters=counters,
             learning_rate=past.learning_rate if keeps_schedule else None,
             notices=(*notices, f"The {restarted} start again, as --no-load-optim asks."),
         )
@@ -220,32 +238,6 @@ def _from(
         loss_scale=past.loss_scale if config.precision.has_dynamic_scale else None,
         notices=notices,
     )
-
-
-def settle_learning_rate(
-    config: TrainConfig, origin: Origin
-) -> tuple[LearningRateSchedule, list[str]]:
-    """The schedule to follow, and what to tell the user if the flags and the checkpoint differ."""
-    new, old = LearningRateSchedule.of(config.learning_rate, config.batch), origin.learning_rate
-    if old is None or old == new:
-        return new, []
-    if config.learning_rate.override_lr_scheduler:
-        return new, [f"The learning rate was {old}. It is now {new}."]
-    if config.learning_rate.use_checkpoint_lr_scheduler:
-        return old, [f"The learning rate stays {old}. The flags ask for {new}."]
-    raise UserError(
-        f"the checkpoint's learning rate is {old}, but the flags make it {new}. Add "
-        "--override-lr-scheduler to follow the flags, or --use-checkpoint-lr-scheduler."
-    )
-
-
-def run_flags(config: TrainConfig) -> dict[str, JSON]:
-    return stored_flags(config) | {"command": config.command}
-
-
-def stored_flags(*sections: Config) -> dict[str, JSON]:
-    flags = {name: value for section in sections for name, value in section.flags()}
-    return json.loads(json.dumps(flags, default=str))
 
 
 def _require_same_model(
@@ -265,13 +257,11 @@ def _require_same_model(
         )
 
 
-def _changes(before: dict[str, JSON], now: dict[str, JSON]) -> list[str]:
+def _model_changes(before: dict[str, JSON], now: dict[str, JSON]) -> list[str]:
+    return _in_force(changed_flags(before, now))
+
+
+def _in_force(changes: dict[str, str], unsaid: Iterable[str] = ()) -> list[str]:
     """Flags beat the checkpoint, so say where that changes the maths."""
-    changes = [
-        f"{flag_name(name)} {before[name]} -> {value}"
-        if not isinstance(value, list) or len(str(value)) < 80
-        else flag_name(name)
-        for name, value in now.items()
-        if before.get(name, value) != value and not name.startswith(_BESIDE_THE_POINT)
-    ]
-    return [f"Changed since then, and now in force: {', '.join(changes)}"] if changes else []
+    said = [words for name, words in changes.items() if name not in (*_BESIDE_THE_POINT, *unsaid)]
+    return [f"Changed since then, and now in force: {', '.join(said)}"] if said else []

@@ -14,12 +14,14 @@ from megatron.checkpoint.manifest import Damaged
 from megatron.config.command_line import Request
 from megatron.config.errors import UserError
 from megatron.parallel.device import activate
+from megatron.parallel.group import Group
 from megatron.parallel.meeting import Meeting
 from megatron.parallel.nccl import launch_in_order
 from megatron.parallel.pulse import Pulse
 from megatron.parallel.world import World
 from megatron.planner.advice import memory_advice
 from megatron.training import signals
+from megatron.training.agreement import require_one_run
 from megatron.training.attention_choice import choose_attention_kernels
 from megatron.training.failures import reported_by_first, reported_once
 from megatron.training.job import PRETRAINING, Customize, Job, Recipe, prepare
@@ -58,6 +60,8 @@ def run_rank(
         watchdog = Watchdog(pulse, place, meeting, timeout.total_seconds(), folder)
         stack.enter_context(watchdog.watching())
         stack.enter_context(_memory_advice(job))
+        if meeting:  # before the groups are made, since ranks of two layouts would hang there
+            require_one_run(job, Group(place.rank, place.world_size, dist.group.WORLD, pulse=pulse))
         device, backend, shares_memory, _ = job.hardware
         # The watchdog, which names the culprit, must come before a message's own time-out.
         patience = 2 * timeout + timedelta(minutes=1)
@@ -78,24 +82,18 @@ def _work_from_a_good_checkpoint(
     """A wrong checksum shows only on loading. All ranks hear of it, and fall back together."""
     damage: list[Damaged] = []
     while True:
-        _require_same_start(job, world)
         try:
             return work(job, world)
         except Damaged as error:
+            if any(each.file == error.file for each in damage):  # a named model has no substitute
+                raise
             damage.append(Damaged(*error.args))  # its traceback would keep the model alive
         gc.collect()
         told, job = job.notices, prepare_again(damage)
         for notice in job.notices:
             if notice not in told:
                 log.warning(notice)
-
-
-def _require_same_start(job: Job, world: World) -> None:
-    if len(starts := set(world.control.exchange(job.origin.counters.iteration))) > 1:
-        raise UserError(
-            f"the ranks would resume from different iterations, {sorted(starts)}. "
-            "Put --load on a file system that all nodes share."
-        )
+        require_one_run(job, world.control)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from megatron.parallel.world import World
 from megatron.training.engine import Engine
 from megatron.training.job import Job
 from megatron.training.notices import log
-from megatron.training.origin import Counters, Snapshot, run_flags
+from megatron.training.snapshot import Counters, Snapshot, run_flags
 
 #: An empty file, which tells a batch script to requeue its job.
 INTERRUPTED = "interrupted"
@@ -61,7 +61,8 @@ class Saves:
         self._engine.settle()
         overlap = self.saver.can_overlap and not is_last
         run = self._snapshot(counters).to_json()
-        self.saver.start(self._latest, run, overlap=overlap, prune=is_healthy)
+        buffers = self._engine.saved_buffers()
+        self.saver.start(self._latest, run, buffers, overlap=overlap, prune=is_healthy)
         if not overlap:
             self.finish()
 
@@ -92,4 +93,7 @@ class Saves:
             job.corpus.history(job.itinerary.consumed(counters.iteration)),
             job.learning_rate,
             self._engine.optimizer.loss_scale if config.precision.has_dynamic_scale else None,
+            job.identity.to_json(),
+            job.origin.loaded,
+            job.own_layers,
         )

@@ -41,9 +41,20 @@ def resume(tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("name", [name for name in RUNS if name != "finetune"])
+@pytest.mark.parametrize("name", RUNS)
 def test_a_stopped_run_follows_its_curve_through_two_more_jobs(name, resume):
     first, second = resume(name, "--exit-interval 7"), resume(name)
     assert first[0] + second[0] == pytest.approx(RUNS[name]["losses"][3:], rel=1e-4)
     expected = [loss for _, loss in RUNS[name]["evaluations"]]
     assert first[1] + second[1] == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_stopped_run_takes_no_other_reference(resume):
+    shutil.copytree("sft", "other")
+    with pytest.raises(SystemExit, match=r"--pretrained-checkpoint of .* was base, not other"):
+        resume("dpo", "--pretrained-checkpoint other")
+    shutil.copytree("sft/iter_0000003", "base/iter_0000003", copy_function=shutil.copy)
+    with pytest.raises(SystemExit, match="has gained iter_0000003 since"):
+        resume("dpo")
+    losses, _ = resume("dpo", "--pretrained-checkpoint base/iter_0000002")
+    assert losses == pytest.approx(RUNS["dpo"]["losses"][3:], rel=1e-4)

@@ -1,0 +1,41 @@
+"""Which learning-rate schedule a run follows: that of its flags, or that of its checkpoint."""
+
+from megatron.config.errors import UserError
+from megatron.config.training import TrainConfig
+from megatron.optim.learning_rate import LearningRateSchedule
+from megatron.training.itinerary import Itinerary
+from megatron.training.origin import Origin
+
+
+def settle_learning_rate(
+    config: TrainConfig, origin: Origin, itinerary: Itinerary
+) -> tuple[LearningRateSchedule, list[str]]:
+    """The schedule to follow, and what to tell the user if the flags and the checkpoint differ."""
+    old, start = origin.learning_rate, origin.counters.schedule_start
+    if old and _was_made_from_these_flags(config, origin):
+        return old, []
+
+    def samples_in(iterations: int) -> int:
+        known = min(start + iterations, itinerary.last_iteration)
+        beyond = (start + iterations - known) * config.batch.full_size
+        return itinerary.trained(known) - itinerary.trained(start) + beyond
+
+    new = LearningRateSchedule.of(config.learning_rate, config.batch, samples_in)
+    if old is None or old == new:
+        return new, []
+    if config.learning_rate.override_lr_scheduler:
+        return new, [f"The learning rate was {old}. It is now {new}."]
+    if config.learning_rate.use_checkpoint_lr_scheduler:
+        return old, [f"The learning rate stays {old}. The flags ask for {new}."]
+    raise UserError(
+        f"the checkpoint's learning rate is {old}, but the flags make it {new}. Add "
+        "--override-lr-scheduler to follow the flags, or --use-checkpoint-lr-scheduler."
+    )
+
+
+def _was_made_from_these_flags(config: TrainConfig, origin: Origin) -> bool:
+    """Then the run stays on its curve, however the release that saved it read them."""
+    assert origin.checkpoint
+    deciding = dict(config.learning_rate.flags()) | dict(config.batch.flags())
+    was_kept = origin.checkpoint.manifest.run["flags"]["use_checkpoint_lr_scheduler"]
+    return not (was_kept or origin.changes.keys() & deciding.keys())

@@ -1,0 +1,84 @@
+"""What a run stores beside its tensors, so that another job can start where it stops."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Self
+
+from megatron.checkpoint.pretrained import Pretrained
+from megatron.config.fields import Config
+from megatron.config.training import TrainConfig
+from megatron.data.files import JSON
+from megatron.data.tokenizer import Tokenizer
+from megatron.optim.learning_rate import LearningRateSchedule
+from megatron.optim.loss_scale import LossScale
+from megatron.training.identity import as_json
+from megatron.training.itinerary import Itinerary
+
+
+@dataclass
+class Counters:
+    iteration: int = 0
+    #: Samples that led to an update. The learning rate follows these.
+    applied_samples: int = 0
+    #: Of each validation group.
+    validated_samples: int = 0
+    #: Since the optimizer's moments were zero.
+    updates: int = 0
+    overflows_in_a_row: int = 0
+    #: The iteration after which the learning rate last started again.
+    schedule_start: int = 0
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """All of a run but its tensors: the `run` entry of a checkpoint's manifest."""
+
+    flags: dict[str, JSON]
+    architecture: dict[str, JSON]
+    tokenizer: dict[str, JSON]
+    counters: Counters
+    itinerary: Itinerary
+    data: JSON
+    learning_rate: LearningRateSchedule
+    #: If it is dynamic.
+    loss_scale: LossScale | None
+    #: An import has none, nor has format 1.
+    identity: JSON = None
+    #: The fingerprint of the checkpoint that the command's --load gave, if that is not --save.
+    loaded: str | None = None
+    #: The layers in which the model departs from the GPT of its flags.
+    own_layers: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of_import(cls, source: Pretrained, tokenizer: Tokenizer) -> Self:
+        """A run that has yet to start."""
+        flags = stored_flags(source.model) | {"imported_dtype": source.dtype}
+        model = flags, source.model.architecture(), tokenizer.description()
+        return cls(*model, Counters(), Itinerary(), None, LearningRateSchedule(0, 0), None)
+
+    def to_json(self) -> JSON:
+        return asdict(self) | {"itinerary": self.itinerary.to_json()}
+
+    @classmethod
+    def from_json(cls, stored: JSON) -> Self:
+        counters = Counters(**stored["counters"])
+        return cls(
+            stored["flags"],
+            stored["architecture"],
+            stored["tokenizer"],
+            counters,
+            Itinerary.from_json(stored["itinerary"], counters.iteration),
+            stored["data"],
+            LearningRateSchedule(**stored["learning_rate"]),
+            stored["loss_scale"] and LossScale(**stored["loss_scale"]),
+            stored.get("identity"),
+            stored.get("loaded"),
+            stored.get("own_layers", []),
+        )
+
+
+def run_flags(config: TrainConfig) -> dict[str, JSON]:
+    return stored_flags(config) | {"command": config.command}
+
+
+def stored_flags(section: Config) -> dict[str, JSON]:
+    return as_json(dict(section.flags()))
