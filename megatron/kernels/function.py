@@ -12,7 +12,7 @@ _UNCHANGED = contextlib.nullcontext()
 class _Unwrapped(torch.autograd.function.FunctionMeta):
     def __init__(cls: Any, *definition: Any) -> None:
         super().__init__(*definition)
-        cls.apply = super(torch.autograd.Function, cls).apply
+        cls.apply = super(torch.autograd.Function, cls).apply  # type: ignore[misc]
         cls._backward_cls.apply = cls.backward
 
 

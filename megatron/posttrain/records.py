@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from megatron.data.chat import ASSISTANT, Chat, Message, Rendered
+from megatron.data.chat import ASSISTANT, Chat, Conversation, Message, Rendered
 from megatron.data.files import JSON
 from megatron.data.text.documents import BadRecordError
 from megatron.posttrain.rows import Codes, coded, has_targets
@@ -38,9 +38,9 @@ class Conversations(Form):
 
     def encode(self, record: Record, chat: Chat, notes: Counter[str]) -> list[Codes]:
         if record.get("messages") is not None:
-            ids, answers = chat.render(_messages(record, "messages"))
+            ids, answers, _ = chat.render(Conversation(_messages(record, "messages")))
         elif record.get("chosen") is not None:
-            ids, answers = _answered(record, "chosen", chat)
+            ids, answers, _ = _answered(record, "chosen", chat)
         elif record.get("text") is not None:
             ids = [*chat.tokenizer.encode(_text(record, "text")), chat.tokenizer.eod]
             # Each part starts with the last token of the one before, so all are predicted.
@@ -48,6 +48,7 @@ class Conversations(Form):
             return [coded(part, [range(len(part))]) for part in parts]
         else:
             raise _lacks(record, '"messages", "prompt" with "chosen", or "text"')
+        ids = ids[: answers[-1].stop] if answers else ids
         codes = coded(ids[: self.longest], [range(len(ids))] if self.trains_on_prompts else answers)
         if not has_targets(codes):
             notes["dropped, with no answer within --seq-length"] += 1
@@ -61,7 +62,7 @@ class Pairs(Form):
     documents = 2
 
     def encode(self, record: Record, chat: Chat, notes: Counter[str]) -> list[Codes]:
-        both = [_answered(record, key, chat) for key in ("chosen", "rejected")]
+        both = [_answered(record, key, chat)[:2] for key in ("chosen", "rejected")]
         pair = [coded(ids[: min(self.longest, spans[-1].stop)], spans[-1:]) for ids, spans in both]
         if np.array_equal(pair[0], pair[1]) or not all(map(has_targets, pair)):
             notes["dropped, with answers that do not differ within --seq-length"] += 1
@@ -94,7 +95,7 @@ def _answered(record: Record, key: str, chat: Chat) -> Rendered:
     prompt, answer = record.get("prompt"), record[key]
     if not isinstance(prompt, list) and not isinstance(answer, list):
         return chat.answered("" if prompt is None else _text(record, "prompt"), _text(record, key))
-    return chat.render(_conversation(record, key))
+    return chat.render(Conversation(_conversation(record, key)))
 
 
 def _conversation(record: Record, key: str) -> list[Message]:

@@ -1,0 +1,111 @@
+"""From a chat's text to ids, and from places in that text to places among the ids."""
+
+import bisect
+import itertools
+import re
+from collections.abc import Sequence
+
+from megatron.data.chat.jinja import TemplateRefuses
+from megatron.data.files import JSON
+from megatron.data.tokenizer import Tokenizer
+from megatron.data.tokenizer.huggingface import HuggingFaceTokenizer
+
+
+class Encoder:
+    """It adds no token of its own, since a template writes the first and the last itself."""
+
+    def __init__(self, tokenizer: Tokenizer, template: str = "") -> None:
+        self._tokenizer = tokenizer
+        added = tokenizer.encode("")
+        #: What the tokenizer puts before every text.
+        self.first = added[: _shared(added, tokenizer.encode("1"))] if added else []
+        self._added_after = len(added) - len(self.first)
+        #: The ids of the tokens that give a chat its structure, by their text.
+        self.control_ids = {tokenizer.decode([n]): n for n in (*self.first, tokenizer.eod)}
+        # SentencePiece and Megatron's GPT-2 read their end token as text.
+        self._reads_control = all(self._bare(k) == [n] for k, n in self.control_ids.items())
+        if isinstance(tokenizer, HuggingFaceTokenizer):
+            self.control_ids |= _control_tokens(tokenizer.full_definition(), template)
+        longest_first = sorted(filter(None, self.control_ids), key=len, reverse=True)
+        self.control = re.compile("|".join(map(re.escape, longest_first)))
+        self._control_set = set(self.control_ids.values())
+
+    def encode(self, text: str) -> list[int]:
+        """A control token that the text spells becomes that token."""
+        if self._reads_control:
+            return self._bare(text)
+        first, *rest = re.split(f"({self.control.pattern})", text)
+        ids = self._bare(first)
+        for token, following in zip(rest[::2], rest[1::2], strict=True):
+            ids += [self.control_ids[token], *self._bare(following)]
+        return ids
+
+    def locate(
+        self, text: str, places: Sequence[int], literal: Sequence[range]
+    ) -> tuple[list[int], list[int]]:
+        """The text's ids, and for each place in order the first token that reaches beyond it.
+
+        A control token that is spelt within a `literal` range stays text.
+        """
+        # Encoding the two sides of a cut apart keeps the tokenizer from seeing that token.
+        cuts = sorted(
+            match.start() + 1
+            for span in literal
+            for match in self.control.finditer(text, span.start, span.stop)
+            if len(match[0]) > 1
+        )
+        ids: list[int] = []
+        found: list[int] = []
+        for start, end in itertools.pairwise([0, *cuts, len(text)]):
+            own = [place - start for place in places[len(found) : bisect.bisect(places, end)]]
+            more, indexes = self._locate(text[start:end], own, goes_on=start > 0)
+            found += [len(ids) + index for index in indexes]
+            ids += more
+        return ids, found
+
+    def _locate(self, text: str, places: list[int], goes_on: bool) -> tuple[list[int], list[int]]:
+        """Control tokens are found in both the text and the ids. The rest is counted from them."""
+        ids = self._going_on(text) if goes_on else self.encode(text)
+        matches = list(self.control.finditer(text))
+        indexes = [index for index, each in enumerate(ids) if each in self._control_set]
+        if [self.control_ids[match[0]] for match in matches] != [ids[n] for n in indexes]:
+            raise TemplateRefuses(
+                "the tokenizer does not read the control tokens as they are spelt"
+            )
+        ends, found = [match.end() for match in matches], []
+        for place in places:
+            if passed := bisect.bisect(ends, place):
+                index, head = (
+                    indexes[passed - 1],
+                    self.encode(text[matches[passed - 1].start() : place]),
+                )
+            else:
+                index, head = 0, (self._going_on if goes_on else self.encode)(text[:place])
+            found.append(index + _shared(head, ids[index : index + len(head)]))
+        return ids, found
+
+    def _going_on(self, text: str) -> list[int]:
+        """Without the space that some tokenizers put at the start of a text."""
+        lead, ids = self.encode("\n"), self.encode(f"\n{text}")
+        return ids[len(lead) :] if ids[: len(lead)] == lead else self.encode(text)
+
+    def _bare(self, text: str) -> list[int]:
+        ids = self._tokenizer.encode(text) if text else []
+        return ids[len(self.first) : len(ids) - self._added_after]
+
+
+def _control_tokens(definition: JSON, template: str) -> dict[str, int]:
+    """The special tokens and the template's own, but not the one for unknown characters."""
+    model = definition["model"]
+    return {
+        token["content"]: token["id"]
+        for token in definition.get("added_tokens") or ()
+        if token["content"].strip() and (token["special"] or token["content"] in template)
+        if token["content"] != model.get("unk_token") and token["id"] != model.get("unk_id")
+    }
+
+
+def _shared(first: list[int], second: list[int]) -> int:
+    """The length of their common start."""
+    differences = (n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))

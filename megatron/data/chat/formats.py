@@ -1,0 +1,229 @@
+"""A tokenizer's chat format: its template, or else DeepSpeed-Chat's."""
+
+import datetime
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import NamedTuple
+
+from megatron.config.errors import UserError
+from megatron.data.chat.answers import AnswerFinder
+from megatron.data.chat.encoding import Encoder
+from megatron.data.chat.jinja import JinjaTemplate, TemplateRefuses
+from megatron.data.chat.marks import CONTENT, THOUGHT, MarkedText, marked_text
+from megatron.data.chat.messages import ASSISTANT, REASONING, Conversation, Message
+from megatron.data.chat.template import Template
+from megatron.data.tokenizer import NullTokenizer, Tokenizer
+
+_HUMAN_AND_ASSISTANT = r"""
+{%- for message in messages %}
+    {%- if message.role == 'system' %}
+        {{- message.content }}
+    {%- elif message.role == 'user' %}
+        {{- '\n\nHuman: ' + message.content }}
+    {%- elif message.role == 'assistant' %}
+        {{- '\n\nAssistant:' + (' ' + message.content if message.content else '') + eos_token }}
+    {%- else %}
+        {{- raise_exception('it has only the roles system, user and assistant') }}
+    {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}
+    {{- '\n\nAssistant:' }}
+{%- endif %}
+""".strip()
+#: A message's fields that need not show in the text.
+_BOOKKEEPING = {"tool_calls", "tool_call_id", "id", *REASONING}
+
+
+class Rendered(NamedTuple):
+    ids: list[int]
+    #: Where the assistant's turns are, with their end tokens.
+    answers: list[range]
+    #: What the conversation has and the template does not show.
+    left_out: frozenset[str] = frozenset()
+
+
+def chat_format(tokenizer: Tokenizer, today: datetime.datetime | None = None) -> "Chat":
+    """Some templates state the date."""
+    if isinstance(tokenizer, NullTokenizer):
+        return _IdChat(tokenizer)
+    return _TemplateChat(tokenizer, today or datetime.datetime.now())
+
+
+class Chat(ABC):
+    #: For people.
+    name: str
+    #: The format in Jinja, for transformers. Empty if its text is ids.
+    template: str = ""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        #: What ends a conversation's last answer.
+        self.end_token = tokenizer.eod
+        #: All that end an answer.
+        self.stop_tokens = frozenset([tokenizer.eod])
+
+    @abstractmethod
+    def prompt(self, conversation: Conversation | Sequence[Message]) -> list[int]:
+        """Up to where the assistant's next turn starts."""
+
+    @abstractmethod
+    def render(self, conversation: Conversation) -> Rendered: ...
+
+    @abstractmethod
+    def encode(self, text: str) -> list[int]:
+        """A text that stands as it is, with the tokenizer's first token once, if it has one."""
+
+    def ended(self, text: str) -> list[int]:
+        """The same, with an end token once."""
+        if (ids := self.encode(text.rstrip())) and ids[-1] in self.stop_tokens and text.strip():
+            return ids
+        return [*(self.encode(text) if text[-1:].isspace() else ids), self.tokenizer.eod]
+
+    @abstractmethod
+    def answered(self, prompt: str, answer: str) -> Rendered:
+        """Texts that stand as they are. The prompt keeps the tokens that it has in generation."""
+
+    def _joined(self, before: list[int], after: list[int]) -> Rendered:
+        before = before or [self.tokenizer.eod]  # Something must predict the first token.
+        return Rendered(before + after, [range(len(before), len(before) + len(after))])
+
+
+class _IdChat(Chat):
+    """For a tokenizer whose text is ids: the turns in a row, and the end id after each answer."""
+
+    name = "ids, with the end id after each answer"
+
+    def prompt(self, conversation: Conversation | Sequence[Message]) -> list[int]:
+        messages = _whole(conversation).messages
+        return self.render(Conversation([*messages, Message(ASSISTANT, "")])).ids[:-1]
+
+    def render(self, conversation: Conversation) -> Rendered:
+        ids: list[int] = []
+        answers = []
+        for message in conversation.messages:
+            if message.role not in ("system", "user", ASSISTANT) or message.calls:
+                raise TemplateRefuses("ids have no tools, and only system, user and assistant")
+            if message.role != ASSISTANT:
+                ids += self.encode(message.text)
+                continue
+            ids, (answer,), _ = self._joined(ids, self.ended(message.text))
+            answers.append(answer)
+        fields = (name for each in conversation.messages for name in each.fields)
+        return Rendered(ids, answers, frozenset([*fields, *["tools"] * bool(conversation.tools)]))
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text)
+
+    def answered(self, prompt: str, answer: str) -> Rendered:
+        return self._joined(self.encode(prompt), self.ended(answer))
+
+
+class _TemplateChat(Chat):
+    def __init__(self, tokenizer: Tokenizer, today: datetime.datetime) -> None:
+        super().__init__(tokenizer)
+        self._sources = _named_templates(tokenizer)
+        self._encoder = Encoder(tokenizer, "".join(self._sources.values()))
+        self.name = "the tokenizer's chat template"
+        if not self._sources:
+            first = tokenizer.decode(self._encoder.first)
+            self._sources = {
+                "default": f"{{{{- {first!r} }}}}" * bool(first) + _HUMAN_AND_ASSISTANT
+            }
+            self.name = "Human: and Assistant:, since the tokenizer has no chat template"
+        self.template = self._sources["default"]
+        names = {k: v for k, v in tokenizer.settings.items() if k.endswith("_token")}
+        self._names = {"eos_token": tokenizer.decode([tokenizer.eod])} | names
+        self._today, self._parts = today, cache(self._parts_of)
+        finder, ids = self._parts("default")[1], self._encoder.control_ids
+        self.end_token = ids.get(finder.last_end, tokenizer.eod)
+        self.stop_tokens |= {ids[each] for each in finder.stop_tokens()}
+
+    def prompt(self, conversation: Conversation | Sequence[Message]) -> list[int]:
+        conversation = _whole(conversation)
+        marked = marked_text(self._parts_for(conversation)[0], conversation, is_open=True)
+        return self._encoder.locate(marked.text, [], marked.context())[0]
+
+    def render(self, conversation: Conversation) -> Rendered:
+        template, finder = self._parts_for(conversation)
+        messages = [self._without_end(each) for each in conversation.messages]
+        conversation = conversation._replace(messages=messages)
+        marked = marked_text(template, conversation, is_open=False)
+        spans, context = list(finder.spans(messages, marked)), marked.context()
+        _require_apart(spans, context)
+        places = [place for span in spans for place in (span.start, span.stop)]
+        ids, found = self._encoder.locate(marked.text, places, context)
+        answers = list(map(range, found[::2], found[1::2]))
+        if answers and messages[-1].role == ASSISTANT and not finder.last_end:
+            # Without an end token, the model would never learn to stop.
+            ids[answers[-1].stop :] = [self.tokenizer.eod]
+            answers[-1] = range(answers[-1].start, len(ids))
+        return Rendered(ids, answers, frozenset(_left_out(template, conversation, marked)))
+
+    def encode(self, text: str) -> list[int]:
+        ids, first = self._encoder.encode(text), self._encoder.first
+        return ids if ids[: len(first)] == first else first + ids
+
+    def answered(self, prompt: str, answer: str) -> Rendered:
+        before, whole = self.encode(prompt), self.ended(prompt + answer)
+        if whole[: len(before)] != before or len(whole) == len(before):
+            return self._joined(before, self.ended(answer)[len(self._encoder.first) :])
+        return self._joined(before, whole[len(before) :])
+
+    def _without_end(self, message: Message) -> Message:
+        """An answer that spells its own end token would get it twice."""
+        if message.role == ASSISTANT:
+            for token in map(self.tokenizer.decode, ([each] for each in self.stop_tokens)):
+                if message.text.rstrip().endswith(token):
+                    return message._replace(content=message.text.rstrip().removesuffix(token))
+        return message
+
+    def _parts_for(self, conversation: Conversation) -> tuple[Template, AnswerFinder]:
+        has_own = conversation.tools is not None and "tool_use" in self._sources
+        return self._parts("tool_use" if has_own else "default")
+
+    def _parts_of(self, name: str) -> tuple[Template, AnswerFinder]:
+        template = Template(JinjaTemplate(self._sources[name], self._names, self._today))
+        return template, AnswerFinder(template, self._encoder.control)
+
+
+def _whole(conversation: Conversation | Sequence[Message]) -> Conversation:
+    return conversation if isinstance(conversation, Conversation) else Conversation(conversation)
+
+
+def _named_templates(tokenizer: Tokenizer) -> dict[str, str]:
+    match tokenizer.settings.get("chat_template"):
+        case None | "":
+            return {}
+        case str(source):
+            return {"default": source}
+        case list(named) if all(isinstance(each, dict) for each in named):
+            sources = {each.get("name"): each.get("template") for each in named}
+            if "default" in sources and all(isinstance(each, str) for each in sources.values()):
+                return sources
+    raise UserError("the tokenizer has no default chat template. Name one with --chat-template.")
+
+
+def _require_apart(answers: list[range], context: list[range]) -> None:
+    """The last line of defence: no character of a user, system or tool may carry loss."""
+    reached = 0
+    for span in sorted(filter(None, answers + context), key=lambda each: each.start):
+        if span.start < reached:
+            raise TemplateRefuses("the chat template puts another turn inside an answer")
+        reached = span.stop
+
+
+def _left_out(template: Template, conversation: Conversation, marked: MarkedText) -> Iterator[str]:
+    if conversation.tools and template.text(conversation._replace(tools=None)) == marked.text:
+        yield "tools"
+    for number, message in enumerate(conversation.messages):
+        if message.reasoning.strip() and marked.place(number, THOUGHT) is None:
+            yield "reasoning"
+        if message.calls and message.text.strip() and marked.place(number, CONTENT) is None:
+            yield "text beside a tool call"
+        thought, closed, _ = message.text.rpartition("</think>")
+        if closed and thought.removeprefix("<think>").strip() not in marked.text:
+            yield "reasoning"
+        for name, value in message.fields.items():
+            if name not in _BOOKKEEPING and value and isinstance(value, str | list | dict):
+                yield from [name] * (str(value) not in marked.text)
