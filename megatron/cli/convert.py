@@ -25,6 +25,7 @@ def _import(name: str, folder: Path) -> None:
     source = HuggingFaceModel(name)
     if (tokenizer := source.tokenizer()) is None:
         tokenizer = NullTokenizer(source.model.vocab_rows(0))
+        tokenizer.generation = source.generation
         print(f"{name} has no tokenizer, so its text is ids (NullTokenizer).", file=sys.stderr)
     run = Snapshot.of_import(source, tokenizer).to_json()
     path = source.save_as_checkpoint(folder, run, tokenizer)
@@ -43,5 +44,5 @@ def _export(load: Path, folder: Path, config: ConvertConfig) -> None:
     for notice in source.notices:
         print(notice, file=sys.stderr)
     family, dtype = choose_family(source, config.family), config.dtype or source.dtype
-    export(source, family, folder, dtype)
+    export(source, family, folder, dtype, overwrite=config.overwrite)
     print(f"Wrote {source.name} to {folder}, as {family.name} in {dtype}.")

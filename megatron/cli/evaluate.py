@@ -44,10 +44,13 @@ def _report(config: EvaluateConfig, job: "Job", engine: "Engine", out: TextIO) -
 
     scorer, length = Scorer(engine, config.micro_batch_size), job.config.batch.seq_length
     if config.tasks:
+        from megatron.inference.defaults import sampling_defaults
         from megatron.inference.harness import HarnessModel, run_tasks
 
-        greedy = writer(job, engine, SamplingConfig(greedy=True), config.micro_batch_size)
-        results, text = run_tasks(HarnessModel(scorer, greedy, length), config)
+        sampling = sampling_defaults(SamplingConfig(greedy=True), job.tokenizer.generation)
+        greedy = writer(job, engine, sampling, config.micro_batch_size)
+        length = config.seq_length or job.config.model.max_position_embeddings or length
+        results, text = run_tasks(HarnessModel(scorer, greedy, length, config.chat), config)
     else:
         ids, stride = read_ids(config, job.tokenizer), config.stride or max(1, length // 2)
         results = measure(scorer, ids, length, stride, job.config.model.vocab_rows(0))

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from functools import partial
+from typing import TYPE_CHECKING, TextIO
 
 from megatron.config.command_line import Request
 from megatron.config.inference import GenerateConfig
@@ -11,6 +12,10 @@ from megatron.config.model_commands import read_model_request
 from megatron.hf.inheritance import inherit
 from megatron.training.failures import reported_by_first
 from megatron.training.local_ranks import launch
+
+if TYPE_CHECKING:
+    from megatron.training.engine import Engine
+    from megatron.training.job import Job
 
 
 def run(argv: Sequence[str]) -> None:
@@ -24,11 +29,18 @@ def run(argv: Sequence[str]) -> None:
 
 
 def _generate(request: Request, config: GenerateConfig, texts: list[str] | None) -> None:
-    from megatron.inference.console import Console
-    from megatron.training.running import run_model, writer
+    from megatron.training.running import run_model
 
+    run_model(request, partial(_converse, config, texts))
+
+
+def _converse(
+    typed: GenerateConfig, texts: list[str] | None, job: "Job", engine: "Engine", out: TextIO
+) -> None:
+    from megatron.inference.console import Console
+    from megatron.inference.defaults import generate_defaults
+    from megatron.training.running import writer
+
+    config = generate_defaults(typed, job.tokenizer.generation)
     settings = config.sampling, config.micro_batch_size, config.chat
-    run_model(
-        request,
-        lambda job, engine, out: Console(writer(job, engine, *settings), config, out).run(texts),
-    )
+    Console(writer(job, engine, *settings), config, out).run(texts)

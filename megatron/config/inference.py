@@ -6,6 +6,7 @@ from typing import Literal
 
 from megatron.config.errors import UserError
 from megatron.config.fields import Config, flag
+from megatron.config.outputs import OVERWRITE
 
 _DEFAULT_NEW_TOKENS = 128
 
@@ -16,7 +17,7 @@ class ConvertConfig(Config):
 
     from_hf: str | None = flag("A name on the Hub, or a folder.", None, metavar="NAME_OR_DIR")
     save: Path | None = flag("Folder to write our checkpoint to.", None)
-    to_hf: Path | None = flag("A new or empty folder to export to.", None)
+    to_hf: Path | None = flag("Folder to export to.", None)
     load: Path | None = flag("One of our checkpoints, or a folder of them for its latest.", None)
     family: Literal["gpt2", "gpt_neox", "opt", "bloom", "llama"] | None = flag(
         "What to export as. Unset: the one that fits.", None
@@ -26,10 +27,11 @@ class ConvertConfig(Config):
     )
 
     ema: bool = flag("Export the moving average that `megatron ppo --enable-ema` keeps.", False)
+    overwrite: bool = flag(OVERWRITE, False)
 
     def check(self) -> None:
         inwards = self.set_flags("from_hf", "save")
-        outwards = self.set_flags("to_hf", "load", "family", "dtype", "ema")
+        outwards = self.set_flags("to_hf", "load", "family", "dtype", "ema", "overwrite")
         if inwards and outwards:
             raise UserError(f"{inwards[0]} imports, and {outwards[0]} exports. Keep one direction.")
         if len(inwards) < 2 and not (self.to_hf and self.load):
@@ -38,17 +40,24 @@ class ConvertConfig(Config):
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingConfig(Config):
-    """Sampling."""
+    """Sampling. What is unset is as the model's generation_config.json says, if it does."""
 
     greedy: bool = flag("Always take the likeliest token.", False)
-    temperature: float = flag("Divides the logits; 0 is greedy.", 1.0, at_least=0)
-    top_k: int = flag("Draw among so many tokens; 0 is all.", 0, aliases=("--top_k",), at_least=0)
-    top_p: float = flag(
+    temperature: float | None = flag("Divides the logits; 0 is greedy. Unset: 1.", None, at_least=0)
+    top_k: int | None = flag(
+        "Draw among so many tokens; 0 is all.", None, aliases=("--top_k",), at_least=0
+    )
+    top_p: float | None = flag(
         "Draw among the fewest tokens that have this probability; 0 is all.",
-        0.0,
+        None,
         aliases=("--top_p",),
         at_least=0,
         at_most=1,
+    )
+    repetition_penalty: float | None = flag(
+        "Above 1, makes the tokens that a text already has less likely, as in transformers.",
+        None,
+        above=0,
     )
 
     @property
@@ -84,11 +93,14 @@ class GenerateConfig(ModelCommandConfig):
         aliases=("--sample-input-file",),
     )
     chat: bool = flag("Take each prompt as a user's turn. Typed ones make one conversation.", False)
+    system: str | None = flag("A system turn to start each chat with. It implies --chat.", None)
     num_samples: int = flag(
         "For each prompt. Without prompts: so many from nothing.", 0, at_least=0, at_most=10**7
     )
     max_new_tokens: int | None = flag(
-        f"The longest continuation. Unset: {_DEFAULT_NEW_TOKENS}.", None, at_least=1
+        f"The longest continuation. Unset: the model's own, or {_DEFAULT_NEW_TOKENS}.",
+        None,
+        at_least=1,
     )
     out_seq_length: int | None = flag("The longest prompt with its continuation.", None, at_least=1)
     genfile: Path | None = flag(
@@ -96,6 +108,7 @@ class GenerateConfig(ModelCommandConfig):
         None,
         aliases=("--sample-output-file",),
     )
+    overwrite: bool = flag(OVERWRITE, False)
     micro_batch_size: int = flag("Prompts at a time.", 8, at_least=1)
     recompute: bool = flag("No effect: the KV cache gives the same tokens.", False)
     sampling: SamplingConfig
@@ -120,7 +133,8 @@ class GenerateConfig(ModelCommandConfig):
             raise UserError("--genfile would overwrite the file of prompts. Name another.")
 
     def unused_flags(self) -> list[str]:
-        return self.set_flags("recompute") + self.sampling.unused_flags()
+        idle = ["recompute"] if self.genfile else ["recompute", "overwrite"]
+        return self.set_flags(*idle) + self.sampling.unused_flags()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,10 +146,22 @@ class EvaluateConfig(ModelCommandConfig):
     tasks: tuple[str, ...] = flag(
         "Names or YAML files of the harness's tasks.", (), metavar="TASK", accumulates=True
     )
-    seq_length: int | None = flag("The window. Unset: the model's, up to 2048.", None, at_least=1)
+    seq_length: int | None = flag(
+        "The window. Unset: the model's; for a text, up to 2048.", None, at_least=1
+    )
     stride: int | None = flag("Tokens between windows. Unset: half a window.", None, at_least=1)
     limit: int | None = flag("Use only so many tokens, or documents of a task.", None, at_least=2)
     num_fewshot: int | None = flag("Examples before a task's question.", None, at_least=0)
+    chat: bool = flag(
+        "Put a task's question in the chat template, with its examples as earlier turns.",
+        False,
+        aliases=("--apply-chat-template", "--apply_chat_template"),
+    )
+    system: str | None = flag(
+        "An instruction before a task's question. With --chat, it is the system turn.",
+        None,
+        aliases=("--system-instruction", "--system_instruction"),
+    )
     include_path: Path | None = flag("A folder with more tasks.", None)
     micro_batch_size: int = flag("Windows at a time.", 1, at_least=1)
     json: bool = flag("Print the results as one JSON object.", False)
@@ -146,4 +172,5 @@ class EvaluateConfig(ModelCommandConfig):
             raise UserError("say what to evaluate on: --data-path, --text-file or --tasks.")
 
     def unused_flags(self) -> list[str]:
-        return self.set_flags(*(["stride"] if self.tasks else ["num_fewshot", "include_path"]))
+        of_tasks = "num_fewshot", "include_path", "chat", "system"
+        return self.set_flags("stride") if self.tasks else self.set_flags(*of_tasks)

@@ -24,6 +24,7 @@ _SHOWN = {
     "device": "",
     "tensor_model_parallel_size": "",
     "pipeline_model_parallel_size": "",
+    "chat_template": "Use this chat template: a Jinja file, or another model's. It implies --chat.",
     "bf16": "Run the model in bfloat16.",
     "fp16": "Run the model in float16.",
     "cuda_graph_impl": "none launches every kernel from Python. The other values all mean that a "
@@ -52,7 +53,8 @@ def read_model_request(
     command: str, own: type[C], argv: Sequence[str], environ: Mapping[str, str], inherit: Inherit
 ) -> tuple[Request, C]:
     given = model_parser(command, own).given(argv)
-    config = build_config(own, given)
+    is_chat = "chat_template" in given or (own is GenerateConfig and "system" in given)
+    config = build_config(own, given | {"chat": True} if is_chat else given)
     if iteration := given.get("load_iteration"):
         raise UserError(
             f"in place of --load-iteration, use --load {config.load}/iter_{iteration:07d}."

@@ -52,6 +52,12 @@ class TokenizerConfig(Config):
         at_least=0,
         at_most=100_000,
     )
+    chat_template: str | None = flag(
+        "Use this chat template: a Jinja file, or another model's, by its folder or Hub name. "
+        "Its special tokens are added to the tokenizer and the embedding",
+        None,
+        metavar="FILE_OR_MODEL",
+    )
 
     def __post_init__(self) -> None:
         if str(self.tokenizer_type).lower().startswith("bert"):
@@ -88,7 +94,7 @@ class TokenizerConfig(Config):
 
     def unused_flags(self) -> list[str]:
         """The flags that are set but that the chosen type does not read."""
-        read = {"tokenizer_type", *_NEEDS[self.chosen_type]}
+        read = {"tokenizer_type", "chat_template", *_NEEDS[self.chosen_type]}
         if self.chosen_type in ("HuggingFaceTokenizer", "PretrainedFromHF"):
             read.add("vocab_extra_ids")
         return [

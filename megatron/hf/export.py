@@ -1,26 +1,36 @@
 """Writes a trained model as a folder that transformers loads."""
 
 import math
-import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from megatron.checkpoint.pretrained import Pretrained
+from megatron.checkpoint.load import Checkpoint
+from megatron.checkpoint.pretrained import OwnCheckpoint, Pretrained
 from megatron.checkpoint.tensor_file import write_tensors
 from megatron.config.errors import UserError
 from megatron.config.model import ModelConfig
-from megatron.data.tokenizer import NullTokenizer
+from megatron.data.files import JSON
+from megatron.data.outputs import publish_folder
+from megatron.data.tokenizer import FILE_NAMES, NullTokenizer, Tokenizer
+from megatron.data.tokenizer.base import GENERATION_FILE
+from megatron.data.tokenizer.huggingface import HuggingFaceTokenizer
+from megatron.data.tokenizer.pretrained import SIDE_FILES
+from megatron.hf.exported_tokenizer import for_scoring, with_trained_format
 from megatron.hf.families import FAMILIES
 from megatron.hf.family import SCORE, Family
+from megatron.hf.generation_config import TOKEN_KEYS, exported_generation
+from megatron.hf.growth import Grown
 from megatron.hf.source import CONFIG, INDEX, SINGLE_FILE
 from megatron.hf.tensors import Counterpart
-from megatron.hf.tokenizer_files import write_json, write_tokenizer
+from megatron.hf.tokenizer_files import DESCRIPTION, write_json, write_tokenizer
 from megatron.parallel.boxes import Box
 
 _BYTES_A_FILE = 5 * 10**9
+#: Left from another model, any of these would change what transformers loads.
+_REPLACED = "model*.safetensors", INDEX, DESCRIPTION, *FILE_NAMES, *SIDE_FILES
 
 
 def obstacles(model: ModelConfig, weights: Iterable[str]) -> dict[str, str | None]:
@@ -44,37 +54,44 @@ def choose_family(source: Pretrained, wanted: str | None) -> Family:
     )
 
 
-def export(source: Pretrained, family: Family, folder: Path, dtype_name: str) -> None:
+def export(
+    source: OwnCheckpoint, family: Family, folder: Path, dtype_name: str, *, overwrite: bool = False
+) -> None:
     """The folder appears only when it is whole."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"--to-hf {folder} is not an empty folder. Remove it, or name another.")
-    folder = folder.resolve()
-    staging = folder.with_name(f"{folder.name}.megatron3d-partial")
-    shutil.rmtree(staging, ignore_errors=True)
-    staging.mkdir(parents=True)
-    try:
-        _write_weights(source, family, staging, getattr(torch, dtype_name))
-        config = family.write_config(source.model) | {
-            "architectures": [family.classes[SCORE in source.shapes]],
-            "torch_dtype": dtype_name,
-            **dict.fromkeys(("bos_token_id", "eos_token_id")),
-        }
-        if SCORE in source.shapes:
-            config["id2label"] = {"0": "reward"}
-        if tokenizer := source.tokenizer():
-            write_tokenizer(staging, tokenizer)
-        if tokenizer and not isinstance(tokenizer, NullTokenizer):
-            start = next(iter(tokenizer.encode("")), tokenizer.eod)
-            config |= {"bos_token_id": start, "eos_token_id": tokenizer.eod}
-        write_json(staging / CONFIG, config)
-        if not folder.exists():
-            staging.rename(folder)
-            return
-        # A shell may be in it. Without its config, it is no model yet.
-        for file in sorted(staging.iterdir(), key=lambda each: each.name == CONFIG):
-            shutil.move(file, folder)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+    tokenizer, is_reward = source.tokenizer(), SCORE in source.shapes
+    amended = _amended_tokenizer(source, tokenizer)
+    model = Grown(source, tokenizer, amended) if amended else source
+    generation = exported_generation(amended or tokenizer)
+    config = family.write_config(model.model) | {
+        "architectures": [family.classes[is_reward]],
+        "torch_dtype": dtype_name,
+        **{key: generation.get(key) for key in TOKEN_KEYS},
+        "eos_token_id": tokenizer.eod,
+        **(_classifier(amended or tokenizer) if is_reward else {}),
+    }
+    with publish_folder(folder, overwrite=overwrite, last=CONFIG, replaces=_REPLACED) as draft:
+        _write_weights(model, family, draft, getattr(torch, dtype_name))
+        write_tokenizer(draft, tokenizer, amended)
+        if not is_reward:
+            write_json(draft / GENERATION_FILE, generation)
+        write_json(draft / CONFIG, config)
+
+
+def _amended_tokenizer(source: OwnCheckpoint, tokenizer: Tokenizer) -> HuggingFaceTokenizer | None:
+    """A post-trained model's, with what transformers needs to use the model as we do."""
+    command = Checkpoint(Path(source.name)).manifest.run["flags"].get("command", "pretrain")
+    if isinstance(tokenizer, NullTokenizer):
+        return None
+    if SCORE in source.shapes:
+        return for_scoring(with_trained_format(tokenizer))
+    return None if command == "pretrain" else with_trained_format(tokenizer)
+
+
+def _classifier(tokenizer: Tokenizer) -> dict[str, JSON]:
+    """Every scored row ends in an end token, so where text is ids, any other can pad."""
+    is_text = isinstance(tokenizer, HuggingFaceTokenizer)
+    pad = tokenizer.encode_bare(tokenizer.settings["pad_token"])[-1] if is_text else 0
+    return {"id2label": {"0": "reward"}, "pad_token_id": pad}
 
 
 def _write_weights(source: Pretrained, family: Family, folder: Path, dtype: torch.dtype) -> None:

@@ -17,9 +17,9 @@ GPT2 = Family(
     keys={
         "num_layers": Key("n_layer"),
         "hidden_size": Key("n_embd"),
-        "num_attention_heads": Key("n_head"),
+        "num_attention_heads": Key("n_head", also_read="num_attention_heads"),
         "ffn_hidden_size": Key("n_inner", None),
-        "max_position_embeddings": Key("n_positions", 1024),
+        "max_position_embeddings": Key("n_positions", 1024, also_written="n_ctx"),
         "nonlinearity": Key("activation_function", "gelu_new"),
         "layernorm_epsilon": Key("layer_norm_epsilon", 1e-5),
         "attention_dropout": Key("attn_pdrop", 0.1),
@@ -101,6 +101,7 @@ OPT = Family(
     implied={"position_offset": 2},
     fixed={
         "do_layer_norm_before": True,
+        "layerdrop": 0.0,
         "_remove_final_layer_norm": False,
         "layer_norm_elementwise_affine": True,
     },

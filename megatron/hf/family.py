@@ -20,6 +20,8 @@ _LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8192,
 }
+#: Options that transformers obeys in every family, of which we have only the default.
+_FIXED = {"is_causal": True, "per_layer_config": {}}
 _REQUIRED = object()
 #: The first name of each is the one that we write.
 _NONLINEARITIES: dict[str, Nonlinearity] = {
@@ -75,7 +77,7 @@ class Family:
 
     def read_config(self, stored: Mapping[str, JSON]) -> ModelConfig:
         config = _flattened(stored)
-        for name, value in {**self.fixed, **self._fixed_rope}.items():
+        for name, value in {**_FIXED, **self.fixed, **self._fixed_rope}.items():
             if config.get(name, value) != value:
                 raise UserError(f"its {name} is {config[name]}, but megatron3d has only {value}")
         flags = {**self.implied, "model_vocab_size": Key("vocab_size").read(config)}

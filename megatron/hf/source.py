@@ -13,11 +13,13 @@ from megatron.config.errors import UserError
 from megatron.data.files import read_json_object
 from megatron.data.hub import locate
 from megatron.data.tokenizer import Tokenizer
-from megatron.data.tokenizer.pretrained import TOKENIZER_FILES, has_definition
+from megatron.data.tokenizer.base import GENERATION_FILE
+from megatron.data.tokenizer.pretrained import locate_tokenizer
 from megatron.hf.families import FAMILIES
 from megatron.hf.family import SCORE
+from megatron.hf.generation_config import read_generation
 from megatron.hf.tensors import Counterpart
-from megatron.hf.tokenizer_files import SMALL_FILES, read_tokenizer
+from megatron.hf.tokenizer_files import DESCRIPTION, read_tokenizer
 from megatron.model.build import weight_shapes
 from megatron.model.gpt import gpt
 from megatron.parallel.boxes import Box, Shape
@@ -33,7 +35,7 @@ class HuggingFaceModel(Pretrained):
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._folder = locate(name, [*TOKENIZER_FILES, *SMALL_FILES], _has_small_files)
+        self._folder = locate_tokenizer(name, [CONFIG, GENERATION_FILE], [DESCRIPTION])
         if not (self._folder / CONFIG).is_file():
             raise UserError(
                 f"{name} is no Hugging Face folder, since it has no {CONFIG}. Check the path. A "
@@ -49,6 +51,7 @@ class HuggingFaceModel(Pretrained):
             self.model = self.family.read_config(config)
         except (UserError, TypeError) as error:
             raise UserError(f"cannot use {name}: {str(error).rstrip('.')}.") from None
+        self.generation = read_generation(self._folder, config, self.model.vocab_rows(0))
         self._assembled: tuple[str, Tensor] | None = None
 
     @cached_property
@@ -89,7 +92,9 @@ class HuggingFaceModel(Pretrained):
         return str(dtypes.pop()).removeprefix("torch.") if is_narrow else "float32"
 
     def tokenizer(self) -> Tokenizer | None:
-        return read_tokenizer(self._folder)
+        if tokenizer := read_tokenizer(self._folder):
+            tokenizer.generation = self.generation
+        return tokenizer
 
     def read(self, name: str, box: Box) -> Tensor:
         names, form, order = counterpart = self._counterpart(name)
@@ -154,12 +159,6 @@ def _weight_files(folder: Path) -> list[Path]:
         return [folder / SINGLE_FILE]
     index = read_json_object(folder / INDEX) if (folder / INDEX).exists() else {}
     return [folder / Path(name).name for name in sorted(set(index.get("weight_map", {}).values()))]
-
-
-def _has_small_files(folder: Path) -> bool:
-    return (folder / CONFIG).exists() and (
-        has_definition(folder) or any((folder / name).exists() for name in SMALL_FILES)
-    )
 
 
 def _has_weights(folder: Path) -> bool:

@@ -11,8 +11,9 @@ from typing import TextIO
 
 from megatron.config.errors import UserError
 from megatron.config.inference import GenerateConfig
-from megatron.data.chat import ASSISTANT, Chat, Message, chat_format
+from megatron.data.chat import ASSISTANT, Message, chat_format
 from megatron.data.files import printable, read_text
+from megatron.data.outputs import publish_file, refuse_early
 from megatron.inference.generation import Prompt
 from megatron.inference.text import Sample, Writer
 from megatron.parallel.background import in_background
@@ -47,24 +48,45 @@ class Console:
         self._file: TextIO | None = None
         self._count = 0
         self._chat = chat_format(writer.tokenizer) if config.chat else None
+        self._system = [] if config.system is None else [Message("system", config.system)]
         self._history: list[Message] = []
+        self._is_checked = config.overwrite
 
     def run(self, texts: list[str] | None) -> None:
         """Without `texts`, it answers the lines of standard input."""
         with contextlib.ExitStack() as stack:
             with self._world.together():
                 if (path := self._config.genfile) and self._world.rank == 0:
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    self._file = stack.enter_context(path.open("w", encoding="utf-8"))
-            for each in [texts] if texts else ([line] for line in self._lines()):
-                try:
-                    self._answer(
-                        [text for text in each for _ in range(self._config.num_samples or 1)]
+                    draft = stack.enter_context(
+                        publish_file(path, overwrite=self._config.overwrite)
                     )
-                except UserError as error:  # all ranks get it alike
-                    if texts or not self._world.control.exchange(os.isatty(0))[0]:
-                        raise
-                    self._say(f"{error}\n")
+                    self._file = stack.enter_context(draft.open("w", encoding="utf-8"))
+            try:
+                self._answer_all(texts)
+            except KeyboardInterrupt:
+                if not texts and self._file and self._file.tell():
+                    stack.close()  # Ctrl-C is how many users end a conversation.
+                raise
+            with self._world.together():
+                stack.close()
+
+    def _answer_all(self, texts: list[str] | None) -> None:
+        for each in [texts] if texts else ([line] for line in self._lines()):
+            try:
+                self._answer([text for text in each for _ in range(self._config.num_samples or 1)])
+            except UserError as error:  # all ranks get it alike
+                if texts or not self._world.control.exchange(os.isatty(0))[0]:
+                    raise
+                self._say(f"{error}\n")
+            self._check_genfile()
+
+    def _check_genfile(self) -> None:
+        """After the first samples, so that no long job ends in a refusal."""
+        if self._config.genfile and not self._is_checked:
+            self._is_checked = True
+            with self._world.together():
+                if self._file:
+                    refuse_early(Path(self._file.name), self._config.genfile)
 
     def _answer(self, texts: list[str]) -> None:
         prompts = list(map(self._prompt, texts))
@@ -81,16 +103,19 @@ class Console:
             for number, sample in enumerate(samples, start=first):
                 self._say(f"----- {number + 1} -----\n{self._echo(texts[number])}{sample.text}\n")
                 self._keep(texts[number], sample)
+            if first + size < len(texts):
+                self._check_genfile()
 
     def _prompt(self, text: str) -> Prompt:
         self._count += 1
-        ids = self._turn(self._chat, text) if self._chat else self._writer.tokenizer.encode(text)
+        ids = self._turn(text) if self._chat else self._writer.tokenizer.encode(text)
         return self._writer.prompt(ids, self._count, self._config.most_new_tokens(len(ids)))
 
-    def _turn(self, chat: Chat, text: str) -> list[int]:
+    def _turn(self, text: str) -> list[int]:
         """The oldest turns are forgotten when they would leave the answer too little room."""
+        assert self._chat
         while True:
-            ids = chat.prompt([*self._history, Message("user", text)])
+            ids = self._chat.prompt([*self._system, *self._history, Message("user", text)])
             room = self._config.out_seq_length or self._writer.longest or _LONGEST_CONVERSATION
             if (
                 not self._history

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from megatron.config.inference import SamplingConfig
 from megatron.inference.runner import Runner, shared
-from megatron.inference.sampling import choose, draws
+from megatron.inference.sampling import choose, draws, penalize
 from megatron.model.batch import MicroBatch
 from megatron.model.cache import KVCache
 from megatron.model.gpt import Head
@@ -72,7 +72,12 @@ class Generator:
         last = decode.positions.new_tensor([[max(p.most_new_tokens - 1, 0)] for p in prompts])
         last += decode.positions
         tokens = decode.tokens[:, 0]
+        penalty = self.sampling.repetition_penalty or 1
+        seen = _unpadded(prompts, world.device) if penalty != 1 else None
         for step, logits in enumerate(self._passes(prefill, decode, cache)):
+            if seen is not None:
+                seen = torch.cat([seen, tokens[:, None]], 1) if step else seen
+                logits = [penalize(each, seen, penalty) for each in logits]
             chosen = [self._choose(each, numbers, step) for each in logits]
             shared(chosen, tokens.zero_(), world)
             decode.positions.add_(1).clamp_(max=last)
@@ -114,6 +119,13 @@ def _batches(
 
     prefill = batch(tokens, positions, starts if any(padding) else None)
     return prefill, batch(torch.zeros_like(pads), width - 1 - pads, pads.int())
+
+
+def _unpadded(prompts: Sequence[Prompt], device: torch.device) -> Tensor:
+    """Each prompt's ids. A short row repeats its first, so that it gains no other."""
+    width = max(len(prompt.ids) for prompt in prompts)
+    rows = [[ids[0]] * (width - len(ids)) + list(ids) for ids, *_ in prompts]
+    return torch.tensor(rows, device=device)
 
 
 def _last_logits(head: nn.Module, x: Tensor, _: MicroBatch) -> Tensor:

@@ -18,11 +18,18 @@ def draws(seed: int, samples: list[int], step: int, device: torch.device) -> Ten
     return on_host.to(device, non_blocking=True)
 
 
+def penalize(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
+    """The repetition penalty of Keskar et al. (2019), on each row's `seen` ids."""
+    chosen = logits.float().gather(1, seen)
+    return logits.float().scatter(
+        1, seen, torch.where(chosen < 0, chosen * penalty, chosen / penalty)
+    )
+
+
 def choose(logits: Tensor, config: SamplingConfig, uniform: Tensor) -> Tensor:
     """One id for each row. Temperature, top-k and top-p apply in that order."""
-    probabilities = (
-        (logits.float() - logits.amax(-1, keepdim=True)) / max(config.temperature, 1e-30)
-    ).softmax(-1)
+    temperature = 1 if config.temperature is None else max(config.temperature, 1e-30)
+    probabilities = ((logits.float() - logits.amax(-1, keepdim=True)) / temperature).softmax(-1)
     ids = None
     if config.top_k:
         probabilities, ids = probabilities.topk(min(config.top_k, logits.shape[-1]))

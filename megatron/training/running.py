@@ -13,6 +13,9 @@ from megatron.data.chat import chat_format
 from megatron.data.corpus import Corpus, Targets
 from megatron.data.tokenizer import Tokenizer
 from megatron.hf.family import SCORE
+from megatron.hf.generation_config import stop_tokens
+from megatron.hf.source import HuggingFaceModel
+from megatron.inference.defaults import lacking
 from megatron.inference.generation import Generator
 from megatron.inference.text import Writer
 from megatron.parallel.world import World
@@ -69,6 +72,11 @@ def writer(
 ) -> Writer:
     model, tokenizer = job.config.model, job.tokenizer
     longest = model.max_position_embeddings if model.positions == "absolute" else None
-    ends = {tokenizer.eod, chat_format(tokenizer).end_token} if chats else {tokenizer.eod}
+    # Our checkpoint stops where its export will, and a Hugging Face model where its own files say.
+    is_ours = not isinstance(job.origin.pretrained, HuggingFaceModel)
+    ends = set(stop_tokens(tokenizer, ends_turns=is_ours))
+    ends |= chat_format(tokenizer).stop_tokens if chats else set()
+    if (idle := lacking(tokenizer.generation)) and engine.world.rank == 0:
+        print(f"These have no effect here, of generation_config.json: {' '.join(idle)}")
     generator = Generator(engine, sampling, job.config.run.seed, ends)
     return Writer(generator, tokenizer, longest, batch_size)

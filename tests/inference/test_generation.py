@@ -91,7 +91,7 @@ def test_each_row_stops_at_its_end_token(trained):
 
 def generate(folder, tmp_path, flags, *words):
     genfile = tmp_path / "samples.jsonl"
-    flags = f"--load {folder} --genfile {genfile} --device cpu {flags}"
+    flags = f"--load {folder} --genfile {genfile} --overwrite --device cpu {flags}"
     main(["generate", *flags.split(), *words])
     return [json.loads(line) for line in genfile.read_text().splitlines()]
 

@@ -6,24 +6,28 @@ from megatron.config.errors import UserError, describe
 from megatron.config.tokenizer import TokenizerConfig
 from megatron.data.files import JSON, read_json_object
 from megatron.data.tokenizer import gpt2
-from megatron.data.tokenizer.base import DESCRIPTION_VERSION, Tokenizer
+from megatron.data.tokenizer.base import DESCRIPTION_VERSION, GENERATION_FILE, Tokenizer
 from megatron.data.tokenizer.huggingface import DEFINITION_FILE, SETTINGS_FILE, HuggingFaceTokenizer
 from megatron.data.tokenizer.null import NullTokenizer
 from megatron.data.tokenizer.pretrained import load_pretrained
 from megatron.data.tokenizer.sentencepiece import MODEL_FILE, SentencePieceTokenizer
+from megatron.data.tokenizer.templates import read_template, with_template
 
 __all__ = ["FILE_NAMES", "NullTokenizer", "Tokenizer", "load_saved_tokenizer", "load_tokenizer"]
 
 #: Of all that any tokenizer saves.
-FILE_NAMES = DEFINITION_FILE, SETTINGS_FILE, MODEL_FILE
+FILE_NAMES = DEFINITION_FILE, SETTINGS_FILE, MODEL_FILE, GENERATION_FILE
 
 
 def load_tokenizer(config: TokenizerConfig) -> Tokenizer:
     config.require_inputs()
     try:
-        return _from_flags(config)
+        tokenizer = _from_flags(config)
     except OSError as error:
         raise UserError(f"{describe(error)}. Check the paths of {config.chosen_type}.") from None
+    if config.chat_template is None:
+        return tokenizer
+    return with_template(tokenizer, read_template(config.chat_template))
 
 
 def load_saved_tokenizer(folder: Path, description: dict[str, JSON]) -> Tokenizer:
@@ -36,6 +40,8 @@ def load_saved_tokenizer(folder: Path, description: dict[str, JSON]) -> Tokenize
         raise UserError(f"{describe(error)}. Restore the tokenizer's files.") from None
     if tokenizer.fingerprint != description["fingerprint"]:
         raise UserError(f"the tokenizer in {folder} changed after it was saved. Restore its files.")
+    if (folder / GENERATION_FILE).exists():
+        tokenizer.generation = read_json_object(folder / GENERATION_FILE)
     return tokenizer
 
 

@@ -1,7 +1,9 @@
 """What every tokenizer offers."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from types import MappingProxyType
@@ -11,8 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatron.data.files import JSON
+from megatron.data.tokenizer.long_texts import WINDOW, encode_in_windows
 
 DESCRIPTION_VERSION = 1
+GENERATION_FILE = "generation_config.json"
 
 
 class Tokenizer(ABC):
@@ -23,6 +27,8 @@ class Tokenizer(ABC):
     eod: int
     #: What transformers keeps beside a definition, such as a chat template.
     settings: Mapping[str, JSON] = MappingProxyType({})
+    #: The generation_config.json of the model that it came with. Checkpoints keep the two together.
+    generation: Mapping[str, JSON] = MappingProxyType({})
 
     @property
     @abstractmethod
@@ -30,7 +36,8 @@ class Tokenizer(ABC):
         """Equal for two tokenizers whose ids mean the same, however their files are written."""
 
     @abstractmethod
-    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]: ...
+    def _encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        """Each text at once."""
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
@@ -38,11 +45,44 @@ class Tokenizer(ABC):
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]
 
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        if max(map(len, texts), default=0) <= WINDOW:
+            return self._encode_batch(texts)
+        return [self._encode_long(text).tolist() for text in texts]
+
     def encode_joined(self, texts: Sequence[str]) -> tuple[NDArray[np.integer], list[int]]:
         """All the texts' ids back to back, and how many each has."""
-        batch = self.encode_batch(texts)
+        if max(map(len, texts), default=0) <= WINDOW:
+            return self._encode_joined(texts)
+        rows = list(map(self._encode_long, texts))
+        return np.concatenate(rows), list(map(len, rows))
+
+    def encode_bare(self, text: str) -> list[int]:
+        """Without the tokens that it puts around every text."""
+        (first, last), ids = self.marks, self.encode(text)
+        return ids[len(first) : len(ids) - len(last)]
+
+    @cached_property
+    def marks(self) -> tuple[list[int], list[int]]:
+        """The ids that it puts before every text, and those after."""
+        both = self.encode("")
+        probe = self.encode("0") if both else []
+        cut = next((n for n, each in enumerate(both) if probe[n] != each), len(both))
+        return both[:cut], both[cut:]
+
+    def _encode_joined(self, texts: Sequence[str]) -> tuple[NDArray[np.integer], list[int]]:
+        batch = self._encode_batch(texts)
         lengths = list(map(len, batch))
         return np.fromiter(chain.from_iterable(batch), np.int32, sum(lengths)), lengths
+
+    def _encode_long(self, text: str) -> NDArray[np.int32]:
+        first, last = (np.array(ids, np.int32) for ids in self.marks)
+
+        def encode(window: str) -> list[int]:
+            ids = self._encode_batch([window])[0]
+            return ids[len(first) : len(ids) - len(last)]
+
+        return np.concatenate([first, encode_in_windows(encode, text), last])
 
     @abstractmethod
     def use_one_thread(self) -> None:
@@ -72,4 +112,6 @@ class Tokenizer(ABC):
         folder.mkdir(parents=True, exist_ok=True)
         for name, content in self.files().items():
             (folder / name).write_bytes(content)
+        if self.generation:
+            (folder / GENERATION_FILE).write_text(json.dumps(dict(self.generation)))
         return self.description()

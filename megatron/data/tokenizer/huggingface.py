@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 from megatron.config.errors import UserError
 from megatron.data.files import JSON, digest
 from megatron.data.tokenizer.base import Tokenizer
+from megatron.data.tokenizer.definitions import add_tokens, from_sentencepiece
+from megatron.data.tokenizer.sentencepiece import MODEL_FILE, SentencePieceTokenizer
 
 DEFINITION_FILE, SETTINGS_FILE = "tokenizer.json", "tokenizer_config.json"
 # Version 1 encodes with a compiled tokenizer, hands out arrays, and sets threads by a call.
@@ -55,12 +57,50 @@ class HuggingFaceTokenizer(Tokenizer):
     def fingerprint(self) -> str:
         return digest([self._vocabulary, self.eod])
 
-    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+    def agrees_with(self, other: dict[str, JSON]) -> bool:
+        """It also reads the ids of a tokenizer that it grew from, or was converted from."""
+        if super().agrees_with(other):
+            return True
+        if other["eod"] != self.eod or other.get("extra_ids"):
+            return False
+        older = {token: n for token, n in self._vocabulary.items() if n < other["vocab_size"]}
+        is_list = other["kind"] == SentencePieceTokenizer.kind
+        pieces = sorted(older, key=older.__getitem__) if is_list else older
+        return other["fingerprint"] == digest([pieces, self.eod])
+
+    def token_id(self, token: str) -> int | None:
+        return self._vocabulary.get(token)
+
+    def token(self, number: int) -> str:
+        """As the vocabulary spells it."""
+        spellings = (token for token, each in self._vocabulary.items() if each == number)
+        return next(spellings, None) or self.decode([number])
+
+    def named_tokens(self) -> dict[str, str]:
+        """`eos_token`, and those of `bos_token` and the like that it has."""
+        names = {k: v for k, v in self.settings.items() if k != "chat_template" and v}
+        return names | {"eos_token": self.token(self.eod)}
+
+    def amended(
+        self, settings: Mapping[str, JSON], tokens: Mapping[str, bool]
+    ) -> "HuggingFaceTokenizer":
+        """A copy with other settings, which reads each of `tokens` as one, special if so marked."""
+        definition, end = self.full_definition(), self.token(self.eod)
+        ids = self._vocabulary | {t["content"]: t["id"] for t in definition.get("added_tokens", ())}
+        new = (token for token in tokens if token not in ids)
+        ids |= {token: number for number, token in enumerate(new, self.vocab_size)}
+        marked = {**tokens, end: True}.items()
+        add_tokens(definition, {ids[t]: {"content": t, "special": s} for t, s in marked})
+        copy = HuggingFaceTokenizer(definition, Path(), eod=self.eod, settings=dict(settings))
+        copy.generation = self.generation
+        return copy
+
+    def _encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self._encodings(texts)]
 
-    def encode_joined(self, texts: Sequence[str]) -> tuple[NDArray[np.integer], list[int]]:
+    def _encode_joined(self, texts: Sequence[str]) -> tuple[NDArray[np.integer], list[int]]:
         if not _VERSION_1 or not texts:
-            return super().encode_joined(texts)
+            return super()._encode_joined(texts)
         rows = [np.from_dlpack(row.ids_dlpack) for row in self._encodings(texts)]
         return np.concatenate(rows), list(map(len, rows))
 
@@ -92,6 +132,20 @@ class HuggingFaceTokenizer(Tokenizer):
             return encode(list(texts))
         except Exception as error:  # A word that it does not know, if it has no token for those.
             raise UserError(f"the tokenizer cannot encode the text: {error}") from None
+
+
+def as_huggingface(tokenizer: Tokenizer) -> HuggingFaceTokenizer:
+    """Any tokenizer of text, as one that the `tokenizers` library runs."""
+    if isinstance(tokenizer, HuggingFaceTokenizer):
+        return tokenizer
+    first, _ = tokenizer.marks
+    definition = from_sentencepiece(tokenizer.files()[MODEL_FILE], add_bos=bool(first))
+    settings = {"bos_token": tokenizer.decode(first)} if first else {}
+    converted = HuggingFaceTokenizer(
+        definition, Path(MODEL_FILE), eod=tokenizer.eod, settings=settings
+    )
+    converted.generation = tokenizer.generation
+    return converted
 
 
 def _extra_tokens(count: int) -> list[str]:

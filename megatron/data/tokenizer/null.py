@@ -20,7 +20,7 @@ class NullTokenizer(Tokenizer):
     def fingerprint(self) -> str:
         return digest([self.kind, self.vocab_size])
 
-    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+    def _encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         return [self._parse(text) for text in texts]
 
     def decode(self, ids: Sequence[int]) -> str:

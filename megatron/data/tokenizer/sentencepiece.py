@@ -47,12 +47,12 @@ class SentencePieceTokenizer(Tokenizer):
     def fingerprint(self) -> str:
         return digest([self._processor.id_to_piece(list(range(self.vocab_size))), self.eod])
 
-    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+    def _encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         return self._encode(texts, int)
 
-    def encode_joined(self, texts: Sequence[str]) -> tuple[NDArray[np.integer], list[int]]:
+    def _encode_joined(self, texts: Sequence[str]) -> tuple[NDArray[np.integer], list[int]]:
         if not _GIVES_ARRAYS or not texts:
-            return super().encode_joined(texts)
+            return super()._encode_joined(texts)
         rows = self._encode(texts, "numpy")
         return np.concatenate(rows), list(map(len, rows))
 
