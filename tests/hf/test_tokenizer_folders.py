@@ -47,8 +47,9 @@ def test_a_folder_with_only_a_vocabulary_and_merges(tmp_path):
 @pytest.mark.parametrize("options", [{}, {"legacy": True}, {"add_prefix_space": False}])
 def test_llamas_class_decides_where_spaces_go(options, tmp_path):
     write_tokenizer(tmp_path, SentencePieceTokenizer(sentencepiece(), add_bos=True))
-    names = {"bos_token": "<s>", "unk_token": "<unk>"}
-    write_settings(tmp_path, SIZE, tokenizer_class="LlamaTokenizer", **names | options)
+    names = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    settings = {"tokenizer_class": "LlamaTokenizer", "chat_template": CHATML, **names, **options}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
     assert_as_transformers(tmp_path)
 
 
