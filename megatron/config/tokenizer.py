@@ -67,6 +67,14 @@ class TokenizerConfig(Config):
             )
         super().__post_init__()
 
+    def check(self) -> None:
+        if (template := self.chat_template) is None:
+            return
+        if not template.strip():
+            raise UserError("--chat-template is empty. Is a variable in your script unset?")
+        if "{{" in template or "{%" in template:
+            raise UserError("--chat-template takes a template's file, not its text. Save it.")
+
     @property
     def chosen_type(self) -> TokenizerType:
         if self.tokenizer_type:

@@ -98,7 +98,7 @@ def _template(name: str) -> "Template":
     from megatron.checkpoint.pretrained import OwnCheckpoint
     from megatron.data.tokenizer.templates import read_template, template_of
 
-    if name.strip() and _is_ours(Path(name)):
+    if _is_ours(Path(name)):
         return template_of(OwnCheckpoint(Path(name)).tokenizer(), name)
     return read_template(name)
 

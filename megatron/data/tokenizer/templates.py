@@ -35,10 +35,6 @@ class Template(NamedTuple):
 def read_template(name: str) -> Template:
     """`name` is a Jinja file, a Hugging Face folder or one of its JSON files, or on the Hub."""
     path = Path(name)
-    if not name.strip():
-        raise UserError("--chat-template is empty. Is a variable in your script unset?")
-    if "{{" in name or "{%" in name:
-        raise UserError("--chat-template takes a template's file, not its text. Save it as one.")
     try:
         if path.is_file() and path.suffix.lower() == ".json":
             return template_of(load_pretrained(str(path.parent.resolve())), name)
