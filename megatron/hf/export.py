@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megatron.checkpoint.load import Checkpoint
 from megatron.checkpoint.pretrained import OwnCheckpoint, Pretrained
 from megatron.checkpoint.tensor_file import write_tensors
 from megatron.config.errors import UserError
@@ -79,7 +78,8 @@ def export(
 
 def _amended_tokenizer(source: OwnCheckpoint, tokenizer: Tokenizer) -> HuggingFaceTokenizer | None:
     """A post-trained model's, with what transformers needs to use the model as we do."""
-    command = Checkpoint(Path(source.name)).manifest.run["flags"].get("command", "pretrain")
+    assert source.checkpoint
+    command = source.checkpoint.manifest.run["flags"].get("command", "pretrain")
     if isinstance(tokenizer, NullTokenizer):
         return None
     if SCORE in source.shapes:

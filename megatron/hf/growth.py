@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from megatron.checkpoint.pretrained import Pretrained
+from megatron.checkpoint.slices import Read
 from megatron.data.tokenizer import Tokenizer
 from megatron.data.tokenizer.huggingface import HuggingFaceTokenizer
 from megatron.hf.generation_config import stop_tokens
@@ -26,7 +27,7 @@ class Grown(Pretrained):
         self.source, self._before, self._after = source, before, after
         self._new = range(before.vocab_size, after.vocab_size)
         self._rows = source.model.vocab_rows(after.vocab_size)
-        self.name, self.notices = source.name, source.notices
+        self.name, self.notices, self.checkpoint = source.name, source.notices, source.checkpoint
         self.model = dataclasses.replace(source.model, model_vocab_size=self._rows)
         if self._new:
             tokens = " ".join(ascii(after.token(number))[1:-1] for number in self._new)
@@ -47,16 +48,22 @@ class Grown(Pretrained):
         return self._after
 
     def read(self, name: str, box: Box) -> Tensor:
+        return self._grown(self.source.read, name, box)
+
+    def _values(self, name: str, box: Box) -> Tensor:
+        return self._grown(self.source._values, name, box)
+
+    def _grown(self, read: Read, name: str, box: Box) -> Tensor:
         if name not in _TABLES:
-            return self.source.read(name, box)
+            return read(name, box)
         (first, column), (rows, columns) = box
         values = torch.empty(box.shape)
         if (old := box.overlap(Box.whole(self.source.shapes[name]))).volume:
-            values[old.within(box)] = self.source.read(name, old)
+            values[old.within(box)] = read(name, old)
         for token in range(max(first, self._new.start), min(first + rows, self._new.stop)):
             boxes = [Box((each, column), (1, columns)) for each in self._models[token]]
             # Row by row, so that the sum has the same bits in a box of any width.
-            total = sum(self.source.read(name, each)[0].float() for each in boxes)
+            total = sum(read(name, each)[0].float() for each in boxes)
             values[token - first] = total / len(boxes)
         return values
 
