@@ -136,7 +136,7 @@ def prepare(
     itinerary = origin.itinerary.continued(config.batch, request.topology.data)
     learning_rate = LearningRateSchedule(peak=0, warmup_end=0)
     if not config.run.eval_only:
-        notices += _check_is_unfinished(config, origin, itinerary)
+        notices += _check_is_unfinished(config, origin, itinerary, recipe)
         learning_rate, changes = settle_learning_rate(config, origin, itinerary)
         notices += changes
         if config.checkpoint.save:
@@ -185,7 +185,9 @@ def _check_own_layers(config: TrainConfig, origin: Origin, own: list[str]) -> li
     )
 
 
-def _check_is_unfinished(config: TrainConfig, origin: Origin, itinerary: Itinerary) -> list[str]:
+def _check_is_unfinished(
+    config: TrainConfig, origin: Origin, itinerary: Itinerary, recipe: Recipe
+) -> list[str]:
     """The last jobs of a chain find their run finished. Any other job was meant to train."""
     done = origin.counters.iteration
     if not (origin.checkpoint and done and done == itinerary.last_iteration):
@@ -197,7 +199,9 @@ def _check_is_unfinished(config: TrainConfig, origin: Origin, itinerary: Itinera
         "for --save and --load. To lengthen this one, raise its length and add "
         "--override-lr-scheduler."
     )
-    changes = [words for name, words in origin.changes.items() if name not in _LENGTHS]
+    # A stand-in's model flags need not be those of the model that the run had.
+    spared = *_LENGTHS, *(dict(config.model.flags()) if recipe.is_rehearsal else ())
+    changes = [words for name, words in origin.changes.items() if name not in spared]
     if changes and config.saves:
         raise UserError(f"the {state} with what has changed: {', '.join(changes)}. {advice}")
     return [f"The {state}. {advice}"]

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from megatron import UserError
 from megatron.checkpoint.manifest import Manifest
+from megatron.cli import main
 from megatron.config.command_line import read_request
 from megatron.data import fingerprint
 from megatron.data.indexed import write_dataset
@@ -200,6 +201,13 @@ def test_sft_outlives_its_source_but_does_not_take_another(tmp_path):
     assert first.losses + second.losses == whole.losses[:2]
     with pytest.raises(UserError, match=r"the --pretrained-checkpoint of .* holds other weights"):
         rig.run("sft", *flags)
+
+
+def test_a_finished_rlhf_is_not_judged_by_the_model_that_stands_in_for_its_actor(tmp_path, capsys):
+    flags = rig.command("rlhf", f"--save {tmp_path} --train-iters 1 --eval-iters 0")
+    for _ in range(2):
+        main(["rlhf", *flags, "--sft-flags=--norm-epsilon 0.001"])
+    assert "ppo: done already" in capsys.readouterr().out
 
 
 def test_a_damaged_source_is_named_and_not_tried_for_ever(base, tmp_path):
