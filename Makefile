@@ -82,7 +82,8 @@ bench:
 docs: install
 	$(BIN)/python -m docs.make_flags > docs/flags.md
 	for name in gpipe 1f1b interleaved zb-h1 zb-v; do \
-		$(BIN)/megatron schedule --pipeline-schedule $$name --output docs/images/$$name.png; \
+		$(BIN)/megatron schedule --pipeline-schedule $$name --output docs/images/$$name.png \
+			--overwrite; \
 	done
 
 # Works on a copy, so that the checkout keeps its fast build. Python is not built with the

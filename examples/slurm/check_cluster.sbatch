@@ -25,7 +25,7 @@ FLAGS=(
 echo "1. Does every GPU compute correctly, and as fast as the others?"
 # Each task examines its own. None is killed for another's fault, so that all faults are named.
 srun --kill-on-bad-exit=0 --cpus-per-task "$SLURM_CPUS_PER_TASK" \
-    megatron doctor --report "doctor-$SLURM_JOB_ID.json"
+    megatron doctor --report "doctor-$SLURM_JOB_ID.json" --overwrite
 
 echo "2. Are the links as fast as they should be?"
 "${SRUN[@]}" megatron bandwidth "${LAYOUT[@]}" --megabytes "${MEGABYTES:-256}"

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Tokenizes a corpus as a job array, one shard a task. Submit it again after a failure: finished
-# shards are kept. Flags that you add beat those below.
+# shards are kept. After a change of the input, add --overwrite.
+# Flags that you add beat those below.
 #
 #   array=$(sbatch --parsable preprocess.sbatch)
 #   sbatch --dependency=afterok:$array \

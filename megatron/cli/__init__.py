@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from megatron import __version__
 from megatron._build import require_extension
 from megatron.config.errors import RankCrashed, UserError, explain
+from megatron.config.printable import printable
 
 COMMANDS = {
     "demo": "Go from raw text to a trained checkpoint, showing each command",
@@ -45,9 +46,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(_READER_LEFT)
     except (UserError, OSError) as error:
-        sys.exit(f"megatron: error: {explain(error)}")
+        sys.exit(printable(f"megatron: error: {explain(error)}"))
     except RankCrashed as error:
-        sys.exit(str(error))
+        sys.exit(printable(str(error)))
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
 

@@ -12,27 +12,28 @@ from megatron.cli import main
 from megatron.config.commands import DemoConfig
 from megatron.config.errors import UserError
 from megatron.config.parser import parse_flags
+from megatron.data.outputs import publish_file
 
 _NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "encodings", "pydoc_data"}
 
 
 def run(argv: Sequence[str]) -> None:
     config = parse_flags("demo", DemoConfig, argv)
-    iterations = config.train_iters
-    config.folder.mkdir(parents=True, exist_ok=True)
-    count = _write_corpus(config.folder / "python.jsonl")
+    iterations, overwrite = config.train_iters, " --overwrite" * config.overwrite
+    with publish_file(config.folder / "python.jsonl", overwrite=config.overwrite) as draft:
+        count = _write_corpus(draft)
     print(f"Wrote {count} files of Python's standard library to {config.folder / 'python.jsonl'}")
     print(f"\n$ cd {shlex.quote(str(config.folder))}")
     tokenizer = "--tokenizer-type GPTSentencePieceTokenizer --tokenizer-model tokenizer.model"
     _show_and_run(
         config.folder,
         "train-tokenizer --input python.jsonl --output-prefix tokenizer",
-        "--vocab-size 2048 --sample-size 3000000",
+        f"--vocab-size 2048 --sample-size 3000000{overwrite}",
     )
     _show_and_run(
         config.folder,
         "preprocess --input python.jsonl --output-prefix python --append-eod --workers 2",
-        tokenizer,
+        tokenizer + overwrite,
     )
     _show_and_run(
         config.folder,

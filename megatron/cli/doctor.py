@@ -8,6 +8,7 @@ from megatron.config.commands import DoctorConfig
 from megatron.config.errors import UserError
 from megatron.config.launch import LaunchConfig, is_first_on_machine
 from megatron.config.parser import parse_flags
+from megatron.data.outputs import publish_file, require_vacant
 from megatron.doctor.examination import Setup, examine
 from megatron.doctor.report import Report
 from megatron.training.failures import reported_by_first
@@ -19,10 +20,13 @@ def run(argv: Sequence[str]) -> None:
     with reported_by_first(not is_first_on_machine(os.environ)):
         config = parse_flags("doctor", DoctorConfig, argv)
         place = LaunchConfig().launch(os.environ)
+        if place.rank == 0 and config.report and not config.overwrite:
+            require_vacant(config.report)  # No two reports have the same times.
         for findings in examine(Setup(config.device, place)):
             report.add(findings)
             if place.rank == 0 and config.report:  # It is there even if the job's time runs out.
-                config.report.write_text(report.to_json())
+                with publish_file(config.report, overwrite=True) as draft:
+                    draft.write_text(report.to_json())
             if place.rank == 0:
                 print(report.section(findings), flush=True)
     who = "megatron doctor"

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from megatron.config.command_line import read_request_with
 from megatron.config.commands import IndexConfig
 from megatron.config.errors import UserError, describe
+from megatron.config.printable import printable
 from megatron.hf.inheritance import inherit
 
 
@@ -18,4 +19,4 @@ def run(argv: Sequence[str]) -> None:
             f"cannot store the indexes ({describe(corpus.cache_failure)}). "
             "Set --data-cache-path to a folder with room."
         )
-    print(*request.notices, *corpus.describe(), sep="\n")
+    print(printable("\n".join([*request.notices, *corpus.describe()])))

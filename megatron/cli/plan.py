@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from megatron.config.command_line import read_plan_request
+from megatron.config.printable import printable
 from megatron.hf.inheritance import inherit
 from megatron.planner.cards import card_named
 
@@ -14,5 +15,5 @@ def run(argv: Sequence[str]) -> None:
     from megatron.cli.plan_reports import report
 
     for notice in request.notices:
-        print(notice, file=sys.stderr)
+        print(printable(notice), file=sys.stderr)
     print(report(request, config))

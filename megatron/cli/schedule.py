@@ -6,6 +6,7 @@ from rich.console import Console
 
 from megatron.config.commands import ScheduleConfig
 from megatron.config.parser import parse_flags
+from megatron.data.outputs import publish_file
 from megatron.pipeline.drawing import as_text, caption, save_image
 from megatron.pipeline.lowering import lower
 from megatron.pipeline.proof import prove
@@ -20,7 +21,8 @@ def run(argv: Sequence[str]) -> None:
     prove(schedule, lower(schedule, count), count)
     timeline, console = Timeline.of(schedule, count), Console(soft_wrap=True)
     if config.output:
-        save_image(timeline, config.output)
+        with publish_file(config.output, overwrite=config.overwrite) as draft:
+            save_image(timeline, draft)
     console.print(as_text(timeline, console.width), end="")
     passes = "B input gradient, W weight gradient" if schedule.splits_backward else "B backward"
     chunks = "; lower case for every second chunk" if schedule.chunks > 1 else ""

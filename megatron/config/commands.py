@@ -7,6 +7,7 @@ from typing import Literal
 from megatron.config.errors import UserError
 from megatron.config.fields import Config, flag
 from megatron.config.launch import LaunchConfig
+from megatron.config.outputs import OVERWRITE
 from megatron.config.parallel import ParallelConfig, ScheduleName
 
 _MOST_DRAWN_PASSES = 20_000
@@ -18,6 +19,7 @@ class DemoConfig(Config):
 
     folder: Path = flag("Where its files go. A second run resumes there.", Path("megatron-demo"))
     train_iters: int = flag("Length of the run.", 400, at_least=1)
+    overwrite: bool = flag("Replace another corpus, tokenizer or dataset in that folder.", False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +31,7 @@ class DoctorConfig(Config):
         None,
         metavar="FILE",
     )
+    overwrite: bool = flag("Replace an existing report.", False)
     device: Literal["auto", "cpu", "cuda"] = flag("auto takes a GPU, if there is one.", "auto")
 
 
@@ -108,6 +111,7 @@ class ScheduleConfig(Config):
     micro_batches: int = flag("In one step.", 8, at_least=1)
     chunks: int | None = flag("Stages a rank, for interleaved. Unset: 2.", None, at_least=1)
     output: Path | None = flag("Also write an image: .png, .svg or .pdf.", None)
+    overwrite: bool = flag(OVERWRITE, False)
 
     @property
     def stages_a_rank(self) -> int:

@@ -38,13 +38,24 @@ _HARMLESS = """
     zero_force_ds_cpu_optimizer prescale_gradients gradient_predivide_factor sparse_gradients
     communication_data_type disable_allgather fp32_allreduce fp16.auto_cast zero_optimization.*
     activation_checkpointing.* flops_profiler.* tensorboard.* wandb.* csv_monitor.* comms_logger.*
-    checkpoint.* aio.* pipeline.* data_types.* timers.*
+    checkpoint.* aio.* pipeline.* data_types.* timers.* bf16.immediate_grad_update
 """
+#: Keys that change results unless they have this value, which is DeepSpeed's default.
+_ONLY_DEFAULT = {
+    "fp16.consecutive_hysteresis": False,
+    "fp16.fp16_master_weights_and_grads": False,
+    "bf16.bf16_master_weights_and_grads": False,
+    "bf16.bf16_optimizer_states": False,
+    "bf16.check_grad_overflow": True,
+    "zero_optimization.compute_grad_norm": True,
+}
 _KIND_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "cpu or none"}
 
 
 def _is_harmless(key: str, value: Any) -> bool:
-    if "quantized" in key and value:
+    if key in _ONLY_DEFAULT:
+        return value is _ONLY_DEFAULT[key]
+    if ("quantized" in key and value) or ".zenflow." in key:
         return False
     return any(fnmatch.fnmatchcase(key, pattern) for pattern in _HARMLESS.split())
 
@@ -121,14 +132,14 @@ class DeepSpeedFile:
         def decide(name: str, key: str, default: Any) -> tuple[str, str, Any]:
             return name, key, self._values.get(key, default)
 
-        yield decide("clip_grad", "gradient_clipping", 0.0)
+        yield decide("clip_grad", "gradient_clipping", 1.0)
         yield decide("zero_stage", "zero_optimization.stage", 0)
         name, key, device = decide("optimizer_cpu_offload", _OFFLOAD, "auto")
         yield name, key, device if device == "auto" else device == "cpu"
         if given.get("fp16") and "fp16.enabled" in self._values:
             name, key, scale = decide("loss_scale", "fp16.loss_scale", 0)
             yield name, key, scale or None
-            name, key, power = decide("initial_loss_scale", "fp16.initial_scale_power", 32)
+            name, key, power = decide("initial_loss_scale", "fp16.initial_scale_power", 16)
             yield name, key, power if power == "auto" else 2.0 ** min(power, 127)
             yield decide("loss_scale_window", "fp16.loss_scale_window", 1000)
             yield decide("hysteresis", "fp16.hysteresis", 2)
@@ -154,6 +165,11 @@ class DeepSpeedFile:
             self.notices += [notice] if notice not in self.notices else []
         elif _is_harmless(key, value):
             self.unused.append(key)
+        elif key in _ONLY_DEFAULT:
+            raise UserError(
+                f"{self.path} sets {key} to {json.dumps(value)}, which is not supported. "
+                f"Write {json.dumps(_ONLY_DEFAULT[key])}, or remove it."
+            )
         elif nearest := difflib.get_close_matches(key, _KEYS, n=1, cutoff=0.8):
             raise UserError(f"{self.path} has the unknown key {key}. Did you mean {nearest[0]}?")
         else:

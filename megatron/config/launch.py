@@ -8,6 +8,7 @@ from typing import Literal
 
 from megatron.config.errors import UserError
 from megatron.config.fields import Config, flag
+from megatron.config.mpi import LOCAL_RANKS, MpiProcess
 from megatron.config.slurm import Task
 from megatron.config.variables import number, text
 
@@ -73,7 +74,7 @@ class LaunchConfig(Config):
         return self.set_flags("max_restarts") if self.nproc is None else []
 
     def launch(self, environ: Mapping[str, str]) -> Launch:
-        """Read the variables of srun, torchrun and the deepspeed launcher.
+        """Read the variables of srun, mpirun, torchrun and the deepspeed launcher.
 
         With --nproc, this is the place of the first of the ranks yet to be started.
         """
@@ -97,46 +98,65 @@ class LaunchConfig(Config):
 
 def is_first_on_machine(environ: Mapping[str, str]) -> bool:
     """Who reports a mistake that is found before the place is known."""
-    return environ.get("LOCAL_RANK", environ.get("SLURM_LOCALID", "0")) == "0"
+    names = "LOCAL_RANK", *LOCAL_RANKS, "SLURM_LOCALID"
+    return next((environ[name] for name in names if name in environ), "0") == "0"
 
 
 def _place(environ: Mapping[str, str]) -> Launch:
-    task = Task.of(environ)
     # How many copies of itself torchrun, or else the deepspeed launcher, has joined.
     launchers = number(environ, "GROUP_WORLD_SIZE", number(environ, "CROSS_SIZE", default=0))
-    if task and not launchers:
-        return _from_srun(task, environ)
-    if task:
-        _check_one_launcher_a_node(task, launchers)
+    # In a SLURM job mpirun starts its daemons by srun, whose variables the ranks then inherit.
+    if process := MpiProcess.of(environ):
+        if not launchers:
+            return _from_mpirun(process, environ)
+        _check_one_launcher_a_node("mpirun", process.size, process.local_size, launchers)
+    elif task := Task.of(environ):
+        if not launchers:
+            return _from_srun(task, environ)
+        _check_one_launcher_a_node("srun", task.tasks, task.local_tasks, launchers)
     return _from_launcher(environ)
 
 
 def _from_srun(task: Task, environ: Mapping[str, str]) -> Launch:
-    """Scripts and container hooks often copy SLURM's variables to torch's names."""
-    sizes = {"WORLD_SIZE": task.tasks, "LOCAL_WORLD_SIZE": task.local_tasks}
-    for name, expected in (sizes | {"RANK": task.rank, "LOCAL_RANK": task.local_rank}).items():
+    host = "127.0.0.1" if task.local_tasks == task.tasks else task.first_host
+    place = Launch(task.rank, task.tasks, task.local_rank, task.local_tasks, task=task)
+    return _checked("srun", place, {"MASTER_ADDR": host, "MASTER_PORT": str(task.port), **environ})
+
+
+def _from_mpirun(process: MpiProcess, environ: Mapping[str, str]) -> Launch:
+    if process.local_size < process.size and "MASTER_ADDR" not in environ:
+        raise UserError(
+            "mpirun has started ranks on several machines, but does not say where the first is. "
+            "Pass its name on, as with `mpirun -x MASTER_ADDR=HOST`."
+        )
+    defaults = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(process.port)}
+    place = Launch(process.rank, process.size, process.local_rank, process.local_size)
+    return _checked("mpirun", place, {**defaults, **environ})
+
+
+def _checked(starter: str, place: Launch, environ: Mapping[str, str]) -> Launch:
+    """Scripts and container hooks often copy the starter's variables to torch's names."""
+    sizes = {"WORLD_SIZE": place.world_size, "LOCAL_WORLD_SIZE": place.local_size}
+    for name, expected in (sizes | {"RANK": place.rank, "LOCAL_RANK": place.local_rank}).items():
         if (found := number(environ, name, expected)) != expected:
             raise UserError(
-                f"{name} is {found}, but srun makes it {expected} for task {task.rank} of "
-                f"{task.tasks}. Unset {name}: SLURM's own variables are enough."
+                f"{name} is {found}, but {starter} makes it {expected} for task {place.rank} of "
+                f"{place.world_size}. Unset {name}: {starter}'s own variables are enough."
             )
-    host = "127.0.0.1" if task.local_tasks == task.tasks else task.first_host
-    address = _address({"MASTER_ADDR": host, "MASTER_PORT": str(task.port), **environ})
-    return Launch(
-        task.rank, task.tasks, task.local_rank, task.local_tasks, address=address, task=task
-    )
+    return replace(place, address=_address(environ))
 
 
-def _check_one_launcher_a_node(task: Task, launchers: int) -> None:
-    if task.local_tasks > 1:
+def _check_one_launcher_a_node(starter: str, tasks: int, local_tasks: int, launchers: int) -> None:
+    if local_tasks > 1:
+        one_a_node = "--ntasks-per-node 1" if starter == "srun" else "one process a node"
         raise UserError(
-            f"a node needs 1 launcher, but srun started {task.local_tasks} on this one. Use "
-            "--ntasks-per-node 1, or drop the launcher and let the tasks be the ranks."
+            f"a node needs 1 launcher, but {starter} started {local_tasks} on this one. Use "
+            f"{one_a_node}, or drop the launcher and let the tasks be the ranks."
         )
-    if launchers != task.tasks:
+    if launchers != tasks:
         raise UserError(
-            f"srun started a launcher on {task.tasks} nodes, but this one counts {launchers}. "
-            f"Give it --nnodes {task.tasks}, and the first node's address."
+            f"{starter} started a launcher on {tasks} nodes, but this one counts {launchers}. "
+            f"Give it --nnodes {tasks}, and the first node's address."
         )
 
 

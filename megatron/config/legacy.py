@@ -14,7 +14,7 @@ WITHOUT_EFFECT: dict[int | str, str] = {
         --bert-no-binary-head --biencoder-shared-query-context-model --checkpoint-in-cpu
         --contigious-checkpointing --cpu-optimizer --cpu_torch_adam
         --deepspeed-activation-checkpointing --deepspeed_mpi --distribute-checkpointed-activations
-        --fp16-lm-cross-entropy --init-method-xavier-uniform --loss-on-targets-only
+        --fp16-lm-cross-entropy --loss-on-targets-only
         --memory-centric-tiled-linear --mmap-warmup --no-bias-dropout-fusion --no-load-rng
         --no-masked-softmax-fusion --no-pipeline-parallel --no-query-key-layer-scaling --no-save-rng
         --no-scatter-gather-tensors-in-pipeline --overlap-grad-reduce --overlap-param-gather
@@ -30,13 +30,14 @@ WITHOUT_EFFECT: dict[int | str, str] = {
         --DDP-impl --adlr-autoresume-interval --bert-load --biencoder-projection-dim
         --block-data-path --codecarbon-dir --data-impl --decoder-seq-length --embedding-path
         --evidence-data-path --ict-head-size --ict-load --img-dim --indexer-batch-size
-        --indexer-log-interval --lazy-mpu-init --mask-prob --mean-noise-span-length
+        --indexer-log-interval --mask-prob --mean-noise-span-length
         --noise-density --num-channels --num-classes --num-workers --onnx-safe --patch-dim
         --query-in-block-prob --remote-device --retriever-seq-length --sample-rate
         --short-seq-prob --tensorboard-queue-size --tile-factor --titles-data-path
         --valid-num-workers --zero-allgather-bucket-size --zero-reduce-bucket-size
         --ckpt-format --transformer-impl
     """,
+    "?": "--lazy-mpu-init",
     "+": "--retriever-report-topk-accuracies",
 }
 
@@ -50,6 +51,7 @@ REFUSED = {
     "--use-bnb-optimizer": "Drop it; --zero-stage 1 saves optimizer memory without 8-bit state.",
     "--use-rotary-position-embeddings": "Use --position-embedding-type rope.",
     "--no-position-embedding": "Use --position-embedding-type alone: rope, alibi or none.",
+    "--init-method-xavier-uniform": "Drop it; weights start normal, with --init-method-std.",
     "--curriculum-learning": "Drop it; every sample has --seq-length tokens.",
 }
 

@@ -7,6 +7,7 @@ from typing import ClassVar, Literal, NamedTuple
 
 from megatron.config.errors import UserError
 from megatron.config.fields import Config, flag, flag_name
+from megatron.config.outputs import OVERWRITE
 from megatron.config.tokenizer import TokenizerConfig
 
 InputFormat = Literal["jsonl", "parquet", "text"]
@@ -39,6 +40,7 @@ class _WritesPrefix(Config):
     _NO_EFFECT: ClassVar[tuple[str, ...]] = ()
 
     output_prefix: str = flag("Start of the output files' paths", metavar="PREFIX")
+    overwrite: bool = flag(OVERWRITE, False)
 
     def check(self) -> None:
         if self.output_prefix.rpartition("/")[2] in ("", ".", ".."):

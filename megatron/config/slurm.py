@@ -5,13 +5,14 @@ import re
 import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 from megatron.config.errors import UserError
 from megatron.config.variables import number, text
 
 #: Below torchrun's defaults, and below the ports that Linux gives to outgoing connections.
-_PORTS = range(20_000, 29_000)
+PORTS = range(20_000, 29_000)
 _SQUEUE_SECONDS = 5
 
 _SPAN = r"\d+(?:-\d+)?"
@@ -48,7 +49,7 @@ class Task:
             local_rank=number(environ, "SLURM_LOCALID"),
             local_tasks=local_tasks,
             first_host=first_host(text(environ, "SLURM_STEP_NODELIST")),
-            port=_PORTS[(101 * job + step) % len(_PORTS)],
+            port=PORTS[(101 * job + step) % len(PORTS)],
             cpus=max(1, number(environ, "SLURM_CPUS_ON_NODE", default=1) // local_tasks),
             node_gpus=number(environ, "SLURM_GPUS_ON_NODE", default=0),
         )
@@ -102,6 +103,22 @@ def job_end_time(environ: Mapping[str, str]) -> float | None:
 
 
 def _is_typed_at_a_prompt(environ: Mapping[str, str]) -> bool:
-    """After `srun --pty bash` only the first task has a shell, and the others have left."""
-    is_the_task = environ.get("SLURM_TASK_PID") == str(os.getpid())
-    return "SLURM_PTY_PORT" in environ and os.isatty(0) and not is_the_task
+    """After `srun --pty bash` only the first task has a shell, and the others have left.
+
+    Such a shell has a terminal, and gives each command a process group of its own. A script that
+    is itself the task does not, and the tasks of an srun typed in that shell have no terminal.
+    """
+    if "SLURM_PTY_PORT" not in environ:
+        return False
+    task = number(environ, "SLURM_TASK_PID", default=0)
+    (own_group, own_terminal), (group, terminal) = map(_group_and_terminal, (os.getpid(), task))
+    return own_group != group and bool(own_terminal or terminal)
+
+
+def _group_and_terminal(process: int) -> tuple[int, int]:
+    """A process's group and controlling terminal. Each is 0 if there is none."""
+    try:
+        fields = Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:  # A container may hide the task.
+        return 0, 0
+    return int(fields[2]), int(fields[4])

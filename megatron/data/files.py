@@ -4,7 +4,6 @@ import fcntl
 import hashlib
 import json
 import os
-import re
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
@@ -13,10 +12,10 @@ from numpy.typing import NDArray
 
 from megatron import _native
 from megatron.config.errors import UserError
+from megatron.config.printable import printable as printable
 
 JSON: TypeAlias = Any
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LONGEST_TEXT = 256 << 20
 
 
@@ -32,11 +31,6 @@ def digest(value: JSON) -> str:
 def map_bytes(path: Path) -> NDArray[np.uint8]:
     with path.open("rb") as file:
         return _native.map_file(file.fileno(), os.fstat(file.fileno()).st_size)
-
-
-def printable(text: str) -> str:
-    """A corpus or a model may give escape sequences, which a terminal would obey."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def read_text(path: Path) -> str:

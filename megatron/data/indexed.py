@@ -11,7 +11,7 @@ import shutil
 import struct
 import tempfile
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, Self
@@ -21,7 +21,8 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from megatron import _native
 from megatron.config.errors import UserError, describe
-from megatron.data.files import JSON, flush_to_disk, lock, map_bytes, read_json_object, with_ending
+from megatron.data.files import JSON, map_bytes, read_json_object, with_ending
+from megatron.data.outputs import publish_files, refuse_early
 
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, documents + 1
 _MAGIC = b"MMIDIDX\0\0"
@@ -131,27 +132,36 @@ class IndexedDataset:
         return UserError(f"{self.prefix}{fault}. Copy both files again, or preprocess again.")
 
 
+class _Uncommitted(Exception):
+    """A writer was left before its `commit`."""
+
+
 class IndexedWriter:
     """Writes a dataset in constant memory. Nothing at the prefix changes before `commit`."""
 
-    def __init__(self, prefix: Path, dtype: DTypeLike) -> None:
+    def __init__(self, prefix: Path, dtype: DTypeLike, overwrite: bool = False) -> None:
         self.prefix = prefix
         self.dtype = np.dtype(dtype)
         self.sequences = self.documents = self.tokens = 0
+        self._overwrite = overwrite
 
     def __enter__(self) -> Self:
-        self.prefix.parent.mkdir(parents=True, exist_ok=True)
+        # Without an index the other files are no dataset, so it is the last.
+        paths = [with_ending(self.prefix, ending) for ending in (".bin", _METADATA, ".idx")]
         with ExitStack() as stack:
-            self._index = self._open_partial(".idx", stack)
-            self._data = self._open_partial(".bin", stack)
-            self._metadata = self._open_partial(_METADATA, stack)
+            publishing = publish_files(paths, overwrite=self._overwrite, sidecar=paths[1])
+            self._data, self._metadata, self._index = (
+                stack.enter_context(draft.open("w+b")) for draft in stack.enter_context(publishing)
+            )
             self._ends = stack.enter_context(tempfile.TemporaryFile(dir=self.prefix.parent))
             self._index.write(bytes(_HEADER.size))
-            self._cleanup = stack.pop_all()
+            self._open = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._cleanup.close()
+        """An error in the block of `publish_files` is what discards its drafts."""
+        with suppress(_Uncommitted), self._open:
+            raise _Uncommitted
 
     def add(self, tokens: NDArray[np.integer], lengths: ArrayLike) -> None:
         """Append documents of one sequence each, given back to back."""
@@ -166,18 +176,15 @@ class IndexedWriter:
         counts = {"sequences": self.sequences, "tokens": self.tokens}
         record = {_VERSION_KEY: _METADATA_VERSION, **counts, **metadata}
         self._metadata.write(json.dumps(record, indent=2).encode() + b"\n")
-        for file in (self._data, self._metadata, self._index):
-            flush_to_disk(file)
-        # Without an index the other files are no dataset, so it goes first and comes back last.
-        with_ending(self.prefix, ".idx").unlink(missing_ok=True)
-        for ending in (".bin", _METADATA, ".idx"):
-            self._partial(ending).replace(with_ending(self.prefix, ending))
+        self._open.close()
 
     def _append(self, tokens: NDArray[Any], lengths: NDArray[Any], ends: NDArray[Any]) -> None:
         for start in range(0, len(ends), _CHUNK):
             self._ends.write((ends[start : start + _CHUNK] + self.sequences).data)
         _write_as(self._index, lengths, np.dtype(np.int32))
         _write_as(self._data, tokens, self.dtype)
+        if not self._overwrite and self.tokens < _CHUNK <= self.tokens + len(tokens):
+            refuse_early(Path(self._data.name), with_ending(self.prefix, ".bin"))
         self.sequences += len(lengths)
         self.documents += len(ends)
         self.tokens += len(tokens)
@@ -198,30 +205,12 @@ class IndexedWriter:
         index.seek(0)
         index.write(_HEADER.pack(_MAGIC, 1, code, self.sequences, self.documents + 1))
 
-    def _partial(self, ending: str) -> Path:
-        return with_ending(self.prefix, f"{ending}.partial")
-
-    def _open_partial(self, ending: str, stack: ExitStack) -> IO[bytes]:
-        """The name is fixed, so that a rerun takes over what a killed job left."""
-        path = self._partial(ending)
-        path.touch()
-        file = stack.enter_context(path.open("r+b"))
-        try:
-            lock(file, wait=False)
-        except BlockingIOError:
-            raise UserError(
-                f"another job is writing {self.prefix}. Wait, or use another --output-prefix."
-            ) from None
-        stack.callback(path.unlink, missing_ok=True)
-        file.truncate()
-        return file
-
 
 def write_dataset(
     prefix: Path, documents: Iterable[Sequence[int]], dtype: DTypeLike = np.uint16, **metadata: JSON
 ) -> None:
-    """Write documents that are already ids."""
-    with IndexedWriter(prefix, dtype) as writer:
+    """Write documents that are already ids, in place of any dataset at the prefix."""
+    with IndexedWriter(prefix, dtype, overwrite=True) as writer:
         for document in documents:
             writer.add(np.array(document, dtype), [len(document)])
         writer.commit(**metadata)

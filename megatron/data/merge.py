@@ -1,7 +1,6 @@
 """Joins datasets into one."""
 
 import glob
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from megatron.config.errors import UserError
 from megatron.config.preprocess import MergeConfig
 from megatron.data.files import JSON, with_ending
 from megatron.data.indexed import IndexedDataset, IndexedWriter, bare_prefix
+from megatron.data.overlap import require_all_shards, require_distinct
 from megatron.data.progress import byte_progress
 from megatron.data.text.inputs import expand_glob
 
@@ -21,11 +21,15 @@ def merge(config: MergeConfig) -> Path:
     output = Path(config.output_prefix)
     datasets = [IndexedDataset(prefix) for prefix in _find_prefixes(config, output)]
     _require_mergeable(datasets, output)
-    _require_all_shards(datasets)
+    require_all_shards(datasets)
     metadata = _common_tokenizer(datasets)
+    require_distinct(datasets, named=set(map(Path, config.datasets)))
     dtype = np.result_type(*{dataset.tokens.dtype for dataset in datasets})
     total = sum(dataset.tokens.nbytes for dataset in datasets)
-    with IndexedWriter(output, dtype) as writer, byte_progress("Merging", total) as advance:
+    with (
+        IndexedWriter(output, dtype, config.overwrite) as writer,
+        byte_progress("Merging", total) as advance,
+    ):
         while datasets:
             dataset = datasets.pop(0)  # Dropping it unmaps the pages that were read.
             writer.add_dataset(dataset)
@@ -65,34 +69,6 @@ def _require_mergeable(datasets: Sequence[IndexedDataset], output: Path) -> None
             raise UserError(f"{dataset.prefix} is multimodal, which a merge would lose. Drop it.")
     if not any(len(dataset.tokens) for dataset in datasets):
         raise UserError("the datasets have no tokens. Check the input that they were made from.")
-
-
-def _require_all_shards(datasets: Sequence[IndexedDataset]) -> None:
-    """A job array with a failed or stale task must not pass for the whole corpus."""
-    jobs: dict[tuple[str, int], dict[int, Path]] = defaultdict(dict)
-    for dataset in datasets:
-        if shard := dataset.metadata.get("shard"):
-            found = jobs[shard["job"], shard["total"]]
-            if shard["number"] in found:
-                raise UserError(
-                    f"{found[shard['number']]} and {dataset.prefix} are the same shard. Name each "
-                    "once with --datasets, and merge one key at a time."
-                )
-            found[shard["number"]] = dataset.prefix
-    totals: dict[str, int] = {}
-    for (job, total), found in jobs.items():
-        if totals.setdefault(job, total) != total:
-            raise UserError(
-                f"the same input is here in {totals[job]} shards and in {total}, as "
-                f"{min(found.values())}. Merge one of the two sets."
-            )
-    for (_, total), found in jobs.items():
-        if missing := [str(number) for number in range(total) if number not in found]:
-            raise UserError(
-                f"{len(missing)} of the {total} shards that go with {min(found.values())} are "
-                f"missing, or come from other input or settings: {', '.join(missing[:10])}"
-                f"{', ...' * (len(missing) > 10)}. Run the array again; it skips finished shards."
-            )
 
 
 def _common_tokenizer(datasets: Sequence[IndexedDataset]) -> dict[str, JSON]:

@@ -30,10 +30,13 @@ def publish_file(path: Path, *, overwrite: bool) -> Iterator[Path]:
 
 
 @contextmanager
-def publish_files(paths: Sequence[Path], *, overwrite: bool) -> Iterator[list[Path]]:
+def publish_files(
+    paths: Sequence[Path], *, overwrite: bool, sidecar: Path | None = None
+) -> Iterator[list[Path]]:
     """Gives a path to write for each of some files that belong together, in one folder.
 
     The last must be one without which the others are no result, since it appears last.
+    `sidecar` is one that only describes the others, so it may change where they do not.
     """
     for path in paths:
         if path.is_dir():
@@ -42,10 +45,10 @@ def publish_files(paths: Sequence[Path], *, overwrite: bool) -> Iterator[list[Pa
         drafts = {path: folder / path.name for path in paths}
         yield list(drafts.values())
         changed = [path for path, draft in drafts.items() if not _is_same(draft, path)]
-        if not overwrite and (kept := next(filter(_holds_data, changed), None)):
-            raise conflict(kept)
+        if not overwrite:
+            require_vacant(*(path for path in changed if path != sidecar))
         if changed:
-            _move(drafts)
+            _move({changed[0]: drafts[changed[0]]} if changed == [sidecar] else drafts)
 
 
 @contextmanager
@@ -92,6 +95,12 @@ def refuse_early(draft: Path, path: Path) -> None:
                 raise conflict(path)
 
 
+def require_vacant(*paths: Path) -> None:
+    """Refuse to replace any of these. A result that never repeats can ask before its work."""
+    if kept := next(filter(_holds_data, paths), None):
+        raise conflict(kept)
+
+
 def conflict(path: Path) -> UserError:
     return UserError(
         f"{path} already holds something else, which was kept. Choose another name, or add "
@@ -119,7 +128,7 @@ def _staging(home: Path, output: Path) -> Iterator[Path]:
 
 def _holds_data(path: Path) -> bool:
     """An empty file, such as `mktemp` makes, is no result."""
-    return path.exists() and path.stat().st_size > 0
+    return path.is_file() and path.stat().st_size > 0
 
 
 def _is_same(draft: Path, path: Path) -> bool:

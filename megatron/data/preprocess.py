@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from megatron.config.errors import UserError
 from megatron.config.preprocess import PreprocessConfig
-from megatron.data.files import JSON, digest
+from megatron.data.files import JSON, digest, with_ending
 from megatron.data.indexed import IndexedDataset, IndexedWriter, token_dtype
 from megatron.data.progress import byte_progress
 from megatron.data.text.chunks import Chunk, read_batches
@@ -47,7 +47,10 @@ def preprocess(config: PreprocessConfig) -> Outcome:
     batches = read_batches(files, config.inputs.json_keys)
     dtype = token_dtype(tokenizer.vocab_size)
     with ExitStack() as stack:
-        writers = [stack.enter_context(IndexedWriter(prefix, dtype)) for prefix in prefixes]
+        writers = [
+            stack.enter_context(IndexedWriter(prefix, dtype, config.overwrite))
+            for prefix in prefixes
+        ]
         advance = stack.enter_context(byte_progress("Tokenizing", sum(len(f.span) for f in files)))
         results = ordered_map(partial(_Encoder, config), batches, config.workers)
         for result in stack.enter_context(closing(results)):
@@ -60,7 +63,8 @@ def preprocess(config: PreprocessConfig) -> Outcome:
         empty_by_chance = shard and set(skipped) <= {EMPTY}
         if not empty_by_chance and not all(writer.tokens for writer in writers):
             raise no_text_error(skipped)
-        for writer in writers:
+        # Those that may be refused go first, so that no new key appears beside an old one.
+        for writer in sorted(writers, key=lambda w: not with_ending(w.prefix, ".idx").exists()):
             writer.commit(**metadata)
     return Outcome(prefixes, skipped)
 

@@ -52,6 +52,7 @@ def as_text(timeline: Timeline, width: int) -> Text:
 
 def save_image(timeline: Timeline, path: Path) -> None:
     try:
+        from matplotlib import rc_context
         from matplotlib.figure import Figure
     except ImportError:
         raise UserError("images need matplotlib: pip install 'megatron3d[plots]'.") from None
@@ -70,7 +71,10 @@ def save_image(timeline: Timeline, path: Path) -> None:
     axes.set_title(caption(timeline), loc="left", size=9)
     axes.tick_params(labelsize=8)
     figure.tight_layout()
-    figure.savefig(path, dpi=110)
+    # Without a date or random ids, the same picture is the same file.
+    date = {".svg": "Date", ".pdf": "CreationDate"}.get(path.suffix.lower())
+    with rc_context({"svg.hashsalt": "megatron"}):
+        figure.savefig(path, dpi=110, metadata={date: None} if date else None)
 
 
 def _is_odd_chunk(schedule: Schedule, action: Action) -> bool:

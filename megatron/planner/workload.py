@@ -13,6 +13,9 @@ from megatron.planner.layers import Layer, once_each, sketch_layers
 
 Layers = tuple[Layer, ...]
 
+#: The commands whose sample is two rows: the chosen answer and the rejected one.
+_ON_PAIRS = "reward", "dpo"
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -60,7 +63,8 @@ class Workload:
     @property
     def tokens(self) -> int:
         """In a micro-batch."""
-        return self.config.batch.micro_batch_size * self.config.batch.seq_length
+        rows = 2 if self.config.command in _ON_PAIRS else 1
+        return rows * self.config.batch.micro_batch_size * self.config.batch.seq_length
 
     @property
     def zero_stage(self) -> int:

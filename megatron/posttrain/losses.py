@@ -38,10 +38,11 @@ def shaped_rewards(kl: Tensor, scores: Tensor, mask: Tensor, config: PolicyConfi
 def advantages(rewards: Tensor, values: Tensor, mask: Tensor, config: PolicyConfig) -> Tensor:
     """Generalized advantage estimation (Schulman et al., 2015). Past the end, the value is 0."""
     values = values * mask
-    errors = (rewards + config.gamma * _next(values) - values) * mask
-    columns = torch.arange(mask.shape[1], device=mask.device, dtype=torch.float64)
-    decay = ((config.gamma * config.gae_lambda) ** (columns[:, None] - columns).abs()).tril()
-    return (errors.double() @ decay).float() * mask
+    totals = ((rewards + config.gamma * _next(values) - values) * mask).double()
+    # Each round doubles the number of later errors that a position's total holds.
+    for span in (1 << power for power in range((mask.shape[1] - 1).bit_length())):
+        totals = totals + (config.gamma * config.gae_lambda) ** span * _next(totals, span)
+    return totals.float() * mask
 
 
 def actor_loss(log_ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
@@ -54,5 +55,5 @@ def critic_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float
     return torch.maximum((values - returns).square(), (clipped - returns).square()) / 2
 
 
-def _next(x: Tensor) -> Tensor:
-    return F.pad(x[:, 1:], (0, 1))
+def _next(x: Tensor, by: int = 1) -> Tensor:
+    return F.pad(x[:, by:], (0, by))

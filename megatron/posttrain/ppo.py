@@ -29,7 +29,7 @@ from megatron.posttrain.heads import ActorHead, Annotated, CriticHead, answer_to
 from megatron.posttrain.lora import with_adapters
 from megatron.posttrain.records import Conversations, Prompts
 from megatron.posttrain.rollout import roll_out
-from megatron.posttrain.rows import micro_batch
+from megatron.posttrain.rows import last_positions, micro_batch
 from megatron.posttrain.step import Step, TallyingEngine, companion, reference_job
 from megatron.posttrain.tally import Tally, means
 from megatron.training.engine import Engine, Timing
@@ -108,6 +108,8 @@ class PpoEngine(TallyingEngine):
         for batch, old, reference, values, scores in zip(batches, *found, strict=False):
             mask, kl = batch.loss_mask, old - reference
             self._tally.add(reward=scores, kl=kl.sum(1), answer_length=mask.sum(1))
+            tokens = (last_positions(batch) + 1) * self._policy.generation_batches
+            self._tally.add(tokens_per_sample=tokens)
             rewards = losses.shaped_rewards(kl, scores, mask, self._policy)
             advantages = losses.advantages(rewards, values, mask, self._policy)
             judged.append(Annotated.of(batch, old=old, values=values, advantages=advantages))

@@ -21,8 +21,10 @@ from pathlib import Path
 from megatron.config.command_line import Request
 from megatron.config.errors import RankCrashed, UserError, explain
 from megatron.config.launch import Launch, LaunchConfig
+from megatron.config.printable import printable
 from megatron.training import signals
 from megatron.training.failures import HOST_MEMORY_ADVICE, LostContact
+from megatron.training.log_files import forgiving_streams
 
 #: The exit status of a rank whose watchdog ends the job, as of `timeout`.
 HUNG = 124
@@ -49,7 +51,10 @@ def launch(request: Request, main: Callable[[Request], None]) -> None:
 
 
 def _placed(request: Request, main: Callable[[Request], None], place: Launch) -> None:
-    main(dataclasses.replace(request, launch=place))
+    config = request.config
+    # What a run without training prints is its result, and no log.
+    with contextlib.nullcontext() if config.run.eval_only else forgiving_streams(config.saves):
+        main(dataclasses.replace(request, launch=place))
 
 
 def start_ranks(wishes: LaunchConfig, place: Launch, main: Main, saves: bool = False) -> None:
@@ -81,7 +86,9 @@ def _run_with_restarts(first: Launch, main: Main, saves: bool, most: int) -> Non
         except (RankDied, RankCrashed, LostContact) as error:
             if restarts == most or signals.heard():
                 raise
-            print(f"megatron: {error}\nRestart {restarts + 1} of {most}.", file=sys.stderr)
+            with forgiving_streams(outlives_reader=True):
+                notice = f"megatron: {error}\nRestart {restarts + 1} of {most}."
+                print(printable(notice), file=sys.stderr)
 
 
 def _start_fork_server() -> None:

@@ -14,6 +14,7 @@ from megatron.parallel.world import World
 from megatron.training.batches import BatchReader
 from megatron.training.engine import Engine
 from megatron.training.job import Job
+from megatron.training.log_files import despite_disk_faults
 from megatron.training.meters import Stopwatch, Tracer
 from megatron.training.notices import log
 from megatron.training.reports import Evaluation, Iteration, Report, open_reports
@@ -28,12 +29,15 @@ def train(
     job: Job, world: World, engine: type[Engine] = Engine, reader: type[BatchReader] = BatchReader
 ) -> None:
     log.info(describe(job))
+    if not job.config.saves and not job.config.run.eval_only:
+        log.warning("There is no --save, so the trained model will not be kept.")
     with holding_save_folder(job, world), contextlib.ExitStack() as stack:
         trainer = Trainer(job, world, engine, reader)
         with world.together():
             reports = stack.enter_context(open_reports(job)) if world.is_last else []
             if profile := job.config.logging.profile:
-                profile.mkdir(parents=True, exist_ok=True)
+                with despite_disk_faults(profile):
+                    profile.mkdir(parents=True, exist_ok=True)
         trainer.run(reports)
 
 
@@ -205,8 +209,6 @@ class Trainer:
 
     def save(self, is_last: bool = False) -> None:
         if self.saves:
-            for report in self._reports:
-                report.flush()
             self.saves.save(
                 self.counters, is_last=is_last, is_healthy=not self.counters.overflows_in_a_row
             )

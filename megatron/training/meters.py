@@ -1,6 +1,7 @@
 """Time, memory and profiler traces of the loop."""
 
 import contextlib
+import itertools
 import resource
 import sys
 import time
@@ -10,7 +11,10 @@ from typing import NamedTuple
 
 import torch
 
+from megatron.config.errors import UserError
+from megatron.data.outputs import publish_file
 from megatron.parallel.pulse import Pulse
+from megatron.training.log_files import tell_failure
 from megatron.training.notices import log
 
 #: Counted from the start of this run: the first two compile kernels and fill caches.
@@ -73,9 +77,17 @@ class Tracer:
             return
         with torch.profiler.profile(record_shapes=True, acc_events=True) as profiler:
             yield
-        profiler.export_chrome_trace(str(self._folder / f"rank_{self._rank:05d}.json"))
-        log.info(f"Wrote each rank's trace of iteration {iteration} to {self._folder}.")
-        self._folder = None
+        folder, self._folder = self._folder, None
+        endings = (f".{number}.json" if number > 1 else ".json" for number in itertools.count(1))
+        paths = (folder / f"rank_{self._rank:05d}{ending}" for ending in endings)
+        try:
+            path = next(path for path in paths if not path.exists())
+            with publish_file(path, overwrite=False) as draft:
+                profiler.export_chrome_trace(str(draft))
+        except (OSError, RuntimeError, UserError) as error:
+            tell_failure(f"a trace to {folder}", error)
+        else:
+            log.info(f"Wrote each rank's trace of iteration {iteration} to {folder}.")
 
     def finish(self) -> None:
         if self._folder is not None:

@@ -2,12 +2,14 @@
 
 import logging
 
+from megatron.config.printable import printable
+
 log = logging.getLogger("megatron")
 
 
 class _Print(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(record.getMessage(), flush=True)  # the progress bar swaps sys.stdout
+        print(printable(record.getMessage()), flush=True)  # the progress bar swaps sys.stdout
 
 
 def show_notices(level: str) -> None:

@@ -6,9 +6,9 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from signal import SIGINT, SIGTERM, SIGUSR1, Signals
+from signal import SIGHUP, SIGINT, SIGTERM, SIGUSR1, Signals
 
-STOPPING = SIGTERM, SIGUSR1, SIGINT
+STOPPING = SIGTERM, SIGUSR1, SIGINT, SIGHUP
 
 _heard: list[Signals] = []
 
@@ -26,11 +26,13 @@ def listening(at_terminal: bool = True) -> Iterator[None]:
         if at_terminal and number == SIGINT:
             if SIGINT in _heard:
                 raise KeyboardInterrupt
-            os.write(2, b"\nSaving after this iteration. Press Ctrl-C again to quit at once.\n")
+            with contextlib.suppress(OSError):
+                os.write(2, b"\nSaving after this iteration. Press Ctrl-C again to quit at once.\n")
         _heard.append(Signals(number))
 
     may_listen = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, note) for number in STOPPING if may_listen}
+    ignored = {SIGHUP} if signal.getsignal(SIGHUP) == signal.SIG_IGN else set()  # under nohup
+    before = {number: signal.signal(number, note) for number in {*STOPPING} - ignored if may_listen}
     try:
         yield
     finally:

@@ -156,8 +156,8 @@ def test_killed_job_leaves_no_dataset_and_a_rerun_cleans_up(command, tmp_path, o
         job.stdin.flush()
         job.kill()
         assert job.stderr.read() == ""  # It ends once the workers, which share it, are gone.
-    assert output.with_suffix(".bin.partial").stat().st_size
-    assert {path.suffix for path in output.parent.iterdir()} == {".partial"}
+    assert next(output.parent.rglob("*.bin")).stat().st_size
+    assert {path.suffix for path in output.parent.iterdir()} == {".megatron3d-partial"}
 
     megatron(*command, write_jsonl(corpus, ["a"]))
     assert documents_of(output) == [[97]]
@@ -182,7 +182,7 @@ def test_memory_is_flat_and_bytes_do_not_depend_on_workers(command, tmp_path, ou
     """Pitfall: unbounded memory."""
 
     def peak(corpus, workers):
-        words = "-c", MEASURE, *command, corpus, "--workers", workers
+        words = "-c", MEASURE, *command, corpus, "--workers", workers, "--overwrite"
         with start_python(*words, stdout=subprocess.PIPE) as job:
             return int(job.stdout.read())
 
@@ -224,7 +224,7 @@ def test_rerun_skips_a_finished_shard_until_something_changes(command, tmp_path,
     shard = tmp_path / "out/corpus-00001-of-00002_text_document"
 
     def rerun(*flags):
-        megatron(*command, corpus, "--shard", "1/2", *flags)
+        megatron(*command, corpus, "--shard", "1/2", "--overwrite", *flags)
         return capsys.readouterr().out.split()[0], documents_of(shard)
 
     assert rerun() == ("Wrote", [[98]])

@@ -64,8 +64,8 @@ def test_gpt2_merges_the_most_frequent_pairs_first(tmp_path):
 @pytest.mark.parametrize("kind", FORMATS)
 def test_seed_fixes_the_result(corpus, tmp_path, kind):
     first, again, other = (
-        train(corpus, tmp_path / "t", kind, "--sample-size", 30_000, "--seed", seed).files()
-        for seed in (1, 1, 2)
+        train(corpus, tmp_path / name, kind, "--sample-size", 30_000, "--seed", seed).files()
+        for name, seed in zip("abc", (1, 1, 2), strict=True)
     )
     assert first == again != other
 

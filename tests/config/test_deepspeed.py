@@ -31,10 +31,18 @@ def test_the_file_wins_and_the_log_says_so(tmp_path):
         assert words in said
 
 
-def test_a_file_without_clipping_turns_it_off_aloud(tmp_path):
-    request = request_of(tmp_path, {"steps_per_print": 10})
+def test_absent_keys_have_deepspeeds_defaults(tmp_path):
+    fp16 = {"enabled": True, "consecutive_hysteresis": False}
+    config = request_of(tmp_path, {"fp16": fp16}, "--fp16 --clip-grad 1").config
+    assert (config.optimizer.clip_grad, config.precision.initial_loss_scale) == (1, 2**16)
+    said = request_of(tmp_path, {"steps_per_print": 10}).notices[0]
+    assert "has no gradient_clipping and wins: --clip-grad is 1.0, not 0.5" in said
+
+
+def test_a_file_turns_clipping_off_aloud(tmp_path):
+    request = request_of(tmp_path, {"steps_per_print": 10, "gradient_clipping": 0})
     assert request.config.optimizer.clip_grad == 0
-    assert "has no gradient_clipping, which turns --clip-grad off" in request.notices[0]
+    assert "which turns --clip-grad off" in request.notices[0]
     assert "no effect here: ds_config.json:steps_per_print" in request.notices[1]
 
 
@@ -73,12 +81,13 @@ def test_files_as_people_save_them(tmp_path, text):
         ({"zero_optimization": {"stage": 5}}, "one of 0, 1, 2, 3"),
         ({"zero_optimization": {"zero_quantized_weights": True}}, "not supported"),
         ({"zero_optimization": {"offload_optimizer": {"device": "nvme"}}}, "Write cpu or none"),
+        ({"fp16": {"consecutive_hysteresis": True}}, "not supported. Write false"),
         (b'{"a": 1,}', "not valid JSON: .* line 1 column"),
         (b"", "not valid JSON"),
         (b"[" * 100_000, "not valid JSON"),
         (b" " * 2**21, "over 1 MiB"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_what_would_change_results_or_cannot_be_read_is_refused(tmp_path, content, message):
     with pytest.raises(UserError, match=message):

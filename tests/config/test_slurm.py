@@ -2,6 +2,10 @@
 
 import itertools
 import os
+import pty
+import shlex
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -102,13 +106,33 @@ def test_a_batch_script_and_a_single_task_are_alone(environ):
     assert place(environ, nproc=4).world_size == 4
 
 
-def test_a_command_typed_in_an_interactive_shell_is_alone(monkeypatch):
-    inherited = TASK | {"SLURM_PTY_PORT": "1", "SLURM_TASK_PID": "1"}
-    monkeypatch.setattr(os, "isatty", lambda file: False)
-    assert place(inherited).world_size == 28
-    monkeypatch.setattr(os, "isatty", lambda file: True)
-    assert place(inherited).world_size == 1
-    assert place(inherited | {"SLURM_TASK_PID": str(os.getpid())}).world_size == 28
+@pytest.mark.parametrize(
+    ("shell", "command", "has_terminal", "ranks"),
+    [
+        ("-i", "PROBE", True, 1),
+        ("-i", "PROBE < /dev/null", True, 1),
+        ("-i", "echo | PROBE", True, 1),
+        ("-i", "setsid --wait PROBE < /dev/null", True, 1),
+        ("", "PROBE", True, 28),
+        ("", "exec PROBE", True, 28),
+        ("", "timeout 60 PROBE", False, 28),
+    ],
+)
+def test_only_a_command_of_an_interactive_shell_is_alone(shell, command, has_terminal, ranks):
+    """The shell is the task. Without a terminal, it is that of an srun typed at such a prompt."""
+    probe = "import os, megatron.config.launch as m; print(m._place(os.environ).world_size)"
+    line = command.replace("PROBE", shlex.join([sys.executable, "-c", probe]))
+    words = ["bash", "--norc", *shell.split(), "-c", f"export SLURM_TASK_PID=$$; {line}; true"]
+    ours, theirs = pty.openpty()
+    with os.fdopen(ours), os.fdopen(theirs) as terminal:
+        done = subprocess.run(
+            ["setsid", "--wait", *["--ctty"] * has_terminal, *words],
+            env=os.environ | TASK | {"SLURM_PTY_PORT": "1"},
+            stdin=terminal if has_terminal else subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=terminal,
+        )
+    assert int(done.stdout) == ranks
 
 
 def test_with_one_torchrun_a_node_its_variables_count():

@@ -147,7 +147,7 @@ def test_unfinished_writer_leaves_the_old_dataset_and_nothing_else(prefix):
 
 
 def test_second_writer_is_refused_without_harming_the_first(prefix):
-    with IndexedWriter(prefix, np.uint16) as writer:
+    with IndexedWriter(prefix, np.uint16, overwrite=True) as writer:
         writer.add(np.arange(4), [4])
         with pytest.raises(UserError, match="another job is writing"):
             write_dataset(prefix, DOCUMENTS)

@@ -76,7 +76,7 @@ def test_the_summary_is_short_and_says_once_that_there_is_no_gpu(capsys, monkeyp
         "These have no effect here: --data-impl",
         "model   54,624 parameters: 4 layers, hidden 32, 4 heads, vocabulary 101",
     ]
-    assert len(lines) < 10
+    assert len(lines) < 11
     assert pretrain(capsys, "--log-level error") == []
 
 

@@ -63,9 +63,10 @@ def test_all_ranks_save_at_one_step(phase, to_parent, number, stop, validated, t
     [
         ("", "--nproc 2", signal.SIGUSR1),
         ("", "--nproc 2", signal.SIGINT),
+        ("", "--nproc 2", signal.SIGHUP),
         ("-m torch.distributed.run --nproc-per-node 2 --master-port PORT", "", signal.SIGTERM),
     ],
-    ids=["USR1", "Ctrl-C", "torchrun"],
+    ids=["USR1", "Ctrl-C", "hang-up", "torchrun"],
 )
 def test_a_signal_to_the_whole_group(launcher, flags, number, tmp_path):
     metrics = tmp_path / "metrics"

@@ -18,6 +18,7 @@ from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from megatron.config.errors import UserError
 from megatron.config.preprocess import TrainTokenizerConfig
 from megatron.data.files import with_ending
+from megatron.data.outputs import publish_files
 from megatron.data.progress import byte_progress
 from megatron.data.text.chunks import read_batches
 from megatron.data.text.documents import DocumentParser, no_text_error
@@ -33,21 +34,21 @@ _WORD = re.compile(r"'(?:[stmd]|re|ve|ll)| ?[^\W\d_]+| ?\d+| ?(?:[^\s\w]|_)+|\s+
 def train_tokenizer(config: TrainTokenizerConfig) -> tuple[list[Path], Counter[str]]:
     """Returns the files written, and the counts of skipped records."""
     files = find_inputs(config.inputs)
-    prefix = Path(config.output_prefix)
-    prefix.parent.mkdir(parents=True, exist_ok=True)
     parser = DocumentParser(config.inputs)
-    passages = _read_passages(files, config.inputs.json_keys, parser)
-    sample = sample_passages(passages, config.sample_size, config.seed)
-    if not any(map(str.strip, sample)):
-        raise no_text_error(parser.skipped)
-
-    train = _train_gpt2 if config.output_format == "gpt2" else _train_sentencepiece
-    written = []
-    for ending, content in train(sample, config.vocab_size).items():
-        partial = with_ending(prefix, f"{ending}.partial")
-        partial.write_bytes(content)
-        written.append(partial.replace(with_ending(prefix, ending)))
-    return written, parser.skipped
+    train, endings = {
+        "sentencepiece": (_train_sentencepiece, [".model"]),
+        "gpt2": (_train_gpt2, ["-vocab.json", "-merges.txt"]),
+    }[config.output_format]
+    paths = [with_ending(Path(config.output_prefix), ending) for ending in endings]
+    with publish_files(paths, overwrite=config.overwrite) as drafts:
+        passages = _read_passages(files, config.inputs.json_keys, parser)
+        sample = sample_passages(passages, config.sample_size, config.seed)
+        if not any(map(str.strip, sample)):
+            raise no_text_error(parser.skipped)
+        contents = train(sample, config.vocab_size)
+        for ending, draft in zip(endings, drafts, strict=True):
+            draft.write_bytes(contents[ending])
+    return paths, parser.skipped
 
 
 def sample_passages(passages: Iterable[str], budget: int, seed: int) -> list[str]:

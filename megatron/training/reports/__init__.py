@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 from megatron.config.fields import flag_name
 from megatron.training.job import Job
+from megatron.training.log_files import LogFile, despite_disk_faults
+from megatron.training.reports.event_file import EventFile
 from megatron.training.reports.log_lines import LogLines
 from megatron.training.reports.metrics_file import MetricsFile
 from megatron.training.reports.progress_bar import progress_bar
@@ -21,14 +23,16 @@ __all__ = ["Evaluation", "Iteration", "Report", "open_reports"]
 def open_reports(job: Job) -> Iterator[list[Report]]:
     config, trains = job.config.logging, not job.config.run.eval_only
     if config.log_path:
-        config.log_path.mkdir(parents=True, exist_ok=True)
         lines = (f"{flag_name(name)} {value}\n" for name, value in sorted(job.config.flags()))
         path = config.log_path / time.strftime("args_%Y-%m-%dT%H-%M-%S.txt")
-        path.write_text("".join(lines), encoding="utf-8", errors="backslashreplace")
+        with contextlib.closing(LogFile(path)) as file:
+            file.append("".join(lines).encode(errors="backslashreplace"))
     if job.origin.repeats_itself and config.metrics_file:
-        supersede_rows(config.metrics_file, job.origin.counters.iteration)
+        with despite_disk_faults(f"the superseded rows of {config.metrics_file}"):
+            supersede_rows(config.metrics_file, job.origin.counters.iteration)
     if job.origin.repeats_itself and config.tensorboard_dir:
-        supersede_events(config.tensorboard_dir, job.origin.counters.iteration)
+        with despite_disk_faults(f"the superseded events of {config.tensorboard_dir}"):
+            supersede_events(config.tensorboard_dir, job.origin.counters.iteration)
     with contextlib.ExitStack() as stack:
         reports: list[Report] = [
             LogLines(job),
@@ -36,9 +40,9 @@ def open_reports(job: Job) -> Iterator[list[Report]]:
             *stack.enter_context(progress_bar(job)),
         ]
         if config.metrics_file and trains:
-            config.metrics_file.parent.mkdir(parents=True, exist_ok=True)
-            file = stack.enter_context(config.metrics_file.open("a", encoding="utf-8"))
+            file = stack.enter_context(contextlib.closing(LogFile(config.metrics_file)))
             reports.append(MetricsFile(file))
         if config.tensorboard_dir:
-            reports.append(stack.enter_context(contextlib.closing(TensorBoardEvents(job))))
+            events = stack.enter_context(contextlib.closing(EventFile(config.tensorboard_dir)))
+            reports.append(TensorBoardEvents(job, events))
         yield reports

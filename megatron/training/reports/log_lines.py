@@ -45,8 +45,10 @@ class LogLines(Report):
         nans = sum(not math.isfinite(each.measures.loss) for each in records)
         seconds = sum(each.seconds for each in records)
         samples_per_second = sum(each.batch_size for each in records) / seconds
-        tflops = samples_per_second * self._flops_per_sample / job.topology.size / 1e12
-        model_flops = samples_per_second * last.seq_length * job.layout.flops_per_token
+        tokens_per_second = sum(each.tokens for each in records) / seconds
+        flops = tokens_per_second / last.seq_length * self._flops_per_sample
+        tflops = flops / job.topology.size / 1e12
+        model_flops = tokens_per_second * job.layout.flops_per_token
         return [
             f"iteration {last.number:8d}/{job.itinerary.last_iteration:8d}",
             f"consumed samples: {last.consumed_samples:12d}",

@@ -2,13 +2,13 @@
 
 import json
 import math
-from typing import TextIO
 
+from megatron.training.log_files import LogFile
 from megatron.training.reports.records import Iteration, Report
 
 
 class MetricsFile(Report):
-    def __init__(self, file: TextIO) -> None:
+    def __init__(self, file: LogFile) -> None:
         self._file = file
 
     def iteration(self, record: Iteration) -> None:
@@ -22,8 +22,7 @@ class MetricsFile(Report):
             "tokens_per_second": record.tokens_per_second,
             "peak_memory_bytes": record.peak_memory_bytes,
         } | {name: _finite(value) for name, value in record.figures.items()}
-        self._file.write(json.dumps(row) + "\n")
-        self._file.flush()
+        self._file.append(json.dumps(row).encode() + b"\n")
 
 
 def _finite(value: float) -> float | None:

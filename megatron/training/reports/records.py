@@ -28,8 +28,13 @@ class Iteration:
     peak_memory_bytes: int
 
     @property
+    def tokens(self) -> float:
+        """An engine whose samples are not full rows reports their real size among its figures."""
+        return self.batch_size * self.figures.get("tokens_per_sample", self.seq_length)
+
+    @property
     def tokens_per_second(self) -> float:
-        return self.batch_size * self.seq_length / self.seconds
+        return self.tokens / self.seconds
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,3 @@ class Report:
 
     def evaluation(self, record: Evaluation) -> None:
         """Called after each group's evaluation."""
-
-    def flush(self) -> None:
-        """Called before a save: no resumed run will report these iterations again."""

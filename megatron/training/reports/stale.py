@@ -55,10 +55,13 @@ def _iteration_of(line: bytes) -> float:
 def _steps(path: Path) -> Iterator[tuple[int, int]]:
     """Where each event that counts iterations starts, and its iteration."""
     from tensorboard.compat.proto.event_pb2 import Event  # Slow to import.
+    from tensorboard.summary.writer.record_writer import masked_crc32c
 
     with path.open("rb") as file:
         while len(head := file.read(_RECORD_HEAD.size)) == _RECORD_HEAD.size:
-            start, (length, _) = file.tell() - len(head), _RECORD_HEAD.unpack(head)
+            start, (length, checksum) = file.tell() - len(head), _RECORD_HEAD.unpack(head)
+            if checksum != masked_crc32c(head[:8]):
+                return  # A crash can leave a file with a tail of junk.
             if start + length > os.fstat(file.fileno()).st_size - len(head) - _RECORD_TAIL:
                 return  # a kill cut it short
             event = Event.FromString(file.read(length + _RECORD_TAIL)[:length])

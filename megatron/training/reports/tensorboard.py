@@ -3,8 +3,8 @@
 import math
 
 from megatron.training.job import Job
+from megatron.training.reports.event_file import EventFile
 from megatron.training.reports.records import Evaluation, Iteration, Report
-from megatron.training.reports.stale import EVENTS_SUFFIX
 from megatron.training.reports.throughput import megatron_flops_per_sample
 
 _SAMPLES, _TOKENS, _FLOS = " vs samples", " vs tokens", " vs gigaflos (without embeddings)"
@@ -12,13 +12,8 @@ _LARGEST_STEP = 2**63 - 1
 
 
 class TensorBoardEvents(Report):
-    def __init__(self, job: Job) -> None:
-        from torch.utils.tensorboard import SummaryWriter  # Slow to import.
-
-        self._job, self._config = job, job.config.logging
-        self._writer = SummaryWriter(
-            str(self._config.tensorboard_dir), flush_secs=10, filename_suffix=EVENTS_SUFFIX
-        )
+    def __init__(self, job: Job, writer: EventFile) -> None:
+        self._job, self._config, self._writer = job, job.config.logging, writer
         self._flops_per_sample = megatron_flops_per_sample(job.config, job.tokenizer.vocab_size)
         self._core_parameters = sum(
             math.prod(shape)
@@ -29,6 +24,7 @@ class TensorBoardEvents(Report):
         self._writer.add_scalar("iteration-time/world_size", job.topology.size, start)
         for name, value in job.config.flags():
             self._writer.add_text(name, _verbatim(str(value)), start)
+        self._writer.flush()
 
     def iteration(self, record: Iteration) -> None:
         config = self._config
@@ -60,6 +56,7 @@ class TensorBoardEvents(Report):
         if config.log_timers_to_tensorboard:
             for tag, value in self._speeds(record).items():
                 self._writer.add_scalar(tag, value, record.number)
+        self._writer.flush()
 
     def evaluation(self, record: Evaluation) -> None:
         axes = self._axes(record.iteration, record.consumed_samples)
@@ -69,16 +66,12 @@ class TensorBoardEvents(Report):
             self._write(f"{name}/{record.name}", figure, axes)
         if self._config.log_validation_ppl_to_tensorboard:
             self._write(f"{tag} ppl", record.perplexity, axes)
-
-    def flush(self) -> None:
         self._writer.flush()
-
-    def close(self) -> None:
-        self._writer.close()
 
     def _speeds(self, record: Iteration) -> dict[str, float]:
         topology, samples = self._job.topology, record.batch_size / record.seconds
-        tflops = samples * self._flops_per_sample / topology.size / 1e12
+        full_samples = record.tokens_per_second / record.seq_length
+        tflops = full_samples * self._flops_per_sample / topology.size / 1e12
         speeds = {"iteration-time/TFLOPs per gpu (estimated)": tflops}
         for unit, rate in ("samples", samples), ("tokens", record.tokens_per_second):
             speeds[f"iteration-time/{unit} per second"] = rate
