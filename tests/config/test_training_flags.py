@@ -92,6 +92,12 @@ def test_following_the_advice_leads_to_a_layout_that_works(tp, pp, size, batch):
     pytest.fail("the advice goes round in circles")
 
 
+def test_todays_megatron_flags_keep_their_meaning():
+    with pytest.raises(UserError, match="--init-method-xavier-uniform is not supported"):
+        request_of("--init-method-xavier-uniform")
+    assert request_of("--lazy-mpu-init").notices == ("These have no effect here: --lazy-mpu-init",)
+
+
 def test_flags_without_effect_are_reported_in_one_line_and_hidden_from_help():
     names = {
         name: "x" * (count != 0) for count, of in WITHOUT_EFFECT.items() for name in of.split()

@@ -101,11 +101,12 @@ def test_parts_that_fail_are_reported_and_the_rest_go_on(tmp_path, capsys, monke
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
-def test_a_missing_gpu_or_folder_ends_it_at_once(tmp_path, capsys):
+def test_a_missing_gpu_or_a_bad_path_ends_it_at_once(tmp_path, capsys):
     with pytest.raises(SystemExit, match="sees no GPU"):
         main(["doctor", "--device", "cuda"])
-    with pytest.raises(SystemExit, match=r"No such file or directory\. Check the path"):
-        main(["doctor", "--report", str(tmp_path / "absent/report.json")])
+    (tmp_path / "file").touch()
+    with pytest.raises(SystemExit, match="A folder belongs there"):
+        main(["doctor", "--report", str(tmp_path / "file/report.json")])
     assert capsys.readouterr().out == ""
 
 
