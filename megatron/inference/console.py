@@ -50,7 +50,7 @@ class Console:
         self._chat = chat_format(writer.tokenizer) if config.chat else None
         self._system = [] if config.system is None else [Message("system", config.system)]
         self._history: list[Message] = []
-        self._is_checked = config.overwrite
+        self._is_checked, self._has_samples = config.overwrite, False
 
     def run(self, texts: list[str] | None) -> None:
         """Without `texts`, it answers the lines of standard input."""
@@ -64,7 +64,7 @@ class Console:
             try:
                 self._answer_all(texts)
             except KeyboardInterrupt:
-                if not texts and self._file and self._file.tell():
+                if not texts and self._has_samples:
                     stack.close()  # Ctrl-C is how many users end a conversation.
                 raise
             with self._world.together():
@@ -82,7 +82,7 @@ class Console:
 
     def _check_genfile(self) -> None:
         """After the first samples, so that no long job ends in a refusal."""
-        if self._config.genfile and not self._is_checked:
+        if self._config.genfile and self._has_samples and not self._is_checked:
             self._is_checked = True
             with self._world.together():
                 if self._file:
@@ -128,6 +128,7 @@ class Console:
         return "" if self._chat else prompt
 
     def _keep(self, prompt: str, sample: Sample) -> None:
+        self._has_samples = True
         if self._file:
             row = {
                 "prompt": prompt,
