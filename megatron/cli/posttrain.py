@@ -5,14 +5,15 @@ from collections.abc import Sequence
 
 from megatron.config.launch import is_first_on_machine
 from megatron.config.posttrain import PostTrainConfig
-from megatron.config.posttrain_commands import posttrain_parser, settle_step
-from megatron.hf.inheritance import inherit
+from megatron.config.posttrain_commands import posttrain_parser
 from megatron.training.failures import reported_by_first
 
 
 def run_command(kind: type[PostTrainConfig], argv: Sequence[str]) -> None:
     with reported_by_first(not is_first_on_machine(os.environ)):
-        request = settle_step(kind, posttrain_parser(kind).given(argv), os.environ, inherit)
-    from megatron.posttrain.entry import run_step
+        given = posttrain_parser(kind).given(argv)
+        from megatron.posttrain.entry import run_step
+        from megatron.posttrain.settings import settle_run
 
+        request = settle_run(kind, given, os.environ)
     run_step(request)

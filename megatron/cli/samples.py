@@ -4,18 +4,23 @@ import json
 import sys
 from collections.abc import Sequence
 
-from megatron.config.command_line import read_request_with
+from megatron.config.command_line import Request, read_request_with
 from megatron.config.commands import SamplesConfig
+from megatron.config.parser import build_config
+from megatron.config.posttrain import KINDS, PostTrainConfig
+from megatron.config.posttrain_commands import posttrain_parser
+from megatron.config.printable import printable
 from megatron.hf.inheritance import inherit
 
 
 def run(argv: Sequence[str]) -> None:
+    if argv and argv[0] in KINDS:
+        _show_rows(KINDS[argv[0]], argv[1:])
+        return
     request, config = read_request_with("samples", SamplesConfig, argv, {}, inherit)
-    from megatron.data.files import printable
     from megatron.training.replay import Replay
 
-    for notice in request.notices:
-        print(notice, file=sys.stderr)
+    _say_notices(request)
     replay = Replay.open(request)
     samples = replay.batch(config.iteration).tolist()
     if config.json:
@@ -24,3 +29,34 @@ def run(argv: Sequence[str]) -> None:
     for position, ids in zip(replay.itinerary.samples(config.iteration), samples, strict=True):
         print(f"----- iteration {config.iteration}, sample {position} -----")
         print(printable(replay.tokenizer.decode(ids)))
+
+
+def _show_rows(kind: type[PostTrainConfig], argv: Sequence[str]) -> None:
+    parser = posttrain_parser(kind)
+    parser.add_config(SamplesConfig)
+    given = parser.given(argv)
+    config = build_config(SamplesConfig, given)
+    from megatron.posttrain.entry import STEPS
+    from megatron.posttrain.rows import decoded
+    from megatron.posttrain.settings import settle_run
+    from megatron.posttrain.showing import marked
+    from megatron.training.replay import Replay
+
+    # It runs outside the job, so its size comes from flags or is the smallest.
+    tensor, pipe = (given.get(f"{axis}_model_parallel_size", 1) for axis in ("tensor", "pipeline"))
+    request = settle_run(kind, given, {}, config.world_size or given.get("nproc") or tensor * pipe)
+    _say_notices(request)
+    replay = Replay.open(request, STEPS[kind.command].replayed_data)
+    samples = [list(decoded(sample)) for sample in replay.batch(config.iteration)]
+    if config.json:
+        print(json.dumps([[each._asdict() for each in sample] for sample in samples]))
+        return
+    for position, sample in zip(replay.itinerary.samples(config.iteration), samples, strict=True):
+        for number, document in enumerate(sample, start=1):
+            print(f"----- iteration {config.iteration}, sample {position}, document {number} -----")
+            print(marked(document, replay.tokenizer))
+
+
+def _say_notices(request: Request) -> None:
+    for notice in request.notices:
+        print(printable(notice), file=sys.stderr)

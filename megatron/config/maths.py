@@ -17,7 +17,7 @@ _OTHER_SECTIONS = """
 _OTHER_FLAGS = """
     micro_batch_size make_vocab_size_divisible_by pad_vocab_size_to data_cache_path
     optimizer_backend optimizer_cpu_offload override_lr_scheduler use_checkpoint_lr_scheduler
-    per_device_generation_batch_size offload_reference_model enable_hybrid_engine
+    per_device_generation_batch_size offload_reference_model enable_hybrid_engine max_cut_share
 """.split()  # noqa: SIM905
 
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from megatron.config.blends import parse_split
 from megatron.config.errors import UserError
 from megatron.config.fields import Config, flag
+from megatron.config.records import RecordsConfig
 from megatron.config.training import TrainConfig
 
 
@@ -20,9 +20,9 @@ class LoraConfig(Config):
         at_least=0,
         at_most=4096,
     )
-    lora_alpha: float = flag("An adapter's output is scaled by this over the rank.", 1.0, above=0)
+    lora_alpha: float = flag("An adapter's output is scaled by this over the rank.", 32.0, above=0)
     lora_lr: float = flag(
-        "The adapters' peak rate. It follows the schedule of --lr.", 5e-4, above=0
+        "The adapters' peak rate. It follows the schedule of --lr.", 1e-4, above=0
     )
     lora_targets: tuple[str, ...] = flag(
         "Adapt the linear layers whose names hold one of these, as in attention.qkv or mlp.",
@@ -34,24 +34,6 @@ class LoraConfig(Config):
     def check(self) -> None:
         if not self.lora_rank and (given := self.set_flags(*dict(self.flags()))):
             raise UserError(f"{given[0]} needs --lora-rank, or all weights would train. Add it.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class RecordsConfig(Config):
-    """Records. --data-path takes JSONL files, also as a.jsonl:0.2,b.jsonl:0.5."""
-
-    stage_split: str | None = flag(
-        "Shares of each file for SFT, the reward model or DPO, and PPO, as in 2,4,4. Unset: all.",
-        None,
-    )
-    skip_bad_lines: bool = flag("Count faulty records, and go on without them.", False)
-
-    def check(self) -> None:
-        if self.stage_split is not None:
-            try:
-                parse_split(self.stage_split)
-            except UserError as error:
-                raise UserError(str(error).replace("--split", "--stage-split")) from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,7 +84,7 @@ class SupervisionConfig(Config):
 
 @dataclass(frozen=True, kw_only=True)
 class SftConfig(PostTrainConfig):
-    """Fine-tune on records with `messages`, with `prompt` and `chosen`, or with `text`."""
+    """Fine-tune on chats, on prompts with their answers, or on texts."""
 
     command, stage = "sft", 0
     #: It alone keeps the model's dropout.
@@ -144,7 +126,7 @@ class DpoConfig(PostTrainConfig):
     """Optimize preferences directly, on records with `prompt`, `chosen` and `rejected`."""
 
     command, stage = "dpo", 1
-    defaults: ClassVar[dict[str, Any]] = PostTrainConfig.defaults | {"lr": 9.65e-6}
+    defaults: ClassVar[dict[str, Any]] = PostTrainConfig.defaults | {"lr": 1e-6, "lora_lr": 1e-5}
 
     preference: PreferenceConfig
 
@@ -160,7 +142,7 @@ class PolicyConfig(Config):
         at_least=1,
     )
     max_answer_seq_len: int | None = flag(
-        "Answers are cut here. Unset: what the prompt leaves, or half of --seq-length.",
+        "Answers are cut here. Unset: what the prompt leaves, half of --seq-length, or else 256.",
         None,
         at_least=1,
     )
@@ -170,9 +152,13 @@ class PolicyConfig(Config):
     ppo_epochs: int = flag("Passes over a round's answers, with an update a batch.", 1, at_least=1)
     per_device_generation_batch_size: int = flag("Prompts answered at a time.", 16, at_least=1)
     kl_coef: float = flag("Penalty for each nat above the reference.", 0.1, at_least=0)
-    clip_reward: float = flag("Scores are clipped to plus and minus this.", 5.0, above=0)
-    clip_ratio: float = flag("How far the probability ratio may leave 1.", 0.2, above=0)
-    clip_value: float = flag("How far a value may leave its old one.", 0.2, above=0)
+    clip_reward: float = flag(
+        "Scores are clipped to plus and minus this.", 5.0, above=0, at_most=1e30
+    )
+    clip_ratio: float = flag(
+        "How far the probability ratio may leave 1.", 0.2, above=0, at_most=1e30
+    )
+    clip_value: float = flag("How far a value may leave its old one.", 0.2, above=0, at_most=1e30)
     gamma: float = flag("Discount a token.", 1.0, at_least=0, at_most=1)
     gae_lambda: float = flag("Of the advantage estimate.", 0.95, at_least=0, at_most=1)
     critic_lr: float | None = flag("The critic's peak rate. Unset: --lr.", None, at_least=0)
@@ -232,6 +218,11 @@ class PpoConfig(PostTrainConfig):
             )
         if self.policy.critic_lr and self.learning_rate.lr == 0:
             raise UserError("--critic-lr follows the schedule of --lr, which is 0. Raise it.")
+
+
+KINDS: dict[str, type[PostTrainConfig]] = {
+    kind.command: kind for kind in (SftConfig, RewardConfig, DpoConfig, PpoConfig)
+}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,7 @@ from typing import Any
 
 from megatron.config.command_line import Inherit, Request, settle
 from megatron.config.errors import UserError
+from megatron.config.fields import flag_name
 from megatron.config.legacy import add_legacy_flags
 from megatron.config.parser import FlagParser, build_config, field_names
 from megatron.config.posttrain import (
@@ -19,7 +20,9 @@ from megatron.config.posttrain import (
 )
 
 STEPS: tuple[type[PostTrainConfig], ...] = SftConfig, RewardConfig, PpoConfig
-_DEFAULT_LENGTH = 512
+_DEFAULT_ANSWER_LENGTH = 256
+_RUN_LENGTHS = "train_iters", "train_samples", "train_tokens"
+_ROW_LENGTHS = "seq_length", "max_prompt_seq_len"
 _WEIGHTED = re.compile(r"(.+):([-+.\deE]+)")
 
 Given = dict[str, Any]
@@ -40,18 +43,33 @@ def rlhf_parser() -> FlagParser:
 
 
 def settle_step(
-    config: type[PostTrainConfig], given: Given, environ: Mapping[str, str], inherit: Inherit
+    config: type[PostTrainConfig],
+    given: Given,
+    environ: Mapping[str, str],
+    inherit: Inherit,
+    world_size: int | None = None,
 ) -> Request:
     if "pretrained_checkpoint" not in given:
         raise UserError("add the required --pretrained-checkpoint.")
     flags = dict(inherit(_with_defaults(config, given)))
-    if "seq_length" not in given:
-        stated = [given.get(f"max_{part}_seq_len") for part in ("prompt", "answer")]
-        flags["seq_length"] = min(flags["seq_length"], _DEFAULT_LENGTH)
-        flags["seq_length"] = sum(filter(None, stated)) if all(stated) else flags["seq_length"]
+    if "seq_length" not in given and config is PpoConfig:
+        flags |= _rollout_lengths(given, flags["seq_length"])
+    if given.keys() & _ROW_LENGTHS:
+        flags.setdefault("max_cut_share", 1.0)
+    if "epochs" in given and (others := [name for name in _RUN_LENGTHS if name in given]):
+        raise UserError(f"--epochs and {flag_name(others[0])} exclude each other. Keep one.")
+    if "epochs" in given:  # Only the records can tell the length, so this one stands in.
+        flags[length_flag(given)] = 1 << 30
     for name in (name for name in given if re.fullmatch(r"(train_|valid_|test_|)data_path", name)):
         flags[name] = _in_megatrons_spelling(given[name])
-    return settle(flags, environ, kind=config, untyped=config.defaults.keys() - given.keys())
+    untyped = config.defaults.keys() - given.keys()
+    return settle(flags, environ, world_size, kind=config, untyped=untyped)
+
+
+def length_flag(given: Given) -> str:
+    """The one that --epochs stands for: it must count as the other flags do."""
+    by_samples = any(name.endswith("_samples") or name == "rampup_batch_size" for name in given)
+    return "train_samples" if by_samples else "train_iters"
 
 
 def rlhf_steps(argv: Sequence[str]) -> dict[type[PostTrainConfig], Given]:
@@ -84,14 +102,24 @@ def rlhf_steps(argv: Sequence[str]) -> dict[type[PostTrainConfig], Given]:
             raise UserError(
                 f"`megatron rlhf` sets {name}'s --{min(taken).replace('_', '-')}. Drop it."
             )
+        if alone.keys() & {"epochs", *_RUN_LENGTHS}:
+            flags = {k: v for k, v in flags.items() if k not in ("epochs", *_RUN_LENGTHS)}
         steps[step] = flags | alone
     return steps
 
 
+def _rollout_lengths(given: Given, longest: int) -> Given:
+    """Most of the model's length is left for the prompts, since answers take long to generate."""
+    prompt, answer = (given.get(f"max_{part}_seq_len") for part in ("prompt", "answer"))
+    if not answer:
+        answer = min(_DEFAULT_ANSWER_LENGTH, max(1, longest - prompt) if prompt else longest // 2)
+    return {"max_answer_seq_len": answer, "seq_length": prompt + answer if prompt else longest}
+
+
 def _with_defaults(config: type[PostTrainConfig], given: Given) -> Given:
     has_own_splits = any(re.match("(train|valid|test)_(data|weighted)", name) for name in given)
-    defaults = {k: v for k, v in config.defaults.items() if not (k == "split" and has_own_splits)}
-    return defaults | given
+    idle = {"split": has_own_splits, "lora_lr": not given.get("lora_rank")}
+    return {name: value for name, value in config.defaults.items() if not idle.get(name)} | given
 
 
 def _in_megatrons_spelling(words: Sequence[str]) -> tuple[str, ...]:

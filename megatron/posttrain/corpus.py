@@ -1,33 +1,47 @@
 """From the data flags of post-training to its streams."""
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
-from megatron.config.blends import SPLITS, Ingredient, parse_split
+from megatron.config.blends import SPLITS, Ingredient, Interval, Split, parse_split
 from megatron.config.errors import UserError
 from megatron.config.plural import counted
 from megatron.config.posttrain import PostTrainConfig
 from megatron.data.cache import IndexCache
-from megatron.data.chat import chat_format
+from megatron.data.chat import Chat
 from megatron.data.corpus import Corpus, Streams, Targets
+from megatron.data.files import JSON
 from megatron.data.tokenizer import Tokenizer
-from megatron.posttrain.records import Conversations, Form
-from megatron.posttrain.streams import Mix, Source, pack, shuffled
-from megatron.posttrain.tokenized import Reading, tokenized
+from megatron.posttrain.forms import TOO_LONG, Conversations, Form
+from megatron.posttrain.history import Bookmark, MixHistory, RecordHistory
+from megatron.posttrain.showing import excerpt
+from megatron.posttrain.splits import Stage, bounds, examples_of
+from megatron.posttrain.streams import Mix, Source, pack
+from megatron.posttrain.tokenized import Reading, Tokenized, tokenized, training_chat
+from megatron.training.notices import log
+from megatron.training.origin import Origin
 
-#: Not --seed, so that held-out records stay held out in every run.
-_SPLIT_SEED = 0
+#: The stream of text that PPO mixes in.
+TEXT = "unsup"
+_STORED_ORDER = "seed", "seq_length", "split"
 
 
-def check_paths(config: PostTrainConfig, more: Sequence[Path] = ()) -> None:
-    if not config.data.given_paths():
-        raise UserError("no data given. Add --data-path FILE.jsonl.")
-    groups = (group for split in SPLITS for group in config.data.groups(split).values())
-    for path in [*(each.prefix for each in itertools.chain(*groups)), *more]:
-        if not path.is_file():
-            raise UserError(f"{path} is not a file. Give the path of a JSONL file.")
+class RecordCorpus(Corpus):
+    def __init__(
+        self, streams: Streams, summary: list[str], past: RecordHistory, mixes: dict[str, Mix]
+    ) -> None:
+        """`mixes` are the streams that training reads."""
+        super().__init__(streams, summary)
+        self._record_history, self._mixes, self.text = past, mixes, mixes.get(TEXT)
+
+    def history(self, consumed_train: int) -> JSON:
+        past, train = self._record_history, self._mixes.get("train")
+        samples = consumed_train * (train.width if train else 0)
+        mixes = {name: mix.history(samples) for name, mix in self._mixes.items()}
+        return replace(past, mixes=past.mixes | mixes).to_json()
 
 
 @dataclass(frozen=True)
@@ -37,76 +51,126 @@ class Records:
     form: Form
     #: Examples in one sample of a stream.
     width: int = 1
+    #: Files that go to training whole.
+    unsplit: Sequence[Path] = ()
+    #: Files of a second stream, on all of whose tokens the loss falls.
+    texts: Sequence[Path] = ()
 
-    def corpus(self, targets: Targets, unsplit: Sequence[Path] = ()) -> Corpus:
-        """`unsplit` files go to training whole."""
+    def check_paths(self) -> None:
+        data = self.config.data
+        if not data.given_paths():
+            raise UserError("no data given. Add --data-path FILE.jsonl.")
+        groups = (group for split in SPLITS for group in data.groups(split).values())
+        for path in *(each.prefix for each in itertools.chain(*groups)), *self.unsplit, *self.texts:
+            if not path.is_file():
+                raise UserError(f"{path} is not a file. Name a JSONL, JSON or Parquet file.")
+
+    def corpus(self, targets: Targets, origin: Origin) -> RecordCorpus:
+        past = self._past(origin)
+        if targets.train:
+            past.require_order(self._order)
         streams: Streams = {split: {} for split in SPLITS}
-        summary: list[str] = []
+        summary, mixes = [f"chats: {self._chat.name}"], dict[str, Mix]()
         for split, target in zip(SPLITS, targets, strict=True):
-            for name, ingredients in self.config.data.groups(split).items() if target else ():
-                whole = unsplit if split == "train" else ()
-                if mix := self.mix(name, target, ingredients, whole, summary):
-                    streams[split][name] = mix
-        if targets.train and not streams["train"]:
+            for name, sources in self._groups(split, past.by_place) if target else ():
+                before = past.mixes.get("train") if split == "train" else None
+                streams[split][name] = mix = self._mix(sources, target, before)
+                summary += mix.describe(name, has_notes=name not in SPLITS[1:])
+                mixes |= {"train": mix} if split == "train" else {}
+        if targets.train and not mixes:
             raise UserError("no records are left to train on. Check --split and --stage-split.")
         if self.config.run.eval_only and not (streams["valid"] or streams["test"]):
             raise UserError("there is no validation or test data. Give them a share of --split.")
-        return Corpus(streams, summary)
+        if targets.train and self.texts:
+            text = replace(self, form=Conversations(self.config.batch.seq_length, True), width=1)
+            sources = [text._source(path, None, past.by_place) for path in self.texts]
+            mixes[TEXT] = text._mix(sources, targets.train * self.width, past.mixes.get(TEXT))
+            summary += mixes[TEXT].describe(TEXT, has_notes=True)
+        if mixes:
+            for change in filter(None, map(Mix.change, mixes.values())):
+                log.warning(change)
+            row = mixes["train"].some_row()
+            summary.append(f"a row, with loss in [[ ]]: {excerpt(row, self.tokenizer)}")
+        return RecordCorpus(streams, summary, past, mixes)
 
-    def mix(
-        self,
-        name: str,
-        items: int,
-        ingredients: Sequence[Ingredient],
-        whole: Sequence[Path],
-        summary: list[str],
-    ) -> Mix | None:
-        """Without weights, each file counts by its size."""
-        is_weighted = any(each.weight is not None for each in ingredients)
-        found = [
-            (each.prefix, each.weight, self._source(each))
-            for each in ingredients
-            if each.weight != 0
-        ]
-        found += [(path, 1 if is_weighted else None, self._source(path)) for path in whole]
-        if not (found := [each for each in found if len(each[2])]):
-            return None
-        mix = Mix(
-            [source for *_, source in found],
-            [weight or len(source) for _, weight, source in found],
-            items=items,
-            width=self.width,
-            seq_length=self.config.batch.seq_length,
-            seed=self.config.run.seed,
-            cache=self._cache,
+    def samples_an_epoch(self, origin: Origin) -> float:
+        """Of the training stream. Weights decide how often each file comes up in so many."""
+        groups = self._groups("train", self._past(origin).by_place)
+        return sum(len(each) for _, sources in groups for each in sources) / self.width
+
+    @cached_property
+    def _chat(self) -> Chat:
+        return training_chat(self.tokenizer)
+
+    @property
+    def _order(self) -> dict[str, JSON]:
+        config, shares = self.config, self.config.records.stage_split
+        return {
+            "--seed": config.run.seed,
+            "--seq-length": config.batch.seq_length,
+            self.form.limit: self.form.longest,
+            "--stage-split": shares and ",".join(f"{share:.6g}" for share in parse_split(shares)),
+            "--generation-batches": self.width,
+        }
+
+    def _past(self, origin: Origin) -> RecordHistory:
+        if not (origin.checkpoint and origin.counters.iteration):
+            return RecordHistory(self._order)
+        if origin.data is not None and "mixes" in origin.data:
+            return RecordHistory.from_json(origin.data)
+        flags = origin.checkpoint.manifest.run["flags"]
+        if flags.get("command") != self.config.command:  # It is only evaluated.
+            return RecordHistory(self._order)
+        # The first release kept no history, but its flags tell most of it.
+        told = RecordHistory({f"--{n.replace('_', '-')}": flags[n] for n in _STORED_ORDER})
+        if not self.config.run.eval_only:
+            told.require_order(self._order | {"--split": self.config.data.split})
+        return RecordHistory(self._order, by_place=True)
+
+    def _groups(self, split: Split, by_place: bool) -> Iterator[tuple[str, list[Source]]]:
+        """Without those that have no record."""
+        for name, ingredients in self.config.data.groups(split).items():
+            is_weighted = any(each.weight is not None for each in ingredients)
+            sources = [
+                self._source(each, each.weight, by_place)
+                for each in ingredients
+                if each.weight != 0
+            ]
+            for path in self.unsplit if split == "train" else ():
+                sources.append(self._source(path, 1 if is_weighted else None, by_place))
+            if sources := list(filter(len, sources)):
+                yield name, sources
+
+    def _mix(self, sources: list[Source], items: int, past: MixHistory | None) -> Mix:
+        cache = IndexCache(self.config.data.data_cache_path)
+        sizes = items, self.width, self.config.batch.seq_length
+        return Mix(sources, *sizes, self.config.run.seed, cache, past or MixHistory())
+
+    def _source(self, part: Ingredient | Path, weight: float | None, by_place: bool) -> Source:
+        """A bare path is taken whole, whatever the splits."""
+        config, form, wishes = self.config, self.form, self.config.records
+        stage = None
+        if isinstance(part, Ingredient) and wishes.stage_split:
+            stage = Stage(parse_split(wishes.stage_split), config.stage, by_place)
+        path, portion = (
+            (part, Interval()) if isinstance(part, Path) else (part.prefix, part.portion)
         )
-        for (path, _, source), epochs in zip(found, mix.epochs(), strict=True):
-            rows = "" if source.bounds is None else f" in {counted(len(source), 'row')}"
-            notes = source.dataset.metadata["notes"].items() if name not in SPLITS[1:] else ()
-            line = f"{name}: {counted(len(source.examples), 'example')}{rows} from {path.name}"
-            line += f", {epochs:,.2f} epochs"
-            summary.append(line + "".join(f"; {count:,} {what}" for what, count in notes))
-        return mix
+        reading = Reading(path, form, stage, wishes.skip_bad_lines, (*wishes.meanings().items(),))
+        found = tokenized(reading, self._chat, IndexCache(config.data.data_cache_path).folder)
+        self._refuse_large_loss(path, found)
+        examples = examples_of(found.lots, portion, by_place)
+        is_packed = isinstance(form, Conversations)
+        rows = pack(found.dataset.lengths[examples], form.longest) if is_packed else None
+        bookmark = Bookmark(found.fingerprint, *bounds(portion))
+        return Source(
+            path, bookmark, weight, found.notes, found.dataset, examples, form.documents, rows
+        )
 
-    @property
-    def _cache(self) -> IndexCache:
-        return IndexCache(self.config.data.data_cache_path)
-
-    @property
-    def _stage(self) -> tuple[tuple[float, ...], int] | None:
-        shares = self.config.records.stage_split
-        return None if shares is None else (tuple(parse_split(shares)), self.config.stage)
-
-    def _source(self, part: Ingredient | Path) -> Source:
-        config, form = self.config, self.form
-        path = part if isinstance(part, Path) else part.prefix
-        chat, skips = chat_format(self.tokenizer), config.records.skip_bad_lines
-        share = None if isinstance(part, Path) else self._stage
-        dataset = tokenized(Reading(path, form, share, skips), chat, self._cache.folder)
-        examples = shuffled(len(dataset) // form.documents, _SPLIT_SEED)
-        if isinstance(part, Ingredient):
-            own = part.portion.documents(len(examples))
-            examples = examples[own.start : own.stop]
-        if not isinstance(form, Conversations):
-            return Source(dataset, examples, form.documents)
-        return Source(dataset, examples, 1, pack(dataset.lengths[examples], form.longest))
+    def _refuse_large_loss(self, path: Path, found: Tokenized) -> None:
+        lost = sum(count for note, count in found.notes.items() if note.startswith(TOO_LONG))
+        if lost > self.config.records.max_cut_share * found.records:
+            raise UserError(
+                f"{lost:,} of the {counted(found.records, 'record')} in {path} would be cut or "
+                f"dropped at {self.form.longest:,} tokens. Set {self.form.limit} yourself, or "
+                "raise --max-cut-share."
+            )

@@ -100,6 +100,7 @@ class RewardHead(ScoreHead):
         each, last = values(self, x, batch), last_positions(batch)
         chosen, rejected = each.gather(1, last[:, None]).view(-1, 2).T
         self.tally.add(accuracy=chosen > rejected, chosen_score=chosen, rejected_score=rejected)
+        self.tally.add(tokens_per_sample=_tokens_a_pair(batch))
         if self.setting == "tokens":
             return losses.tokenwise_ranking_loss(each, batch.tokens, last).sum()
         return losses.ranking_loss(chosen - rejected).sum()
@@ -114,7 +115,9 @@ class DpoHead(WordHead):
         assert isinstance(batch, Annotated)
         gains = (log_probabilities(self, x, batch) - batch.notes["reference"]).sum(1)
         margins = self.setting * (gains[0::2] - gains[1::2])
-        self.tally.add(accuracy=margins > 0, margin=margins)
+        self.tally.add(
+            accuracy=margins > 0, margin=margins, tokens_per_sample=_tokens_a_pair(batch)
+        )
         return losses.ranking_loss(margins).sum()
 
 
@@ -145,6 +148,11 @@ class CriticHead(ScoreHead):
         )
         self.tally.add(critic_loss=_at(batch.targets, each))
         return (each * batch.loss_mask).sum()
+
+
+def _tokens_a_pair(batch: MicroBatch) -> Tensor:
+    """Without padding."""
+    return (last_positions(batch) + 1).view(-1, 2).sum(1)
 
 
 def pairs(batch: MicroBatch) -> Tensor:

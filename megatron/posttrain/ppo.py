@@ -14,7 +14,6 @@ import torch
 from megatron.config.errors import UserError
 from megatron.config.posttrain import PpoConfig
 from megatron.config.training import TrainConfig
-from megatron.data.corpus import Corpus, SampleStream, Targets
 from megatron.data.tokenizer import Tokenizer
 from megatron.hf.family import SCORE
 from megatron.hf.inheritance import open_pretrained
@@ -24,10 +23,10 @@ from megatron.optim.optimizer import Measures
 from megatron.parallel.weight import Piece
 from megatron.parallel.world import World
 from megatron.posttrain import heads, losses
-from megatron.posttrain.corpus import Records, check_paths
+from megatron.posttrain.corpus import RecordCorpus, Records
+from megatron.posttrain.forms import Prompts
 from megatron.posttrain.heads import ActorHead, Annotated, CriticHead, answer_tokens, with_head
 from megatron.posttrain.lora import with_adapters
-from megatron.posttrain.records import Conversations, Prompts
 from megatron.posttrain.rollout import roll_out
 from megatron.posttrain.rows import last_positions, micro_batch
 from megatron.posttrain.step import Step, TallyingEngine, companion, reference_job
@@ -125,7 +124,7 @@ class PpoEngine(TallyingEngine):
 
     def _text_for(self, answers: Sequence[MicroBatch]) -> list[MicroBatch]:
         """As many rows of the pretraining mix, weighted so that their mean loss is added."""
-        if (stream := cast(PpoCorpus, self.job.corpus).text) is None:
+        if (stream := cast(RecordCorpus, self.job.corpus).text) is None:
             return []
         rows, texts = np.arange(self._config.batch.micro_batch_size), []
         counts = torch.zeros(2, device=self.world.device)
@@ -155,11 +154,6 @@ class PpoEngine(TallyingEngine):
         return actor
 
 
-class PpoCorpus(Corpus):
-    #: The pretraining mix.
-    text: SampleStream | None = None
-
-
 @dataclasses.dataclass(frozen=True)
 class Ppo(Step[PpoConfig]):
     engine = PpoEngine
@@ -174,21 +168,8 @@ class Ppo(Step[PpoConfig]):
 
     def records(self, config: PpoConfig, tokenizer: Tokenizer) -> Records:
         longest, _ = config.policy.lengths(config.batch.seq_length)
-        return Records(config, tokenizer, Prompts(longest), config.policy.generation_batches)
-
-    def check_data(self, config: TrainConfig, tokenizer: Tokenizer, targets: Targets) -> None:
-        check_paths(cast(PpoConfig, config), cast(PpoConfig, config).policy.unsup_data_path)
-
-    def open_data(self, job: Job, targets: Targets) -> Corpus:
-        config, prompts = cast(PpoConfig, job.config), super().open_data(job, targets)
-        summary, paths = prompts.describe(), config.policy.unsup_data_path
-        records = Records(config, job.tokenizer, Conversations(config.batch.seq_length, True))
-        rows = targets.train * config.policy.generation_batches
-        text = records.mix("unsup", rows, [], paths, summary) if rows else None
-        train = {"train": prompts.train} if prompts.train else {}
-        corpus = PpoCorpus({"train": train, "valid": prompts.valid, "test": prompts.test}, summary)
-        corpus.text = text
-        return corpus
+        width, texts = config.policy.generation_batches, config.policy.unsup_data_path
+        return Records(config, tokenizer, Prompts(longest), width, texts=texts)
 
     def document_masks(self, config: TrainConfig) -> tuple[bool, ...]:
         return False, True  # Padded prompts and the pretraining mix have them.

@@ -9,10 +9,10 @@ from megatron.checkpoint.folder import checkpoint_path
 from megatron.config.errors import UserError
 from megatron.config.launch import is_first_on_machine
 from megatron.config.posttrain import PostTrainConfig, PpoConfig, RewardConfig, SftConfig
-from megatron.config.posttrain_commands import Given, settle_step
-from megatron.hf.inheritance import inherit
+from megatron.config.posttrain_commands import Given
 from megatron.posttrain.entry import STEPS, run_step
 from megatron.posttrain.ppo import Ppo
+from megatron.posttrain.settings import settle_run
 from megatron.training.failures import reported_by_first
 from megatron.training.job import Job, prepare
 from megatron.training.saving import INTERRUPTED
@@ -45,7 +45,7 @@ def run_rlhf(steps: Mapping[type[PostTrainConfig], Given], environ: Mapping[str,
             continue
         made = _ppo_models(str(sft["save"]), str(reward["save"])) if kind is PpoConfig else {}
         with _named(kind):
-            request = settle_step(kind, given | made, environ, inherit)
+            request = settle_run(kind, given | made, environ)
             # --exit-duration-in-mins is that of the whole command.
             place = replace(request.launch, started=jobs[SftConfig].launch.started)
             run_step(replace(request, launch=place))
@@ -67,7 +67,7 @@ def _rehearse(kind: type[PostTrainConfig], given: Given, environ: Mapping[str, s
     """All the checks of a step's start: flags, layout, memory, checkpoints and every record."""
     with _named(kind):
         recipe = Ppo(is_rehearsal=True) if kind is PpoConfig else STEPS[kind.command]
-        job = prepare(settle_step(kind, given, environ, inherit), recipe=recipe)
+        job = prepare(settle_run(kind, given, environ), recipe=recipe)
         if not job.itinerary.last_iteration or job.config.run.eval_only:
             raise UserError("it would train nothing. Raise --train-iters, and drop --eval-only.")
         _ = job.corpus

@@ -1,7 +1,8 @@
 """Rows of tokens, each coded as one number with what the loss needs to know of it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -39,6 +40,20 @@ def coded(ids: Sequence[int], targets: Iterable[range]) -> Codes:
         codes[max(1, span.start) : span.stop] |= _IS_TARGET
     codes[:1] |= _IS_FIRST
     return codes
+
+
+class Document(NamedTuple):
+    ids: list[int]
+    #: Whether each is a target.
+    loss: list[bool]
+
+
+def decoded(row: NDArray[np.integer]) -> Iterator[Document]:
+    """Without its padding."""
+    for codes in np.split(row, np.flatnonzero(row & _IS_FIRST)[1:]):
+        if len(codes) > 1 or codes[0] != PAD:
+            ids, targets = codes >> _FLAG_BITS, (codes & _IS_TARGET).astype(bool)
+            yield Document(ids.tolist(), targets.tolist())
 
 
 def has_targets(codes: Codes) -> bool:

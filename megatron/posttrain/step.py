@@ -1,9 +1,7 @@
 """What the steps of post-training have in common."""
 
 import dataclasses
-from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import ClassVar, Generic, TypeVar, cast
 
 from megatron.checkpoint.pretrained import Pretrained
@@ -17,12 +15,13 @@ from megatron.model.batch import MicroBatch
 from megatron.model.gpt import gpt
 from megatron.model.spec import PipeModel
 from megatron.pipeline.layout import PipelineLayout
-from megatron.posttrain.corpus import Records, check_paths
+from megatron.posttrain.corpus import Records
 from megatron.posttrain.heads import Annotated
 from megatron.posttrain.lora import with_adapters
 from megatron.posttrain.rows import RowReader
 from megatron.posttrain.tally import Tally, take_means
 from megatron.training.engine import Engine
+from megatron.training.itinerary import Itinerary
 from megatron.training.job import Job, Recipe
 from megatron.training.loop import train
 from megatron.training.origin import Origin
@@ -56,19 +55,22 @@ class Step(Recipe, Generic[C]):
     def records(self, config: C, tokenizer: Tokenizer) -> Records:
         raise NotImplementedError
 
-    def unsplit_files(self, config: C) -> Sequence[Path]:
-        return ()
-
     def model(self, config: TrainConfig, tokenizer: Tokenizer) -> PipeModel:
         own = cast(C, config)
         return with_adapters(self.network(own), own.lora, own.learning_rate.lr)
 
     def check_data(self, config: TrainConfig, tokenizer: Tokenizer, targets: Targets) -> None:
-        check_paths(cast(C, config), self.unsplit_files(cast(C, config)))
+        self.records(cast(C, config), tokenizer).check_paths()
 
     def open_data(self, job: Job, targets: Targets) -> Corpus:
-        config = cast(C, job.config)
-        return self.records(config, job.tokenizer).corpus(targets, self.unsplit_files(config))
+        return self.records(cast(C, job.config), job.tokenizer).corpus(targets, job.origin)
+
+    def replayed_data(
+        self, config: TrainConfig, tokenizer: Tokenizer, origin: Origin, itinerary: Itinerary
+    ) -> Corpus:
+        records = self.records(cast(C, config), tokenizer)
+        records.check_paths()
+        return records.corpus(Targets(itinerary.consumed(itinerary.last_iteration), 0, 0), origin)
 
     def trial_batch(self, batch: MicroBatch) -> MicroBatch:
         ones = batch.loss_mask

@@ -1,15 +1,19 @@
 """Numbered samples from a weighted mix of tokenized files. Each file repeats when it runs out."""
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from megatron.config.errors import UserError
+from megatron.config.plural import counted
 from megatron.data.blend import Blend, normalize
 from megatron.data.cache import IndexCache
 from megatron.data.indexed import IndexedDataset
+from megatron.posttrain.history import Bookmark, MixHistory
 from megatron.posttrain.rows import padded
 
 Numbers = NDArray[np.int64]
@@ -25,6 +29,12 @@ def shuffled(count: int, *seeds: int) -> Numbers:
 class Source:
     """Some of a file's examples. A sample is one of them, or a row packed with several."""
 
+    path: Path
+    bookmark: Bookmark
+    #: In a mix. None stands for its size.
+    weight: float | None
+    #: What happened to the file's records, with how many.
+    notes: Mapping[str, int]
     dataset: IndexedDataset
     examples: Numbers
     #: In one example.
@@ -54,32 +64,82 @@ def pack(lengths: NDArray[np.integer], room: int) -> Numbers:
 
 
 class Mix:
-    """An item is `width` samples in a row, and is read as all their rows end to end."""
+    """An item is `width` samples in a row, and is read as all their rows end to end.
+
+    Other files or weights than the `past` had start a new phase, in which each source goes on from
+    its position. Earlier items stay what they were.
+    """
 
     def __init__(
         self,
         sources: Sequence[Source],
-        weights: Sequence[float],
-        *,
         items: int,
         width: int,
         seq_length: int,
         seed: int,
         cache: IndexCache,
+        past: MixHistory,
     ) -> None:
-        self._sources, self._items, self._width = sources, items, width
-        self._seq_length, self._seed = seq_length, seed
-        self._blend = Blend(normalize(weights), items * width, cache)
+        self._items, self.width, self._seq_length, self._seed = items, width, seq_length, seed
+        shares = normalize([each.weight or len(each) for each in sources])
+        self._past = past
+        self._history, numbers = past.continued(
+            [(str(s.path), s.bookmark) for s in sources], shares
+        )
+        self._sources = dict(zip(numbers, sources, strict=True))
+        self._phase = self._history.phases[-1]
+        self._blend = functools.cache(
+            lambda phase: Blend(self._history.phases[phase].shares, items * width, cache)
+        )
 
     def __len__(self) -> int:
         return self._items
 
-    def epochs(self) -> list[float]:
-        taken = self._blend.taken(self._items * self._width)
-        return [count / len(source) for count, source in zip(taken, self._sources, strict=True)]
-
     def read(self, items: Numbers) -> Numbers:
-        samples = (items % self._items)[:, None] * self._width + np.arange(self._width)
-        places = self._blend.locate(samples.reshape(-1)).tolist()
-        rows = [row for source, n in places for row in self._sources[source].rows(n, self._seed)]
-        return padded(rows, self._seq_length).reshape(len(items), -1)
+        samples = ((items % self._items)[:, None] * self.width + np.arange(self.width)).ravel()
+        starts = [phase.start for phase in self._history.phases]
+        phases = np.searchsorted(starts, samples, "right") - 1
+        rows = {}
+        for number in np.unique(phases).tolist():
+            phase, chosen = self._history.phases[number], samples[phases == number]
+            places = self._blend(number).locate(chosen - phase.start).tolist()
+            for sample, (slot, place) in zip(chosen.tolist(), places, strict=True):
+                if (source := self._sources.get(phase.sources[slot])) is None:
+                    raise UserError("those samples are of a file that has since changed or left.")
+                rows[sample] = source.rows(phase.offsets[slot] + place, self._seed)
+        in_order = [row for sample in samples.tolist() for row in rows[sample]]
+        return padded(in_order, self._seq_length).reshape(len(items), -1)
+
+    def some_row(self) -> NDArray[np.integer]:
+        """The first that its first source gives from here on."""
+        return self._sources[self._phase.sources[0]].rows(self._phase.offsets[0], self._seed)[0]
+
+    def history(self, samples: int) -> MixHistory:
+        sources = list(self._history.sources)
+        for number, position in self._positions(samples):
+            sources[number] = replace(sources[number], position=position)
+        return replace(self._history, consumed=samples, sources=sources)
+
+    def describe(self, name: str, has_notes: bool) -> Iterator[str]:
+        """Its lines in the start-up summary."""
+        for number, position in self._positions(self._items * self.width):
+            source = self._sources[number]
+            rows = "" if source.bounds is None else f" in {counted(len(source), 'row')}"
+            size = f"{counted(len(source.examples), 'example')}{rows}"
+            yield f"{name}: {size} from {source.path.name}, {position / len(source):,.2f} epochs"
+            yield from (f"  {count:,} {what}" for what, count in source.notes.items() if has_notes)
+
+    def change(self) -> str | None:
+        """Says so if it is not the mix of the checkpoint, since a changed file counts as new."""
+        if not self._past.phases or self._phase == self._past.phases[-1]:
+            return None
+        new = [each.path.name for n, each in self._sources.items() if n >= len(self._past.sources)]
+        text = f"From sample {self._past.consumed:,} on, the data differs from the checkpoint's."
+        return text + f" New or changed, and so read from the start: {', '.join(new)}." * bool(new)
+
+    def _positions(self, samples: int) -> Iterator[tuple[int, int]]:
+        """Of each source by its number, once so many samples are read."""
+        phase, samples = self._phase, min(samples, self._items * self.width)
+        taken = self._blend(len(self._history.phases) - 1).taken(max(0, samples - phase.start))
+        for number, offset, count in zip(phase.sources, phase.offsets, taken, strict=True):
+            yield number, offset + count

@@ -1,7 +1,6 @@
 """The three steps that learn from given answers: SFT, the reward model and DPO."""
 
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 from megatron.config.posttrain import DpoConfig, RewardConfig, SftConfig
 from megatron.data.tokenizer import Tokenizer
@@ -10,6 +9,7 @@ from megatron.model.spec import PipeModel
 from megatron.optim.optimizer import Measures
 from megatron.parallel.world import World
 from megatron.posttrain.corpus import Records
+from megatron.posttrain.forms import Conversations, Pairs
 from megatron.posttrain.heads import (
     Annotated,
     DpoHead,
@@ -19,7 +19,6 @@ from megatron.posttrain.heads import (
     with_answer_head,
     with_head,
 )
-from megatron.posttrain.records import Conversations, Pairs
 from megatron.posttrain.rows import PackedRowReader
 from megatron.posttrain.step import Step, TallyingEngine, reference_job
 from megatron.training.engine import Engine
@@ -34,10 +33,7 @@ class Sft(Step[SftConfig]):
 
     def records(self, config: SftConfig, tokenizer: Tokenizer) -> Records:
         form = Conversations(config.batch.seq_length, config.supervision.train_on_prompts)
-        return Records(config, tokenizer, form)
-
-    def unsplit_files(self, config: SftConfig) -> Sequence[Path]:
-        return config.supervision.sft_only_data_path
+        return Records(config, tokenizer, form, unsplit=config.supervision.sft_only_data_path)
 
 
 class Reward(Step[RewardConfig]):

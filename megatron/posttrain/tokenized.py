@@ -1,7 +1,8 @@
-"""A JSONL file, tokenized once into memory-mapped files beside the index caches."""
+"""A file of records, tokenized once into memory-mapped files beside the index caches."""
 
 import contextlib
-import itertools
+import datetime
+import hashlib
 import shutil
 import tempfile
 import zlib
@@ -11,35 +12,58 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from megatron.config.errors import UserError
-from megatron.data.chat import Chat
-from megatron.data.files import digest, lock
+from megatron.data.chat import Chat, chat_format
+from megatron.data.chat.jinja import TemplateFault
+from megatron.data.files import digest, lock, map_bytes
 from megatron.data.indexed import IndexedDataset, IndexedWriter
 from megatron.data.text.chunks import read_batches
 from megatron.data.text.documents import BadRecordError, json_object
-from megatron.data.text.inputs import jsonl_file
-from megatron.posttrain.records import Form, lowered
+from megatron.data.text.inputs import records_file
+from megatron.data.tokenizer import Tokenizer
+from megatron.posttrain.forms import Form
+from megatron.posttrain.records import Record
 from megatron.posttrain.rows import Codes
+from megatron.posttrain.splits import Stage
 
-_VERSION = 1
-_PREFIX = "codes"
+_VERSION = 2
+_PREFIX, _LOTS = "codes", "lots"
+_MOST_NOTES = 20
+#: For the templates that state the date: a run's ids must not depend on when they are made.
+_DAY = datetime.datetime(2025, 1, 1)
 
 
 class Reading(NamedTuple):
     path: Path
     form: Form
-    #: The shares of --stage-split, and which of them to take.
-    stage: tuple[tuple[float, ...], int] | None
-    skips_bad_lines: bool
+    stage: Stage | None = None
+    skips_bad_lines: bool = False
+    #: What --columns says, as pairs of a field's name and its meaning.
+    columns: tuple[tuple[str, str], ...] = ()
 
 
-def tokenized(reading: Reading, chat: Chat, cache: Path) -> IndexedDataset:
-    """Its metadata's `notes` count what was cut, dropped or skipped."""
+class Tokenized(NamedTuple):
+    dataset: IndexedDataset
+    #: For each example, the number that its record draws for --split.
+    lots: NDArray[np.uint32]
+    #: How many records were read, and a digest of their texts.
+    records: int
+    fingerprint: str
+    #: How many were cut, dropped or skipped, or had a field that is not used.
+    notes: dict[str, int]
+
+
+def training_chat(tokenizer: Tokenizer) -> Chat:
+    return chat_format(tokenizer, _DAY)
+
+
+def tokenized(reading: Reading, chat: Chat, cache: Path) -> Tokenized:
     tokenizer, (path, *how), status = chat.tokenizer, reading, reading.path.stat()
     of_file = str(path.resolve()), status.st_size, status.st_mtime_ns
     of_tokenizer = tokenizer.description(), list(map(zlib.crc32, tokenizer.files().values()))
-    key = digest([_VERSION, of_file, of_tokenizer, repr(how)])
+    key = digest([_VERSION, of_file, of_tokenizer, chat.template, repr(how)])
     folder = cache / f"records-{key}"
     if not folder.exists():
         cache.mkdir(parents=True, exist_ok=True)
@@ -49,50 +73,57 @@ def tokenized(reading: Reading, chat: Chat, cache: Path) -> IndexedDataset:
                     shutil.rmtree(abandoned)
             if not folder.exists():
                 _build(folder, reading, chat)
-    return IndexedDataset(folder / _PREFIX)
+    dataset = IndexedDataset(folder / _PREFIX)
+    facts = (dataset.metadata[name] for name in ("records", "fingerprint", "notes"))
+    return Tokenized(dataset, map_bytes(folder / _LOTS).view(np.uint32), *facts)
 
 
 def _build(folder: Path, reading: Reading, chat: Chat) -> None:
     notes: Counter[str] = Counter()
+    records, fingerprint = 0, hashlib.sha256()
     with tempfile.TemporaryDirectory(".partial", f"{folder.name}.", folder.parent) as scratch:
-        with IndexedWriter(Path(scratch, "whole", _PREFIX), np.int32) as writer:
-            for documents in _documents(reading, chat, notes):
-                writer.add(np.concatenate(documents), list(map(len, documents)))
+        whole = Path(scratch, "whole")
+        with IndexedWriter(whole / _PREFIX, np.int32) as writer, (whole / _LOTS).open("wb") as lots:
+            for batch in _encoded(reading, chat, notes):
+                for record, documents in batch:
+                    fingerprint.update(record.digest)
+                    lots.write(record.digest[:4] * (len(documents) // reading.form.documents))
+                records += len(batch)
+                if documents := [each for _, documents in batch for each in documents]:
+                    writer.add(np.concatenate(documents), list(map(len, documents)))
             if not writer.sequences:
                 lost = "".join(f"; {count:,} {what}" for what, count in (+notes).items())
                 raise UserError(
                     f"{reading.path} has no record to train on{lost}. Check the file and the flags."
                 )
-            writer.commit(notes=+notes)
+            writer.commit(records=records, fingerprint=fingerprint.hexdigest()[:32], notes=+notes)
         with contextlib.suppress(OSError):  # without locks, another rank may have been quicker
-            Path(scratch, "whole").rename(folder)
+            whole.rename(folder)
 
 
-def deal(shares: tuple[float, ...]) -> Iterator[int]:
-    """A stage for each record in turn: every ten are cut by the shares, in a seeded order.
-
-    It goes by a record's place in its file, so steps that drop different records stay disjoint.
-    """
-    bounds, order = np.cumsum(shares) / sum(shares), np.random.RandomState(0)
-    while True:
-        yield from bounds.searchsorted((order.permutation(10) + order.rand()) / 10).tolist()
-
-
-def _documents(reading: Reading, chat: Chat, notes: Counter[str]) -> Iterator[list[Codes]]:
-    path, form, stage, skips = reading
-    is_ours = itertools.repeat(True) if stage is None else (n == stage[1] for n in deal(stage[0]))
-    for chunk in (each for batch in read_batches([jsonl_file(path)], ()) for each in batch):
+def _encoded(
+    reading: Reading, chat: Chat, notes: Counter[str]
+) -> Iterator[list[tuple[Record, list[Codes]]]]:
+    path, form, stage, skips, columns = reading
+    places, meanings = stage.places() if stage else None, dict(columns)
+    for chunk in (each for batch in read_batches([records_file(path)], ()) for each in batch):
         assert isinstance(chunk.content, bytes)
-        documents = []
+        batch = []
         for number, line in enumerate(chunk.content.splitlines()):
             try:
-                if (record := json_object(line)) is not None and next(is_ours):
-                    documents += form.encode(lowered(record), chat, notes)
+                if (fields := json_object(line)) is None:
+                    continue
+                record = Record(fields, meanings)
+                if stage is None or stage.has(record.digest[4:], next(places) if places else None):
+                    batch.append((record, form.encode(record, chat, notes)))
+                    _note_unused(record, notes)
                 continue
             except UnicodeDecodeError:
                 reason, detail = "invalid UTF-8", "save the file as UTF-8"
             except BadRecordError as error:
                 reason, detail = error.reason, error.detail
+            except TemplateFault:
+                raise
             except UserError as error:
                 reason, detail = "cannot be encoded", str(error)
             if not skips:
@@ -100,5 +131,12 @@ def _documents(reading: Reading, chat: Chat, notes: Counter[str]) -> Iterator[li
                     f"{chunk.locate(number)}: {reason} ({detail}). Fix it, or add --skip-bad-lines."
                 )
             notes[f"skipped: {reason}"] += 1
-        if documents:
-            yield documents
+        yield batch
+
+
+def _note_unused(record: Record, notes: Counter[str]) -> None:
+    for name in record.unused():
+        note = f"with the field {name!r:.60}, which is not used"
+        notes[
+            note if note in notes or len(notes) < _MOST_NOTES else "with other unused fields"
+        ] += 1

@@ -33,7 +33,7 @@ from megatron.training.sources import identify_models, with_exact_models
 #: Is given the GPT that the flags describe, and returns the model to train.
 Customize = Callable[[PipeModel], PipeModel]
 
-_LENGTHS = "train_iters", "train_samples", "train_tokens"
+_LENGTHS = "train_iters", "train_samples", "train_tokens", "epochs"
 
 
 class Recipe:

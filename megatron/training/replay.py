@@ -1,5 +1,6 @@
 """A run's data, opened without its model or its ranks."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -8,13 +9,16 @@ from numpy.typing import NDArray
 
 from megatron.config.command_line import Request
 from megatron.config.errors import UserError
+from megatron.config.training import TrainConfig
 from megatron.data.corpus import Corpus
 from megatron.data.sampler import rank_items
 from megatron.data.tokenizer import Tokenizer
 from megatron.hf.inheritance import choose_tokenizer
 from megatron.training.itinerary import Itinerary
 from megatron.training.job import open_data
-from megatron.training.origin import find_origin
+from megatron.training.origin import Origin, find_origin, with_resumed_batch_size
+
+OpenData = Callable[[TrainConfig, Tokenizer, Origin, Itinerary], Corpus]
 
 
 @dataclass(frozen=True)
@@ -25,14 +29,15 @@ class Replay:
     corpus: Corpus
 
     @classmethod
-    def open(cls, request: Request) -> Self:
+    def open(cls, request: Request, open_corpus: OpenData = open_data) -> Self:
         """Builds the same indexes as the run itself."""
-        config = request.config
+        config = with_resumed_batch_size(request.config, request.topology.data, is_restart=False)
         tokenizer = choose_tokenizer(config)
         without_moments = replace(config.checkpoint, no_load_optim=True)
         origin = find_origin(replace(config, checkpoint=without_moments), tokenizer)
         itinerary = origin.itinerary.continued(config.batch, request.topology.data)
-        return cls(request, tokenizer, itinerary, open_data(config, tokenizer, origin, itinerary))
+        corpus = open_corpus(config, tokenizer, origin, itinerary)
+        return cls(request, tokenizer, itinerary, corpus)
 
     def batch(self, iteration: int) -> NDArray[np.int64]:
         """The global batch: [sample, position + 1]."""

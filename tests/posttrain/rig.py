@@ -14,17 +14,16 @@ from pathlib import Path
 import torch
 
 from megatron.cli import main
-from megatron.config.posttrain import DpoConfig, PpoConfig, RewardConfig, SftConfig
-from megatron.config.posttrain_commands import posttrain_parser, settle_step
-from megatron.hf.inheritance import inherit
+from megatron.config.posttrain import KINDS
+from megatron.config.posttrain_commands import posttrain_parser
 from megatron.posttrain.entry import STEPS
+from megatron.posttrain.settings import settle_run
 from megatron.training.local_ranks import launch
 from megatron.training.loop import Trainer
 from megatron.training.rank import run_rank
 from tests import harness
 from tests.hf.models import saved, transformers
 
-KINDS = {kind.command: kind for kind in (SftConfig, RewardConfig, DpoConfig, PpoConfig)}
 COMMON = """
     --micro-batch-size 2 --global-batch-size 8 --train-iters 3 --lr 1e-3 --lr-decay-style constant
     --make-vocab-size-divisible-by 1 --split 90,10,0 --eval-iters 1 --log-level error --device cpu
@@ -88,7 +87,7 @@ def command(step, *flags):
 
 def request_for(step, *flags):
     given = posttrain_parser(KINDS[step]).given(command(step, *flags))
-    return settle_step(KINDS[step], given, {}, inherit)
+    return settle_run(KINDS[step], given, {})
 
 
 def on_ranks(work, step, *flags):

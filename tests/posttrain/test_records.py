@@ -14,9 +14,11 @@ from megatron.config.tokenizer import TokenizerConfig
 from megatron.data.chat import Message, chat_format
 from megatron.data.tokenizer import NullTokenizer, load_tokenizer
 from megatron.hf.tokenizer_files import read_tokenizer, write_tokenizer
-from megatron.posttrain.records import Conversations, Pairs, Prompts
+from megatron.posttrain.forms import Conversations, Pairs, Prompts
+from megatron.posttrain.records import Record
+from megatron.posttrain.splits import Stage
 from megatron.posttrain.streams import pack
-from megatron.posttrain.tokenized import Reading, deal, tokenized
+from megatron.posttrain.tokenized import Reading, tokenized
 from tests.data.helpers import write_gpt2
 from tests.hf.models import transformers
 from tests.posttrain.rig import documents, on_ranks, words, write_jsonl
@@ -45,7 +47,7 @@ def tokenizer(tmp_path):
 
 def read(form, record, tokenizer):
     """Each document's text, and that of its targets."""
-    found = form.encode(record, chat_format(tokenizer), Counter())
+    found = form.encode(Record(record, {}), chat_format(tokenizer), Counter())
     return [(tokenizer.decode(c >> 2), tokenizer.decode(c[c & 1 == 1] >> 2)) for c in found]
 
 
@@ -98,7 +100,7 @@ def test_a_long_text_is_all_trained_on_and_useless_records_are_dropped():
 def codes(path, cache, skips=False, stage=None):
     return tokenized(
         Reading(path, Conversations(16), stage, skips), chat_format(NullTokenizer(101)), cache
-    )
+    ).dataset
 
 
 def test_a_file_as_users_save_it(tmp_path):
@@ -120,7 +122,7 @@ def test_a_file_as_users_save_it(tmp_path):
     [
         (b'{"text": "1', "invalid JSON"),
         (b'{"text": "\xff"}', "invalid UTF-8"),
-        (b'{"question": "1"}', "missing key"),
+        (b'{"problem": "1"}', "missing key"),
         (b'{"prompt": 1, "chosen": "2"}', "not text"),
         (b'{"messages": "1"}', "not messages"),
         (b'{"messages": [{"role": "cat", "content": "1"}]}', "cannot be encoded"),
@@ -150,12 +152,11 @@ def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch):
 def test_the_stages_get_disjoint_shares(tmp_path):
     path = write_jsonl(tmp_path / "data.jsonl", ({"text": str(n)} for n in range(100)))
     shares = [
-        (codes(path, tmp_path, stage=((2, 4, 4), n)).tokens[::2] >> 2).tolist() for n in range(3)
+        (codes(path, tmp_path, stage=Stage((2, 4, 4), n)).tokens[::2] >> 2).tolist()
+        for n in range(3)
     ]
-    assert list(map(len, shares)) == [20, 40, 40] and sorted(itertools.chain(*shares)) == [
-        *range(100)
-    ]
-    assert Counter(itertools.islice(deal((1, 0, 2)), 3000))[0] == pytest.approx(1000, abs=30)
+    assert list(map(len, shares)) == pytest.approx([20, 40, 40], abs=10)
+    assert sorted(itertools.chain(*shares)) == [*range(100)]
 
 
 @pytest.mark.parametrize(

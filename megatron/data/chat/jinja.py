@@ -22,6 +22,10 @@ _LARGEST_PRODUCT, _HIGHEST_POWER = 1 << 24, 64
 _DEADLINE = "megatron_deadline"
 
 
+class TemplateFault(UserError):
+    """The template is of no use for any conversation."""
+
+
 class TemplateRefuses(UserError):
     """The template cannot show this conversation, though it may show others."""
 
@@ -47,7 +51,7 @@ class JinjaTemplate:
         try:
             return self._template.render({**self._names, **variables, **deadline})
         except (TimeoutError, RecursionError, MemoryError):
-            raise UserError("the chat template does not come to an end. Fix it.") from None
+            raise TemplateFault("the chat template does not come to an end. Fix it.") from None
         except Exception as error:  # A template is a program.
             raise TemplateRefuses(f"the chat template refuses it: {error}") from None
 
@@ -75,7 +79,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 def _with_deadline(tree: nodes.Template) -> nodes.Template:
     """Each round of a loop and each call of a macro looks at the clock."""
-    for repeated in (*tree.find_all(nodes.For), *tree.find_all(nodes.Macro)):
+    repeats: list[Any] = list(tree.find_all((nodes.For, nodes.Macro)))
+    for repeated in repeats:
         look = nodes.Filter(nodes.Name(_DEADLINE, "load"), "is_due", [], [], None, None)
         repeated.body.insert(0, nodes.ExprStmt(look, lineno=repeated.lineno))
     return tree.set_environment(_ENVIRONMENT)  # type: ignore[return-value]

@@ -1,6 +1,7 @@
 """Cuts input files into chunks of whole records, without parsing them."""
 
 import io
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -9,6 +10,7 @@ from typing import Any
 from megatron.config.errors import UserError
 from megatron.data.text.compression import decompressed, import_extra
 from megatron.data.text.inputs import InputFile
+from megatron.data.text.json_array import ArrayFault, array_elements, starts_an_array
 
 CHUNK_BYTES = 1 << 19
 MAX_RECORD_BYTES = 256 << 20
@@ -25,12 +27,15 @@ class Chunk:
     disk_bytes: int  # how much of the file it used up, for progress
     first_record: int = 1
     lines_from: int = 0  # the offset at which counting began, as a shard starts inside a file
+    is_of_array: bool = False  # its lines are the elements of one JSON array
 
     def locate(self, record: int) -> str:
         """Where a record of this chunk is, for a message. This may read much of the file."""
         number = self.first_record + record
         if self.file.format == "parquet":
             return f"{self.file.path}, row {number}"
+        if self.is_of_array:
+            return f"{self.file.path}, record {number}"
         if not self.file.by_line:
             return str(self.file.path)
         if self.lines_from:
@@ -41,7 +46,10 @@ class Chunk:
 
 
 def read_batches(files: Iterable[InputFile], keys: Sequence[str]) -> Iterator[list[Chunk]]:
-    """The files' chunks in order, with small ones gathered so that each batch is worth sending."""
+    """The files' chunks in order, with small ones gathered so that each batch is worth sending.
+
+    Without `keys`, a Parquet file gives its whole rows, as lines of JSON.
+    """
     batch: list[Chunk] = []
     size = 0
     for file in files:
@@ -57,6 +65,10 @@ def read_batches(files: Iterable[InputFile], keys: Sequence[str]) -> Iterator[li
 
 def _read_bytes(file: InputFile) -> Iterator[Chunk]:
     with file.path.open("rb") as raw, decompressed(file, raw) as stream:
+        if file.format == "jsonl" and starts_an_array(stream):
+            # It cannot be entered midway, so the shard that has its start takes it all.
+            yield from () if file.span.start else _read_array(file, raw, stream)
+            return
         if file.by_line:
             yield from _read_lines(file, raw, stream)
             return
@@ -95,6 +107,22 @@ def _read_lines(
         line += lines + bool(rest)
 
 
+def _read_array(
+    file: InputFile, raw: io.BufferedIOBase, stream: io.BufferedIOBase
+) -> Iterator[Chunk]:
+    number, position = 1, 0
+    try:
+        for elements in array_elements(stream, CHUNK_BYTES, MAX_RECORD_BYTES):
+            lines = b"\n".join(elements)
+            previous, position = position, raw.tell() if raw.seekable() else 0
+            yield Chunk(file, lines, len(lines), position - previous, number, is_of_array=True)
+            number += len(elements)
+    except ArrayFault as fault:
+        raise UserError(
+            f"{file.path} starts as a JSON array, but at record {number} {fault}. Fix it."
+        ) from None
+
+
 def _too_large(place: str, fix: str) -> UserError:
     return UserError(f"{place} is a document of over {MAX_RECORD_BYTES >> 20} MiB. {fix}")
 
@@ -110,14 +138,31 @@ def _read_parquet(file: InputFile, keys: Sequence[str]) -> Iterator[Chunk]:
                 # For sharding, rows count as spread evenly over the file's bytes.
                 if not sizes or row * file.size // total not in file.span:
                     continue
-                for batch in table.iter_batches(_PARQUET_ROWS, [group], columns, use_threads=False):
+                wanted = columns or None
+                for batch in table.iter_batches(_PARQUET_ROWS, [group], wanted, use_threads=False):
                     texts = [batch[name].cast(arrow.large_binary()).to_pylist() for name in columns]
-                    rows = list(zip(*texts, strict=True))
-                    yield Chunk(file, rows, batch.nbytes, len(rows) * file.size // total, row + 1)
-                    row += len(rows)
-    except (arrow.ArrowException, OSError) as error:
+                    rows = list(zip(*texts, strict=True)) if keys else _as_json(batch.to_pylist())
+                    yield Chunk(file, rows, batch.nbytes, len(batch) * file.size // total, row + 1)
+                    row += len(batch)
+    except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
         cause = " ".join(str(error).split())
         raise UserError(f"{file.path} is not readable Parquet ({cause}) Fetch it again.") from None
+
+
+def _as_json(rows: list[Any]) -> bytes:
+    return "\n".join(json.dumps(_without_nulls(row), default=_as_text) for row in rows).encode()
+
+
+def _without_nulls(value: Any) -> Any:
+    """A column has the fields of all its rows, with null for those that one lacks."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def _as_text(value: object) -> str:
+    """A record with bytes that are not UTF-8 is then refused for its lone surrogates."""
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
 
 
 def find_key(names: Iterable[str], key: str) -> str | None:

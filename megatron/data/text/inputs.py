@@ -43,9 +43,10 @@ def find_inputs(config: InputConfig) -> list[InputFile]:
     return [_inspect(path, config) for pattern in config.input for path in _files(pattern)]
 
 
-def jsonl_file(path: Path) -> InputFile:
-    """Whatever its name, which says only how it is compressed."""
-    return _inspect(path, InputConfig(input=(str(path),), input_format="jsonl"))
+def records_file(path: Path) -> InputFile:
+    """Parquet if it is named so, and else JSON."""
+    format: InputFormat = "parquet" if _named_format(path) == "parquet" else "jsonl"
+    return _inspect(path, InputConfig(input=(str(path),), input_format=format))
 
 
 def unused_input_flags(config: InputConfig) -> list[str]:

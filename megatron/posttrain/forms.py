@@ -1,0 +1,134 @@
+"""What each step makes of a record: documents of coded tokens."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from megatron.data.chat import ASSISTANT, Chat, Conversation, Rendered
+from megatron.data.text.documents import BadRecordError
+from megatron.posttrain.records import Chats, Record, Texts
+from megatron.posttrain.rows import Codes, coded, has_targets
+
+#: The notes on records that were too long start with this.
+TOO_LONG = "too long"
+
+
+@dataclass(frozen=True)
+class Form(ABC):
+    """Its fields say all that the codes depend on, beside the file and the tokenizer."""
+
+    #: How many documents make one example.
+    documents: ClassVar[int] = 1
+    #: The flag that sets `longest`.
+    limit: ClassVar[str] = "--seq-length"
+    #: Of a document.
+    longest: int
+
+    @abstractmethod
+    def encode(self, record: Record, chat: Chat, notes: Counter[str]) -> list[Codes]:
+        """Any number of examples. `notes` counts what was cut, dropped or left out."""
+
+    def _cut(self, ids: list[int], targets: list[range]) -> Codes:
+        """What follows the last target would teach nothing."""
+        return coded(ids[: min(self.longest, targets[-1].stop)], targets)
+
+
+@dataclass(frozen=True)
+class Conversations(Form):
+    trains_on_prompts: bool = False
+
+    def encode(self, record: Record, chat: Chat, notes: Counter[str]) -> list[Codes]:
+        if record.is_excluded():
+            notes["dropped, by their own label or weight"] += 1
+            return []
+        if record.is_whole_chat():
+            ((ids, answers),) = _rendered(Chats([record.chat()], 0), chat, notes)
+        elif record.has("chosen"):
+            found = record.answered("chosen")
+            found = found._replace(shared=0) if isinstance(found, Chats) else found
+            ((ids, answers),) = _rendered(found, chat, notes)
+        elif record.has("completion"):
+            ((ids, answers),) = _rendered(record.answered("completion"), chat, notes)
+        elif record.has("text"):
+            return self._parts(chat.ended(record.text()), notes)
+        else:
+            raise record.lacks('"messages", "prompt" with "completion" or "chosen", or "text"')
+        if not answers:
+            notes["dropped, with no answer to train on"] += 1
+            return []
+        codes = self._cut(ids, [range(answers[-1].stop)] if self.trains_on_prompts else answers)
+        if not has_targets(codes):
+            notes[f"{TOO_LONG} and dropped, with no answer within --seq-length"] += 1
+            return []
+        notes[f"{TOO_LONG} and cut to --seq-length"] += answers[-1].stop > self.longest
+        return [codes]
+
+    def _parts(self, ids: list[int], notes: Counter[str]) -> list[Codes]:
+        """Each starts with the last token of the one before, so that all are predicted."""
+        notes["dropped, as empty"] += len(ids) < 2
+        parts = (ids[n : n + self.longest] for n in range(0, len(ids) - 1, self.longest - 1))
+        return [coded(part, [range(len(part))]) for part in parts]
+
+
+@dataclass(frozen=True)
+class Pairs(Form):
+    documents = 2
+
+    def encode(self, record: Record, chat: Chat, notes: Counter[str]) -> list[Codes]:
+        both = _rendered(record.answered("chosen", "rejected"), chat, notes)
+        if both[0] == both[1] or not all(answers for _, answers in both):
+            notes["dropped, with answers that are the same or have no weight"] += 1
+            return []
+        pair = [self._cut(ids, answers) for ids, answers in both]
+        if np.array_equal(pair[0], pair[1]) or not all(map(has_targets, pair)):
+            notes[f"{TOO_LONG} and dropped, with answers that part after --seq-length"] += 1
+            return []
+        is_cut = any(answers[-1].stop > self.longest for _, answers in both)
+        notes[f"{TOO_LONG} and cut to --seq-length"] += is_cut
+        return pair
+
+
+@dataclass(frozen=True)
+class Prompts(Form):
+    """All of a prompt counts as a target, which tells its length."""
+
+    limit = "--max-prompt-seq-len"
+
+    def encode(self, record: Record, chat: Chat, notes: Counter[str]) -> list[Codes]:
+        if isinstance(question := record.question(), str):
+            ids = chat.encode(question) or [chat.tokenizer.eod]
+        elif question.messages:
+            ids = chat.prompt(question)
+        else:
+            raise BadRecordError("no prompt", "it has only an answer")
+        if len(ids) > self.longest:
+            notes[f"{TOO_LONG} and dropped, with a prompt over --max-prompt-seq-len"] += 1
+            return []
+        return [coded(ids, [range(len(ids))])]
+
+
+def _rendered(
+    found: Texts | Chats, chat: Chat, notes: Counter[str]
+) -> list[tuple[list[int], list[range]]]:
+    """For each answer, the ids and the spans that carry loss."""
+    if isinstance(found, Texts):
+        return [chat.answered(found.prompt, answer)[:2] for answer in found.answers]
+    results = list(map(chat.render, found.conversations))
+    for name in sorted({name for each in results for name in each.left_out}):
+        notes[f"with {name!r:.60}, which the chat format does not show"] += 1
+    return [
+        (each.ids, _trained(conversation, each, found.shared))
+        for conversation, each in zip(found.conversations, results, strict=True)
+    ]
+
+
+def _trained(conversation: Conversation, rendered: Rendered, first: int) -> list[range]:
+    answers = (each for each in enumerate(conversation.messages) if each[1].role == ASSISTANT)
+    return [
+        span
+        for (number, message), span in zip(answers, rendered.answers, strict=True)
+        if number >= first and message.is_trained
+    ]
