@@ -6,6 +6,7 @@ from safetensors import safe_open
 
 from megatron.checkpoint.pretrained import OwnCheckpoint, Pretrained
 from megatron.data.files import digest
+from megatron.hf.growth import Grown
 from megatron.hf.source import HuggingFaceModel
 
 _VALUES_A_PLACE = 256
@@ -13,6 +14,8 @@ _VALUES_A_PLACE = 256
 
 def model_fingerprint(source: Pretrained) -> str:
     """A digest of our checksums, or of three short runs of each tensor in Hugging Face's files."""
+    if isinstance(source, Grown):  # Its new rows follow from the old ones and the tokenizer.
+        return model_fingerprint(source.source)
     if isinstance(source, OwnCheckpoint):
         return source.fingerprint
     assert isinstance(source, HuggingFaceModel)

@@ -82,7 +82,7 @@ class Step(Recipe, Generic[C]):
 
 def reference_job(job: Job) -> Job:
     """The model as the run found it, frozen."""
-    source = open_pretrained(str(job.config.checkpoint.pretrained_checkpoint))
+    source = open_pretrained(str(job.config.checkpoint.pretrained_checkpoint), job.config.tokenizer)
     network = gpt(job.config.model, job.tokenizer.vocab_size, job.config.batch.seq_length)
     return companion(job, source, network, trains=False)
 

@@ -130,7 +130,7 @@ def _new_run(config: TrainConfig) -> Origin:
     if (name := config.checkpoint.pretrained_checkpoint) is None:
         untrained = ("There is no --load, so this evaluates random weights.",)
         return Origin(notices=untrained if config.run.eval_only else ())
-    source = open_pretrained(name)
+    source = open_pretrained(name, config.tokenizer)
     changes = _model_changes(source.model.canonical(), config.model.canonical())
     notices = *source.notices, f"The weights are those of {source.name}.", *changes
     return Origin(pretrained=source, notices=notices)
@@ -250,7 +250,10 @@ def _require_same_model(
                 f"{name} is {now}, but {checkpoint.path} was trained with {before}. "
                 "Use the checkpoint's model flags."
             )
-    if past.tokenizer["fingerprint"] != tokenizer.fingerprint:
+    # A folder whose tokenizer.model was once read alone is now read with its other files.
+    was_converted = (past.tokenizer["kind"], tokenizer.kind) == ("sentencepiece", "huggingface")
+    is_same = past.tokenizer["fingerprint"] == tokenizer.fingerprint
+    if not (is_same or (was_converted and tokenizer.agrees_with(past.tokenizer))):
         raise UserError(
             f"{checkpoint.path} was trained with another tokenizer. Its own is in "
             f"{checkpoint.path / 'tokenizer'}: use that."
