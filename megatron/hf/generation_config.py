@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 
+from megatron.checkpoint.load import Checkpoint
+from megatron.checkpoint.manifest import TOKENIZER_FOLDER
 from megatron.config.errors import UserError
 from megatron.data.chat import chat_format
 from megatron.data.files import JSON, read_json_object
@@ -30,6 +32,12 @@ def read_generation(folder: Path, config: Mapping[str, JSON], rows: int) -> dict
         if ids := [each for each in ids if 0 <= each < rows]:
             kept[key] = ids if key == "eos_token_id" else ids[0]
     return kept
+
+
+def keep_generation(tokenizer: Tokenizer, loaded: Checkpoint) -> None:
+    """A run that names its tokenizer by flags passes on the file of the checkpoint it loads."""
+    if (path := loaded.path / TOKENIZER_FOLDER / GENERATION_FILE).exists():
+        tokenizer.generation = read_json_object(path)
 
 
 def stop_tokens(tokenizer: Tokenizer, *, ends_turns: bool = True) -> list[int]:

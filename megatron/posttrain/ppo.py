@@ -177,7 +177,9 @@ class Ppo(Step[PpoConfig]):
     def companions(self, job: Job) -> list[Job]:
         """The critic, the reference and the scorer."""
         config = cast(PpoConfig, job.config)
-        source = open_pretrained(config.policy.reward_checkpoint)
+        # In a rehearsal, the base model stands for the reward model that will be made of it.
+        flags = config.tokenizer if self.is_rehearsal else None
+        source = open_pretrained(config.policy.reward_checkpoint, flags)
         if SCORE not in source.shapes and not self.is_rehearsal:
             raise UserError(f"{source.name} is no reward model. Train one with `megatron reward`.")
         theirs = source.tokenizer()

@@ -14,6 +14,7 @@ from megatron.config.topology import Topology
 from megatron.config.training import TrainConfig
 from megatron.data.corpus import Corpus, Targets, check_files, open_corpus
 from megatron.data.tokenizer import Tokenizer
+from megatron.hf.generation_config import keep_generation
 from megatron.hf.inheritance import choose_tokenizer
 from megatron.model.batch import MicroBatch
 from megatron.model.build import own_layers
@@ -123,6 +124,7 @@ def prepare(
     origin = find_origin(config, tokenizer, is_restart, damage, identity)
     if origin.checkpoint:
         origin.checkpoint.check_fits(layout.shapes)
+        keep_generation(tokenizer, origin.checkpoint)
     config = with_exact_models(config, origin)
     notices = [
         *hardware.notices,

@@ -15,6 +15,7 @@ from tests.hf.chat_models import (
     tokenizer_of,
     turns,
 )
+from tests.hf.models import transformers
 from tests.hf.test_behaviour import continued
 from tests.posttrain import rig
 
@@ -83,3 +84,24 @@ def test_a_run_that_read_only_the_tokenizer_model_of_a_folder_resumes(tmp_path):
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
     run("pretrain", *flags.split())
     assert (tmp_path / "iter_0000002/tokenizer/tokenizer.json").exists()
+
+
+def test_all_three_steps_of_rlhf_share_the_new_template(template, tmp_path):
+    pairs = [{"chosen": turns(f"{n}", "yes"), "rejected": turns(f"{n}", "no")} for n in range(40)]
+    flags = f"""--pretrained-checkpoint {base_model()} --chat-template {template} --device cpu
+        --data-path {rig.write_jsonl(tmp_path / "pairs.jsonl", pairs)} --split 1,0,0 --eval-iters 0
+        --micro-batch-size 2 --train-iters 1 --lr 1e-3 --seq-length 48 --save {tmp_path}/run"""
+    run("rlhf", *flags.split())
+    theirs = tokenizer_of(exported(tmp_path / "run/ppo"))
+    assert (theirs.chat_template, len(theirs)) == (CHATML, SIZE + 2)
+
+
+def test_the_generation_file_outlives_a_run_that_loads_an_import(tmp_path):
+    folder = base_model("gpt2", generation={"eos_token_id": [2, 7], "top_p": 0.5})
+    run("convert", "--from-hf", folder, "--save", tmp_path)
+    flags = f"""--num-layers 4 --hidden-size 32 --num-attention-heads 4 --seq-length 8 --mock-data
+        --max-position-embeddings 160 --micro-batch-size 1 --train-iters 1 --lr 1e-3 --eval-iters 0
+        --tokenizer-model {sentencepiece()} --device cpu --load {tmp_path} --save {tmp_path}"""
+    run("pretrain", *flags.split())
+    theirs = transformers.GenerationConfig.from_pretrained(exported(tmp_path))
+    assert (theirs.eos_token_id, theirs.top_p) == ([2, 7], 0.5)
