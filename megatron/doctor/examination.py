@@ -19,7 +19,7 @@ from megatron.config.launch import Launch
 from megatron.training.local_ranks import RankDied, run_apart
 from megatron.training.notices import log
 
-PARTS = "device", "versions", "rates", "kernels", "training", "host"
+PARTS = "device", "versions", "rates", "kernels", "attention", "training", "host"
 _SECONDS_A_PART = 400
 
 Facts = dict[str, Any]

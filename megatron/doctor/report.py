@@ -15,7 +15,7 @@ from megatron.planner.calibration import FORMAT, VERSION
 from megatron.planner.cards import GIB
 
 _MARGIN = 10
-_ROW = "{:<28}{:>9}{:>10}{:>11}"
+_ROW = "{:<34}{:>9}{:>10}{:>11}"
 _SUMMARY = (
     ("device", "name", "{}"),
     ("rates", "copy_gb_per_second", "{:,.0f} GB/s"),
@@ -89,6 +89,8 @@ class Report:
                 yield from _rates(facts)
             case "kernels":
                 yield from _kernels(facts, rates)
+            case "attention":
+                yield from _attention(facts)
             case "training":
                 yield from _training(facts, rates)
             case "host":
@@ -149,6 +151,18 @@ def _kernels(facts: Facts, rates: Facts | None) -> Iterator[str]:
             "failed" if error is None else f"{error:.1e}",
             f"{rate:,.0f}" if rate else "-",
             f"{rate / rates['copy_gb_per_second']:.0%}" if rate and rates else "-",
+        )
+
+
+def _attention(facts: Facts) -> Iterator[str]:
+    yield _ROW.format("", "error", "ms", "TFLOP/s")
+    for name, kernel in facts.items():
+        error, seconds, rate = kernel["error"], kernel["seconds"], kernel["tflops"]
+        yield _ROW.format(
+            name,
+            "failed" if error is None else f"{error:.1e}",
+            f"{1e3 * seconds:.2f}" if seconds else "-",
+            f"{rate:,.3g}" if rate else "-",
         )
 
 

@@ -123,7 +123,8 @@ def _errors(call: Call, bodies: Any) -> Iterator[tuple[float, Tensor]]:
     ours, theirs = call.copied(), call.copied()
     with deferred_sums:  # As in a block, one launch then finishes several sums.
         results = tensors_in(ours.run(bodies))
-    pairs = list(zip(results, tensors_in(theirs.run(reference)), strict=True))
+    with without_tf32():
+        pairs = list(zip(results, tensors_in(theirs.run(reference)), strict=True))
     for actual, expected in zip(tensors_in(ours), tensors_in(theirs), strict=True):
         # A kernel may overwrite an argument with its result, where PyTorch's body makes a new one.
         if all(actual.data_ptr() != result.data_ptr() for result in results):
@@ -136,6 +137,17 @@ def _errors(call: Call, bodies: Any) -> Iterator[tuple[float, Tensor]]:
             # A float32 sum may be of values that were rounded to 16 bits.
             tolerance = max(_LEAST_TOLERANCE, coarsest, _ULPS_ALLOWED * _spacing(expected))
             yield tolerance * expected.is_floating_point(), relative_error(actual, expected)
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """Under --tf32 a PyTorch body would be less exact than the kernel that it is to judge."""
+    precision = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(precision)
 
 
 def _spacing(tensor: Tensor) -> float:

@@ -125,10 +125,10 @@ def borrowed(x: Tensor) -> Tensor:
     return x.new_empty(0).set_(unowned, x.storage_offset(), x.shape, x.stride())
 
 
-def differs(replayed: Tensor, eager: Tensor) -> bool:
+def differs(replayed: Tensor, eager: Tensor, tolerance: float = _TOLERANCE) -> bool:
     """Whether rounding cannot explain the difference. What overflowed must do so in both."""
     replayed, eager = replayed.float(), eager.float()
     finite = eager.isfinite()
     error = torch.where(finite, replayed - eager, 0).norm()
-    is_far = error > _TOLERANCE * torch.where(finite, eager, 0).norm()
+    is_far = error > tolerance * torch.where(finite, eager, 0).norm()
     return bool(is_far | (replayed.isfinite() != finite).any())

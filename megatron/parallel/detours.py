@@ -1,14 +1,17 @@
 """What takes a group's messages while CUDA graphs are made, so that no rank waits for another."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from megatron.kernels.graphs import GraphCapturer, borrowed
 from megatron.parallel.group import Group, Wait, no_wait
+from megatron.parallel.transport import Collectives
 
 
-class Echo:
+class Echo(Collectives):
     """Answers as if all ranks had sent what this one has, and sums were means."""
 
     def __init__(self, group: Group) -> None:
@@ -26,7 +29,7 @@ class Echo:
         return no_wait
 
 
-class BetweenGraphs:
+class BetweenGraphs(Collectives):
     """Cuts a capture where a message starts and where it is waited for. Each replay sends it."""
 
     def __init__(self, group: Group, capturer: GraphCapturer) -> None:
@@ -41,8 +44,14 @@ class BetweenGraphs:
     def start_all_gather(self, flat: Tensor, own: Tensor) -> Wait:
         return self._cut_at(self._group.start_all_gather, [flat, own])
 
-    def _cut_at(self, start: Callable[..., Wait], tensors: list[Tensor]) -> Wait:
-        places, under_way = list(map(borrowed, tensors)), list[Wait]()
+    def start_reduce_scatters(self, flats: Sequence[Tensor], owns: Sequence[Tensor]) -> Wait:
+        return self._cut_at(self._group.start_reduce_scatters, [flats, owns])
+
+    def start_all_gathers(self, flats: Sequence[Tensor], owns: Sequence[Tensor]) -> Wait:
+        return self._cut_at(self._group.start_all_gathers, [flats, owns])
+
+    def _cut_at(self, start: Callable[..., Wait], tensors: list[Any]) -> Wait:
+        places, under_way = tree_map(borrowed, tensors), list[Wait]()
         self._capturer.cut(lambda: under_way.append(start(*places)))
 
         def wait() -> None:

@@ -1,7 +1,7 @@
 """A set of ranks and the messages between them. A group of one needs no process group."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -126,6 +126,18 @@ class Group:
             return _copy(own, flat)
         own = self._own(flat) if own is None else own
         return self._carrier("all-gather").start_all_gather(flat, own)
+
+    def start_reduce_scatters(self, flats: Sequence[Tensor], owns: Sequence[Tensor]) -> Wait:
+        """As one message: a second would hold up a GPU's later kernels until the first is done."""
+        if len(flats) == 1:
+            return self.start_reduce_scatter(flats[0], owns[0])
+        return self._carrier("reduce-scatter").start_reduce_scatters(flats, owns)
+
+    def start_all_gathers(self, flats: Sequence[Tensor], owns: Sequence[Tensor]) -> Wait:
+        """Likewise."""
+        if len(flats) == 1:
+            return self.start_all_gather(flats[0], owns[0])
+        return self._carrier("all-gather").start_all_gathers(flats, owns)
 
     def start_send(self, tensor: Tensor, peer: int) -> Wait:
         link = self.links[peer]

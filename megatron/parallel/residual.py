@@ -54,8 +54,8 @@ class ResidualStream:
         """From what each rank holds to the whole."""
         if not self.split:
             return lambda: held
-        whole, _, waits = self._start_gathers(held)
-        return _pending(whole, waits)
+        whole, chunks, shares = self._room_for(held)
+        return _pending(whole, [self.group.start_all_gathers(chunks, shares)])
 
     def start_sum(self, terms: Tensor) -> Pending:
         """From each rank's term of the whole to what this rank holds of their sum."""
@@ -63,13 +63,14 @@ class ResidualStream:
             return _pending(terms, [self.group.start_all_reduce(terms)])
         held, chunks = self._empty_held(terms), self.chunks(_tokens(terms))
         shares = _cut(terms, chunks), _cut(held, chunks)
-        return _pending(held, list(map(self.group.start_reduce_scatter, *shares)))
+        return _pending(held, [self.group.start_reduce_scatters(*shares)])
 
     def collect_and_multiply(
         self, held: Tensor, product: Product, columns: int
     ) -> tuple[Tensor, Tensor]:
         """The whole of a split tensor, and its product."""
-        whole, chunks, waits = self._start_gathers(held)
+        whole, chunks, shares = self._room_for(held)
+        waits = list(map(self.group.start_all_gather, chunks, shares))
         out = whole.new_empty((*whole.shape[:-1], columns))
         for wait, rows, out_rows in zip(waits, chunks, _cut(out, len(chunks)), strict=True):
             wait()
@@ -97,12 +98,12 @@ class ResidualStream:
     def from_whole(self, whole: Tensor) -> Tensor:
         return _Convert.apply(whole, self._keep_own, self._collect) if self.split else whole
 
-    def _start_gathers(self, held: Tensor) -> tuple[Tensor, Sequence[Tensor], list[Wait]]:
+    def _room_for(self, held: Tensor) -> tuple[Tensor, Sequence[Tensor], Sequence[Tensor]]:
+        """An empty whole, its chunks, and this rank's share of each."""
         samples, length, columns = held.shape
         whole = held.new_empty((samples, length * self.group.size, columns))
         chunks = _cut(whole, self.chunks(_tokens(whole)))
-        shares = _cut(held.contiguous(), len(chunks))
-        return whole, chunks, list(map(self.group.start_all_gather, chunks, shares))
+        return whole, chunks, _cut(held.contiguous(), len(chunks))
 
     def _empty_held(self, whole: Tensor) -> Tensor:
         samples, length, columns = whole.shape

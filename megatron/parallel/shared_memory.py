@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from megatron.parallel.pulse import Pulse
+from megatron.parallel.transport import Collectives
 
 _SLOT_BYTES = 1 << 21
 #: Every rank reads every slot, which pays only in small groups.
@@ -30,7 +31,7 @@ Exchange = Callable[[Any], list[Any]]
 Finish = Callable[[], None]
 
 
-class SharedMemory:
+class SharedMemory(Collectives):
     """A message goes in rounds of one slot a rank, and its last round is left to its `wait`.
 
     Rounds alternate between two sets of slots. A rank starts a round only when it has heard from

@@ -1,8 +1,9 @@
 """How a group's messages travel through torch: over NCCL, or over Gloo."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,17 +17,34 @@ Wait = Callable[[], object]
 # torch 2.13 deprecates the only names that 2.11 has.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+_COALESCED = (
+    ("all_gather_single_coalesced", "allgather_into_tensor_coalesced"),
+    ("reduce_scatter_single_coalesced", "reduce_scatter_tensor_coalesced"),
+)
 
 
-class Collectives(Protocol):
+class Collectives(ABC):
+    @abstractmethod
     def start_all_reduce(self, tensor: Tensor) -> Wait: ...
 
+    @abstractmethod
     def start_reduce_scatter(self, flat: Tensor, own: Tensor) -> Wait: ...
 
+    @abstractmethod
     def start_all_gather(self, flat: Tensor, own: Tensor) -> Wait: ...
 
+    def start_reduce_scatters(self, flats: Sequence[Tensor], owns: Sequence[Tensor]) -> Wait:
+        return _all_of(list(map(self.start_reduce_scatter, flats, owns)))
 
-class Nccl:
+    def start_all_gathers(self, flats: Sequence[Tensor], owns: Sequence[Tensor]) -> Wait:
+        return _all_of(list(map(self.start_all_gather, flats, owns)))
+
+
+def _all_of(waits: list[Wait]) -> Wait:
+    return lambda: [wait() for wait in waits]
+
+
+class Nccl(Collectives):
     """Calls torch's NCCL backend itself, since the layers above it double a message's host time.
 
     A group is one communicator with one stream, so its messages run in the order of issue.
@@ -36,6 +54,9 @@ class Nccl:
         self._backend: Any = group._get_backend(torch.device("cuda"))
         self._pulse = pulse
         pulse.waits_on_gpu = True
+        self._gather_all, self._scatter_all = (
+            getattr(group, new, None) or getattr(group, old) for new, old in _COALESCED
+        )
 
     def start_all_reduce(self, tensor: Tensor) -> Wait:
         return self._wait_for(self._backend.allreduce([tensor]))
@@ -45,6 +66,12 @@ class Nccl:
 
     def start_all_gather(self, flat: Tensor, own: Tensor) -> Wait:
         return self._wait_for(self._backend._allgather_base(flat, own))
+
+    def start_reduce_scatters(self, flats: Sequence[Tensor], owns: Sequence[Tensor]) -> Wait:
+        return self._wait_for(self._scatter_all(owns, flats))
+
+    def start_all_gathers(self, flats: Sequence[Tensor], owns: Sequence[Tensor]) -> Wait:
+        return self._wait_for(self._gather_all(flats, owns))
 
     def start_send(self, tensor: Tensor, peer: int) -> Wait:
         return self._start_batch(self._backend.send, tensor, peer)
@@ -62,7 +89,7 @@ class Nccl:
         return partial(self._pulse.time_stall, work.wait) if self._pulse.times_stalls else work.wait
 
 
-class Gloo:
+class Gloo(Collectives):
     """Works on the host, so a GPU's tensors are copied there and back."""
 
     def __init__(self, group: dist.ProcessGroup, pulse: Pulse) -> None:

@@ -24,8 +24,9 @@ T = TypeVar("T")
 
 #: Of a trial gradient: far from both ends of fp16's range.
 _GRADIENT_SIZE = 2.0**-8
-#: Of the norm of one weight's gradient, which atomic sums move far less.
-_TOLERANCE = 2e-2
+#: Of a gradient's norm. In bf16, atomic sums move it by a hundredth over twenty blocks, and a stale
+#: input by about all of it.
+_TOLERANCE = 0.1
 
 
 class ReplayDiffers(RuntimeError):
@@ -105,7 +106,9 @@ def _checked_copies(
     for copy in copies:
         results, norms = outcome(copy)
         is_off = ~torch.isclose(norms, expected_norms, _TOLERANCE, atol=0, equal_nan=True)
-        if is_off.any() or any(map(differs, results, expected)):
+        (output, *of_input), (eager_output, *eager_of_input) = results, expected
+        has_other_grads = any(map(partial(differs, tolerance=_TOLERANCE), of_input, eager_of_input))
+        if differs(output, eager_output) or has_other_grads or is_off.any():
             raise ReplayDiffers(f"a replay differs from the eager pass, from {segments[0].name} on")
     return copies
 

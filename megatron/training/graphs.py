@@ -21,8 +21,9 @@ def start_graphs(job: Job, world: World, executor: Executor, batch: MicroBatch) 
     fault = _capture(job, world, executor, batch) if wanted else None
     own = torch.tensor([bool(fault), not wanted], dtype=torch.int32)
     faults, without = world.control.all_reduce(own).tolist()
-    if faults:
-        rank, first = next(each for each in enumerate(world.control.exchange(fault)) if each[1])
+    if faults or 0 < without < world.control.size:
+        causes = world.control.exchange(fault or job.graph_obstacle)
+        rank, first = next(each for each in enumerate(causes) if each[1])
         where = f" on rank {rank}" * (world.topology.size > 1)
         if world.is_last:
             log.warning(f"CUDA graphs failed{where}, so the run goes on without them: {first}.")

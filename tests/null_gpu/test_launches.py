@@ -1,5 +1,6 @@
 """What a block launches: through which launcher, in which order, and with which attention."""
 
+import itertools
 import random
 
 import pytest
@@ -78,3 +79,13 @@ def test_a_forward_message_travels_beside_the_other_half_of_its_product(tensor_p
         for call in tensor_parallel_steps[0].launches
     )
     assert "GGmmmSmS" * 4 in order
+
+
+def test_a_backward_product_follows_one_launch_of_nccl_and_not_two(tensor_parallel_steps):
+    """With one queue to the card, a second would keep the product from starting."""
+    calls = tensor_parallel_steps[0].of("nccl", "gemm")
+    kinds = [(call.name, call.details.get("group")) for call in calls]
+    scatters = [
+        pair for pair in itertools.pairwise(kinds) if {pair[0][0], pair[1][0]} == {"reduce_scatter"}
+    ]
+    assert len(scatters) == 2 * 2 and all(first == second for first, second in scatters)

@@ -18,7 +18,8 @@ from megatron.kernels.attention import choice
 from megatron.kernels.attention.function import self_attention
 from megatron.kernels.attention.kernel import AttentionKernel
 from megatron.kernels.attention.library import documents_of
-from megatron.kernels.check import cause_of
+from megatron.kernels.check import Verdict, cause_of, without_tf32
+from megatron.kernels.function import run_backward
 from megatron.kernels.philox import Dropout, random_key
 from megatron.kernels.specs import Heads, Scores
 
@@ -27,6 +28,8 @@ _SAMPLES, _POSITIONS = 2, 320
 #: Rounding stays below a third of these, and a wrong mask or tile is far above them.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 _TIMED_PASSES = 3
+#: In clock cycles: about ten milliseconds.
+_HEAD_START = 20_000_000
 #: What a candidate must gain on the one before it, so that noise seldom changes a choice.
 _MARGIN = 1.03
 
@@ -111,23 +114,13 @@ def _try_all(problem: Problem) -> Iterator[_Result]:
     shape = (problem.samples, problem.positions) if problem.is_fixed else None
     if not (kernels := choice.candidates(problem.variant, shape)):
         return
-    case = _Case(problem)
-    expected = case.plain_results()
-    is_tf32 = problem.dtype == torch.float32 and torch.get_float32_matmul_precision() != "highest"
-    tolerance = _TOLERANCES[torch.float16 if is_tf32 else problem.dtype]
+    case = Case(problem)
     for kernel in kernels:
-        try:
-            if (error := _error(case.run(kernel), expected, problem.heads.channels)) > tolerance:
-                yield _Result(kernel, fault=f"differs from PyTorch's by {error:.1e}")
-            else:
-                yield _Result(kernel, _microseconds(case, kernel) if len(kernels) > 1 else 0)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as failure:  # No one type covers Triton's and the libraries' refusals.
-            yield _Result(kernel, fault=f"cannot run ({cause_of(failure)})")
+        is_timed = (fault := case.verdict(kernel).fault) is None and len(kernels) > 1
+        yield _Result(kernel, _microseconds(case, kernel) if is_timed else 0, fault)
 
 
-class _Case:
+class Case:
     """Random inputs for a problem."""
 
     def __init__(self, problem: Problem) -> None:
@@ -141,15 +134,28 @@ class _Case:
         self._qkv.normal_(generator=generator)
         self._grad[:_SAMPLES, :_POSITIONS].normal_(generator=generator)
         self._scores = _scores(problem)
+        self._expected = self._plain_results()
 
     def run(self, kernel: AttentionKernel) -> list[Tensor]:
         return self._results(self._qkv, self._grad, self._scores, kernel)
 
-    def plain_results(self) -> list[Tensor]:
+    def verdict(self, kernel: AttentionKernel) -> Verdict:
+        dtype, is_exact = self._problem.dtype, torch.get_float32_matmul_precision() == "highest"
+        tolerance = _TOLERANCES[dtype if is_exact or dtype != torch.float32 else torch.float16]
+        try:
+            error = _error(self.run(kernel), self._expected, self._problem.heads.channels)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as failure:  # No one type covers Triton's and the libraries' refusals.
+            return Verdict(math.inf, f"cannot run ({cause_of(failure)})")
+        fault = f"differs from PyTorch's by {error:.1e}" if error > tolerance else None
+        return Verdict(error, fault)
+
+    def _plain_results(self) -> list[Tensor]:
         qkv, grad = (x[:_SAMPLES, :_POSITIONS].float() for x in (self._qkv, self._grad))
         starts = self._scores.document_start
         scores = self._scores._replace(document_start=None if starts is None else starts[:_SAMPLES])
-        with dispatch.substituted(self._problem.device, reference):
+        with dispatch.substituted(self._problem.device, reference), without_tf32():
             return self._results(qkv, grad, scores, choice.SOFTMAX)
 
     def _results(
@@ -158,7 +164,9 @@ class _Case:
         """The output, and the input's gradient if the run needs it."""
         qkv = qkv.detach().requires_grad_(self._problem.has_backward)
         out = self_attention(qkv, self._problem.heads, scores, kernel)
-        return [out.detach(), *(torch.autograd.grad(out, qkv, grad) if qkv.requires_grad else ())]
+        if qkv.requires_grad:  # As in a run, on this thread: cuDNN keeps its plans by thread.
+            run_backward(out, grad, builds_graphs=False)
+        return [out.detach(), *([] if qkv.grad is None else [qkv.grad])]
 
 
 def _scores(problem: Problem) -> Scores:
@@ -180,19 +188,23 @@ def _scores(problem: Problem) -> Scores:
 
 
 def _error(actual: list[Tensor], expected: list[Tensor], channels: int) -> float:
-    """Of the worst head of a token, relative to its own size plus the mean size. NaN gives inf."""
+    """Of the worst head of a token, relative to its own size plus the mean size. NaN gives inf.
+
+    Beyond the part that is compared, it looks only for NaN and infinity.
+    """
     errors = []
     for ours, theirs in zip(actual, expected, strict=True):
         difference = (ours[:_SAMPLES, :_POSITIONS] - theirs).reshape(-1, channels).norm(dim=1)
         size = theirs.reshape(-1, channels).norm(dim=1)
         errors.append((difference / (size + size.mean())).nan_to_num(math.inf).max())
+        errors.append((0 * ours.sum(dtype=torch.float32)).nan_to_num(math.inf))
     return torch.stack(errors).max().item()
 
 
-def _microseconds(case: _Case, kernel: AttentionKernel) -> int:
-    """The first pass keeps the device busy, so that the others' launches are hidden as in a run."""
+def _microseconds(case: Case, kernel: AttentionKernel) -> int:
+    """The device waits until the host has issued all passes, so that only its own time counts."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    case.run(kernel)
+    torch.cuda._sleep(_HEAD_START)
     start.record()
     for _ in range(_TIMED_PASSES):
         case.run(kernel)
