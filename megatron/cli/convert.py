@@ -7,6 +7,7 @@ from pathlib import Path
 from megatron.config.errors import UserError
 from megatron.config.inference import ConvertConfig
 from megatron.config.parser import parse_flags
+from megatron.config.printable import printable
 
 
 def run(argv: Sequence[str]) -> None:
@@ -42,7 +43,7 @@ def _export(load: Path, folder: Path, config: ConvertConfig) -> None:
         )
     source = OwnCheckpoint(load, averaged=config.ema)
     for notice in source.notices:
-        print(notice, file=sys.stderr)
+        print(printable(notice), file=sys.stderr)
     family, dtype = choose_family(source, config.family), config.dtype or source.dtype
     export(source, family, folder, dtype, overwrite=config.overwrite)
     print(f"Wrote {source.name} to {folder}, as {family.name} in {dtype}.")

@@ -12,6 +12,7 @@ from megatron.data.files import JSON, read_json_object
 from megatron.data.tokenizer import NullTokenizer, Tokenizer
 from megatron.data.tokenizer.base import GENERATION_FILE
 from megatron.data.tokenizer.huggingface import HuggingFaceTokenizer
+from megatron.data.tokenizer.sentencepiece import SentencePieceTokenizer
 
 TOKEN_KEYS = "bos_token_id", "eos_token_id", "pad_token_id"
 #: They describe the file, not the model.
@@ -35,7 +36,9 @@ def read_generation(folder: Path, config: Mapping[str, JSON], rows: int) -> dict
 
 
 def keep_generation(tokenizer: Tokenizer, loaded: Checkpoint) -> None:
-    """A run that names its tokenizer by flags passes on the file of the checkpoint it loads."""
+    """A run that names its tokenizer by flags passes on the habits of the checkpoint it loads."""
+    if isinstance(tokenizer, SentencePieceTokenizer):
+        tokenizer.add_bos = loaded.manifest.run["tokenizer"].get("add_bos", False)
     if (path := loaded.path / TOKENIZER_FOLDER / GENERATION_FILE).exists():
         tokenizer.generation = read_json_object(path)
 

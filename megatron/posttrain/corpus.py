@@ -13,7 +13,7 @@ from megatron.config.posttrain import PostTrainConfig
 from megatron.data.cache import IndexCache
 from megatron.data.chat import Chat
 from megatron.data.corpus import Corpus, Streams, Targets
-from megatron.data.files import JSON
+from megatron.data.files import JSON, digest
 from megatron.data.tokenizer import Tokenizer
 from megatron.posttrain.forms import TOO_LONG, Conversations, Form
 from megatron.posttrain.history import Bookmark, MixHistory, RecordHistory
@@ -111,6 +111,7 @@ class Records:
             self.form.limit: self.form.longest,
             "--stage-split": shares and ",".join(f"{share:.6g}" for share in parse_split(shares)),
             "--generation-batches": self.width,
+            "the chat template's digest": digest(self._chat.template)[:8],
         }
 
     def _past(self, origin: Origin) -> RecordHistory:

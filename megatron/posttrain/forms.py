@@ -117,6 +117,9 @@ def _rendered(
     if isinstance(found, Texts):
         return [chat.answered(found.prompt, answer)[:2] for answer in found.answers]
     results = list(map(chat.render, found.conversations))
+    notes["with turns after the last answer, which are not used"] += any(
+        each.messages[-1].role != ASSISTANT for each in found.conversations
+    )
     for name in sorted({name for each in results for name in each.left_out}):
         notes[f"with {name!r:.60}, which the chat format does not show"] += 1
     return [

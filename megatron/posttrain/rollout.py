@@ -7,11 +7,11 @@ import torch
 from megatron.config.inference import SamplingConfig
 from megatron.config.posttrain import PpoConfig
 from megatron.data.tokenizer import Tokenizer
+from megatron.hf.generation_config import stop_tokens
 from megatron.inference.generation import Generator, Prompt
 from megatron.model.batch import MicroBatch
 from megatron.posttrain.lora import merged
 from megatron.posttrain.rows import coded, last_positions, micro_batch, padded
-from megatron.posttrain.tokenized import training_chat
 from megatron.training.engine import Engine
 
 
@@ -31,7 +31,7 @@ def roll_out(
             zip(batch.tokens.tolist(), last_positions(batch).tolist(), strict=True)
         )
     ]
-    ends = training_chat(tokenizer).stop_tokens
+    ends = stop_tokens(tokenizer)
     # The update assumes that the answers were drawn from the actor's own distribution.
     generator, size = (
         Generator(actor, SamplingConfig(), config.run.seed, ends),

@@ -1,5 +1,7 @@
 """A base model of our own becomes a chat model, and is the same one in transformers."""
 
+import json
+
 import pytest
 
 from tests.harness import LLAMA, assert_same_run, layout
@@ -22,7 +24,7 @@ from tests.posttrain import rig
 CALL = {"type": "function", "function": {"name": "wrap", "arguments": {"width": 7}}}
 WITH_CALL = [
     *turns("wrap it"),
-    {"role": "assistant", "content": "", "tool_calls": [CALL]},
+    {"role": "assistant", "content": None, "tool_calls": [CALL]},
     {"role": "tool", "content": "ok"},
     {"role": "assistant", "content": "done"},
 ]
@@ -50,6 +52,8 @@ def test_sft_with_a_new_template_then_dpo_then_the_export(template, tmp_path):
     folder = exported(dpo)
     ids = tokenizer_of(folder).apply_chat_template(turns("fill"), add_generation_prompt=True)
     assert continued(folder, ids.input_ids) == ours["ids"]
+    (call,) = generated(dpo, "--chat", "--greedy", "--prompt", "wrap it", "--max-new-tokens", 90)
+    assert json.loads(call["text"]) == CALL["function"]
 
 
 def test_the_policy_and_its_reference_grow_alike_on_any_layout(template, tmp_path):

@@ -166,12 +166,13 @@ def test_no_field_with_text_is_dropped_unseen(form):
                 fields[name] = [{"role": r, "content": f"{name}:{r};"} for r in roles]
             else:
                 fields[name] = f"{name}:;"
-        record = Record(fields, {})
+        record, notes = Record(fields, {}), Counter()
         try:
-            codes = form.encode(record, chat, Counter())
+            codes = form.encode(record, chat, notes)
         except BadRecordError:
             continue
-        if not codes:  # That is counted.
+        if not codes or +notes:  # The summary counts those.
+            assert +notes
             continue
         text, served = "".join(chat.tokenizer.decode(each >> 2) for each in codes), served + 1
         loss = "".join(chat.tokenizer.decode(each[each & 1 == 1] >> 2) for each in codes)

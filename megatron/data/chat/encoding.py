@@ -16,14 +16,14 @@ class Encoder:
 
     def __init__(self, tokenizer: Tokenizer, template: str = "") -> None:
         self._tokenizer = tokenizer
-        added = tokenizer.encode("")
         #: What the tokenizer puts before every text.
-        self.first = added[: _shared(added, tokenizer.encode("1"))] if added else []
-        self._added_after = len(added) - len(self.first)
+        self.first = tokenizer.marks[0]
         #: The ids of the tokens that give a chat its structure, by their text.
         self.control_ids = {tokenizer.decode([n]): n for n in (*self.first, tokenizer.eod)}
         # SentencePiece and Megatron's GPT-2 read their end token as text.
-        self._reads_control = all(self._bare(k) == [n] for k, n in self.control_ids.items())
+        self._reads_control = all(
+            self._tokenizer.encode_bare(k) == [n] for k, n in self.control_ids.items()
+        )
         if isinstance(tokenizer, HuggingFaceTokenizer):
             self.control_ids |= _control_tokens(tokenizer.full_definition(), template)
         longest_first = sorted(filter(None, self.control_ids), key=len, reverse=True)
@@ -33,11 +33,11 @@ class Encoder:
     def encode(self, text: str) -> list[int]:
         """A control token that the text spells becomes that token."""
         if self._reads_control:
-            return self._bare(text)
+            return self._tokenizer.encode_bare(text)
         first, *rest = re.split(f"({self.control.pattern})", text)
-        ids = self._bare(first)
+        ids = self._tokenizer.encode_bare(first)
         for token, following in zip(rest[::2], rest[1::2], strict=True):
-            ids += [self.control_ids[token], *self._bare(following)]
+            ids += [self.control_ids[token], *self._tokenizer.encode_bare(following)]
         return ids
 
     def locate(
@@ -88,10 +88,6 @@ class Encoder:
         """Without the space that some tokenizers put at the start of a text."""
         lead, ids = self.encode("\n"), self.encode(f"\n{text}")
         return ids[len(lead) :] if ids[: len(lead)] == lead else self.encode(text)
-
-    def _bare(self, text: str) -> list[int]:
-        ids = self._tokenizer.encode(text) if text else []
-        return ids[len(self.first) : len(ids) - self._added_after]
 
 
 def _control_tokens(definition: JSON, template: str) -> dict[str, int]:

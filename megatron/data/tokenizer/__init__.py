@@ -55,8 +55,7 @@ def _from_flags(config: TokenizerConfig) -> Tokenizer:
             definition = gpt2.read_definition(config.vocab_file, config.merge_file)
             return HuggingFaceTokenizer(definition, config.vocab_file, eod=gpt2.END_OF_TEXT)
         case "GPTSentencePieceTokenizer" | "Llama2Tokenizer":
-            add_bos = config.chosen_type == "Llama2Tokenizer"
-            return SentencePieceTokenizer(Path(str(config.tokenizer_model)), add_bos=add_bos)
+            return SentencePieceTokenizer(Path(str(config.tokenizer_model)), add_bos=False)
         case "HuggingFaceTokenizer":
             return load_pretrained(str(config.tokenizer_model), config.vocab_extra_ids)
         case "PretrainedFromHF":

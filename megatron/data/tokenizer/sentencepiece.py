@@ -26,7 +26,7 @@ class SentencePieceTokenizer(Tokenizer):
     def __init__(self, path: Path, *, add_bos: bool) -> None:
         self._model = path.read_bytes()
         self._processor = SentencePieceProcessor()
-        self._add_bos = add_bos
+        self.add_bos = add_bos
         self._threads = -1
         try:
             self._processor.LoadFromSerializedProto(self._model)
@@ -46,6 +46,10 @@ class SentencePieceTokenizer(Tokenizer):
     @cached_property
     def fingerprint(self) -> str:
         return digest([self._processor.id_to_piece(list(range(self.vocab_size))), self.eod])
+
+    @property
+    def marks(self) -> tuple[list[int], list[int]]:
+        return [self._processor.bos_id()] * self.add_bos, []
 
     def _encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         return self._encode(texts, int)
@@ -71,9 +75,9 @@ class SentencePieceTokenizer(Tokenizer):
         return {MODEL_FILE: self._model}
 
     def description(self) -> dict[str, JSON]:
-        return super().description() | {"add_bos": self._add_bos}
+        return super().description() | {"add_bos": self.add_bos}
 
     def _encode(self, texts: Sequence[str], out_type: Any) -> list[Any]:
         return self._processor.encode(
-            list(texts), out_type=out_type, add_bos=self._add_bos, num_threads=self._threads
+            list(texts), out_type=out_type, add_bos=self.add_bos, num_threads=self._threads
         )
