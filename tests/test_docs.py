@@ -8,7 +8,7 @@ import megatron
 from megatron.config.legacy import ONLY_ONE, REFUSED
 from tests.harness import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_the_flag_reference_is_what_help_says():

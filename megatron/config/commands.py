@@ -88,10 +88,13 @@ class IndexConfig(Config):
 
 @dataclass(frozen=True, kw_only=True)
 class SamplesConfig(IndexConfig):
-    """Print the text of one iteration of a training command, following --load's history."""
+    """Print the text of one iteration of a training command, following --load's history.
+
+    For post-training, name the command first: megatron samples sft FLAGS --iteration N.
+    """
 
     iteration: int = flag("Counted from 1, as in the log.", at_least=1)
-    json: bool = flag("Print one list of lists of token ids instead.", False)
+    json: bool = flag("Print the token ids as JSON instead.", False)
 
 
 @dataclass(frozen=True, kw_only=True)
