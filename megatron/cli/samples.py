@@ -47,6 +47,7 @@ def _show_rows(kind: type[PostTrainConfig], argv: Sequence[str]) -> None:
     request = settle_run(kind, given, {}, config.world_size or given.get("nproc") or tensor * pipe)
     _say_notices(request)
     replay = Replay.open(request, STEPS[kind.command].replayed_data)
+    print(*map(printable, replay.corpus.describe()), sep="\n", file=sys.stderr)
     samples = [list(decoded(sample)) for sample in replay.batch(config.iteration)]
     if config.json:
         print(json.dumps([[each._asdict() for each in sample] for sample in samples]))

@@ -14,12 +14,14 @@ COLUMNS: dict[str, tuple[str, ...]] = {
     "input": ("context",),
     "history": (),
     "system": ("system_prompt",),
-    "tools": (),
+    "tools": ("functions",),
     "chat_template_kwargs": (),
     "completion": ("response", "output", "answer"),
     "chosen": (),
     "rejected": (),
     "text": (),
+    "weight": (),
+    "label": (),
 }
 #: In --columns: the field means nothing.
 IGNORED = "ignore"

@@ -48,9 +48,7 @@ def choose_family(source: Pretrained, wanted: str | None) -> Family:
     if fitting := [kind for kind in kinds if found[kind] is None]:
         return FAMILIES[fitting[0]]
     reasons = "; ".join(f"{FAMILIES[kind].name} cannot express {found[kind]}" for kind in kinds)
-    raise UserError(
-        f"cannot export {source.name}: {reasons}. `megatron generate` runs it as it is."
-    )
+    raise UserError(f"cannot export {source.name}: {reasons}. Use it as a megatron3d checkpoint.")
 
 
 def export(

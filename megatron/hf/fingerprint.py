@@ -20,7 +20,7 @@ def model_fingerprint(source: Pretrained) -> str:
         return source.fingerprint
     assert isinstance(source, HuggingFaceModel)
     samples = {}
-    for path in set(source._files.values()):
+    for path in set(source.files.values()):
         with safe_open(path, "pt") as file:
             for name in file.keys():  # noqa: SIM118
                 flat, state = file.get_tensor(name).view(-1), hashlib.sha256()

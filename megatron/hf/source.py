@@ -58,10 +58,10 @@ class HuggingFaceModel(Pretrained):
     def shapes(self) -> dict[str, Shape]:
         layers = weight_shapes(gpt(self.model, vocab_size=1, seq_length=1))
         shapes = {name: shape for layer in layers for name, shape in layer.items()}
-        if "score.weight" in self._files:
+        if "score.weight" in self.files:
             shapes.pop("head.words", None)
             shapes[SCORE] = 1, self.model.hidden_size
-        left = {name for name in self._files if not _BUFFERS.fullmatch(name)} - {self._head}
+        left = {name for name in self.files if not _BUFFERS.fullmatch(name)} - {self._head}
         for ours, shape in shapes.items():
             for theirs, expected in self._counterpart(ours).shapes(shape).items():
                 left.discard(self._stored_name(theirs))
@@ -70,7 +70,7 @@ class HuggingFaceModel(Pretrained):
                         f"{theirs} is {found} in {self.name}, but its {CONFIG} makes it "
                         f"{expected}. Check that the files belong together."
                     )
-        if "head.words" not in shapes and self._head in self._files and SCORE not in shapes:
+        if "head.words" not in shapes and self._head in self.files and SCORE not in shapes:
             words = self._tensor(self.family.tensors["embedding.words"])
             if not torch.equal(words[:_ROWS_COMPARED], self._tensor(self._head)[:_ROWS_COMPARED]):
                 raise UserError(
@@ -121,18 +121,19 @@ class HuggingFaceModel(Pretrained):
         is_tied = not self.model.untie_embeddings_and_output_weights
         if is_tied and name == self.family.tensors["embedding.words"]:
             spellings.append(self._head)
-        if not (found := [each for each in spellings if each in self._files]):
+        if not (found := [each for each in spellings if each in self.files]):
             raise UserError(f"{self.name} lacks {name}. Check that its files belong together.")
         return found[0]
 
     def _tensor(self, name: str) -> Tensor:
         """Mapped, so only what is used of it is read, and held no longer than it is."""
         stored = self._stored_name(name)
-        with _opened(self._files[stored]) as file:
+        with _opened(self.files[stored]) as file:
             return file.get_tensor(stored)
 
     @cached_property
-    def _files(self) -> dict[str, Path]:
+    def files(self) -> dict[str, Path]:
+        """The file of each stored tensor."""
         folder = locate(self.name, ["model*.safetensors", INDEX], _has_weights)
         if not (paths := _weight_files(folder)):
             raise UserError(

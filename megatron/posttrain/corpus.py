@@ -1,7 +1,7 @@
 """From the data flags of post-training to its streams."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,12 +10,13 @@ from megatron.config.blends import SPLITS, Ingredient, Interval, Split, parse_sp
 from megatron.config.errors import UserError
 from megatron.config.plural import counted
 from megatron.config.posttrain import PostTrainConfig
+from megatron.config.records import IGNORED
 from megatron.data.cache import IndexCache
 from megatron.data.chat import Chat
 from megatron.data.corpus import Corpus, Streams, Targets
 from megatron.data.files import JSON, digest
 from megatron.data.tokenizer import Tokenizer
-from megatron.posttrain.forms import TOO_LONG, Conversations, Form
+from megatron.posttrain.forms import PLAIN, TOO_LONG, USELESS, Conversations, Form
 from megatron.posttrain.history import Bookmark, MixHistory, RecordHistory
 from megatron.posttrain.showing import excerpt
 from megatron.posttrain.splits import Stage, bounds, examples_of
@@ -26,6 +27,8 @@ from megatron.training.origin import Origin
 
 #: The stream of text that PPO mixes in.
 TEXT = "unsup"
+#: A share of a file. Real preference data has a few pairs with equal answers.
+_MOST_USELESS = 0.25
 _STORED_ORDER = "seed", "seq_length", "split"
 
 
@@ -71,12 +74,15 @@ class Records:
             past.require_order(self._order)
         streams: Streams = {split: {} for split in SPLITS}
         summary, mixes = [f"chats: {self._chat.name}"], dict[str, Mix]()
+        told: set[Path] = set()
         for split, target in zip(SPLITS, targets, strict=True):
             for name, sources in self._groups(split, past.by_place) if target else ():
                 before = past.mixes.get("train") if split == "train" else None
                 streams[split][name] = mix = self._mix(sources, target, before)
-                summary += mix.describe(name, has_notes=name not in SPLITS[1:])
-                mixes |= {"train": mix} if split == "train" else {}
+                summary += mix.describe(name, told)
+                if split == "train":
+                    self._require_columns(sources)
+                    mixes["train"] = mix
         if targets.train and not mixes:
             raise UserError("no records are left to train on. Check --split and --stage-split.")
         if self.config.run.eval_only and not (streams["valid"] or streams["test"]):
@@ -85,10 +91,9 @@ class Records:
             text = replace(self, form=Conversations(self.config.batch.seq_length, True), width=1)
             sources = [text._source(path, None, past.by_place) for path in self.texts]
             mixes[TEXT] = text._mix(sources, targets.train * self.width, past.mixes.get(TEXT))
-            summary += mixes[TEXT].describe(TEXT, has_notes=True)
+            summary += mixes[TEXT].describe(TEXT, told)
         if mixes:
-            for change in filter(None, map(Mix.change, mixes.values())):
-                log.warning(change)
+            self._tell_changes(mixes.values())
             row = mixes["train"].some_row()
             summary.append(f"a row, with loss in [[ ]]: {excerpt(row, self.tokenizer)}")
         return RecordCorpus(streams, summary, past, mixes)
@@ -158,20 +163,62 @@ class Records:
         )
         reading = Reading(path, form, stage, wishes.skip_bad_lines, (*wishes.meanings().items(),))
         found = tokenized(reading, self._chat, IndexCache(config.data.data_cache_path).folder)
-        self._refuse_large_loss(path, found)
+        self._require_sense(path, found)
         examples = examples_of(found.lots, portion, by_place)
         is_packed = isinstance(form, Conversations)
         rows = pack(found.dataset.lengths[examples], form.longest) if is_packed else None
         bookmark = Bookmark(found.fingerprint, *bounds(portion))
         return Source(
-            path, bookmark, weight, found.notes, found.dataset, examples, form.documents, rows
+            path,
+            bookmark,
+            weight,
+            found.notes,
+            found.mapped,
+            found.dataset,
+            examples,
+            form.documents,
+            rows,
         )
 
-    def _refuse_large_loss(self, path: Path, found: Tokenized) -> None:
-        lost = sum(count for note, count in found.notes.items() if note.startswith(TOO_LONG))
-        if lost > self.config.records.max_cut_share * found.records:
+    def _require_sense(self, path: Path, found: Tokenized) -> None:
+        """No large loss goes by, and no flag is idle, unless the user has chosen that."""
+        wishes, of_file = (
+            self.config.records,
+            f"of the {counted(found.records, 'record')} in {path}",
+        )
+        too_long, useless = (
+            {note: count for note, count in found.notes.items() if note.startswith(start)}
+            for start in (TOO_LONG, USELESS)
+        )
+        if (lost := sum(too_long.values())) > wishes.max_cut_share * found.records:
             raise UserError(
-                f"{lost:,} of the {counted(found.records, 'record')} in {path} would be cut or "
-                f"dropped at {self.form.longest:,} tokens. Set {self.form.limit} yourself, or "
-                "raise --max-cut-share."
+                f"{lost:,} {of_file} would be cut or dropped at {self.form.longest:,} tokens. Set "
+                f"{self.form.limit} yourself, or raise --max-cut-share."
             )
+        if sum(useless.values()) > _MOST_USELESS * found.records and not wishes.skip_bad_lines:
+            why, count = max(useless.items(), key=lambda each: each[1])
+            raise UserError(
+                f"{count:,} {of_file} would be {why}. Check it, or add --skip-bad-lines."
+            )
+        if self.config.tokenizer.chat_template and found.notes.get(PLAIN) == found.records:
+            raise UserError(
+                f"the prompts of {path} stand as they are, so --chat-template would not be "
+                "trained. To make chats of them, add --columns instruction=prompt."
+            )
+
+    def _require_columns(self, sources: list[Source]) -> None:
+        found = {name for each in sources for name in each.mapped}
+        for name, meaning in self.config.records.meanings().items():
+            if meaning != IGNORED and name not in found:
+                raise UserError(
+                    f"--columns names the field {name!r}, which no record has. Correct it."
+                )
+
+    def _tell_changes(self, mixes: Iterable[Mix]) -> None:
+        for change in filter(None, map(Mix.change, mixes)):
+            if self.config.records.epochs:
+                raise UserError(
+                    f"--epochs cannot count the passes over changed data. {change} Restore the "
+                    "data, or give the run's length in --train-iters."
+                )
+            log.warning(change)

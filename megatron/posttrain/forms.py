@@ -9,11 +9,12 @@ import numpy as np
 
 from megatron.data.chat import ASSISTANT, Chat, Conversation, Rendered
 from megatron.data.text.documents import BadRecordError
-from megatron.posttrain.records import Chats, Record, Texts
+from megatron.posttrain.records import Chats, Dropped, Record, Texts
 from megatron.posttrain.rows import Codes, coded, has_targets
 
-#: The notes on records that were too long start with this.
-TOO_LONG = "too long"
+#: How the notes start on records that were too long, or had nothing to train on.
+TOO_LONG, USELESS = "too long", "dropped"
+PLAIN = "with a prompt that stands as it is, without the chat format"
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,7 @@ class Conversations(Form):
     trains_on_prompts: bool = False
 
     def encode(self, record: Record, chat: Chat, notes: Counter[str]) -> list[Codes]:
-        if record.is_excluded():
-            notes["dropped, by their own label or weight"] += 1
-            return []
+        record.require_weight()
         if record.is_whole_chat():
             ((ids, answers),) = _rendered(Chats([record.chat()], 0), chat, notes)
         elif record.has("chosen"):
@@ -57,18 +56,16 @@ class Conversations(Form):
         else:
             raise record.lacks('"messages", "prompt" with "completion" or "chosen", or "text"')
         if not answers:
-            notes["dropped, with no answer to train on"] += 1
-            return []
+            raise Dropped(f"{USELESS}, with no answer to train on")
         codes = self._cut(ids, [range(answers[-1].stop)] if self.trains_on_prompts else answers)
         if not has_targets(codes):
-            notes[f"{TOO_LONG} and dropped, with no answer within --seq-length"] += 1
-            return []
+            raise Dropped(f"{TOO_LONG} and dropped, with no answer within --seq-length")
         notes[f"{TOO_LONG} and cut to --seq-length"] += answers[-1].stop > self.longest
         return [codes]
 
     def _parts(self, ids: list[int], notes: Counter[str]) -> list[Codes]:
         """Each starts with the last token of the one before, so that all are predicted."""
-        notes["dropped, as empty"] += len(ids) < 2
+        notes[f"{USELESS}, as empty"] += len(ids) < 2
         parts = (ids[n : n + self.longest] for n in range(0, len(ids) - 1, self.longest - 1))
         return [coded(part, [range(len(part))]) for part in parts]
 
@@ -78,14 +75,13 @@ class Pairs(Form):
     documents = 2
 
     def encode(self, record: Record, chat: Chat, notes: Counter[str]) -> list[Codes]:
+        record.require_weight()
         both = _rendered(record.answered("chosen", "rejected"), chat, notes)
         if both[0] == both[1] or not all(answers for _, answers in both):
-            notes["dropped, with answers that are the same or have no weight"] += 1
-            return []
+            raise Dropped(f"{USELESS}, with answers that are the same or have no weight")
         pair = [self._cut(ids, answers) for ids, answers in both]
         if np.array_equal(pair[0], pair[1]) or not all(map(has_targets, pair)):
-            notes[f"{TOO_LONG} and dropped, with answers that part after --seq-length"] += 1
-            return []
+            raise Dropped(f"{TOO_LONG} and dropped, with answers that part after --seq-length")
         is_cut = any(answers[-1].stop > self.longest for _, answers in both)
         notes[f"{TOO_LONG} and cut to --seq-length"] += is_cut
         return pair
@@ -99,14 +95,14 @@ class Prompts(Form):
 
     def encode(self, record: Record, chat: Chat, notes: Counter[str]) -> list[Codes]:
         if isinstance(question := record.question(), str):
+            notes[PLAIN] += 1
             ids = chat.encode(question) or [chat.tokenizer.eod]
         elif question.messages:
             ids = chat.prompt(question)
         else:
             raise BadRecordError("no prompt", "it has only an answer")
         if len(ids) > self.longest:
-            notes[f"{TOO_LONG} and dropped, with a prompt over --max-prompt-seq-len"] += 1
-            return []
+            raise Dropped(f"{TOO_LONG} and dropped, with a prompt over --max-prompt-seq-len")
         return [coded(ids, [range(len(ids))])]
 
 
@@ -115,11 +111,23 @@ def _rendered(
 ) -> list[tuple[list[int], list[range]]]:
     """For each answer, the ids and the spans that carry loss."""
     if isinstance(found, Texts):
+        notes[PLAIN] += 1
+        notes["with an empty answer"] += not all(map(str.strip, found.answers))
         return [chat.answered(found.prompt, answer)[:2] for answer in found.answers]
     results = list(map(chat.render, found.conversations))
     notes["with turns after the last answer, which are not used"] += any(
         each.messages[-1].role != ASSISTANT for each in found.conversations
     )
+    lasts = [each.messages[-1] for each in found.conversations]
+    notes["with an empty answer"] += not all(
+        m.text.strip() or m.fields or m.role != ASSISTANT for m in lasts
+    )
+    notes["with two different questions"] += (
+        len(results) > 1 and not found.shared and len(found.conversations[0].messages) > 1
+    )
+    if any("tools" in each.left_out for each in results):
+        fix = "use a --chat-template that does, or --columns ignore=tools"
+        raise BadRecordError("the chat format does not show tools", fix)
     for name in sorted({name for each in results for name in each.left_out}):
         notes[f"with {name!r:.60}, which the chat format does not show"] += 1
     return [

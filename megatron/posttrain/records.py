@@ -1,20 +1,23 @@
 """What a record says, whichever of the usual shapes it has."""
 
-import hashlib
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from megatron.config.records import COLUMNS, IGNORED
+from megatron.config.records import IGNORED
 from megatron.data.chat import ASSISTANT, Conversation, Message
 from megatron.data.files import JSON
 from megatron.data.text.documents import BadRecordError
-from megatron.posttrain.turns import Fields, is_on, lowered, parsed, read_messages, text_of
+from megatron.posttrain.fields import Fields
+from megatron.posttrain.turns import is_on, parsed, read_messages, text_of
 
-_DEEPEST = 100
-#: Opens an answer in Anthropic's pairs, whose two texts each repeat the prompt.
-_ASSISTANT_MARK = "\n\nAssistant:"
+#: Open the turns in Anthropic's pairs, whose two texts each repeat the prompt.
+_HUMAN_MARK, _ASSISTANT_MARK = "\n\nHuman:", "\n\nAssistant:"
+
+
+class Dropped(Exception):
+    """The record is sound, but has nothing to train on. The message says why, after a count."""
 
 
 class Texts(NamedTuple):
@@ -32,58 +35,54 @@ class Chats(NamedTuple):
     shared: int
 
 
-class Record:
-    """It keeps track of the fields that have been read."""
+class Record(Fields):
+    #: Whether its `prompt` is a string that other fields have made the question of a chat.
+    has_promoted_prompt = False
 
-    def __init__(self, fields: Fields, columns: Mapping[str, str]) -> None:
-        """`columns` gives the meaning of fields that have other names than the usual ones."""
-        given = lowered(fields)
-        self._fields = {name: value for name, value in given.items() if name not in columns}
-        self._fields |= {columns[name]: given[name] for name in columns.keys() & given.keys()}
-        self._fields.pop(IGNORED, None)
-        self._used: set[str] = set()
-        texts = (text for name in self._fields for text in self._texts_of(name))
-        #: It depends on the record's texts alone, and deals the record to a split.
-        self.digest = hashlib.blake2b(b"\0".join(sorted(texts)), digest_size=8).digest()
-
-    def has(self, meaning: str) -> bool:
-        return self._name(meaning) is not None
-
-    def unused(self) -> list[str]:
-        """The fields with text that nothing has read."""
-        return [n for n in self._fields if n not in self._used and any(_texts(self._fields[n]))]
-
-    def is_excluded(self) -> bool:
-        """Whether it calls its own answer a bad one, as KTO's records do, or gives it no weight."""
-        label, weight = self._fields.get("label"), self._fields.get("weight", 1)
-        return label is False or not is_on(weight, "weight")
+    def require_weight(self) -> None:
+        """KTO's records call a bad answer so by their `label`."""
+        weight, label = self.take("weight"), self.take("label")
+        if label == 0 and label is not False and "completion" in self.names("completion"):
+            fix = f"--columns weight=label if it marks a bad answer, and else {IGNORED}=label"
+            raise BadRecordError("a label of 0", f"add {fix}")
+        if str(label).lower() == "false" or not is_on(1 if weight is None else weight, "weight"):
+            raise Dropped("left out, by their own label or weight")
+        self.put_back(self.name("label"))
 
     def text(self) -> str:
-        return text_of(self._take("text"), "text")
+        return text_of(self.take("text"), self.name("text"))
 
     def is_whole_chat(self) -> bool:
         """Whether `messages` is more than the prompt of an answer that stands beside it."""
-        if not self.has("messages"):
+        answers = list(filter(self.has, ("chosen", "completion")))
+        if not (self.has("messages") and answers):
+            return self.has("messages")
+        if not _is_answered(turns := self._turns("messages")) or self.mapped.keys() & answers:
             return False
-        return not (self.has("chosen") or self.has("completion")) or self._ends_in_answer()
+        for meaning in "prompt", "instruction":
+            text = self.peek(meaning)
+            if isinstance(text, str) and not any(text.strip() in turn.text for turn in turns):
+                names = self.name("messages"), self.name(meaning)
+                fix = " or ".join(f"--columns {IGNORED}={name}" for name in names)
+                raise BadRecordError("two conversations", f"add {fix}")
+        return True
 
     def chat(self) -> Conversation:
-        return self._conversation(self._messages("messages"))
+        self.take("messages")
+        return self._conversation(self._turns("messages"))
 
     def answered(self, *meanings: str) -> Texts | Chats:
         """The prompt, with the answer of each of these fields. Answers may repeat the prompt."""
         if missing := [meaning for meaning in meanings if not self.has(meaning)]:
             raise self.lacks(f'"{missing[0]}"')
-        answers, prompt = [self._take(meaning) for meaning in meanings], self._prompt()
-        if not isinstance(prompt, list) and not any(isinstance(each, list) for each in answers):
-            texts = list(map(text_of, answers, meanings))
-            if prompt is None:
-                return self._implicit(texts)
-            if not self._has_chat_fields():
-                return Texts(prompt, texts)
-        wholes = [self._joined(prompt, *each) for each in zip(answers, meanings, strict=True)]
-        self._note_lost_turns(wholes)
-        starts = [*wholes, prompt if isinstance(prompt, list) else []][:2]
+        answers, prompt = list(map(self._answer, meanings)), self._prompt()
+        texts = [each for each in answers if isinstance(each, str)]
+        if len(texts) == len(answers) and not isinstance(prompt, list):
+            return self._implicit(texts) if prompt is None else Texts(prompt, texts)
+        before = _as_turns(prompt or [], "user")
+        wholes = [self._joined(before, _as_turns(each, ASSISTANT)) for each in answers]
+        self._put_back_lost_turns(wholes)
+        starts = [*wholes, before][:2]
         shared = min(len(_common_start(starts)), *(len(each) - 1 for each in wholes))
         conversations = list(map(self._conversation, wholes))
         return Chats(conversations, shared + len(conversations[0].messages) - len(wholes[0]))
@@ -93,152 +92,140 @@ class Record:
         answer = next(filter(self.has, ("chosen", "completion")), None)
         if self.is_whole_chat():
             conversation = self.chat()
-        elif answer:
-            if isinstance(found := self.answered(answer), Texts):
-                return found.prompt
-            conversation = found.conversations[0]
-        elif (prompt := self._prompt()) is None:
+        elif (prompt := self._prompt()) is not None and not (answer and self._is_chat(answer)):
+            if isinstance(prompt, str):
+                return prompt
+            conversation = self._conversation(prompt)
+        elif answer is None:
             raise self.lacks('"prompt" or "messages"')
-        elif isinstance(prompt, str) and not self._has_chat_fields():
-            return prompt
+        elif isinstance(found := self.answered(answer), Chats):
+            conversation = found.conversations[0]
+        elif found.prompt:
+            return found.prompt
         else:
-            conversation = self._conversation(_as_turns(prompt, "user"))
+            raise self.lacks('"prompt" or "messages"')
         messages = conversation.messages
         return conversation._replace(messages=messages[: -1 if _is_answered(messages) else None])
 
-    def lacks(self, wanted: str) -> BadRecordError:
-        names = ", ".join(map(repr, self._fields)) or "none"
-        return BadRecordError(
-            "missing key", f"it needs {wanted}, and has {names:.200}; --columns maps other names"
-        )
-
     def _prompt(self) -> str | list[Message] | None:
-        if self.has("messages") and not self._ends_in_answer():
-            return self._messages("messages")
-        if self.has("prompt"):
-            prompt = self._take("prompt")
-            is_list = isinstance(prompt, list)
-            return read_messages(prompt, "prompt") if is_list else text_of(prompt, "prompt")
-        parts = [text_of(self._take(n), n) for n in ("instruction", "input") if self.has(n)]
-        if parts:
-            return [Message("user", "\n\n".join(filter(str.strip, parts)))]
-        return self._messages("messages")[:-1] if self.has("messages") else None
+        """A string stands as it is."""
+        turns = self._turns("messages") if self.has("messages") else []
+        opening = [] if _is_answered(turns) else turns
+        if opening:
+            self.take("messages")
+        if any(turn.role == "user" for turn in opening):
+            return opening
+        if self._is_chat("prompt"):
+            self.take("prompt")
+            return opening + self._turns("prompt")
+        prompt = text_of(self.take("prompt"), self.name("prompt")) if self.has("prompt") else None
+        parts = [prompt or ""]
+        names = self.names("instruction") + self.names("input")
+        others = [text_of(self.take_named(name), name) for name in names]
+        for text in others:
+            parts += [text] * all(text.strip() not in part for part in parts)
+        if prompt is None and not others:
+            self.take("messages")
+            return opening or turns[:-1] or None
+        # A prompt that already holds its question has been formatted by someone else.
+        is_whole = len(parts) == 1 and (not others or any(map(str.strip, others)))
+        if prompt is not None and is_whole and not (opening or self._has_chat_fields()):
+            return prompt
+        self.has_promoted_prompt = prompt is not None
+        return [*opening, Message("user", "\n\n".join(filter(str.strip, parts)))]
 
-    def _joined(self, prompt: str | list[Message] | None, answer: JSON, name: str) -> list[Message]:
-        turns = _as_turns(
-            read_messages(answer, name) if isinstance(answer, list) else text_of(answer, name),
-            ASSISTANT,
-        )
-        if not _is_answered(turns):
+    def _answer(self, meaning: str) -> str | list[Message]:
+        value, name = self.take(meaning), self.name(meaning)
+        if not self._is_chat(meaning):
+            return str(value) if type(value) in (int, float) else text_of(value, name)
+        if not _is_answered(turns := self._turns(meaning)):
             raise BadRecordError("no answer", f"{name!r} must end with the assistant's turn")
-        before = _as_turns(prompt or [], "user")
-        if turns[0].role == ASSISTANT:
-            if not before:
-                self._require_no_other_text()
-            return before + turns
-        # The answer has a question of its own. Any turns of the prompt that it lacks come first.
-        own = {turn.text.strip() for turn in turns}
-        repeats = isinstance(prompt, str) or all(turn.text.strip() in own for turn in before[-1:])
-        return turns if repeats else before + turns
+        return turns
 
-    def _note_lost_turns(self, conversations: list[list[Message]]) -> None:
+    def _joined(self, prompt: list[Message], turns: list[Message]) -> list[Message]:
+        if turns[0].role == ASSISTANT:
+            if not prompt:
+                self._require_no_other_text()
+            return prompt + turns
+        # The answer has a question of its own, which is the prompt or else follows it.
+        own = {turn.text.strip() for turn in turns}
+        repeats = all(turn.role == "user" or turn.text.strip() in own for turn in prompt[-1:])
+        return turns if repeats else prompt + turns
+
+    def _put_back_lost_turns(self, conversations: list[list[Message]]) -> None:
         """A prompt that the answers' own questions have replaced is not used."""
-        kept = {turn.text.strip() for turns in conversations for turn in turns}
-        for name in self._used & {self._name("messages"), self._name("prompt")}:
-            value = self._fields[name]
-            turns = _as_turns(
-                value if isinstance(value, str) else read_messages(value, name), "user"
-            )
-            if any(turn.text.strip() not in kept for turn in turns):
-                self._used.remove(name)
+        kept = [turn.text for turns in conversations for turn in turns]
+        names = self.names("instruction") + self.names("input")
+        said = {name: [str(self.peek_named(name))] for name in names}
+        for meaning in filter(self.has, ("messages", "prompt")):
+            turns = self._turns(meaning) if self._is_chat(meaning) else []
+            said[self.name(meaning)] = [turn.text for turn in turns] or [str(self.peek(meaning))]
+        for name, texts in said.items():
+            if not all(text in kept or any(text.strip() in k for k in kept) for text in texts):
+                self.put_back(name)
 
     def _implicit(self, texts: list[str]) -> Texts:
         """The prompt is what the texts start with. It ends before a word, or before an answer."""
-        both = [*texts, self._fields["rejected"]] if self._is_text("rejected") else texts
+        other = self.peek("rejected") if len(texts) == 1 else None
+        both = [*texts, other] if isinstance(other, str) else texts
         shared = _common_start(both)
         if _ASSISTANT_MARK in shared:
             length = shared.rindex(_ASSISTANT_MARK) + len(_ASSISTANT_MARK)
+            if any(_HUMAN_MARK in text[length:] for text in texts):
+                raise Dropped("dropped, with texts that part before the human's last turn")
         else:
             self._require_no_other_text()
             length = max(shared.rfind(" "), shared.rfind("\n") + 1, 0) if len(both) > 1 else 0
         return Texts(shared[:length], [text[length:] for text in texts])
 
     def _require_no_other_text(self) -> None:
-        if others := [name for name in self.unused() if name != "rejected"]:
-            raise BadRecordError(
-                "no prompt",
-                f"if that is {others[0]!r}, add --columns instruction={others[0]}, "
-                f"and else --columns {IGNORED}={others[0]}",
-            )
+        if others := [name for name in self.unused() if name != self.name("rejected")]:
+            name = min(others, key=lambda each: each in self.names("system"))
+            fix = f"--columns instruction={name} if that is it, and else --columns {IGNORED}={name}"
+            raise BadRecordError("no prompt", f"it has {name!r}; add {fix}")
 
     def _conversation(self, messages: list[Message]) -> Conversation:
         """With the fields that stand beside the messages."""
         start = 1 if messages and messages[0].role == "system" else 0
         messages = [*messages[:start], *self._history(), *messages[start:]]
-        if self.has("system") and not start and (system := text_of(self._take("system"), "system")):
+        if not start and (system := text_of(self.take("system") or "", self.name("system"))):
             messages.insert(0, Message("system", system))
-        tools = parsed(self._take("tools") or None, "tools") or None
+        tools = parsed(self.take("tools") or None, self.name("tools")) or None
         if not (tools is None or (isinstance(tools, list) and all(map(_is_object, tools)))):
-            raise BadRecordError("not tools", "'tools' must be a list of JSON schemas")
-        variables = parsed(self._take("chat_template_kwargs") or {}, "chat_template_kwargs")
+            raise BadRecordError("not tools", f"{self.name('tools')!r} must be a list of schemas")
+        variables = parsed(self.take("chat_template_kwargs") or {}, "chat_template_kwargs")
         if not _is_object(variables):
             raise BadRecordError("not an object", "'chat_template_kwargs' must be one")
         return Conversation(messages, tools, variables)
 
     def _history(self) -> Iterator[Message]:
         """Alpaca's earlier rounds."""
-        rounds = self._take("history") or []
+        rounds, name = self.take("history") or [], self.name("history")
         if not (isinstance(rounds, list) and all(_is_pair(each) for each in rounds)):
-            raise BadRecordError("not a history", "'history' must be a list of [question, answer]")
+            raise BadRecordError("not a history", f"{name!r} must be a list of [question, answer]")
         for question, answer in rounds:
-            yield Message("user", text_of(question, "history"))
-            yield Message(ASSISTANT, text_of(answer, "history"))
+            yield Message("user", text_of(question, name))
+            yield Message(ASSISTANT, text_of(answer, name))
 
     def _has_chat_fields(self) -> bool:
-        names = filter(None, map(self._name, ("system", "tools", "history")))
-        return any(self._fields[name] for name in names)
+        return any(map(self.has, ("system", "tools", "history")))
 
-    def _ends_in_answer(self) -> bool:
-        name = self._name("messages") or ""
-        return _is_answered(read_messages(self._fields[name], name))
+    def _is_chat(self, meaning: str) -> bool:
+        """Whether the field holds messages, or one."""
+        value = self.peek(meaning)
+        first = value[0] if isinstance(value, list) and value else value
+        return meaning == "messages" or _is_object(first)
 
-    def _is_text(self, name: str) -> bool:
-        return name not in self._used and isinstance(self._fields.get(name), str)
-
-    def _messages(self, meaning: str) -> list[Message]:
-        return read_messages(self._take(meaning), self._name(meaning) or meaning)
-
-    def _take(self, meaning: str) -> JSON:
-        name = self._name(meaning)
-        self._used.add(name or "")
-        return self._fields[name] if name else None
-
-    def _name(self, meaning: str) -> str | None:
-        return next((name for name in (meaning, *COLUMNS[meaning]) if name in self._fields), None)
-
-    def _texts_of(self, name: str) -> list[bytes]:
-        """Only those of known fields, so that a row's number or source does not move it."""
-        if not any(name == meaning or name in others for meaning, others in COLUMNS.items()):
-            return []
-        try:
-            return [text.encode().lower() for text in _texts(self._fields[name]) if text]
-        except UnicodeEncodeError:
-            raise BadRecordError("lone surrogate", f"in {name!r}") from None
-
-
-def _texts(value: JSON, depth: int = 0) -> Iterator[str]:
-    if depth > _DEEPEST:
-        raise BadRecordError("nested too deeply", f"at most {_DEEPEST} levels are read")
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, list | dict):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _texts(each, depth + 1)
+    def _turns(self, meaning: str) -> list[Message]:
+        value, name = self.peek(meaning), self.name(meaning)
+        if isinstance(value, str) and value.lstrip().startswith("["):
+            value = parsed(value, name)
+        return read_messages([value] if _is_object(value) else value, name)
 
 
 def _common_start(sequences: Sequence[Any]) -> Any:
     first, *others = sequences
-    lengths = (sum(1 for _ in takewhile(bool, map(operator.eq, first, other))) for other in others)
+    lengths = (sum(takewhile(bool, map(operator.eq, first, other))) for other in others)
     return first[: min(lengths, default=len(first))]
 
 

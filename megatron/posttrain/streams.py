@@ -35,6 +35,8 @@ class Source:
     weight: float | None
     #: What happened to the file's records, with how many.
     notes: Mapping[str, int]
+    #: The names in --columns that some record has.
+    mapped: Sequence[str]
     dataset: IndexedDataset
     examples: Numbers
     #: In one example.
@@ -120,14 +122,16 @@ class Mix:
             sources[number] = replace(sources[number], position=position)
         return replace(self._history, consumed=samples, sources=sources)
 
-    def describe(self, name: str, has_notes: bool) -> Iterator[str]:
-        """Its lines in the start-up summary."""
+    def describe(self, name: str, told: set[Path]) -> Iterator[str]:
+        """Its lines in the start-up summary. It adds to `told` the files whose notes it gives."""
         for number, position in self._positions(self._items * self.width):
             source = self._sources[number]
             rows = "" if source.bounds is None else f" in {counted(len(source), 'row')}"
             size = f"{counted(len(source.examples), 'example')}{rows}"
             yield f"{name}: {size} from {source.path.name}, {position / len(source):,.2f} epochs"
-            yield from (f"  {count:,} {what}" for what, count in source.notes.items() if has_notes)
+            if source.path not in told:
+                told.add(source.path)
+                yield from (f"  {count:,} {what}" for what, count in source.notes.items())
 
     def change(self) -> str | None:
         """Says so if it is not the mix of the checkpoint, since a changed file counts as new."""

@@ -23,8 +23,8 @@ from megatron.data.text.chunks import read_batches
 from megatron.data.text.documents import BadRecordError, json_object
 from megatron.data.text.inputs import records_file
 from megatron.data.tokenizer import Tokenizer
-from megatron.posttrain.forms import Form
-from megatron.posttrain.records import Record
+from megatron.posttrain.forms import PLAIN, Form
+from megatron.posttrain.records import Dropped, Record
 from megatron.posttrain.rows import Codes
 from megatron.posttrain.splits import Stage
 
@@ -53,6 +53,8 @@ class Tokenized(NamedTuple):
     fingerprint: str
     #: How many were cut, dropped or skipped, or had a field that is not used.
     notes: dict[str, int]
+    #: The names in --columns that some record has.
+    mapped: list[str]
 
 
 def training_chat(tokenizer: Tokenizer) -> Chat:
@@ -74,19 +76,21 @@ def tokenized(reading: Reading, chat: Chat, cache: Path) -> Tokenized:
             if not folder.exists():
                 _build(folder, reading, chat)
     dataset = IndexedDataset(folder / _PREFIX)
-    facts = (dataset.metadata[name] for name in ("records", "fingerprint", "notes"))
+    facts = (dataset.metadata[name] for name in ("records", "fingerprint", "notes", "mapped"))
     return Tokenized(dataset, map_bytes(folder / _LOTS).view(np.uint32), *facts)
 
 
 def _build(folder: Path, reading: Reading, chat: Chat) -> None:
     notes: Counter[str] = Counter()
-    records, fingerprint = 0, hashlib.sha256()
+    records, fingerprint, mapped, has_promoted = 0, hashlib.sha256(), set[str](), False
     with tempfile.TemporaryDirectory(".partial", f"{folder.name}.", folder.parent) as scratch:
         whole = Path(scratch, "whole")
         with IndexedWriter(whole / _PREFIX, np.int32) as writer, (whole / _LOTS).open("wb") as lots:
             for batch in _encoded(reading, chat, notes):
                 for record, documents in batch:
-                    fingerprint.update(record.digest)
+                    fingerprint.update(record.fingerprint)
+                    mapped.update(record.mapped.values())
+                    has_promoted |= record.has_promoted_prompt
                     lots.write(record.digest[:4] * (len(documents) // reading.form.documents))
                 records += len(batch)
                 if documents := [each for _, documents in batch for each in documents]:
@@ -96,7 +100,13 @@ def _build(folder: Path, reading: Reading, chat: Chat) -> None:
                 raise UserError(
                     f"{reading.path} has no record to train on{lost}. Check the file and the flags."
                 )
-            writer.commit(records=records, fingerprint=fingerprint.hexdigest()[:32], notes=+notes)
+            if has_promoted and notes[PLAIN]:
+                raise UserError(
+                    f"in {reading.path}, fields such as `system` make some prompts chats, while "
+                    "others would stand as they are. For chats, add --columns instruction=prompt."
+                )
+            counts = {"records": records, "notes": +notes, "mapped": sorted(mapped)}
+            writer.commit(fingerprint=fingerprint.hexdigest()[:32], **counts)
         with contextlib.suppress(OSError):  # without locks, another rank may have been quicker
             whole.rename(folder)
 
@@ -115,8 +125,7 @@ def _encoded(
                     continue
                 record = Record(fields, meanings)
                 if stage is None or stage.has(record.digest[4:], next(places) if places else None):
-                    batch.append((record, form.encode(record, chat, notes)))
-                    _note_unused(record, notes)
+                    batch.append((record, _documents(record, form, chat, notes)))
                 continue
             except UnicodeDecodeError:
                 reason, detail = "invalid UTF-8", "save the file as UTF-8"
@@ -126,6 +135,8 @@ def _encoded(
                 raise
             except UserError as error:
                 reason, detail = "cannot be encoded", str(error)
+            if reason == "invalid JSON" and chunk.first_record + number == 1:
+                detail += "; the file must be JSONL, one JSON array, or named .parquet"
             if not skips:
                 raise UserError(
                     f"{chunk.locate(number)}: {reason} ({detail}). Fix it, or add --skip-bad-lines."
@@ -134,9 +145,14 @@ def _encoded(
         yield batch
 
 
-def _note_unused(record: Record, notes: Counter[str]) -> None:
+def _documents(record: Record, form: Form, chat: Chat, notes: Counter[str]) -> list[Codes]:
+    try:
+        documents = form.encode(record, chat, notes)
+    except Dropped as why:
+        notes[str(why)] += 1
+        return []
     for name in record.unused():
         note = f"with the field {name!r:.60}, which is not used"
-        notes[
-            note if note in notes or len(notes) < _MOST_NOTES else "with other unused fields"
-        ] += 1
+        is_listed = note in notes or len(notes) < _MOST_NOTES
+        notes[note if is_listed else "with other fields that are not used"] += 1
+    return documents

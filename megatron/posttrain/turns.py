@@ -7,10 +7,11 @@ from megatron.data.chat.messages import REASONING
 from megatron.data.files import JSON
 from megatron.data.text.documents import BadRecordError
 
-Fields = dict[str, JSON]
+Object = dict[str, JSON]
 
 _MOST_MESSAGES = 10_000
-_ROLES = {"human": "user", "gpt": ASSISTANT, "bot": ASSISTANT, "model": ASSISTANT}
+_ROLES = {"human": "user"}
+_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model", "ai"), ASSISTANT)
 _ROLES |= dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool")
 #: The names under which a turn says whether it carries loss.
 _WEIGHTS = "weight", "train", "training", "loss"
@@ -26,7 +27,7 @@ def read_messages(turns: JSON, name: str) -> list[Message]:
     return [_message(lowered(turn)) for turn in turns]
 
 
-def lowered(fields: Fields) -> Fields:
+def lowered(fields: Object) -> Object:
     """Keys are read in any letter case, and one in lower case wins. Null stands for none."""
     given = {key: value for key, value in fields.items() if value is not None}
     return {key.strip().lower(): given[key] for key in sorted(given, key=str.islower)}
@@ -53,13 +54,15 @@ def parsed(value: JSON, name: str) -> JSON:
         raise BadRecordError("invalid JSON", f"the text of {name!r} must be JSON") from None
 
 
-def _message(turn: Fields) -> Message:
+def _message(turn: Object) -> Message:
     role = text_of(turn.pop("role", None) or turn.pop("from", None), "role").strip().lower()
     content = turn.pop("content") if "content" in turn else turn.pop("value", None)
     calls = turn.pop("tool_calls", None) or turn.pop("function_call", None)
     if role == "function_call":
         role, content, calls = ASSISTANT, None, content
     role = _ROLES.get(role, role)
+    if role == "tool" and not (content is None or isinstance(content, str) or _are_parts(content)):
+        content = json.dumps(content, ensure_ascii=False)
     if calls and (calls := parsed(calls, "tool_calls")):
         turn["tool_calls"] = list(map(_call, calls if isinstance(calls, list) else [calls]))
     thoughts = [text_of(turn.pop(name), name) for name in REASONING if name in turn]
@@ -72,6 +75,10 @@ def _message(turn: Fields) -> Message:
     return Message(role, _content(content or "" if calls else content), turn, is_trained)
 
 
+def _are_parts(content: JSON) -> bool:
+    return isinstance(content, list) and all(isinstance(p, dict) and "text" in p for p in content)
+
+
 def _content(content: JSON) -> str | tuple[str, ...]:
     if not isinstance(content, list):
         return text_of(content, "content")
@@ -81,7 +88,7 @@ def _content(content: JSON) -> str | tuple[str, ...]:
     return tuple(text_of(part.get("text"), "text") for part in parts) or ""
 
 
-def _call(call: JSON) -> Fields:
+def _call(call: JSON) -> Object:
     """In the shape that templates read: {"type": "function", "function": {"name": ...}}."""
     call = lowered(call) if isinstance(call, dict) else {}
     if "function" not in call:

@@ -13,8 +13,7 @@ from megatron.data.tokenizer.huggingface import HuggingFaceTokenizer
 from tests.hf.models import transformers
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
-#: Each also has a variant for training, which marks the answers for transformers.
-NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))
+NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
 SPECIAL = {"bos_token": "<s>", "eos_token": "</s>"}
 _CONTROL = re.compile(r"<[^<>\s'{}~+=\\]{2,40}>|\[/?[A-Z_]{3,}\]")
 
@@ -23,7 +22,7 @@ def source(name):
     return (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
 
 
-def engine(template, wraps=None):
+def engine(template, wraps=None, ordinary=()):
     """Bytes and a few merges, some across a header's end. `wraps` is like "<s> $A </s>"."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     merges = [("Ġ", "a"), ("Ċ", "Ċ"), ("a", "n"), ("e", "r")]
@@ -31,22 +30,23 @@ def engine(template, wraps=None):
     made = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges))
     made.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     made.decoder = tokenizers.decoders.ByteLevel()
-    made.add_special_tokens(sorted({*SPECIAL.values(), *_CONTROL.findall(template)}))
+    made.add_special_tokens(sorted({*SPECIAL.values(), *_CONTROL.findall(template)} - {*ordinary}))
+    made.add_tokens(list(ordinary))
     if wraps:
         ends = [(token, made.token_to_id(token)) for token in SPECIAL.values()]
         made.post_processor = tokenizers.processors.TemplateProcessing(wraps, special_tokens=ends)
     return made
 
 
-def ours(template, wraps=None):
+def ours(template, *options):
     settings = SPECIAL | ({"chat_template": template} if template else {})
-    definition = json.loads(engine(str(template), wraps).to_str())
+    definition = json.loads(engine(str(template), *options).to_str())
     return HuggingFaceTokenizer(definition, Path("made"), eod="</s>", settings=settings)
 
 
-def theirs(template, wraps=None):
+def theirs(template, *options):
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=engine(template, wraps), chat_template=template, **SPECIAL
+        tokenizer_object=engine(template, *options), chat_template=template, **SPECIAL
     )
 
 

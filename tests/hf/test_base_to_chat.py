@@ -56,6 +56,13 @@ def test_sft_with_a_new_template_then_dpo_then_the_export(template, tmp_path):
     assert json.loads(call["text"]) == CALL["function"]
 
 
+def test_a_template_that_no_record_would_use_is_refused(template):
+    with pytest.raises(SystemExit, match="--chat-template would not be trained"):
+        post_train(
+            "sft", base_model(), [{"prompt": "a", "completion": "b"}], "--chat-template", template
+        )
+
+
 def test_the_policy_and_its_reference_grow_alike_on_any_layout(template, tmp_path):
     pairs = [{"chosen": turns(f"{n}", "yes"), "rejected": turns(f"{n}", "no")} for n in range(8)]
     flags = (

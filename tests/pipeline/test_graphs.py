@@ -26,6 +26,11 @@ from tests.harness import assert_same_run, joined, layout, on_ranks, record_trai
 RUN = "--train-iters 3 --attention-backend softmax --eval-iters 1 --eval-interval 2"
 
 
+def is_view(function, result, args):
+    """`reshape` and `to` may be, or may copy."""
+    return function.is_view and torch._C._is_alias_of(tree_leaves(result)[0], args[0])
+
+
 class Recorded(TorchDispatchMode):
     replays = 0
 
@@ -35,7 +40,9 @@ class Recorded(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
-        if not (function.is_view or function.__name__.startswith(("set_", "new_empty"))):
+        if not (
+            function.__name__.startswith(("set_", "new_empty")) or is_view(function, result, args)
+        ):
             self.calls.append((partial(function, *args, **(kwargs or {})), result))
         return result
 
@@ -43,7 +50,7 @@ class Recorded(TorchDispatchMode):
     def replay(self):
         Recorded.replays += 1
         for call, result in self.calls:
-            for old, new in zip(tree_leaves(result), tree_leaves(call()), strict=True):
+            for old, new in zip(tree_leaves(result), tree_leaves(call()), strict=False):
                 if isinstance(old, torch.Tensor) and old is not new:
                     old.copy_(new)
 

@@ -1,5 +1,6 @@
 """Which records a run reads: its splits, its length, and what a resume does with changed data."""
 
+import contextlib
 import json
 
 import pytest
@@ -95,6 +96,38 @@ def test_epochs_set_the_length(tmp_path):
     assert len(metrics.read_text().splitlines()) == 7  # 50 pairs, in batches of 8
     with pytest.raises(UserError, match="--epochs and --train-iters exclude each other"):
         request_for("reward", flags, "--epochs 1")
+
+
+def test_epochs_over_changed_data_are_refused(tmp_path):
+    data = pairs(tmp_path / "a.jsonl", range(32))
+    flags = (
+        f"--data-path {data} --split 1,0,0 --save {tmp_path}/run --load {tmp_path}/run --epochs 1"
+    )
+    main(without_length("reward", flags, "--exit-interval 1"))
+    data.write_text(data.read_text().replace('"1", "rejected": "2"', '"2", "rejected": "1"', 1))
+    with pytest.raises(SystemExit, match=r"passes over changed data.* a.jsonl"):
+        main(without_length("reward", flags))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--columns completion=solutoin", "names the field 'solutoin', which no record has"),
+        ("--columns ignore=rejected chosen=prompt rejected=chosen", None),
+        ("--clip-reward 1e39", "--clip-reward is 1e.39, but must be at most"),
+    ],
+)
+def test_a_flag_acts_or_is_refused(flags, message):
+    with pytest.raises(UserError, match=message) if message else contextlib.nullcontext():
+        assert run("ppo" if "clip" in flags else "dpo", flags, "--train-iters 1").losses
+
+
+def test_a_file_of_mostly_useless_records_is_refused(tmp_path):
+    records = [{"prompt": "1", "chosen": "2", "rejected": str(2 + n % 2)} for n in range(10)]
+    flags = f"--data-path {write_jsonl(tmp_path / 'a.jsonl', records)} --split 1,0,0 --seq-length 8"
+    with pytest.raises(UserError, match=r"5 of the 10 records .* answers that are the same"):
+        run("dpo", flags)
+    assert run("dpo", flags, "--skip-bad-lines").losses
 
 
 def test_many_records_are_cut_only_at_a_length_that_the_user_chose(tmp_path):

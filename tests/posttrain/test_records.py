@@ -15,7 +15,7 @@ from megatron.data.chat import Message, chat_format
 from megatron.data.tokenizer import NullTokenizer, load_tokenizer
 from megatron.hf.tokenizer_files import read_tokenizer, write_tokenizer
 from megatron.posttrain.forms import Conversations, Pairs, Prompts
-from megatron.posttrain.records import Record
+from megatron.posttrain.records import Dropped, Record
 from megatron.posttrain.splits import Stage
 from megatron.posttrain.streams import pack
 from megatron.posttrain.tokenized import Reading, tokenized
@@ -47,7 +47,10 @@ def tokenizer(tmp_path):
 
 def read(form, record, tokenizer):
     """Each document's text, and that of its targets."""
-    found = form.encode(Record(record, {}), chat_format(tokenizer), Counter())
+    try:
+        found = form.encode(Record(record, {}), chat_format(tokenizer), Counter())
+    except Dropped:
+        return []
     return [(tokenizer.decode(c >> 2), tokenizer.decode(c[c & 1 == 1] >> 2)) for c in found]
 
 

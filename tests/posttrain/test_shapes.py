@@ -13,8 +13,8 @@ import pytest
 from megatron import UserError
 from megatron.data.chat import chat_format
 from megatron.data.text.documents import BadRecordError
-from megatron.posttrain.forms import Conversations, Pairs, Prompts
-from megatron.posttrain.records import Record
+from megatron.posttrain.forms import PLAIN, Conversations, Pairs, Prompts
+from megatron.posttrain.records import Dropped, Record
 from megatron.posttrain.rows import decoded
 from megatron.posttrain.showing import marked
 from megatron.posttrain.tokenized import Reading, tokenized
@@ -86,7 +86,7 @@ def test_the_loss_falls_on_the_answers(name, rows):
 @pytest.mark.parametrize("name", ["other_prompt_keys.jsonl", "implicit_prompt.jsonl"])
 def test_pairs_and_prompts_have_the_same_question(name, rows):
     both = rows(name, PAIRS)
-    assert both[::2] == EXPECTED[name] and rows.notes == {}
+    assert both[::2] == EXPECTED[name] and set(rows.notes) <= {PLAIN}
     questions = [each.partition("[[")[0] for each in both]
     assert questions[::2] == questions[1::2] and both[0] != both[1]
     assert [each.replace("[[", "").removesuffix("]]") for each in rows(name, PROMPTS)] == questions[
@@ -103,6 +103,13 @@ def test_a_tool_call_is_trained_and_its_result_is_not(rows):
         rows("tool_calls.jsonl", template="smollm2")
 
 
+def test_tools_that_the_template_would_hide_are_refused():
+    record = {"question": "Q", "answer": "A", "functions": [{"name": "ferry"}]}
+    assert '{"name": "ferry"}' in shown(record)[0]
+    with pytest.raises(BadRecordError, match="does not show tools"):
+        shown(record, chat=chat_of("smollm2"))
+
+
 def test_other_spellings_of_a_tool_call():
     record = json.loads((RECORDS / "tool_calls.jsonl").read_text().splitlines()[0])
     question, call, result, answer = (
@@ -113,6 +120,7 @@ def test_other_spellings_of_a_tool_call():
     sharegpt = [{"from": role, "value": value} for role, value in zip(roles, values, strict=True)]
     expected = shown(record)
     assert shown({"conversations": sharegpt, "tools": json.dumps(record["tools"])}) == expected
+    del record["tools"]
     for name in "qwen3_instruct_2507", "llama3_1", "deepseekv3", "qwen3_coder":
         call["function"]["arguments"] = {"pier": "North"}
         expected = shown(record, chat=chat_of(name))
@@ -131,7 +139,50 @@ def test_only_the_completion_is_trained_and_a_bad_one_is_not():
     turns = [{"role": role, "content": role[0]} for role in ("user", "assistant", "user")]
     record = {"prompt": turns, "completion": "Yes"}
     assert shown(record) == [said("user", "u") + said("assistant", "a") + answered("u", "Yes")]
-    assert shown(record | {"label": False}) == shown(record | {"weight": 0}) == []
+    for bad in {"label": False}, {"label": "False"}, {"weight": 0}:
+        with pytest.raises(Dropped, match="their own label or weight"):
+            shown(record | bad)
+    with pytest.raises(BadRecordError, match="a label of 0"):
+        shown(record | {"label": 0})
+
+
+USER = [{"role": "user", "content": "Q"}]
+
+
+@pytest.mark.parametrize(
+    ("record", "columns", "question"),
+    [
+        ({"instruction": "Solve.", "question": "Q"}, {}, "Solve.\n\nQ"),
+        ({"prompt": "Translate.", "input": "Q"}, {}, "Translate.\n\nQ"),
+        ({"instruction": "Q", "input": "", "context": "C"}, {}, "Q\n\nC"),
+        ({"prompt": "", "question": "Q"}, {}, "Q"),
+        ({"prompt": "Q", "system": ""}, {}, "Q"),
+        ({"prompt": "Q", "input": ""}, {}, "Q"),
+        ({"messages": json.dumps(USER)}, {}, "Q"),
+        ({"prompt": "other", "problem": "Q"}, {"problem": "instruction"}, "Q"),
+        ({"prompt": "Q"}, {"prompt": "instruction"}, "Q"),
+    ],
+)
+def test_all_of_a_question_is_the_prompt(record, columns, question):
+    assert shown(record | {"answer": 42}, SFT, columns) == [answered(question, "42")]
+    pair = {"chosen": {"from": "chatgpt", "value": "A"}, "rejected": "B"}
+    assert shown(record | pair, PAIRS, columns) == [answered(question, each) for each in "AB"]
+
+
+def test_a_column_that_is_named_beats_the_usual_ones():
+    chat = [*USER, {"role": "assistant", "content": "old"}]
+    record = {"messages": chat, "better": "new", "formatted": "T"}
+    assert shown(record) == [answered("Q", "old")]
+    assert shown(record, SFT, {"better": "completion"}) == [answered("Q", "new")]
+    assert shown(record, SFT, {"formatted": "text"}) == ["T[[</s>]]"]
+
+
+def test_a_humans_turn_in_a_pairs_text_is_never_trained():
+    start = "\n\nHuman: a\n\nAssistant:"
+    record = {"chosen": f"{start} b\n\nHuman: c\n\nAssistant: d", "rejected": f"{start} e"}
+    for form in SFT, PAIRS:
+        with pytest.raises(Dropped, match="part before the human's last turn"):
+            shown(record, form)
 
 
 def test_a_prompt_under_an_unknown_name_is_asked_for():
@@ -169,10 +220,9 @@ def test_no_field_with_text_is_dropped_unseen(form):
         record, notes = Record(fields, {}), Counter()
         try:
             codes = form.encode(record, chat, notes)
-        except BadRecordError:
+        except (BadRecordError, Dropped):
             continue
-        if not codes or +notes:  # The summary counts those.
-            assert +notes
+        if any("after the last answer" in note for note in +notes):
             continue
         text, served = "".join(chat.tokenizer.decode(each >> 2) for each in codes), served + 1
         loss = "".join(chat.tokenizer.decode(each[each & 1 == 1] >> 2) for each in codes)
@@ -236,11 +286,24 @@ def test_a_file_gives_the_same_rows_however_it_is_saved(name, rows, tmp_path, mo
         ('{"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}', "not 0 or 1"),
         ('{"messages": [{"role": "assistant", "content": null}]}', "'content' is missing or null"),
         ('{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "the type 'image'"),
-        ('{"messages": [{"role": "cat", "content": "a"}]}', "leaves out a turn of the 'cat'"),
+        ('{"messages": [{"role": "cat", "content": "a"}]}', "has no role 'cat'"),
+        (
+            '{"prompt": "a", "output": "b"}\n{"prompt": "a", "output": "b", "system": "c"}',
+            "some prompts chats",
+        ),
+        (
+            '{"messages": [{"role": "assistant", "content": "a"}], "prompt": "b", "output": "c"}',
+            "two conversations",
+        ),
+        (
+            '{"question": "a", "answer": "b", "tools": [{"name": "<|im_end|>"}]}',
+            "spells the control token",
+        ),
+        ("prompt,completion", "must be JSONL, one JSON array, or named .parquet"),
         ('{"text": ' + "[" * 200 + "]" * 200 + "}", "nested too deeply"),
         ('{"\\u001b[2J": "a"}', r"has '\\x1b\[2j'"),
     ],
-    ids=range(10),
+    ids=range(14),
 )
 def test_a_fault_is_named(content, message, rows, tmp_path):
     (tmp_path / "data.json").write_text(content)

@@ -59,6 +59,13 @@ class AnswerFinder:
         inside += _between(sample(QUESTION, _TWO_CALLS), VALUE, VALUE)
         return {each for each in (self.end, self.last_end, self.call_end) if each not in inside}
 
+    def turn_tokens(self) -> set[str]:
+        """Those that open or end a turn."""
+        sample = self._template.sample(QUESTION, ANSWER, SEQUEL, LAST_ANSWER)
+        headers = (opening.header for opening in self._openings.values() if opening)
+        between = _between(sample, ANSWER.text, SEQUEL.text), next(headers, "")
+        return set(self._control.findall("".join(between)))
+
     def spans(self, messages: Sequence[Message], marked: MarkedText) -> Iterator[range]:
         """Of each answer. It refuses where one cannot be told for certain."""
         starts = (marked.place(n, START) for n, m in enumerate(messages) if m.role != "system")
@@ -161,7 +168,9 @@ def _pieces(message: Message, number: int, marked: MarkedText) -> list[range]:
         if (end := marked.place(number, mark)) is not None:
             pieces.append(range(end - len(text) * marked.text.endswith(text, 0, end), end))
         elif mark not in (THOUGHT, CONTENT):
-            raise TemplateRefuses("the chat template cannot show a tool call")
+            raise TemplateRefuses(
+                "the chat template cannot show a tool call; --chat-template names another"
+            )
         elif mark == CONTENT and text and not message.calls:
             raise TemplateRefuses("the chat template leaves out an answer")
     return pieces

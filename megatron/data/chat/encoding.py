@@ -24,8 +24,12 @@ class Encoder:
         self._reads_control = all(
             self._tokenizer.encode_bare(k) == [n] for k, n in self.control_ids.items()
         )
+        #: Those of them that the tokenizer calls special.
+        self.special = set(self.control_ids)
         if isinstance(tokenizer, HuggingFaceTokenizer):
-            self.control_ids |= _control_tokens(tokenizer.full_definition(), template)
+            for token in _control_tokens(tokenizer.full_definition(), template):
+                self.control_ids[token["content"]] = token["id"]
+                self.special |= {token["content"]} if token["special"] else set()
         longest_first = sorted(filter(None, self.control_ids), key=len, reverse=True)
         self.control = re.compile("|".join(map(re.escape, longest_first)))
         self._control_set = set(self.control_ids.values())
@@ -41,18 +45,18 @@ class Encoder:
         return ids
 
     def locate(
-        self, text: str, places: Sequence[int], literal: Sequence[range]
+        self, text: str, places: Sequence[int], literal: Sequence[range], guarded: set[str]
     ) -> tuple[list[int], list[int]]:
         """The text's ids, and for each place in order the first token that reaches beyond it.
 
-        A control token that is spelt within a `literal` range stays text.
+        A `guarded` token that is spelt within a `literal` range stays text.
         """
         # Encoding the two sides of a cut apart keeps the tokenizer from seeing that token.
         cuts = sorted(
             match.start() + 1
             for span in literal
             for match in self.control.finditer(text, span.start, span.stop)
-            if len(match[0]) > 1
+            if match[0] in guarded and len(match[0]) > 1
         )
         ids: list[int] = []
         found: list[int] = []
@@ -90,15 +94,15 @@ class Encoder:
         return ids[len(lead) :] if ids[: len(lead)] == lead else self.encode(text)
 
 
-def _control_tokens(definition: JSON, template: str) -> dict[str, int]:
+def _control_tokens(definition: JSON, template: str) -> list[JSON]:
     """The special tokens and the template's own, but not the one for unknown characters."""
     model = definition["model"]
-    return {
-        token["content"]: token["id"]
+    return [
+        token
         for token in definition.get("added_tokens") or ()
         if token["content"].strip() and (token["special"] or token["content"] in template)
         if token["content"] != model.get("unk_token") and token["id"] != model.get("unk_id")
-    }
+    ]
 
 
 def _shared(first: list[int], second: list[int]) -> int:

@@ -1,6 +1,7 @@
 """A tokenizer's chat format: its template, or else DeepSpeed-Chat's."""
 
 import datetime
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -31,6 +32,7 @@ _HUMAN_AND_ASSISTANT = r"""
     {{- '\n\nAssistant:' }}
 {%- endif %}
 """.strip()
+_ROLES = {"system", "developer", "user", ASSISTANT, "tool"}
 #: A message's fields that need not show in the text.
 _BOOKKEEPING = {"tool_calls", "tool_call_id", "id", *REASONING}
 
@@ -119,6 +121,13 @@ class _IdChat(Chat):
         return self._joined(self.encode(prompt), self.ended(answer))
 
 
+class _Parts(NamedTuple):
+    template: Template
+    finder: AnswerFinder
+    #: The tokens with which a user, system or tool could forge a turn.
+    guarded: set[str]
+
+
 class _TemplateChat(Chat):
     def __init__(self, tokenizer: Tokenizer, today: datetime.datetime) -> None:
         super().__init__(tokenizer)
@@ -135,24 +144,25 @@ class _TemplateChat(Chat):
         names = {k: v for k, v in tokenizer.settings.items() if k.endswith("_token")}
         self._names = {"eos_token": tokenizer.decode([tokenizer.eod])} | names
         self._today, self._parts = today, cache(self._parts_of)
-        finder, ids = self._parts("default")[1], self._encoder.control_ids
+        finder, ids = self._parts("default").finder, self._encoder.control_ids
         self.end_token = ids.get(finder.last_end, tokenizer.eod)
         self.stop_tokens |= {ids[each] for each in finder.stop_tokens()}
 
     def prompt(self, conversation: Conversation | Sequence[Message]) -> list[int]:
         conversation = _whole(conversation)
-        marked = marked_text(self._parts_for(conversation)[0], conversation, is_open=True)
-        return self._encoder.locate(marked.text, [], marked.context())[0]
+        template, _, guarded = self._parts_for(conversation)
+        marked = marked_text(template, conversation, is_open=True)
+        return self._encoder.locate(marked.text, [], marked.context(), guarded)[0]
 
     def render(self, conversation: Conversation) -> Rendered:
-        template, finder = self._parts_for(conversation)
+        template, finder, guarded = self._parts_for(conversation)
         messages = [self._without_end(each) for each in conversation.messages]
         conversation = conversation._replace(messages=messages)
         marked = marked_text(template, conversation, is_open=False)
         spans, context = list(finder.spans(messages, marked)), marked.context()
         _require_apart(spans, context)
         places = [place for span in spans for place in (span.start, span.stop)]
-        ids, found = self._encoder.locate(marked.text, places, context)
+        ids, found = self._encoder.locate(marked.text, places, context, guarded)
         answers = list(map(range, found[::2], found[1::2]))
         if answers and messages[-1].role == ASSISTANT and not finder.last_end:
             # Without an end token, the model would never learn to stop.
@@ -178,13 +188,23 @@ class _TemplateChat(Chat):
                     return message._replace(content=message.text.rstrip().removesuffix(token))
         return message
 
-    def _parts_for(self, conversation: Conversation) -> tuple[Template, AnswerFinder]:
+    def _parts_for(self, conversation: Conversation) -> _Parts:
         has_own = conversation.tools is not None and "tool_use" in self._sources
-        return self._parts("tool_use" if has_own else "default")
+        parts = self._parts(name := "tool_use" if has_own else "default")
+        # Many templates would write any role, so a misspelt assistant would go untrained.
+        for role in {each.role for each in conversation.messages} - _ROLES:
+            if f"'{role}'" not in self._sources[name].replace('"', "'"):
+                raise TemplateRefuses(f"the chat format has no role {role!r:.40}")
+        if conversation.tools:
+            tools = json.dumps(conversation.tools, ensure_ascii=False)
+            if spelt := parts.guarded.intersection(self._encoder.control.findall(tools)):
+                raise TemplateRefuses(f"a tool's schema spells the control token {min(spelt)}")
+        return parts
 
-    def _parts_of(self, name: str) -> tuple[Template, AnswerFinder]:
+    def _parts_of(self, name: str) -> _Parts:
         template = Template(JinjaTemplate(self._sources[name], self._names, self._today))
-        return template, AnswerFinder(template, self._encoder.control)
+        finder = AnswerFinder(template, self._encoder.control)
+        return _Parts(template, finder, self._encoder.special | finder.turn_tokens())
 
 
 def _whole(conversation: Conversation | Sequence[Message]) -> Conversation:
