@@ -19,7 +19,8 @@ megatron reward --pretrained-checkpoint "$OUT/reward" --eval-only --eval-iters 1
     --valid-data-path "$OUT/held_out_pairs.jsonl" --seq-length 32 --micro-batch-size 20
 for step in sft ppo; do
     megatron generate --load "$OUT/$step" --prompts-file "$OUT/questions.jsonl" --num-samples 4 \
-        --max-new-tokens 10 --micro-batch-size 32 --genfile "$OUT/after-$step.jsonl" > /dev/null
+        --max-new-tokens 10 --micro-batch-size 32 --genfile "$OUT/after-$step.jsonl" --overwrite \
+        > /dev/null
 done
 python "$TASK" judge "$OUT/after-sft.jsonl" "$OUT/after-ppo.jsonl"
 echo "Talk to it: megatron generate --load $OUT/ppo --chat"

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 from megatron import UserError
 from megatron.cli import main
+from megatron.config.commands import SamplesConfig
 from megatron.config.inference import GenerateConfig
 from megatron.config.model_commands import model_parser
 from megatron.config.posttrain_commands import posttrain_parser, rlhf_steps
@@ -329,8 +330,16 @@ def test_rlhf_stops_at_the_first_failure(tmp_path):
     assert list(logged(tmp_path)) == ["sft"]
 
 
-@pytest.mark.parametrize("recipe", ["examples/rlhf/run.sh", "docs/post-training.md"])
-def test_every_command_of_a_recipe_parses(recipe, tmp_path):
+def samples_flags(words):
+    parser = posttrain_parser(KINDS[words[0]])
+    parser.add_config(SamplesConfig)
+    return parser.given(words[1:])
+
+
+@pytest.mark.parametrize(
+    ("recipe", "count"), [("examples/rlhf/run.sh", 4), ("docs/post-training.md", 5)]
+)
+def test_every_command_of_a_recipe_parses(recipe, count, tmp_path):
     (tmp_path / "python").write_text("#!/bin/sh\n")
     (tmp_path / "megatron").write_text('#!/bin/sh\nprintf "%s\\t" "$@" >&2; echo >&2\n')
     for stand_in in tmp_path.iterdir():
@@ -342,10 +351,11 @@ def test_every_command_of_a_recipe_parses(recipe, tmp_path):
     done = subprocess.run(words, env=environ, capture_output=True, text=True)
     readers = {name: posttrain_parser(kind).given for name, kind in KINDS.items()} | {
         "rlhf": rlhf_steps,
+        "samples": samples_flags,
         "generate": model_parser("generate", GenerateConfig).given,
     }
     commands = [line.split("\t")[:-1] for line in done.stderr.splitlines()]
-    assert len(commands) == 4 and all(readers[name](flags) for name, *flags in commands)
+    assert len(commands) == count and all(readers[name](flags) for name, *flags in commands)
 
 
 @pytest.mark.gpu

@@ -131,10 +131,15 @@ def test_an_id_beyond_the_vocabulary_gets_one_refusal_on_every_layout(stray, tmp
     assert len(messages) == 1
 
 
+class SlowToIndex(job_module.Recipe):
+    def open_data(self, job, targets):
+        if job.launch.rank == 0:
+            time.sleep(6)
+        return super().open_data(job, targets)
+
+
 def with_a_slow_index_builder(request):
-    if request.launch.rank == 0:
-        time.sleep(4)
-    run_rank(request, train_rank)
+    run_rank(request, train_rank, recipe=SlowToIndex())
 
 
 def test_a_slow_index_build_outlasts_the_collective_time_out(tmp_path):
