@@ -27,9 +27,9 @@ def write_model(folder: Path) -> None:
     import torch
 
     from megatron.checkpoint.tensor_file import write_tensors
-    from megatron.hf.families import LLAMA
     from megatron.model.build import weight_shapes
     from megatron.model.gpt import gpt
+    from megatron.pretrained.hf.families import LLAMA
 
     model, shapes = LLAMA.read_config(CONFIG), {}
     for layer in weight_shapes(gpt(model, 1, 1)):

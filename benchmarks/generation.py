@@ -20,10 +20,10 @@ def serve(generate: Callable[[], list[list[int]]], driver: Connection) -> None:
 
 
 def ours(driver: Connection) -> None:
+    from megatron.config.flags.model_commands import read_model_request
     from megatron.config.inference import GenerateConfig
-    from megatron.config.model_commands import read_model_request
-    from megatron.hf.inheritance import inherit
     from megatron.inference.generation import Generator, Prompt
+    from megatron.pretrained.inheritance import inherit
     from megatron.training.running import run_model
 
     flags = ["--load", NAME, "--greedy", "--log-level", "error", "--device", "cpu"]

@@ -98,7 +98,7 @@ def attention_cases(model: Model) -> Iterator[Case]:
     variants = {"": (plain, None), ", dropout": (plain, DROPOUT), ", rotary": (turned, None)}
     for backend in "auto", "softmax":
         for name, (heads, dropout) in variants.items():
-            scores = kernels.Scores(HEAD_SIZE**-0.5, dropout)
+            scores = kernels.AttentionOptions(HEAD_SIZE**-0.5, dropout)
             yield both_passes(
                 f"attention ({backend}){name}",
                 partial(kernels.self_attention, heads=heads, scores=scores, backend=backend),
@@ -146,8 +146,8 @@ def loss_cases(model: Model) -> Iterator[Case]:
     leaf = logits.clone().requires_grad_()
 
     def ours() -> None:
-        log_total = cpu.log_sum_exp(logits, model.vocabulary)
-        cpu.cross_entropy_backward(logits, model.vocabulary, log_total, targets, ones)
+        lse = cpu.log_sum_exp(logits, model.vocabulary)
+        cpu.cross_entropy_backward(logits, model.vocabulary, lse, targets, ones)
 
     yield Case(
         "cross-entropy", ours, lambda: torch.autograd.grad(F.cross_entropy(leaf, targets), leaf)

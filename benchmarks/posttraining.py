@@ -49,9 +49,9 @@ def answer_turns(step: Callable[[], tuple[float, float]], driver: Connection) ->
 
 
 def run_ours(kind: type, flags: list[str], use: Callable) -> None:
-    from megatron.config.posttrain_commands import posttrain_parser, settle_step
-    from megatron.hf.inheritance import inherit
+    from megatron.config.flags.posttrain_commands import posttrain_parser, settle_step
     from megatron.posttrain.entry import STEPS
+    from megatron.pretrained.inheritance import inherit
     from megatron.training.loop import Trainer
     from megatron.training.rank import run_rank
 
@@ -146,7 +146,7 @@ def rollouts(records: Path, layout: str, driver: Connection) -> None:
         iterations = trainer.iterations()
 
         def step() -> tuple[float, float]:
-            figures = next(iterations).figures
+            figures = next(iterations).metrics
             return PROMPTS * figures["answer_length"], figures["generation_seconds"]
 
         answer_turns(step, driver)

@@ -47,7 +47,7 @@ def contend(checkout: Path, scenario: Scenario, driver: Connection) -> None:
     sys.path.insert(0, str(checkout))
     import torch
 
-    from megatron.config.command_line import read_request
+    from megatron.config.flags.command_line import read_request
     from megatron.kernels import native
     from megatron.training.loop import Trainer
     from megatron.training.rank import run_rank

@@ -10,7 +10,7 @@ from statistics import median
 
 import torch
 
-from megatron.config.command_line import read_request
+from megatron.config.flags.command_line import read_request
 from megatron.parallel.world import World
 from megatron.training.job import Job
 from megatron.training.loop import Trainer

@@ -4,11 +4,11 @@ import argparse
 from collections.abc import Iterator
 
 from megatron.config import commands, inference, plan, posttrain, preprocess
-from megatron.config.command_line import training_parser
-from megatron.config.legacy import ONLY_ONE, REFUSED, WITHOUT_EFFECT
-from megatron.config.model_commands import model_parser
-from megatron.config.parser import FlagParser
-from megatron.config.posttrain_commands import posttrain_parser, rlhf_parser
+from megatron.config.flags.command_line import training_parser
+from megatron.config.flags.legacy import ONLY_ONE, REFUSED, WITHOUT_EFFECT
+from megatron.config.flags.model_commands import model_parser
+from megatron.config.flags.parser import FlagParser
+from megatron.config.flags.posttrain_commands import posttrain_parser, rlhf_parser
 
 OTHERS = {
     "plan": plan.PlanConfig,

@@ -18,12 +18,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from megatron.config.command_line import read_request
+from megatron.config.flags.command_line import read_request
 from megatron.data.indexed import write_dataset
-from megatron.hf.inheritance import inherit
+from megatron.launch import local_ranks
+from megatron.launch.local_ranks import launch
 from megatron.parallel.boxes import Box
-from megatron.training import local_ranks
-from megatron.training.local_ranks import launch
+from megatron.pretrained.inheritance import inherit
 from megatron.training.loop import Trainer
 from megatron.training.rank import run_rank
 from megatron.training.reports import Report
@@ -105,11 +105,11 @@ class Run:
 
     @property
     def losses(self):
-        return [each.measures.loss for each in self.iterations]
+        return [each.stats.loss for each in self.iterations]
 
     @property
     def norms(self):
-        return [each.measures.grad_norm for each in self.iterations]
+        return [each.stats.grad_norm for each in self.iterations]
 
 
 def train(*flags, customize=None):
@@ -139,31 +139,31 @@ def record_trainer(trainer):
     class Recorder(Report):
         def iteration(self, record):
             if not run.iterations:
-                pieces = trainer.engine.state.gradient_pieces()
-                run.first_gradients = copied(("gradient", piece) for piece in pieces)
+                shards = trainer.engine.state.gradient_shards()
+                run.first_gradients = copied(("gradient", shard) for shard in shards)
             run.iterations.append(record)
 
         def evaluation(self, record):
             run.evaluations.append(record)
 
-    run.initial = copied(trainer.engine.optimizer.counted_pieces())
+    run.initial = copied(trainer.engine.optimizer.counted_shards())
     trainer.run([Recorder()])
-    run.final = copied(trainer.engine.optimizer.counted_pieces())
+    run.final = copied(trainer.engine.optimizer.counted_shards())
     return run
 
 
-def copied(pieces):
+def copied(shards):
     """Copies first: storage that NumPy has seen can no longer be freed."""
     return [
-        (kind, piece._replace(values=piece.values.to("cpu", torch.float32, copy=True).numpy()))
-        for kind, piece in pieces
+        (kind, shard._replace(values=shard.values.to("cpu", torch.float32, copy=True).numpy()))
+        for kind, shard in shards
     ]
 
 
-def assemble(pieces):
-    """Also checks that the pieces cover each tensor exactly once."""
+def assemble(shards):
+    """Also checks that the shards cover each tensor exactly once."""
     wholes, covers = {}, {}
-    for kind, (name, shape, box, values) in pieces:
+    for kind, (name, shape, box, values) in shards:
         place = box.within(Box.whole(shape))
         wholes.setdefault(kind, {}).setdefault(name, torch.zeros(shape))[place] = torch.tensor(
             values

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import megatron
-from megatron.config.legacy import ONLY_ONE, REFUSED
+from megatron.config.flags.legacy import ONLY_ONE, REFUSED
 from tests.harness import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]

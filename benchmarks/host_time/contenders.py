@@ -116,8 +116,8 @@ def _training(setup: Setup) -> Take:
     Stage.forward, Stage.backward = timed(Stage.forward), timed(Stage.backward)
     job, world = _rank_zero(setup)
     iterations, batch = Trainer(job, world).iterations(), job.config.batch
-    micro_batches = batch.global_batch_size // batch.micro_batch_size // job.topology.data
-    blocks = job.config.model.num_layers // job.topology.pipe * micro_batches
+    micro_batches = batch.global_batch_size // batch.micro_batch_size // job.topology.dp
+    blocks = job.config.model.num_layers // job.topology.pp * micro_batches
 
     def take(steps: int) -> Turn:
         spent.clear()
@@ -130,8 +130,8 @@ def _training(setup: Setup) -> Take:
 
 def _decoding(setup: Setup) -> Take:
     from megatron.config.inference import SamplingConfig
+    from megatron.engine.engine import Engine
     from megatron.inference.generation import Generator, Prompt
-    from megatron.training.engine import Engine
 
     job, world = _rank_zero(setup, "--eval-only", "--eval-iters", "1")
     generator = Generator(Engine(job, world), SamplingConfig(), seed=1, end_tokens=())
@@ -158,7 +158,7 @@ def _rank_zero(setup: Setup, *more_flags: str) -> tuple[Any, Any]:
     import torch.distributed as dist
     import torch.testing._internal.distributed.fake_pg  # noqa: F401
 
-    from megatron.config.command_line import read_request
+    from megatron.config.flags.command_line import read_request
     from megatron.config.parallel import ComputeConfig
     from megatron.parallel.device import activate
     from megatron.parallel.world import World

@@ -65,7 +65,7 @@ def contend(name: str, scenario: Scenario, driver: Connection) -> None:
 
 def _ours(scenario: Scenario, driver: Connection) -> None:
     """The loop of `pretrain_gpt.py`, one iteration at a time."""
-    from megatron.config.command_line import read_request
+    from megatron.config.flags.command_line import read_request
     from megatron.parallel.world import World
     from megatron.training.job import Job
     from megatron.training.loop import Trainer
@@ -74,9 +74,7 @@ def _ours(scenario: Scenario, driver: Connection) -> None:
     def work(job: Job, world: World) -> None:
         trainer = Trainer(job, world)
         iterations = trainer.iterations()
-        _serve(
-            lambda: next(iterations).measures.loss, scenario, driver, trainer.engine.state.settle
-        )
+        _serve(lambda: next(iterations).stats.loss, scenario, driver, trainer.engine.state.settle)
 
     run_rank(read_request(flags_of(scenario), os.environ), work)
 

@@ -1,4 +1,4 @@
-"""Fills any layout's pieces from the slices that any other layout stored."""
+"""Fills any layout's shards from the slices that any other layout stored."""
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
@@ -10,7 +10,7 @@ from megatron.config.errors import UserError
 from megatron.data.files import digest
 from megatron.optim.master import WEIGHT
 from megatron.parallel.boxes import Shape
-from megatron.parallel.weight import Piece
+from megatron.parallel.weight import Shard
 
 
 class Checkpoint:
@@ -60,10 +60,10 @@ class Checkpoint:
                     self._check(kind, name, stored)
 
     def fill(
-        self, pieces: Iterable[tuple[str, Piece]], progress: Callable[[], None] = lambda: None
+        self, shards: Iterable[tuple[str, Shard]], progress: Callable[[], None] = lambda: None
     ) -> None:
-        """Reads only the slices that overlap the pieces, one at a time."""
-        for kind, (name, _, box, values) in pieces:
+        """Reads only the slices that overlap the shards, one at a time."""
+        for kind, (name, _, box, values) in shards:
             if (slices := self.manifest.tensors[name].slices.get(kind)) is None:
                 raise UserError(f"{self.path} has no {kind} for {name}. Add --no-load-optim.")
             for stored in slices:

@@ -15,7 +15,7 @@ from megatron.checkpoint.manifest import (
     StoredTensor,
     rank_file,
 )
-from megatron.checkpoint.slices import Pieces, Read, write_slices
+from megatron.checkpoint.slices import Read, Shards, write_slices
 from megatron.config.errors import UserError
 from megatron.data.files import JSON, lock
 from megatron.data.tokenizer import Tokenizer
@@ -78,7 +78,7 @@ def _check_all_can_write(folder: Path, ranks: Group) -> None:
 
 def save_checkpoint(
     path: Path,
-    pieces: Pieces,
+    shards: Shards,
     run: JSON,
     tokenizer: Tokenizer,
     ranks: Group,
@@ -92,9 +92,9 @@ def save_checkpoint(
                 _remove_unfinished(path.parent)
                 staging.mkdir(parents=True)
         with ranks.together():
-            slices = write_slices(staging, ranks, pieces, read)
+            slices = write_slices(staging, ranks, shards, read)
         of_ranks = ranks.gather(
-            [(p.name, p.shape, kind, each) for (kind, p), each in zip(pieces, slices, strict=True)]
+            [(p.name, p.shape, kind, each) for (kind, p), each in zip(shards, slices, strict=True)]
         )
         with ranks.together():
             if ranks.rank == 0:
@@ -122,7 +122,7 @@ def _by_name(of_ranks: list[list[_Entry]]) -> dict[str, StoredTensor]:
 
 def _commit(staging: Path, path: Path, ranks: Group) -> None:
     for rank in range(ranks.size):
-        ranks.pulse.beat()
+        ranks.heartbeat.beat()
         _flush(rank_file(staging, rank))  # also shows that rank 0 sees the same file system
     tokenizer = staging / TOKENIZER_FOLDER
     for written in *tokenizer.iterdir(), tokenizer, staging / MANIFEST, staging:

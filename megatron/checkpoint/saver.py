@@ -13,7 +13,7 @@ from torch import Tensor
 from megatron.checkpoint.folder import checkpoint_path
 from megatron.checkpoint.retention import remove_old
 from megatron.checkpoint.save import save_checkpoint
-from megatron.checkpoint.slices import Pieces
+from megatron.checkpoint.slices import Shards
 from megatron.config.errors import UserError
 from megatron.config.run import CheckpointConfig
 from megatron.data.files import JSON
@@ -37,13 +37,17 @@ class Saver:
     """One save is under way at a time. Every rank makes the same calls."""
 
     def __init__(
-        self, config: CheckpointConfig, tokenizer: Tokenizer, world: World, pieces: Pieces
+        self, config: CheckpointConfig, tokenizer: Tokenizer, world: World, shards: Shards
     ) -> None:
-        """`pieces` are views of this rank's state, which each save reads anew."""
+        """`shards` are views of this rank's state, which each save reads anew."""
         assert config.save
         self._folder, self._config, self._tokenizer = config.save, config, tokenizer
-        self._ranks, self._pulse, self._pieces = world.background_control(), world.pulse, pieces
-        self._sizes = [piece.box.volume for _, piece in pieces]
+        self._ranks, self._heartbeat, self._shards = (
+            world.background_control(),
+            world.heartbeat,
+            shards,
+        )
+        self._sizes = [shard.box.volume for _, shard in shards]
         self._pending: Future[Saved] | None = None
         self._durations: list[float] = []
         self._staging: Future[Tensor] | None = None
@@ -64,37 +68,37 @@ class Saver:
         return self._staging is not None
 
     def start(
-        self, iteration: int, run: JSON, buffers: Pieces, *, overlap: bool, prune: bool
+        self, iteration: int, run: JSON, buffers: Shards, *, overlap: bool, prune: bool
     ) -> None:
         """`buffers` are copies. Without `overlap`, the rest must stay as it is until `finish`."""
         assert self._pending is None
         started = time.monotonic()
-        pieces = [*(self._copies() if overlap else self._pieces), *buffers]
+        shards = [*(self._copies() if overlap else self._shards), *buffers]
         path = checkpoint_path(self._folder, iteration)
-        self._pending = in_background(lambda: self._save(path, pieces, run, prune, started), "save")
+        self._pending = in_background(lambda: self._save(path, shards, run, prune, started), "save")
 
     def finish(self) -> Saved | None:
         """Wait for the save that is under way, if any. If it failed, all ranks raise that."""
         pending, self._pending = self._pending, None
         if pending is None:
             return None
-        self._pulse.follow(self._ranks.pulse, pending)
+        self._heartbeat.follow(self._ranks.heartbeat, pending)
         return pending.result()
 
-    def _copies(self) -> Pieces:
+    def _copies(self) -> Shards:
         assert self._staging
         slots = self._staging.result().split(self._sizes)
         return [
-            (kind, piece._replace(values=slot.view(piece.box.shape).copy_(piece.values)))
-            for (kind, piece), slot in zip(self._pieces, slots, strict=False)
+            (kind, shard._replace(values=slot.view(shard.box.shape).copy_(shard.values)))
+            for (kind, shard), slot in zip(self._shards, slots, strict=False)
         ]
 
-    def _save(self, path: Path, pieces: Pieces, run: JSON, prune: bool, started: float) -> Saved:
+    def _save(self, path: Path, shards: Shards, run: JSON, prune: bool, started: float) -> Saved:
         failures = []
         for pause in _PAUSES:
             time.sleep(pause)
             try:
-                save_checkpoint(path, pieces, run, self._tokenizer, self._ranks)
+                save_checkpoint(path, shards, run, self._tokenizer, self._ranks)
                 break
             except UserError as error:
                 failures.append(str(error))

@@ -11,28 +11,28 @@ from megatron.checkpoint.manifest import Damaged, Slice, checksum, rank_file, sl
 from megatron.checkpoint.tensor_file import write_tensors
 from megatron.parallel.boxes import Box
 from megatron.parallel.group import Group
-from megatron.parallel.weight import Piece
+from megatron.parallel.weight import Shard
 
 #: Each with its kind of state: the weight itself, or one of the optimizer's moments.
-Pieces = Sequence[tuple[str, Piece]]
+Shards = Sequence[tuple[str, Shard]]
 #: Gives the values of a named tensor within a box.
 Read = Callable[[str, Box], Tensor]
 
 
 def write_slices(
-    folder: Path, ranks: Group, pieces: Pieces, read: Read | None = None
+    folder: Path, ranks: Group, shards: Shards, read: Read | None = None
 ) -> list[Slice]:
-    """With `read`, the pieces say only where, and their values are fetched one at a time."""
+    """With `read`, the shards say only where, and their values are fetched one at a time."""
     slices = []
 
     def values() -> Iterator[Tensor]:
-        for _, (name, _, box, own) in pieces:
+        for _, (name, _, box, own) in shards:
             stored = (read(name, box) if read else own).to("cpu", torch.float32).contiguous()
             slices.append(Slice(ranks.rank, box, checksum(stored)))
-            ranks.pulse.beat()
+            ranks.heartbeat.beat()
             yield stored
 
-    shapes = {slice_key(kind, piece.name, piece.box): piece.box.shape for kind, piece in pieces}
+    shapes = {slice_key(kind, shard.name, shard.box): shard.box.shape for kind, shard in shards}
     write_tensors(rank_file(folder, ranks.rank), shapes, torch.float32, values())
     return slices
 

@@ -7,12 +7,12 @@ from functools import partial
 
 from megatron.config.commands import BandwidthConfig
 from megatron.config.errors import UserError
+from megatron.config.flags.parser import parse_flags
 from megatron.config.launch import Launch, is_first_on_machine
 from megatron.config.parallel import ComputeConfig
-from megatron.config.parser import parse_flags
 from megatron.config.topology import Topology
-from megatron.training.failures import reported_by_first, reported_once
-from megatron.training.local_ranks import start_ranks
+from megatron.launch.failures import reported_by_first, reported_once
+from megatron.launch.local_ranks import start_ranks
 
 _TIMEOUT = timedelta(minutes=3)
 _ROW = "{:<7}{:>5}  {:<16}{:>11}{:>14}  {}"
@@ -38,15 +38,19 @@ def _report(config: BandwidthConfig, topology: Topology, place: Launch) -> None:
 def _table(config: BandwidthConfig, place: Launch, topology: Topology) -> Iterator[str]:
     import torch.distributed as dist
 
+    from megatron.launch.rendezvous import Rendezvous
     from megatron.parallel.bandwidth import measure
     from megatron.parallel.device import activate, choose_hardware
-    from megatron.parallel.world import World, rendezvous
+    from megatron.parallel.world import World
 
     with reported_by_first(place.local_rank):
         device, backend, shares_memory, notices = choose_hardware(config.launch, place)
     yield from notices
     activate(device, ComputeConfig(), place)
-    with reported_once(place.rank, rendezvous(place).is_first_to_fail):
+    rendezvous = Rendezvous(place, timedelta(minutes=30))
+    rendezvous.await_arrivals()
+    rendezvous.join()
+    with reported_once(place.rank, rendezvous.is_first_to_fail):
         world = World(topology, device, backend, _TIMEOUT, shares_memory)
         yield f"Bus bandwidth of {topology} on {device.type}, at {config.megabytes} MB:"
         yield _ROW.format(*_HEADINGS)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megatron.config.errors import UserError
+from megatron.config.flags.parser import parse_flags
 from megatron.config.inference import ConvertConfig
-from megatron.config.parser import parse_flags
 from megatron.config.printable import printable
 
 
@@ -20,8 +20,8 @@ def run(argv: Sequence[str]) -> None:
 
 def _import(name: str, folder: Path) -> None:
     from megatron.data.tokenizer import NullTokenizer
-    from megatron.hf.source import HuggingFaceModel
-    from megatron.training.origin import Snapshot
+    from megatron.pretrained.hf.source import HuggingFaceModel
+    from megatron.training.resume import Snapshot
 
     source = HuggingFaceModel(name)
     if (tokenizer := source.tokenizer()) is None:
@@ -34,8 +34,8 @@ def _import(name: str, folder: Path) -> None:
 
 
 def _export(load: Path, folder: Path, config: ConvertConfig) -> None:
-    from megatron.checkpoint.pretrained import OwnCheckpoint
-    from megatron.hf.export import choose_family, export
+    from megatron.pretrained.hf.export import choose_family, export
+    from megatron.pretrained.reader import OwnCheckpoint
 
     if (load / "config.json").exists():
         raise UserError(

@@ -11,7 +11,7 @@ from pathlib import Path
 from megatron.cli import main
 from megatron.config.commands import DemoConfig
 from megatron.config.errors import UserError
-from megatron.config.parser import parse_flags
+from megatron.config.flags.parser import parse_flags
 from megatron.data.outputs import publish_file
 
 _NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "encodings", "pydoc_data"}

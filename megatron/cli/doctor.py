@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from megatron.config.commands import DoctorConfig
 from megatron.config.errors import UserError
+from megatron.config.flags.parser import parse_flags
 from megatron.config.launch import LaunchConfig, is_first_on_machine
-from megatron.config.parser import parse_flags
 from megatron.data.outputs import publish_file, require_vacant
 from megatron.doctor.examination import Setup, examine
 from megatron.doctor.report import Report
-from megatron.training.failures import reported_by_first
+from megatron.launch.failures import reported_by_first
 
 
 def run(argv: Sequence[str]) -> None:

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, TextIO
 
-from megatron.config.command_line import Request
+from megatron.config.flags.command_line import Request
+from megatron.config.flags.model_commands import read_model_request
 from megatron.config.inference import GenerateConfig
 from megatron.config.launch import is_first_on_machine
-from megatron.config.model_commands import read_model_request
-from megatron.hf.inheritance import inherit
-from megatron.training.failures import reported_by_first
-from megatron.training.local_ranks import launch
+from megatron.launch.failures import reported_by_first
+from megatron.launch.local_ranks import launch
+from megatron.pretrained.inheritance import inherit
 
 if TYPE_CHECKING:
-    from megatron.training.engine import Engine
+    from megatron.engine.engine import Engine
     from megatron.training.job import Job
 
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from megatron.config.command_line import read_request_with
 from megatron.config.commands import IndexConfig
 from megatron.config.errors import UserError, describe
+from megatron.config.flags.command_line import read_request_with
 from megatron.config.printable import printable
-from megatron.hf.inheritance import inherit
+from megatron.pretrained.inheritance import inherit
 
 
 def run(argv: Sequence[str]) -> None:

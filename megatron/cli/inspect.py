@@ -5,7 +5,7 @@ from pathlib import Path
 
 from megatron.config.commands import InspectConfig
 from megatron.config.errors import UserError
-from megatron.config.parser import parse_flags
+from megatron.config.flags.parser import parse_flags
 
 
 def run(argv: Sequence[str]) -> None:

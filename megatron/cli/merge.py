@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 
 from megatron.cli.data_reports import report_dataset, report_unused
+from megatron.config.flags.parser import parse_flags
 from megatron.config.mpi import MpiProcess
-from megatron.config.parser import parse_flags
 from megatron.config.preprocess import MergeConfig
 from megatron.config.variables import number
 from megatron.data.merge import merge

@@ -3,10 +3,10 @@
 import sys
 from collections.abc import Sequence
 
-from megatron.config.command_line import read_plan_request
+from megatron.config.flags.command_line import read_plan_request
 from megatron.config.printable import printable
-from megatron.hf.inheritance import inherit
 from megatron.planner.cards import card_named
+from megatron.pretrained.inheritance import inherit
 
 
 def run(argv: Sequence[str]) -> None:

@@ -4,11 +4,10 @@ import json
 
 import torch
 
-from megatron.config.command_line import Request
 from megatron.config.errors import UserError
+from megatron.config.flags.command_line import Request
 from megatron.config.plan import PlanConfig
 from megatron.config.plural import counted
-from megatron.hf.inheritance import choose_tokenizer
 from megatron.model.gpt import gpt
 from megatron.optim.learning_rate import LearningRateSchedule
 from megatron.pipeline.layout import PipelineLayout
@@ -18,7 +17,8 @@ from megatron.planner.search import search
 from megatron.planner.tables import Facts, layout_facts, plan_text, search_text
 from megatron.planner.wording import leftovers, size
 from megatron.planner.workload import Workload
-from megatron.training.itinerary import Itinerary
+from megatron.pretrained.inheritance import choose_tokenizer
+from megatron.training.batch_schedule import BatchSchedule
 from megatron.training.reports.throughput import megatron_flops_per_sample
 
 _LISTED = 10
@@ -27,7 +27,7 @@ _LISTED = 10
 def report(request: Request, plan: PlanConfig) -> str:
     config, world_size = request.config, plan.world_size or request.topology.size
     vocab_size = _vocab_size(request)
-    config.model.padded_vocab_size(vocab_size, request.topology.tensor)
+    config.model.padded_vocab_size(vocab_size, request.topology.tp)
     model = gpt(config.model, vocab_size, config.batch.seq_length)
     layout = PipelineLayout.of(model, config.parallel, config.model.num_layers)
     on_cpu = config.launch.device == "cpu"
@@ -58,21 +58,23 @@ def _vocab_size(request: Request) -> int:
 
 def _facts(work: Workload, vocab_size: int) -> Facts:
     config, batch = work.config, work.config.batch
-    itinerary, rates = Itinerary(), []
+    batch_schedule, rates = BatchSchedule(), []
     if work.trains:
-        itinerary = itinerary.continued(batch, work.topology.data)
+        batch_schedule = batch_schedule.continued(batch, work.topology.dp)
         schedule = LearningRateSchedule.of(config.learning_rate, batch)
-        first = range(1, min(_LISTED, itinerary.last_iteration) + 1)
-        rates = [schedule(_trained(itinerary, iteration)) for iteration in first]
+        first = range(1, min(_LISTED, batch_schedule.last_iteration) + 1)
+        rates = [schedule(_trained(batch_schedule, iteration)) for iteration in first]
     return {
-        "train_iters": itinerary.last_iteration,
-        "padded_vocab_size": config.model.padded_vocab_size(vocab_size, work.topology.tensor),
+        "train_iters": batch_schedule.last_iteration,
+        "padded_vocab_size": config.model.padded_vocab_size(vocab_size, work.topology.tp),
         "first_learning_rates": rates,
         "flops_per_iteration": megatron_flops_per_sample(config, vocab_size) * batch.full_size,
-        **layout_facts(work, _trained(itinerary, itinerary.last_iteration)),
+        **layout_facts(work, _trained(batch_schedule, batch_schedule.last_iteration)),
     }
 
 
-def _trained(itinerary: Itinerary, iterations: int) -> int:
+def _trained(batch_schedule: BatchSchedule, iterations: int) -> int:
     """The samples of the first iterations, without those that they skip."""
-    return iterations and itinerary.consumed(iterations) - itinerary.stretch(iterations).dropped
+    return (
+        iterations and batch_schedule.consumed(iterations) - batch_schedule.span(iterations).dropped
+    )

@@ -3,10 +3,10 @@
 import os
 from collections.abc import Sequence
 
+from megatron.config.flags.posttrain_commands import posttrain_parser
 from megatron.config.launch import is_first_on_machine
 from megatron.config.posttrain import PostTrainConfig
-from megatron.config.posttrain_commands import posttrain_parser
-from megatron.training.failures import reported_by_first
+from megatron.launch.failures import reported_by_first
 
 
 def run_command(kind: type[PostTrainConfig], argv: Sequence[str]) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from megatron.cli.data_reports import report_dataset, report_skipped, report_unused
-from megatron.config.parser import parse_flags
+from megatron.config.flags.parser import parse_flags
 from megatron.config.preprocess import PreprocessConfig
 from megatron.data.preprocess import preprocess
 from megatron.data.text.inputs import unused_input_flags

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from megatron.config.posttrain_commands import rlhf_steps
+from megatron.config.flags.posttrain_commands import rlhf_steps
 
 
 def run(argv: Sequence[str]) -> None:

@@ -4,13 +4,13 @@ import json
 import sys
 from collections.abc import Sequence
 
-from megatron.config.command_line import Request, read_request_with
 from megatron.config.commands import SamplesConfig
-from megatron.config.parser import build_config
+from megatron.config.flags.command_line import Request, read_request_with
+from megatron.config.flags.parser import build_config
+from megatron.config.flags.posttrain_commands import posttrain_parser
 from megatron.config.posttrain import KINDS, PostTrainConfig
-from megatron.config.posttrain_commands import posttrain_parser
 from megatron.config.printable import printable
-from megatron.hf.inheritance import inherit
+from megatron.pretrained.inheritance import inherit
 
 
 def run(argv: Sequence[str]) -> None:
@@ -26,7 +26,7 @@ def run(argv: Sequence[str]) -> None:
     if config.json:
         print(json.dumps(samples))
         return
-    for position, ids in zip(replay.itinerary.samples(config.iteration), samples, strict=True):
+    for position, ids in zip(replay.batch_schedule.samples(config.iteration), samples, strict=True):
         print(f"----- iteration {config.iteration}, sample {position} -----")
         print(printable(replay.tokenizer.decode(ids)))
 
@@ -52,7 +52,9 @@ def _show_rows(kind: type[PostTrainConfig], argv: Sequence[str]) -> None:
     if config.json:
         print(json.dumps([[each._asdict() for each in sample] for sample in samples]))
         return
-    for position, sample in zip(replay.itinerary.samples(config.iteration), samples, strict=True):
+    for position, sample in zip(
+        replay.batch_schedule.samples(config.iteration), samples, strict=True
+    ):
         for number, document in enumerate(sample, start=1):
             print(f"----- iteration {config.iteration}, sample {position}, document {number} -----")
             print(marked(document, replay.tokenizer))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from megatron.config.commands import ScheduleConfig
-from megatron.config.parser import parse_flags
+from megatron.config.flags.parser import parse_flags
 from megatron.data.outputs import publish_file
 from megatron.pipeline.drawing import as_text, caption, save_image
 from megatron.pipeline.lowering import lower

@@ -4,12 +4,12 @@ import os
 from collections.abc import Sequence
 from functools import partial
 
-from megatron.config.command_line import Request, read_request_with
 from megatron.config.commands import VerifyConfig
+from megatron.config.flags.command_line import Request, read_request_with
 from megatron.config.launch import is_first_on_machine
-from megatron.hf.inheritance import inherit
-from megatron.training.failures import reported_by_first
-from megatron.training.local_ranks import launch
+from megatron.launch.failures import reported_by_first
+from megatron.launch.local_ranks import launch
+from megatron.pretrained.inheritance import inherit
 
 
 def run(argv: Sequence[str]) -> None:

@@ -24,7 +24,7 @@ class Launch:
     local_rank: int = 0
     local_size: int = 1
     #: Where the ranks of --nproc meet.
-    meeting_file: Path | None = None
+    rendezvous_file: Path | None = None
     #: The host and port where the ranks of a launcher or of srun meet.
     address: tuple[str, int] | None = None
     #: How often the ranks have been started again after a failure, or the job requeued.

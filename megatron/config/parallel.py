@@ -12,7 +12,7 @@ from megatron.config.topology import Topology
 
 ScheduleName = Literal["gpipe", "1f1b", "interleaved", "zb-h1", "zb-v"]
 
-_LEAST_HIDDEN_TO_REMAKE = 512
+_LEAST_HIDDEN_TO_RECOMPUTE = 512
 _LONGEST_PATTERN = 200
 
 
@@ -69,7 +69,7 @@ class ParallelConfig(Config):
                 f"set those sizes to {fitting_tensor} and "
                 f"{nearest_divisor(world_size // fitting_tensor, pipe)}."
             )
-        return Topology(pipe=pipe, data=world_size // (tensor * pipe), tensor=tensor)
+        return Topology(pp=pipe, dp=world_size // (tensor * pipe), tp=tensor)
 
     def chunks(self, num_layers: int) -> int:
         """How many pieces of the model each pipeline rank holds."""
@@ -157,9 +157,9 @@ class ComputeConfig(Config):
     def recompute_attention(self) -> bool:
         return self.recompute_activations or self.recompute_granularity == "selective"
 
-    def remakes_linear_inputs(self, hidden_size: int, on_cpu: bool) -> bool:
+    def recomputes_linear_inputs(self, hidden_size: int, on_cpu: bool) -> bool:
         """The norms' and the activation's outputs. Beside a CPU's wide products they are cheap."""
-        is_cheap = on_cpu and hidden_size >= _LEAST_HIDDEN_TO_REMAKE
+        is_cheap = on_cpu and hidden_size >= _LEAST_HIDDEN_TO_RECOMPUTE
         return self.recompute_attention or (is_cheap and not self.recompute_blocks)
 
     def check(self) -> None:

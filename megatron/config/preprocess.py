@@ -13,7 +13,7 @@ from megatron.config.tokenizer import TokenizerConfig
 InputFormat = Literal["jsonl", "parquet", "text"]
 
 
-class Shard(NamedTuple):
+class InputPart(NamedTuple):
     number: int
     total: int
 
@@ -86,7 +86,7 @@ class PreprocessConfig(_WritesPrefix):
             _parse_shard(self.shard)
 
     @property
-    def part(self) -> Shard | None:
+    def part(self) -> InputPart | None:
         return None if self.shard is None else _parse_shard(self.shard)
 
     def unused_flags(self) -> list[str]:
@@ -125,10 +125,10 @@ class MergeConfig(_WritesPrefix):
             raise UserError("add --datasets PREFIX ... or --input FOLDER.")
 
 
-def _parse_shard(text: str) -> Shard:
+def _parse_shard(text: str) -> InputPart:
     match = re.fullmatch(r"\s*(\d{1,5})\s*/\s*(\d{1,5})\s*", text)
     if not match or int(match[1]) >= int(match[2]):
         raise UserError(
             f"--shard is {text}, but must be I/N with 0 <= I < N < 100000, such as 0/8."
         )
-    return Shard(int(match[1]), int(match[2]))
+    return InputPart(int(match[1]), int(match[2]))

@@ -95,6 +95,22 @@ class CheckpointConfig(Config):
 
 
 @dataclass(frozen=True, kw_only=True)
+class DeepSpeedConfig(Config):
+    """DeepSpeed's settings. DeepSpeed itself is not used."""
+
+    deepspeed: bool = flag("Read the file below.", False, aliases=("--deepscale",))
+    deepspeed_config: Path | None = flag(
+        "A ds_config.json. It decides clipping, loss scale and ZeRO stage.",
+        None,
+        aliases=("--deepspeed_config", "--deepscale_config"),
+    )
+
+    def unused_flags(self) -> list[str]:
+        both = self.deepspeed and self.deepspeed_config
+        return [] if both else self.set_flags("deepspeed", "deepspeed_config")
+
+
+@dataclass(frozen=True, kw_only=True)
 class LoggingConfig(Config):
     """Logging."""
 

@@ -4,41 +4,41 @@ import itertools
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-Axis = Literal["pipe", "data", "tensor"]
+Axis = Literal["pp", "dp", "tp"]
 
 
 class Coordinates(NamedTuple):
-    pipe: int
-    data: int
-    tensor: int
+    pp: int
+    dp: int
+    tp: int
 
 
 @dataclass(frozen=True)
 class Topology:
     """A grid of ranks. Tensor neighbours are adjacent, so that they share a node's fast links."""
 
-    pipe: int = 1
-    data: int = 1
-    tensor: int = 1
+    pp: int = 1
+    dp: int = 1
+    tp: int = 1
 
     @property
     def size(self) -> int:
-        return self.pipe * self.data * self.tensor
+        return self.pp * self.dp * self.tp
 
-    def rank(self, pipe: int, data: int, tensor: int) -> int:
-        return (pipe * self.data + data) * self.tensor + tensor
+    def rank(self, pp: int, dp: int, tp: int) -> int:
+        return (pp * self.dp + dp) * self.tp + tp
 
     def coordinates(self, rank: int) -> Coordinates:
-        replica, tensor = divmod(rank, self.tensor)
-        return Coordinates(*divmod(replica, self.data), tensor)
+        replica, tp = divmod(rank, self.tp)
+        return Coordinates(*divmod(replica, self.dp), tp)
 
     def groups(self, axis: Axis) -> list[list[int]]:
         """The lines of the grid along one axis."""
         lines: dict[Coordinates, list[int]] = {}
-        for place in itertools.product(range(self.pipe), range(self.data), range(self.tensor)):
+        for place in itertools.product(range(self.pp), range(self.dp), range(self.tp)):
             start = Coordinates(*place)._replace(**{axis: 0})
             lines.setdefault(start, []).append(self.rank(*place))
         return list(lines.values())
 
     def __str__(self) -> str:
-        return f"TP {self.tensor} x PP {self.pipe} x DP {self.data}"
+        return f"TP {self.tp} x PP {self.pp} x DP {self.dp}"

@@ -6,7 +6,6 @@ from typing import ClassVar, Self
 
 from megatron.config.batch import BatchConfig, DefaultSize
 from megatron.config.data import DataConfig
-from megatron.config.deepspeed import DeepSpeedConfig
 from megatron.config.divisors import round_up
 from megatron.config.errors import UserError
 from megatron.config.fields import Config
@@ -15,7 +14,7 @@ from megatron.config.model import ModelConfig
 from megatron.config.optimizer import LearningRateConfig, OptimizerConfig, PrecisionConfig
 from megatron.config.parallel import ComputeConfig, ParallelConfig
 from megatron.config.plan import MemoryCheckConfig
-from megatron.config.run import CheckpointConfig, LoggingConfig, RunConfig
+from megatron.config.run import CheckpointConfig, DeepSpeedConfig, LoggingConfig, RunConfig
 from megatron.config.tokenizer import TokenizerConfig
 from megatron.config.topology import Topology
 
@@ -54,10 +53,10 @@ class TrainConfig(Config):
     def on(self, topology: Topology) -> Self:
         """These settings checked against a layout, with the default batch size filled in."""
         size = self.batch.global_batch_size or DefaultSize(
-            self.batch.micro_batch_size * topology.data
+            self.batch.micro_batch_size * topology.dp
         )
         batch = dataclasses.replace(self.batch, global_batch_size=size)
-        batch.check_split(topology.data)
+        batch.check_split(topology.dp)
         return dataclasses.replace(self, batch=batch)
 
     def check(self) -> None:

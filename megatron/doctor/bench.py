@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from megatron.config.command_line import Request, read_request
+from megatron.config.flags.command_line import Request, read_request
 from megatron.config.launch import LaunchConfig
 from megatron.config.parallel import ComputeConfig
 from megatron.doctor.examination import Setup

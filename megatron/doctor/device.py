@@ -6,12 +6,12 @@ from pathlib import Path
 
 import torch
 
+from megatron.config.notices import log
 from megatron.doctor.bench import Bench
 from megatron.doctor.examination import Facts, Setup
 from megatron.kernels import native
 from megatron.planner.cards import GIB
 from megatron.planner.host_memory import host_memory
-from megatron.training.notices import log
 
 
 def examine(setup: Setup) -> Facts:

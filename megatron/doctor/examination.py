@@ -16,8 +16,8 @@ from typing import Any, Literal, NamedTuple
 
 from megatron.config.errors import RankCrashed, UserError
 from megatron.config.launch import Launch
-from megatron.training.local_ranks import RankDied, run_apart
-from megatron.training.notices import log
+from megatron.config.notices import log
+from megatron.launch.local_ranks import RankDied, run_apart
 
 PARTS = "device", "versions", "rates", "kernels", "attention", "training", "host"
 _SECONDS_A_PART = 400

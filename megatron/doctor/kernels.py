@@ -10,14 +10,14 @@ from functools import partial
 
 import torch
 
+from megatron.config.notices import log
 from megatron.doctor.bench import DTYPES, Bench
 from megatron.doctor.examination import Facts, Setup
+from megatron.engine.dry_run import BatchShape, DryRun
 from megatron.kernels import dispatch, reference
 from megatron.kernels.check import KERNELS, Call, Verdict, compare, tensors_in, worse
 from megatron.parallel.world import World
-from megatron.training.dry_run import BatchShape, DryRun
 from megatron.training.job import prepare
-from megatron.training.notices import log
 
 _LENGTH = 256
 #: With GPT's biases and dropout, and rotary embeddings, it calls every kernel.

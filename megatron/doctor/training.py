@@ -5,6 +5,7 @@ import statistics
 import time
 from typing import NamedTuple
 
+from megatron.config.notices import log
 from megatron.doctor.bench import Bench
 from megatron.doctor.examination import Facts, Setup
 from megatron.parallel.world import World
@@ -14,7 +15,6 @@ from megatron.planner.workload import Workload
 from megatron.training.job import Job
 from megatron.training.loop import Trainer
 from megatron.training.meters import peak_memory_bytes
-from megatron.training.notices import log
 from megatron.training.rank import run_rank
 from megatron.training.reports import Iteration
 from megatron.training.reports.throughput import peak_flops
@@ -41,7 +41,7 @@ def examine(setup: Setup) -> Facts:
     # A CPU's peak is the process's resident memory, of which torch itself takes much.
     before = 0 if bench.on_gpu else peak_memory_bytes(bench.device)
     job, iterations = train(bench, flags, seconds=10 if bench.on_gpu else 4)
-    if not all(math.isfinite(sum(each.measures[:2])) for each in iterations):
+    if not all(math.isfinite(sum(each.stats[:2])) for each in iterations):
         log.warning("The loss or the gradients are not finite.")
     tokens_per_second = statistics.median(each.tokens_per_second for each in iterations)
     flops, peak = tokens_per_second * job.layout.flops_per_token, peak_flops(job)
@@ -49,7 +49,7 @@ def examine(setup: Setup) -> Facts:
     return {
         "flags": " ".join(flags.split()),
         "parameters": job.layout.parameters,
-        "loss": iterations[-1].measures.loss,
+        "loss": iterations[-1].stats.loss,
         "tokens_per_second": tokens_per_second,
         "tflops": flops / 1e12,
         "mfu": peak and flops / peak,
@@ -73,7 +73,7 @@ def train(bench: Bench, flags: str, seconds: float) -> Run:
             timed.append(iteration)
             if len(timed) >= _LEAST_TIMED and time.monotonic() > end:
                 break
-        trainer.engine.settle()
+        trainer.engine.finish_param_sync()
         runs.append(Run(job, timed))
 
     run_rank(bench.request(f"{flags} --train-iters {_WARM_UP + _MOST_TIMED}"), work)

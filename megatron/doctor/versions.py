@@ -9,8 +9,8 @@ import subprocess
 import torch
 
 from megatron import __version__
+from megatron.config.notices import log
 from megatron.doctor.examination import Facts, Setup
-from megatron.training.notices import log
 
 
 def examine(setup: Setup) -> Facts:

@@ -97,7 +97,7 @@ class Console:
             self._history += [Message("user", texts[0]), Message(ASSISTANT, sample.text.strip())]
             self._say("\n")
             return
-        size = _BATCHES_AT_ONCE * self._writer.batch_size * self._world.data.size
+        size = _BATCHES_AT_ONCE * self._writer.batch_size * self._world.dp_group.size
         for first in range(0, len(texts), size):
             samples = self._writer.write(prompts[first : first + size])
             for number, sample in enumerate(samples, start=first):
@@ -156,7 +156,7 @@ class Console:
             print("> " * typed.isatty(), end="", file=sys.stderr, flush=True)
             reading = in_background(typed.readline, "input")
         while True:
-            self._world.pulse.enter("waiting for a prompt")
+            self._world.heartbeat.enter("waiting for a prompt")
             line = reading.result() if reading and wait([reading], timeout=1).done else None
             if (line := self._world.control.exchange(line)[0]) is not None:
                 return line

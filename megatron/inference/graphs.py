@@ -32,7 +32,7 @@ class DecodeGraphs:
 
     def __init__(self, world: World, state: ModelState, compute: ComputeConfig) -> None:
         self._world, self._state = world, state
-        has_messages = world.tensor.size > 1 or world.pipe.size > 1
+        has_messages = world.tp_group.size > 1 or world.pp_group.size > 1
         self._is_on = compute.allows_graphs and world.device.type == "cuda" and not has_messages
         self._failure: str | None = None
         self._capturer: GraphCapturer | None = None

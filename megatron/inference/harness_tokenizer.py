@@ -9,8 +9,8 @@ from transformers import AutoTokenizer
 
 from megatron.config.errors import UserError
 from megatron.data.tokenizer import NullTokenizer, Tokenizer
-from megatron.hf.exported_tokenizer import with_trained_format
-from megatron.hf.tokenizer_files import write_tokenizer
+from megatron.pretrained.hf.exported_tokenizer import with_trained_format
+from megatron.pretrained.hf.tokenizer_files import write_tokenizer
 
 
 def harness_tokenizer(tokenizer: Tokenizer, chats: bool) -> Any:

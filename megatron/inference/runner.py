@@ -21,5 +21,5 @@ class Runner(Protocol):
 
 def shared(outputs: list[Tensor], zeros: Tensor, world: World) -> Tensor:
     """What one rank of the last stage has made, on all the ranks of its replica."""
-    own = zeros.copy_(outputs[0]) if outputs and world.tensor.rank == 0 else zeros
-    return world.pipe.all_reduce(world.tensor.all_reduce(own))
+    own = zeros.copy_(outputs[0]) if outputs and world.tp_group.rank == 0 else zeros
+    return world.pp_group.all_reduce(world.tp_group.all_reduce(own))

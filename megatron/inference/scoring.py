@@ -53,17 +53,17 @@ class Scorer:
 
     def scores(self, spans: Iterable[Span]) -> Iterator[Score]:
         world, spans = self.runner.world, iter(spans)
-        row = self.micro_batch_size * world.data.size
+        row = self.micro_batch_size * world.dp_group.size
         while taken := list(
-            itertools.islice(spans, row * world.pipe.size * _MICRO_BATCHES_A_STAGE)
+            itertools.islice(spans, row * world.pp_group.size * _MICRO_BATCHES_A_STAGE)
         ):
             # All replicas make as many passes, since under ZeRO-3 they fetch weights together.
             filled = taken + [Span([0, 0], 0)] * (-len(taken) % row)
-            places = torch.arange(len(filled)).view(-1, world.data.size, self.micro_batch_size)
-            own = places[:, world.data.rank]
+            places = torch.arange(len(filled)).view(-1, world.dp_group.size, self.micro_batch_size)
+            own = places[:, world.dp_group.rank]
             batches = [self._batch([filled[n] for n in each]) for each in own.tolist()]
             results = torch.zeros(len(filled), 2, dtype=torch.float64)
-            if (outputs := self.runner.outputs(batches, _sums)) and world.tensor.rank == 0:
+            if (outputs := self.runner.outputs(batches, _sums)) and world.tp_group.rank == 0:
                 results[own.flatten()] = torch.cat(outputs).cpu()
             for total, misses in world.control.all_reduce(results)[: len(taken)].tolist():
                 yield Score(total, not misses)
@@ -71,7 +71,7 @@ class Scorer:
     def _batch(self, spans: list[Span]) -> MicroBatch:
         """Padded on the right, which causal attention never looks at."""
         world = self.runner.world
-        length = round_up(max(len(span.ids) for span in spans) - 1, world.tensor.size)
+        length = round_up(max(len(span.ids) for span in spans) - 1, world.tp_group.size)
         text = np.zeros((len(spans), length + 1), np.int64)
         mask, positions = np.zeros_like(text[:, 1:], np.float32), np.zeros_like(text[:, 1:])
         for row, (ids, scored) in enumerate(spans):

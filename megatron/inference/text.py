@@ -38,7 +38,7 @@ class Writer:
 
     def write(self, prompts: Sequence[Prompt], stops: Sequence[str] = ()) -> list[Sample]:
         """The replicas share the prompts, and all ranks get all the samples."""
-        replicas = self.generator.runner.world.data
+        replicas = self.generator.runner.world.dp_group
         by_length = sorted(range(len(prompts)), key=lambda place: len(prompts[place].ids))
         own = by_length[replicas.rank :: replicas.size]
         samples: dict[int, Sample] = {}

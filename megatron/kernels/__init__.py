@@ -3,27 +3,27 @@
 from megatron.kernels.activation import bias_activation
 from megatron.kernels.attention.function import attend, self_attention, split_heads
 from megatron.kernels.attention.library import documents_of
-from megatron.kernels.dispatch import body
+from megatron.kernels.dispatch import backend
 from megatron.kernels.dropout import bias_dropout_add
 from megatron.kernels.heap import keep_freed_memory
 from megatron.kernels.norm import bias_dropout_add_norm, norm_and_skip
 from megatron.kernels.philox import Dropout, random_key
 from megatron.kernels.rotary import rotary_tables
-from megatron.kernels.specs import Activation, AdamStep, Documents, Heads, Rotary, Scores
+from megatron.kernels.specs import Activation, AdamStep, AttentionOptions, Documents, Heads, Rotary
 
 __all__ = [
     "Activation",
     "AdamStep",
+    "AttentionOptions",
     "Documents",
     "Dropout",
     "Heads",
     "Rotary",
-    "Scores",
     "attend",
+    "backend",
     "bias_activation",
     "bias_dropout_add",
     "bias_dropout_add_norm",
-    "body",
     "documents_of",
     "keep_freed_memory",
     "norm_and_skip",

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from megatron.kernels.dispatch import body
+from megatron.kernels.dispatch import backend
 from megatron.kernels.function import Function
 from megatron.kernels.gradients import gradient_sum, hand_over
 from megatron.kernels.specs import Activation
@@ -20,13 +20,13 @@ class _BiasActivation(Function):
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
         ctx.save_for_backward(x)
         ctx.bias, ctx.activation = bias, activation
-        return body(x).activation_forward(x, bias, activation)
+        return backend(x).activation_forward(x, bias, activation)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         (x,) = ctx.saved_tensors
         bias_sum = gradient_sum(ctx.bias)
-        grad_x = body(x).activation_backward(
+        grad_x = backend(x).activation_backward(
             grad.contiguous(), x, ctx.bias, ctx.activation, bias_sum
         )
         return grad_x, hand_over(ctx.bias, bias_sum), None

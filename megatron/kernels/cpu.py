@@ -10,7 +10,7 @@ from megatron.kernels.attention.tiled import TiledAttention
 from megatron.kernels.heap import allocate
 from megatron.kernels.native import expect, launch
 from megatron.kernels.philox import Dropout
-from megatron.kernels.specs import QKV, Activation, AdamStep, Scores
+from megatron.kernels.specs import QKV, Activation, AdamStep, AttentionOptions
 
 _FLOAT32 = (torch.float32,)
 
@@ -165,7 +165,9 @@ def dropout_add_norm_backward(
     return grad_summed, grad_summed if grad_x is None else grad_x
 
 
-def softmax_forward(products: Tensor, scores: Scores, first_query: int) -> tuple[Tensor, Tensor]:
+def softmax_forward(
+    products: Tensor, scores: AttentionOptions, first_query: int
+) -> tuple[Tensor, Tensor]:
     expect(products.shape, products)
     expect(products.shape[1:2], scores.alibi_slopes, dtypes=_FLOAT32)
     dropped = None if scores.dropout is None else allocate(products)
@@ -175,7 +177,7 @@ def softmax_forward(products: Tensor, scores: Scores, first_query: int) -> tuple
 
 
 def softmax_backward(
-    grad: Tensor, probabilities: Tensor, scores: Scores, first_query: int
+    grad: Tensor, probabilities: Tensor, scores: AttentionOptions, first_query: int
 ) -> tuple[Tensor, Tensor]:
     expect(grad.shape, grad, probabilities)
     dropped = None if scores.dropout is None else allocate(grad)
@@ -214,7 +216,7 @@ def decode_attention(
     length: Tensor,
     cos: Tensor | None,
     sin: Tensor | None,
-    scores: Scores,
+    scores: AttentionOptions,
 ) -> Tensor:
     (_, _, groups, _, channels), last = cache.shape, int(length)
     if cos is not None and sin is not None:
@@ -235,14 +237,14 @@ def log_sum_exp(logits: Tensor, columns: int) -> Tensor:
 
 
 def cross_entropy_backward(
-    logits: Tensor, columns: int, log_total: Tensor, targets: Tensor, grad: Tensor
+    logits: Tensor, columns: int, lse: Tensor, targets: Tensor, grad: Tensor
 ) -> None:
     rows, width, columns = _logit_sizes(logits, columns)
     # The gradient of a sum is one value, expanded.
     targets, grad = targets.long().contiguous(), grad.float().contiguous()
-    expect((rows,), log_total, grad, dtypes=_FLOAT32)
+    expect((rows,), lse, grad, dtypes=_FLOAT32)
     expect((rows,), targets, dtypes=(torch.int64,))
-    launch("cross_entropy_backward", logits, log_total, targets, grad, rows, width, columns)
+    launch("cross_entropy_backward", logits, lse, targets, grad, rows, width, columns)
 
 
 def sum_of_squares(*flats: Tensor) -> Tensor:
@@ -290,7 +292,7 @@ def _activation_outputs(columns: int, activation: Activation) -> int:
     return columns // 2 if activation.gated else columns
 
 
-def _softmax_masks(block: Tensor, scores: Scores, first_query: int) -> tuple[object, ...]:
+def _softmax_masks(block: Tensor, scores: AttentionOptions, first_query: int) -> tuple[object, ...]:
     """The last arguments of both softmax kernels."""
     samples, _, queries, _ = block.shape
     if first_query < 0:

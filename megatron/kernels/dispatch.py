@@ -13,7 +13,7 @@ from megatron.kernels.triton_loader import TritonBodies
 _BODIES: dict[str, Any] = {"cpu": cpu, "cuda": TritonBodies()}
 
 
-def body(tensor: Tensor) -> Any:
+def backend(tensor: Tensor) -> Any:
     """The kernels that suit this tensor: a namespace with the functions of `reference`."""
     if tensor.is_cuda:
         return _BODIES["cuda"]
@@ -21,7 +21,7 @@ def body(tensor: Tensor) -> Any:
 
 
 def bodies_of(device: torch.device) -> Any:
-    """What `body` gives for the tensors of a CPU or a GPU."""
+    """What `backend` gives for the tensors of a CPU or a GPU."""
     return _BODIES[device.type]
 
 
@@ -44,7 +44,7 @@ def uses_triton(device: torch.device) -> bool:
 
 @contextlib.contextmanager
 def substituted(device: torch.device, bodies: object) -> Iterator[None]:
-    """Within the block, `body` gives these on all threads."""
+    """Within the block, `backend` gives these on all threads."""
     before, _BODIES[device.type] = _BODIES[device.type], bodies
     try:
         yield

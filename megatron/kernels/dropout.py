@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from megatron.kernels.dispatch import body
+from megatron.kernels.dispatch import backend
 from megatron.kernels.function import Function
 from megatron.kernels.gradients import gradient_sum, hand_over
 from megatron.kernels.philox import Dropout
@@ -26,11 +26,11 @@ class _BiasDropoutAdd(Function):
         ctx: Any, x: Tensor, bias: Tensor | None, residual: Tensor | None, dropout: Dropout | None
     ) -> Tensor:
         ctx.bias, ctx.dropout, ctx.dtype = bias, dropout, x.dtype
-        return body(x).dropout_add_forward(x, bias, residual, dropout)
+        return backend(x).dropout_add_forward(x, bias, residual, dropout)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         grad, bias_sum = grad.contiguous(), gradient_sum(ctx.bias)
-        grad_x = body(grad).dropout_add_backward(grad, ctx.dropout, ctx.dtype, bias_sum)
+        grad_x = backend(grad).dropout_add_backward(grad, ctx.dropout, ctx.dtype, bias_sum)
         grad_residual = grad if ctx.needs_input_grad[2] else None
         return grad_x, hand_over(ctx.bias, bias_sum), grad_residual, None

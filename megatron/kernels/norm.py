@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from megatron.kernels.dispatch import body
+from megatron.kernels.dispatch import backend
 from megatron.kernels.function import Function
 from megatron.kernels.gradients import gradient_sum, hand_over
 from megatron.kernels.philox import Dropout
@@ -41,7 +41,7 @@ class _Norm(Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool
     ) -> tuple[Tensor, Tensor]:
-        y, mean, rstd = body(x).norm_forward(x, weight, bias, eps, centre)
+        y, mean, rstd = backend(x).norm_forward(x, weight, bias, eps, centre)
         ctx.save_for_backward(x, mean, rstd)
         ctx.weights = weight, bias
         ctx.set_materialize_grads(False)
@@ -54,7 +54,7 @@ class _Norm(Function):
         (x, mean, rstd), (weight, bias) = ctx.saved_tensors, ctx.weights
         weight_sum, bias_sum = gradient_sum(weight), gradient_sum(bias)
         grad_skip = None if grad_skip is None else grad_skip.contiguous()
-        grad_x = body(x).norm_backward(
+        grad_x = backend(x).norm_backward(
             grad.contiguous(), grad_skip, x, weight, mean, rstd, weight_sum, bias_sum
         )
         return grad_x, hand_over(weight, weight_sum), hand_over(bias, bias_sum), None, None
@@ -73,7 +73,7 @@ class _DropoutAddNorm(Function):
         eps: float,
         centre: bool,
     ) -> tuple[Tensor, Tensor]:
-        summed, y, mean, rstd = body(x).dropout_add_norm_forward(
+        summed, y, mean, rstd = backend(x).dropout_add_norm_forward(
             x, x_bias, residual, dropout, weight, bias, eps, centre
         )
         ctx.save_for_backward(summed, mean, rstd)
@@ -85,7 +85,7 @@ class _DropoutAddNorm(Function):
         (summed, mean, rstd), (weight, bias, x_bias) = ctx.saved_tensors, ctx.weights
         weight_sum, bias_sum, x_bias_sum = map(gradient_sum, ctx.weights)
         grads = grad.contiguous(), grad_skip.contiguous()
-        grad_summed, grad_x = body(summed).dropout_add_norm_backward(
+        grad_summed, grad_x = backend(summed).dropout_add_norm_backward(
             *grads, summed, weight, mean, rstd, weight_sum, bias_sum, *ctx.branch, x_bias_sum
         )
         of_norm = hand_over(weight, weight_sum), hand_over(bias, bias_sum)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron.kernels.philox import Dropout, hidden_keep_mask, keep_mask, standard_normal
-from megatron.kernels.specs import QKV, Activation, AdamStep, Scores
+from megatron.kernels.specs import QKV, Activation, AdamStep, AttentionOptions
 
 _NORMALS_AT_ONCE = 1 << 22
 
@@ -158,7 +158,9 @@ def dropout_add_norm_backward(
     return grad_summed, dropout_add_backward(grad_summed, dropout, dtype, x_bias_sum)
 
 
-def softmax_forward(products: Tensor, scores: Scores, first_query: int) -> tuple[Tensor, Tensor]:
+def softmax_forward(
+    products: Tensor, scores: AttentionOptions, first_query: int
+) -> tuple[Tensor, Tensor]:
     """Attention probabilities before and after dropout. May overwrite `products`.
 
     `products` is [sample, head, query, key], for queries from `first_query` and keys from 0.
@@ -179,7 +181,7 @@ def softmax_forward(products: Tensor, scores: Scores, first_query: int) -> tuple
 
 
 def softmax_backward(
-    grad: Tensor, probabilities: Tensor, scores: Scores, first_query: int
+    grad: Tensor, probabilities: Tensor, scores: AttentionOptions, first_query: int
 ) -> tuple[Tensor, Tensor]:
     """The gradient of the products, and the dropped probabilities anew. May overwrite `grad`."""
     where = scores.dropout, scores.first_head, first_query
@@ -215,7 +217,7 @@ def decode_attention(
     length: Tensor,
     cos: Tensor | None,
     sin: Tensor | None,
-    scores: Scores,
+    scores: AttentionOptions,
 ) -> Tensor:
     """Attention for one new token a sample, whose key and value join the cache.
 
@@ -245,14 +247,14 @@ def log_sum_exp(logits: Tensor, columns: int) -> Tensor:
 
 
 def cross_entropy_backward(
-    logits: Tensor, columns: int, log_total: Tensor, targets: Tensor, grad: Tensor
+    logits: Tensor, columns: int, lse: Tensor, targets: Tensor, grad: Tensor
 ) -> None:
-    """Overwrite logits with (exp(logits - log_total) - one_hot(targets)) * grad, row by row.
+    """Overwrite logits with (exp(logits - lse) - one_hot(targets)) * grad, row by row.
 
     A target outside [0, columns) is another rank's. Columns from `columns` on become zero.
     """
     column = torch.arange(logits.shape[1], device=logits.device)
-    error = (logits - log_total.unsqueeze(1)).exp() - (column == targets.unsqueeze(1)).float()
+    error = (logits - lse.unsqueeze(1)).exp() - (column == targets.unsqueeze(1)).float()
     logits.copy_(torch.where(column < columns, error * grad.unsqueeze(1), 0))
 
 

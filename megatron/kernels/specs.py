@@ -51,7 +51,7 @@ class Documents(NamedTuple):
     max_seqlen: int
 
 
-class Scores(NamedTuple):
+class AttentionOptions(NamedTuple):
     """How query-key products become causal attention probabilities."""
 
     scale: float

@@ -18,9 +18,9 @@ class Attention(nn.Module):
     def __init__(self, config: ModelConfig, context: LayerContext) -> None:
         super().__init__()
         heads, hidden = config.num_attention_heads, config.hidden_size
-        own = context.tensor.share(heads)
+        own = context.tp_group.share(heads)
         self.layer, self.first_head, self.scale = context.name, own.start, config.head_size**-0.5
-        self.heads = attention_heads(config, context.tensor.size)
+        self.heads = attention_heads(config, context.tp_group.size)
         self.backend = context.compute.attention_backend
         self.recomputes = context.compute.recompute_attention
         self.qkv = ColumnParallelLinear(
@@ -46,7 +46,7 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, batch: MicroBatch) -> Tensor:
         """The output's bias is left for the block to fuse."""
         dropout = self.dropout.draw(batch, self.training)
-        scores = kernels.Scores(
+        scores = kernels.AttentionOptions(
             self.scale, dropout, self.first_head, batch.document_start, self.slopes, batch.documents
         )
         qkv = self.qkv(x)

@@ -10,7 +10,7 @@ from megatron.config.model import ModelConfig
 from megatron.model.attention import Attention
 from megatron.model.batch import MicroBatch
 from megatron.model.norm import Norm
-from megatron.model.remake import remade_in_backward
+from megatron.model.recompute import recompute_output
 from megatron.model.spec import LayerContext
 from megatron.parallel.linear import ColumnParallelLinear, RowParallelLinear
 
@@ -31,7 +31,7 @@ class Mlp(nn.Module):
         """The output's bias is left for the block to fuse."""
         up = self.up
         activate = partial(kernels.bias_activation, up(x, add_bias=False), up.bias, self.activation)
-        with remade_in_backward(activated := activate(), activate, self.remakes):
+        with recompute_output(activated := activate(), activate, self.remakes):
             return self.down(activated)
 
 
@@ -70,8 +70,10 @@ class Block(nn.Module):
         return kernels.bias_dropout_add(branch, mlp.down.bias, skip, dropout)
 
     def _remaking(self, normed: Tensor, norm: Norm, x: Tensor) -> AbstractContextManager[None]:
-        return remade_in_backward(normed, lambda: norm(x)[0], self.remakes)
+        return recompute_output(normed, lambda: norm(x)[0], self.remakes)
 
 
 def _remakes(config: ModelConfig, context: LayerContext) -> bool:
-    return context.compute.remakes_linear_inputs(config.hidden_size, context.device.type == "cpu")
+    return context.compute.recomputes_linear_inputs(
+        config.hidden_size, context.device.type == "cpu"
+    )

@@ -34,7 +34,7 @@ class KVCache:
         layer: str,
         qkv: Tensor,
         heads: kernels.Heads,
-        scores: kernels.Scores,
+        scores: kernels.AttentionOptions,
         backend: Backend,
     ) -> Tensor:
         """`kernels.self_attention` for the new positions, which also see the stored ones."""
@@ -42,7 +42,7 @@ class KVCache:
             return self._prefill(layer, qkv, heads, scores, backend)
         rotary, device = heads.rotary, qkv.device
         tables = kernels.rotary_tables(rotary, self._room, device) if rotary else (None, None)
-        return kernels.body(qkv).decode_attention(
+        return kernels.backend(qkv).decode_attention(
             qkv, self._stored[layer], self._length_on_device, *tables, scores
         )
 
@@ -65,7 +65,7 @@ class KVCache:
         layer: str,
         qkv: Tensor,
         heads: kernels.Heads,
-        scores: kernels.Scores,
+        scores: kernels.AttentionOptions,
         backend: Backend,
     ) -> Tensor:
         inputs = kernels.split_heads(qkv, heads)

@@ -56,7 +56,7 @@ def gpt(config: ModelConfig, vocab_size: int, seq_length: int) -> PipeModel:
 class Embedding(nn.Module):
     def __init__(self, config: ModelConfig, vocab_size: int, context: LayerContext) -> None:
         super().__init__()
-        self.group = context.tensor
+        self.group = context.tp_group
         self.words = _word_table(config, vocab_size, self.group)
         self.norm = None
         if config.embed_layernorm:
@@ -82,7 +82,7 @@ class Embedding(nn.Module):
 class Head(nn.Module):
     def __init__(self, config: ModelConfig, vocab_size: int, context: LayerContext) -> None:
         super().__init__()
-        self.group, self.stream = context.tensor, context.stream
+        self.group, self.stream = context.tp_group, context.stream
         self.norm = Norm.of(config)
         self.words = _word_table(config, vocab_size, self.group)
 

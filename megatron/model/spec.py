@@ -45,7 +45,7 @@ class LayerContext:
     compute: ComputeConfig = field(default_factory=ComputeConfig)
 
     @property
-    def tensor(self) -> Group:
+    def tp_group(self) -> Group:
         return self.stream.group
 
     def dropout(self, site: str, probability: float) -> DropoutSite:

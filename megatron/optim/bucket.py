@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megatron.config.divisors import round_up
 from megatron.parallel.group import Group, Wait, no_wait
-from megatron.parallel.weight import Piece, Weight
+from megatron.parallel.weight import Shard, Weight
 
 #: In elements. The fastest GEMMs and vector loads want aligned addresses.
 _ALIGNMENT = 64
@@ -68,28 +68,28 @@ class Bucket:
         self._gathering: Wait = no_wait
         self._reducing: Wait | None = None
 
-    def publish(self) -> None:
-        """`owned_values` has changed. Under stage 3 the others see that at the next `fetch`."""
+    def start_param_sync(self) -> None:
+        """`owned_values` has changed. Under stage 3 the others see that at the next `prefetch`."""
         if self.sharding.stage in (1, 2):
             self._gathering = self.sharding.data.start_all_gather(self._values)
 
-    def fetch(self) -> None:
+    def prefetch(self) -> None:
         if self.sharding.stage == 3 and _allocate(self._values):
             self._values[self._owned_slice] = self.owned_values
             self._gathering = self.sharding.data.start_all_gather(self._values)
 
-    def await_values(self) -> None:
+    def finish_param_sync(self) -> None:
         self._gathering()
         self._gathering = no_wait
 
-    def release(self) -> None:
+    def reshard(self) -> None:
         if self.sharding.stage == 3:
-            self.await_values()
+            self.finish_param_sync()
             _free(self._values)
 
     def offload(self) -> Tensor:
         """Frees the resident values, and returns a copy of them on the host."""
-        self.await_values()
+        self.finish_param_sync()
         copy = self._resident.to("cpu", copy=True)
         _free(self._resident)
         return copy
@@ -141,23 +141,23 @@ class Bucket:
         start = self.share.start - self.owned.start
         return owned[start : start + len(self.share) * self.sharding.is_original]
 
-    def counted_pieces(self, owned: Tensor) -> Iterator[Piece]:
+    def counted_shards(self, owned: Tensor) -> Iterator[Shard]:
         """Over all ranks, these cover each weight exactly once."""
-        return self._pieces(self.counted(owned), self.share.start)
+        return self._shards(self.counted(owned), self.share.start)
 
-    def owned_pieces(self, owned: Tensor) -> Iterator[Piece]:
-        return self._pieces(owned, self.owned.start)
+    def owned_shards(self, owned: Tensor) -> Iterator[Shard]:
+        return self._shards(owned, self.owned.start)
 
-    def resident_pieces(self) -> Iterator[Piece]:
+    def resident_shards(self) -> Iterator[Shard]:
         """The working weights that this rank keeps between steps."""
-        self.await_values()
+        self.finish_param_sync()
         if self.sharding.stage == 3:
-            return self.owned_pieces(self.owned_values)
-        return self._pieces(self._values, 0)
+            return self.owned_shards(self.owned_values)
+        return self._shards(self._values, 0)
 
-    def _pieces(self, flat: Tensor, start: int) -> Iterator[Piece]:
+    def _shards(self, flat: Tensor, start: int) -> Iterator[Shard]:
         for weight, offset in zip(self.weights, self._offsets, strict=True):
-            yield from weight.pieces(flat[max(0, offset - start) :], max(0, start - offset))
+            yield from weight.shards(flat[max(0, offset - start) :], max(0, start - offset))
 
 
 def _allocate(flat: Tensor) -> bool:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from megatron.kernels import AdamStep
 from megatron.optim.bucket import Bucket
-from megatron.optim.rules import Rule
+from megatron.optim.rules import UpdateRule
 
 WEIGHT, AVERAGE = "weight", "ema"
 
@@ -14,7 +14,7 @@ class MasterState:
     """In float32 on the bucket's device, the weights are the working ones and not a copy."""
 
     def __init__(
-        self, bucket: Bucket, rule: Rule, offload: bool, ema_decay: float | None = None
+        self, bucket: Bucket, rule: UpdateRule, offload: bool, ema_decay: float | None = None
     ) -> None:
         self.bucket, self._rule = bucket, rule
         self.weights = bucket.owned_values
@@ -44,7 +44,7 @@ class MasterState:
 
     def finish_update(self) -> None:
         """All the bucket's working weights are new."""
-        self.bucket.publish()
+        self.bucket.start_param_sync()
         if self._ema_decay is not None:
             self._average[AVERAGE].lerp_(self.weights, 1 - self._ema_decay)
 
@@ -56,7 +56,7 @@ class MasterState:
         """Make the working weights follow `weights`, after those were loaded."""
         if self.weights is not self.bucket.owned_values:
             self.bucket.owned_values.copy_(self.weights)
-        self.bucket.publish()
+        self.bucket.start_param_sync()
 
     def _adapted(self, step: AdamStep) -> AdamStep:
         if self._lr_factor != 1:

@@ -11,7 +11,7 @@ from torch import Tensor
 from megatron.config.optimizer import PrecisionConfig
 from megatron.optim.bucket import Bucket, Sharding
 from megatron.parallel.group import Group
-from megatron.parallel.weight import Piece, Weight
+from megatron.parallel.weight import Shard, Weight
 from megatron.parallel.world import World
 
 
@@ -41,20 +41,20 @@ class ModelState:
         self._world, self._ties = world, ties
         in_fp16 = precision.fp16 and not precision.accumulate_allreduce_grads_in_fp32
         self._grad_dtype = torch.float16 if in_fp16 else torch.float32
-        self._stage = zero_stage if world.data.size > 1 else 0
+        self._stage = zero_stage if world.dp_group.size > 1 else 0
         self.buckets: list[Bucket] = []
         self._of_layer: dict[int, list[Bucket]] = {}
         self._of_tied: dict[str, Bucket] = {}
         self._vectors: dict[_Kind, list[Weight]] = defaultdict(list)
         self._pooled: list[Bucket] = []
-        self._in_focus: list[Bucket] = []
+        self._unsharded: list[Bucket] = []
         self._is_gathered = False
         self._on_host: list[Tensor] = []
         self._uses_left: Counter[Bucket] = Counter()
         self._last_reduced: Bucket | None = None
         #: Backward is seeded this much higher, and the reduction divides by it. As in Megatron,
         #: more replicas then bring fp16 gradients no closer to underflow.
-        self.headroom = world.data.size if precision.fp16 else 1
+        self.headroom = world.dp_group.size if precision.fp16 else 1
 
     def add_layer(self, number: int, weights: Iterable[Weight], sees_own_positions: bool) -> None:
         """Call it as soon as a layer is built, so that stage 3 never holds two whole ones."""
@@ -77,28 +77,28 @@ class ModelState:
         self._pooled = [self._bucket(kind, alike) for kind, alike in self._vectors.items()]
         self.buckets.sort(key=lambda bucket: not bucket.of_vectors)  # all layers wait for those
 
-    def focus(self, layers: Sequence[int], upcoming: Sequence[int] = ()) -> None:
+    def unshard(self, layers: Sequence[int], upcoming: Sequence[int] = ()) -> None:
         """Have the weights of `layers` at hand and those of `upcoming` on their way; no others."""
         if self._is_gathered:
             return
         wanted = self._buckets_of([*layers, *upcoming])
-        for bucket in self._in_focus:
+        for bucket in self._unsharded:
             if bucket not in wanted:
-                bucket.release()
-        self._in_focus = wanted
+                bucket.reshard()
+        self._unsharded = wanted
         for bucket in wanted:
-            bucket.fetch()
+            bucket.prefetch()
         for bucket in self._pooled + self._buckets_of(layers):
-            bucket.await_values()
+            bucket.finish_param_sync()
 
     @contextlib.contextmanager
     def gathered(self) -> Iterator[None]:
         """All weights are at hand throughout, so a replica may make any number of passes."""
-        self.focus(list(self._of_layer))
+        self.unshard(list(self._of_layer))
         self._is_gathered = True
         yield
         self._is_gathered = False
-        self.focus([])
+        self.unshard([])
 
     @property
     def is_resident(self) -> bool:
@@ -152,16 +152,16 @@ class ModelState:
             for group in bucket.sharding.partners:
                 group.all_reduce(bucket.owned_grads)
 
-    def gradient_pieces(self) -> Iterator[Piece]:
+    def gradient_shards(self) -> Iterator[Shard]:
         """This rank's part of the last step's gradients, before unscaling and clipping."""
         for bucket in self.buckets:
             if bucket.trainable:
-                yield from bucket.counted_pieces(bucket.owned_grads)
+                yield from bucket.counted_shards(bucket.owned_grads)
 
-    def settle(self) -> None:
+    def finish_param_sync(self) -> None:
         """Wait until no weights are under way."""
         for bucket in self.buckets:
-            bucket.await_values()
+            bucket.finish_param_sync()
 
     def _buckets_of(self, layers: Iterable[int]) -> list[Bucket]:
         return [bucket for number in layers for bucket in self._of_layer[number]]
@@ -169,10 +169,10 @@ class ModelState:
     def _bucket(self, kind: _Kind, weights: list[Weight]) -> Bucket:
         if kind.tied_name in self._of_tied:
             return self._of_tied[kind.tied_name]
-        tensor = self._world.tensor
+        tensor = self._world.tp_group
         tie = self._ties[kind.tied_name] if kind.tied_name else Group()
         sharding = Sharding(
-            self._world.data,
+            self._world.dp_group,
             min(self._stage, 1) if kind.is_vector else self._stage,
             averages=self.headroom > 1,
             partners=(tensor, tie) if kind.has_partial_gradient else (tie,),

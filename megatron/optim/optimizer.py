@@ -14,11 +14,11 @@ from megatron.optim.master import MasterState
 from megatron.optim.model_state import ModelState
 from megatron.optim.offload import update_on_host
 from megatron.optim.rules import choose_rule
-from megatron.parallel.weight import Piece
+from megatron.parallel.weight import Shard
 from megatron.parallel.world import World
 
 
-class Measures(NamedTuple):
+class StepStats(NamedTuple):
     """Of a global batch, and the same on every rank."""
 
     loss: float
@@ -52,25 +52,25 @@ class Optimizer:
         self.loss_scale = LossScale.initial(precision)
         self.updates = 0
 
-    def measure(self, loss: Tensor, count_zeros: bool = False) -> Measures:
+    def measure(self, loss: Tensor, count_zeros: bool = False) -> StepStats:
         """`loss` is this rank's term. This is the one place where a step waits for the device."""
         terms = [loss.double(), self._sum_of_squares(self._counted_grads)]
         if count_zeros:
-            pieces = [each.values for each in self._state.gradient_pieces()]
-            counts = [loss.new_zeros((), dtype=torch.int64), *map(Tensor.count_nonzero, pieces)]
-            terms.append((sum(map(Tensor.numel, pieces)) - torch.stack(counts).sum()).double())
+            shards = [each.values for each in self._state.gradient_shards()]
+            counts = [loss.new_zeros((), dtype=torch.int64), *map(Tensor.count_nonzero, shards)]
+            terms.append((sum(map(Tensor.numel, shards)) - torch.stack(counts).sum()).double())
         total_loss, squares, *zeros = self._world.everyone.all_reduce(torch.stack(terms)).tolist()
         norm = math.sqrt(squares) / self.loss_scale.value
-        return Measures(total_loss, norm, int(zeros[0]) if zeros else None)
+        return StepStats(total_loss, norm, int(zeros[0]) if zeros else None)
 
-    def step(self, measures: Measures, lr: float) -> None:
+    def step(self, stats: StepStats, lr: float) -> None:
         """After an overflow only the loss scale changes."""
         config, factor = self._config, 1 / self.loss_scale.value
-        self.loss_scale = self.loss_scale.after_step(self._precision, measures.overflowed)
-        if measures.overflowed:
+        self.loss_scale = self.loss_scale.after_step(self._precision, stats.overflowed)
+        if stats.overflowed:
             return
         if config.clip_grad:
-            factor *= min(1.0, config.clip_grad / (measures.grad_norm + 1e-6))
+            factor *= min(1.0, config.clip_grad / (stats.grad_norm + 1e-6))
         self.updates += 1
         step = kernels.AdamStep(
             self.updates,
@@ -88,26 +88,26 @@ class Optimizer:
             master.update(step)
 
     def weight_norm(self) -> float:
-        self._state.settle()
+        self._state.finish_param_sync()
         weights = [each.bucket.counted(each.weights) for each in self.masters]
         # Offloaded masters are on the host, and frozen weights are not.
         squares = self._sum_of_squares(each for each in weights if each.is_cpu)
         squares += self._sum_of_squares(each for each in weights if not each.is_cpu)
         return math.sqrt(self._world.everyone.all_reduce(squares.view(1)).item())
 
-    def counted_pieces(self) -> Iterator[tuple[str, Piece]]:
-        """(kind of state, piece): what this rank puts into a checkpoint."""
-        self._state.settle()
+    def counted_shards(self) -> Iterator[tuple[str, Shard]]:
+        """(kind of state, shard): what this rank puts into a checkpoint."""
+        self._state.finish_param_sync()
         for master in self.masters:
             for kind, tensor in master.tensors().items():
-                yield from ((kind, piece) for piece in master.bucket.counted_pieces(tensor))
+                yield from ((kind, shard) for shard in master.bucket.counted_shards(tensor))
 
-    def owned_pieces(self) -> Iterator[tuple[str, Piece]]:
+    def owned_shards(self) -> Iterator[tuple[str, Shard]]:
         """What this rank takes from one. Call `adopt_weights` after filling them."""
-        self._state.settle()
+        self._state.finish_param_sync()
         for master in self.masters:
             for kind, tensor in master.tensors().items():
-                yield from ((kind, piece) for piece in master.bucket.owned_pieces(tensor))
+                yield from ((kind, shard) for shard in master.bucket.owned_shards(tensor))
 
     def adopt_weights(self, restarts_average: bool) -> None:
         for master in self.masters:
@@ -119,5 +119,5 @@ class Optimizer:
         """Of tensors on any one device, as a scalar on the rank's."""
         if not (filled := [flat for flat in flats if flat.numel()]):
             return torch.zeros((), dtype=torch.float64, device=self._world.device)
-        squares: Tensor = kernels.body(filled[0]).sum_of_squares(*filled)
+        squares: Tensor = kernels.backend(filled[0]).sum_of_squares(*filled)
         return squares.to(self._world.device)

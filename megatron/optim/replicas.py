@@ -13,13 +13,13 @@ from megatron.parallel.world import World
 def drifted_tensors(optimizer: Optimizer, world: World) -> list[str]:
     """Those whose copies differ: over TP, over DP, or between the stages that tie them."""
     working = (
-        ("working copy", piece)
+        ("working copy", shard)
         for master in optimizer.masters
-        for piece in master.bucket.resident_pieces()
+        for shard in master.bucket.resident_shards()
     )
     digests = {
-        (piece.name, kind, piece.box): _digest(piece.values)
-        for kind, piece in itertools.chain(working, optimizer.owned_pieces())
+        (shard.name, kind, shard.box): _digest(shard.values)
+        for kind, shard in itertools.chain(working, optimizer.owned_shards())
     }
     first_seen: dict[tuple[str, str, Box], int] = {}
     drifted = {

@@ -11,7 +11,7 @@ from megatron.config.errors import UserError
 from megatron.config.optimizer import OptimizerConfig
 
 
-class Rule(Protocol):
+class UpdateRule(Protocol):
     #: The names of its state, which has one value for each weight.
     moments: ClassVar[tuple[str, ...]]
 
@@ -26,7 +26,7 @@ class Rule(Protocol):
         """Change `master` and `moments` in place, and copy the new weights to `rounded`."""
 
 
-def choose_rule(config: OptimizerConfig, device: torch.device) -> Rule:
+def choose_rule(config: OptimizerConfig, device: torch.device) -> UpdateRule:
     if config.optimizer == "sgd":
         return Sgd(config.sgd_momentum)
     if config.optimizer_backend == "apex":
@@ -45,7 +45,7 @@ class AdamW:
         rounded: Tensor | None,
         step: kernels.AdamStep,
     ) -> None:
-        kernels.body(master).adamw(master, grad, *moments, rounded, step)
+        kernels.backend(master).adamw(master, grad, *moments, rounded, step)
 
 
 class Sgd:

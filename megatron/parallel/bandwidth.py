@@ -35,7 +35,7 @@ class Bandwidth(NamedTuple):
 
 def measure(world: World, size_in_bytes: int) -> Iterator[Bandwidth]:
     """Every rank must run it, and all get the same figures."""
-    groups = {"TP": world.tensor, "PP": world.pipe, "DP": world.data}
+    groups = {"TP": world.tp_group, "PP": world.pp_group, "DP": world.dp_group}
     if all(group.size < world.topology.size for group in groups.values()):
         groups["all"] = world.everyone
     me = f"{world.rank} on {socket.gethostname()}"

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron.config.errors import UserError, explain
+from megatron.parallel.heartbeat import Heartbeat
 from megatron.parallel.ledger import Channel, Ledger
-from megatron.parallel.pulse import Pulse
 from megatron.parallel.transport import Collectives, Gloo, Nccl, Wait
 
 __all__ = ["Group", "Link", "Wait", "no_wait"]
@@ -43,7 +43,7 @@ class Group:
     #: By the neighbour's rank. Only a pipeline has them.
     links: Mapping[int, Link] = field(default_factory=dict, compare=False)
     channel: Channel = field(default_factory=lambda: Ledger().channel("no group"), compare=False)
-    pulse: Pulse = field(default_factory=Pulse, compare=False)
+    heartbeat: Heartbeat = field(default_factory=Heartbeat, compare=False)
     _detours: list[Collectives] = field(default_factory=list, compare=False, init=False)
 
     def share(self, length: int) -> range:
@@ -67,7 +67,9 @@ class Group:
         values = [value] * self.size
         if self.process_group is not None:
             self.channel.post("exchange")
-            self.pulse.wait_for(partial(dist.all_gather_object, values, value, self.process_group))
+            self.heartbeat.wait_for(
+                partial(dist.all_gather_object, values, value, self.process_group)
+            )
         return values
 
     def gather(self, value: T) -> list[T]:
@@ -75,7 +77,7 @@ class Group:
         values = [value] * self.size if self.rank == 0 else None
         if self.process_group is not None:
             self.channel.post("gather")
-            self.pulse.wait_for(
+            self.heartbeat.wait_for(
                 partial(dist.gather_object, value, values, group=self.process_group, group_dst=0)
             )
         return values or []

@@ -107,5 +107,5 @@ class _Linear(Function):
         grad_weight = weight.add_gradient(lambda total: add_weight_gradient(total, grad, x))
         bias_sum = gradient_sum(bias) if bias is not None and bias.requires_grad else None
         if bias_sum is not None:
-            kernels.body(grad).add_column_sums(bias_sum, grad)
+            kernels.backend(grad).add_column_sums(bias_sum, grad)
         return summed() if summed else grad_x, grad_weight, hand_over(bias, bias_sum), None, None

@@ -19,7 +19,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from megatron.parallel.pulse import Pulse
+from megatron.parallel.heartbeat import Heartbeat
 from megatron.parallel.transport import Collectives
 
 _SLOT_BYTES = 1 << 21
@@ -39,9 +39,9 @@ class SharedMemory(Collectives):
     """
 
     def __init__(
-        self, folder: Path, rank: int, size: int, timeout: timedelta, pulse: Pulse
+        self, folder: Path, rank: int, size: int, timeout: timedelta, heartbeat: Heartbeat
     ) -> None:
-        self._rank, self._size, self._timeout, self._pulse = rank, size, timeout, pulse
+        self._rank, self._size, self._timeout, self._heartbeat = rank, size, timeout, heartbeat
         with (folder / "slots").open("r+b") as file:
             memory = mmap.mmap(file.fileno(), 0)
         self._sets = list(torch.frombuffer(memory, dtype=torch.uint8).view(2, size, _SLOT_BYTES))
@@ -53,7 +53,7 @@ class SharedMemory(Collectives):
 
     @classmethod
     def connect(
-        cls, rank: int, size: int, exchange: Exchange, timeout: timedelta, pulse: Pulse
+        cls, rank: int, size: int, exchange: Exchange, timeout: timedelta, heartbeat: Heartbeat
     ) -> Self | None:
         """Every rank of the group calls it. None unless they all reach the same memory."""
         if size > _MOST_RANKS:
@@ -64,7 +64,7 @@ class SharedMemory(Collectives):
                 folder = _create(stack, size) if rank == 0 else None
             if folder := exchange(folder)[0]:
                 with contextlib.suppress(OSError):  # another host
-                    connected = cls(folder, rank, size, timeout, pulse)
+                    connected = cls(folder, rank, size, timeout, heartbeat)
             if not all(exchange(connected is not None)):
                 return None
             assert connected and folder
@@ -117,7 +117,7 @@ class SharedMemory(Collectives):
             return
         missing, milliseconds = self._size - 1, min(1000 * self._timeout.total_seconds(), 2**31 - 1)
         while missing:
-            ready = dict(self._pulse.wait_for(partial(self._listener.poll, milliseconds)))
+            ready = dict(self._heartbeat.wait_for(partial(self._listener.poll, milliseconds)))
             if self._inbox not in ready:
                 fate = "ended" if ready else f"not answered for {self._timeout}"
                 raise RuntimeError(f"another rank on this host has {fate}")

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron.parallel.pulse import Pulse
+from megatron.parallel.heartbeat import Heartbeat
 
 #: Returns once a message has arrived. Under NCCL the stream waits, not the host.
 Wait = Callable[[], object]
@@ -50,10 +50,10 @@ class Nccl(Collectives):
     A group is one communicator with one stream, so its messages run in the order of issue.
     """
 
-    def __init__(self, group: dist.ProcessGroup, pulse: Pulse) -> None:
+    def __init__(self, group: dist.ProcessGroup, heartbeat: Heartbeat) -> None:
         self._backend: Any = group._get_backend(torch.device("cuda"))
-        self._pulse = pulse
-        pulse.waits_on_gpu = True
+        self._heartbeat = heartbeat
+        heartbeat.waits_on_gpu = True
         self._gather_all, self._scatter_all = (
             getattr(group, new, None) or getattr(group, old) for new, old in _COALESCED
         )
@@ -86,14 +86,18 @@ class Nccl(Collectives):
         return self._wait_for(self._backend._end_coalescing())
 
     def _wait_for(self, work: dist.Work) -> Wait:
-        return partial(self._pulse.time_stall, work.wait) if self._pulse.times_stalls else work.wait
+        return (
+            partial(self._heartbeat.time_stall, work.wait)
+            if self._heartbeat.times_stalls
+            else work.wait
+        )
 
 
 class Gloo(Collectives):
     """Works on the host, so a GPU's tensors are copied there and back."""
 
-    def __init__(self, group: dist.ProcessGroup, pulse: Pulse) -> None:
-        self._group, self._pulse = group, pulse
+    def __init__(self, group: dist.ProcessGroup, heartbeat: Heartbeat) -> None:
+        self._group, self._heartbeat = group, heartbeat
 
     def start_all_reduce(self, tensor: Tensor) -> Wait:
         return self._start(partial(dist.all_reduce, async_op=True), tensor)
@@ -118,7 +122,7 @@ class Gloo(Collectives):
         work = post(*buffers, group=self._group)
 
         def wait() -> None:
-            self._pulse.wait_for(work.wait)
+            self._heartbeat.wait_for(work.wait)
             if writes and flats[0].is_cuda:
                 flats[0].copy_(buffers[0])
 

@@ -58,7 +58,7 @@ class _CrossEntropy(Function):
         ctx: Any, logits: Tensor, targets: Tensor, vocabulary: Placement, group: Group
     ) -> Tensor:
         columns = vocabulary.real.shape[0]  # padding stays out of the softmax
-        log_total = kernels.body(logits).log_sum_exp(logits, columns)
+        lse = kernels.backend(logits).log_sum_exp(logits, columns)
         if group.size == 1:
             chosen = logits.gather(1, targets[:, None])[:, 0]
         else:
@@ -67,16 +67,16 @@ class _CrossEntropy(Function):
             chosen = (
                 logits.gather(1, inside[:, None])[:, 0].float().masked_fill_(inside != targets, 0)
             )
-            log_totals, chosens = group.stack(torch.stack([log_total, chosen])).unbind(1)
-            log_total, chosen = log_totals.logsumexp(0), chosens.sum(0)
-        ctx.save_for_backward(logits, log_total, targets)
+            lse, chosens = group.stack(torch.stack([lse, chosen])).unbind(1)
+            lse, chosen = lse.logsumexp(0), chosens.sum(0)
+        ctx.save_for_backward(logits, lse, targets)
         ctx.columns = columns
-        return log_total - chosen
+        return lse - chosen
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        logits, log_total, targets = ctx.saved_tensors
-        kernels.body(logits).cross_entropy_backward(
-            logits, ctx.columns, log_total, targets, grad.contiguous()
+        logits, lse, targets = ctx.saved_tensors
+        kernels.backend(logits).cross_entropy_backward(
+            logits, ctx.columns, lse, targets, grad.contiguous()
         )
         return logits, None, None, None

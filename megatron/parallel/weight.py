@@ -41,7 +41,7 @@ class Placement:
         return self.box.overlap(Box.whole(self.shape))
 
 
-class Piece(NamedTuple):
+class Shard(NamedTuple):
     """A view of live state, and where it lies in the global tensor `name`."""
 
     name: str
@@ -87,7 +87,7 @@ class Weight(nn.Parameter):
             # A vector counts as one column.
             (row, column, *_), (_, columns, *_) = (*placement.box.offset, 0), (*placement.shape, 1)
             key, rows = kernels.random_key(seed, name), real.view(len(real), -1)
-            kernels.body(rows).fill_normal(rows, key, std, row * columns + column, columns)
+            kernels.backend(rows).fill_normal(rows, key, std, row * columns + column, columns)
         if mean:
             real += mean
         weight = Weight.named(name, values, placement, self.requires_grad)
@@ -107,13 +107,13 @@ class Weight(nn.Parameter):
             self.postponed.append(partial(add_to, self.main_grad))
         return None
 
-    def pieces(self, flat: Tensor, start: int = 0) -> Iterator[Piece]:
+    def shards(self, flat: Tensor, start: int = 0) -> Iterator[Shard]:
         """`flat` stands for this weight's elements from `start` on. Padding is left out."""
         placement = self.placement
         stop = min(start + len(flat), placement.real.volume)
         for box in placement.box.cut(start, stop):
             values, flat = flat[: box.volume], flat[box.volume :]
-            yield Piece(self.global_name, placement.shape, box, values.view(box.shape))
+            yield Shard(self.global_name, placement.shape, box, values.view(box.shape))
 
     @property
     def is_vector(self) -> bool:

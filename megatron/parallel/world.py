@@ -9,19 +9,18 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from megatron.config.launch import Launch
+from megatron.config.plural import name_ranks
 from megatron.config.topology import Topology
 from megatron.parallel import nccl
 from megatron.parallel.group import Group, Link
+from megatron.parallel.heartbeat import Heartbeat
 from megatron.parallel.ledger import Channel
-from megatron.parallel.meeting import Meeting, name_ranks
-from megatron.parallel.pulse import Pulse
 from megatron.parallel.shared_memory import SharedMemory
 from megatron.parallel.transport import Gloo, Nccl
 
 
 class World:
-    """Build it on every rank, after they have met. One process needs no meeting."""
+    """Build it on every rank, after they have met. One process needs no rendezvous."""
 
     def __init__(
         self,
@@ -30,19 +29,19 @@ class World:
         backend: str = "gloo",
         timeout: timedelta = timedelta(minutes=30),
         shares_memory: bool = False,
-        pulse: Pulse | None = None,
+        heartbeat: Heartbeat | None = None,
     ) -> None:
-        self.topology, self.device, self.pulse = topology, device, pulse or Pulse()
+        self.topology, self.device, self.heartbeat = topology, device, heartbeat or Heartbeat()
         self._backend, self._timeout, self._shares_memory = backend, timeout, shares_memory
         self.rank = dist.get_rank() if topology.size > 1 else 0
         self.is_last = self.rank == topology.size - 1
         self._all_ranks = [list(range(topology.size))]
         #: For Python values and agreement, so that none of it queues behind NCCL.
-        self.control = self._join_on_host(self.pulse)
+        self.control = self._join_on_host(self.heartbeat)
         self.everyone = self._join("the group", self._all_ranks)
-        self.pipe = self._linked(self._join("the PP group", topology.groups("pipe")))
-        self.data = self._sped_up(self._join("the DP group", topology.groups("data")))
-        self.tensor = self._sped_up(self._join("the TP group", topology.groups("tensor")))
+        self.pp_group = self._linked(self._join("the PP group", topology.groups("pp")))
+        self.dp_group = self._sped_up(self._join("the DP group", topology.groups("dp")))
+        self.tp_group = self._sped_up(self._join("the TP group", topology.groups("tp")))
 
     def across_stages(self, pipe_ranks: Sequence[int]) -> Group:
         """This rank and its counterparts on some other pipeline ranks. Every rank must call it."""
@@ -50,31 +49,33 @@ class World:
 
     def background_control(self) -> Group:
         """Like `control`, for another thread. Every rank must call it."""
-        return self._join_on_host(Pulse())
+        return self._join_on_host(Heartbeat())
 
     def together(self) -> AbstractContextManager[None]:
         return self.control.together()
 
-    def _join_on_host(self, pulse: Pulse) -> Group:
+    def _join_on_host(self, heartbeat: Heartbeat) -> Group:
         if self.topology.size == 1:
-            return Group(pulse=pulse)
-        made = self.pulse.wait_for(partial(dist.new_group, None, self._timeout, "gloo"))
-        channel = pulse.ledger.channel("the control group")
-        return Group(self.rank, self.topology.size, made, Gloo(made, pulse), {}, channel, pulse)
+            return Group(heartbeat=heartbeat)
+        made = self.heartbeat.wait_for(partial(dist.new_group, None, self._timeout, "gloo"))
+        channel = heartbeat.ledger.channel("the control group")
+        return Group(
+            self.rank, self.topology.size, made, Gloo(made, heartbeat), {}, channel, heartbeat
+        )
 
     def _join(self, label: str, lines: list[list[int]]) -> Group:
         """Makes a group of each line of ranks, and returns this rank's."""
-        pulse, on_nccl = self.pulse, self._backend == "nccl"
-        mine = Group(pulse=pulse)
+        heartbeat, on_nccl = self.heartbeat, self._backend == "nccl"
+        mine = Group(heartbeat=heartbeat)
         for ranks in lines if len(lines[0]) > 1 else []:
             options = nccl.group_options(self._timeout) if on_nccl else None
-            made = pulse.wait_for(
+            made = heartbeat.wait_for(
                 partial(dist.new_group, ranks, self._timeout, self._backend, options)
             )
             if self.rank in ranks:
-                transport = Nccl(made, pulse) if on_nccl else Gloo(made, pulse)
+                transport = Nccl(made, heartbeat) if on_nccl else Gloo(made, heartbeat)
                 place, channel = ranks.index(self.rank), self._channel(label, ranks)
-                mine = Group(place, len(ranks), made, transport, {}, channel, pulse)
+                mine = Group(place, len(ranks), made, transport, {}, channel, heartbeat)
         return mine
 
     def _linked(self, pipe: Group) -> Group:
@@ -95,23 +96,16 @@ class World:
         return dataclasses.replace(pipe, links=links)
 
     def _counterparts(self, pipe_ranks: Sequence[int]) -> list[list[int]]:
-        return [[line[i] for i in pipe_ranks] for line in self.topology.groups("pipe")]
+        return [[line[i] for i in pipe_ranks] for line in self.topology.groups("pp")]
 
     def _channel(self, label: str, ranks: list[int]) -> Channel:
         stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
-        return self.pulse.ledger.channel(f"{label} of {name_ranks(ranks)}", stream)
+        return self.heartbeat.ledger.channel(f"{label} of {name_ranks(ranks)}", stream)
 
     def _sped_up(self, group: Group) -> Group:
         if not self._shares_memory or group.size == 1:
             return group
         memory = SharedMemory.connect(
-            group.rank, group.size, group.exchange, self._timeout, self.pulse
+            group.rank, group.size, group.exchange, self._timeout, self.heartbeat
         )
         return dataclasses.replace(group, transport=memory or group.transport)
-
-
-def rendezvous(place: Launch) -> Meeting:
-    meeting = Meeting(place, timedelta(minutes=30))
-    meeting.await_arrivals()
-    meeting.join()
-    return meeting

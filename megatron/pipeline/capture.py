@@ -39,7 +39,7 @@ def capture_graphs(executor: Executor, batch: MicroBatch, micro_batches: int) ->
     capturer, generator = GraphCapturer(device), torch.Generator(device).manual_seed(0)
     hidden = executor.buffer(batch).normal_(generator=generator)
     grad = executor.buffer(batch).normal_(std=_GRADIENT_SIZE, generator=generator)
-    in_flight = schedule.most_in_flight(executor.pipe.rank, micro_batches)
+    in_flight = schedule.most_in_flight(executor.pp_group.rank, micro_batches)
     splits = schedule.splits_backward
 
     with group.diverted(Echo(group)):
@@ -55,7 +55,7 @@ def capture_graphs(executor: Executor, batch: MicroBatch, micro_batches: int) ->
                     capture=partial(GraphTape, capturer, *trial),
                     count=in_flight[number],
                 )
-                executor.pipe.pulse.beat()
+                executor.pp_group.heartbeat.beat()
         if loss := executor.loss:
             seed = hidden.new_full((), _GRADIENT_SIZE, dtype=torch.float32)
             inputs = executor.stream.to_whole(hidden), batch, seed

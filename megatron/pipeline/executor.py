@@ -50,7 +50,7 @@ class _Mailbox:
 @dataclass(frozen=True)
 class Executor:
     schedule: Schedule
-    pipe: Group
+    pp_group: Group
     #: This rank's, by number.
     stages: Mapping[int, Stage]
     #: On the rank of the last stage.
@@ -67,11 +67,11 @@ class Executor:
 
         A `readout` takes the place of the loss.
         """
-        program = lower(self.schedule, len(batches), seed is not None)[self.pipe.rank]
-        mailbox, losses = _Mailbox(self.pipe), []
+        program = lower(self.schedule, len(batches), seed is not None)[self.pp_group.rank]
+        mailbox, losses = _Mailbox(self.pp_group), []
         with torch.set_grad_enabled(seed is not None):
             for each, upcoming in zip(program, self._upcoming(program), strict=True):
-                self.pipe.pulse.beat()
+                self.pp_group.heartbeat.beat()
                 if isinstance(each, Receive):
                     mailbox.receive(each, self.buffer(batches[each.consumer.micro_batch]))
                 elif isinstance(each, Send):

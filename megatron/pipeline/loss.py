@@ -35,7 +35,7 @@ class LossLayer:
         self, x: Tensor, batch: MicroBatch, seed: Tensor | None, upcoming: list[int]
     ) -> tuple[Tensor, Tensor | None]:
         """The summed loss and, given the gradient `seed` of that, the gradient of x."""
-        self._state.focus(self.numbers, upcoming)
+        self._state.unshard(self.numbers, upcoming)
         whole = self._stream.to_whole(x)
         if seed is None:
             return _total([self.segment(*piece) for piece in self._pieces(whole, batch)]), None
@@ -57,7 +57,7 @@ class LossLayer:
         return _total(losses), torch.cat(grads, dim=1).view_as(x) if len(grads) > 1 else grads[0]
 
     def read(self, x: Tensor, batch: MicroBatch, readout: Readout, upcoming: list[int]) -> Tensor:
-        self._state.focus(self.numbers, upcoming)
+        self._state.unshard(self.numbers, upcoming)
         return readout(self._layer.module, self._stream.to_whole(x), batch)
 
     def _pieces(self, x: Tensor, batch: MicroBatch) -> list[tuple[Tensor, MicroBatch]]:

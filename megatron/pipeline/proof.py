@@ -11,7 +11,7 @@ from megatron.pipeline.schedules import Schedule
 from megatron.pipeline.timeline import Deadlock, play
 
 
-class _Meeting(NamedTuple):
+class _Operation(NamedTuple):
     """A message or a collective. NCCL matches it by `ranks` and order alone, never by `content`."""
 
     ranks: tuple[int, ...]
@@ -25,8 +25,8 @@ def prove(schedule: Schedule, programs: Sequence[Sequence[Instruction]], count: 
     play(schedule, actions)
     for rank, program in enumerate(programs):
         _require_inputs(schedule, rank, program)
-    topology = Topology(pipe=schedule.ranks, data=2)
-    _meet([deque(_meetings(topology, schedule, programs, rank)) for rank in range(topology.size)])
+    topology = Topology(pp=schedule.ranks, dp=2)
+    _meet([deque(_operations(topology, schedule, programs, rank)) for rank in range(topology.size)])
 
 
 def _require_all_work(schedule: Schedule, actions: list[list[Action]], count: int) -> None:
@@ -55,29 +55,29 @@ def _require_inputs(schedule: Schedule, rank: int, program: Sequence[Instruction
         raise AssertionError(f"rank {rank} never delivers the inputs of {mailbox}")
 
 
-def _meetings(
+def _operations(
     topology: Topology, schedule: Schedule, programs: Sequence[Sequence[Instruction]], rank: int
-) -> Iterator[_Meeting]:
+) -> Iterator[_Operation]:
     """With the most collectives that a run can have: one in every action, as under ZeRO-3."""
     pipe, data, _ = topology.coordinates(rank)
-    replicas = tuple(topology.rank(pipe, other, 0) for other in range(topology.data))
+    replicas = tuple(topology.rank(pipe, other, 0) for other in range(topology.dp))
 
     def across(*pipe_ranks: int) -> tuple[int, ...]:
         return tuple(topology.rank(other, data, 0) for other in sorted(set(pipe_ranks)))
 
     for each in programs[pipe]:
         if isinstance(each, Action):
-            yield _Meeting(replicas, each)
+            yield _Operation(replicas, each)
         else:
             sender = pipe if isinstance(each, Send) else each.peer
-            yield _Meeting(across(pipe, each.peer), (sender, each.consumer))
+            yield _Operation(across(pipe, each.peer), (sender, each.consumer))
     tied = schedule.rank_of(0), schedule.rank_of(schedule.stages - 1)
     if pipe in tied:
-        yield _Meeting(across(*tied), "tied gradients")
-    yield _Meeting(tuple(range(topology.size)), "gradient norm")
+        yield _Operation(across(*tied), "tied gradients")
+    yield _Operation(tuple(range(topology.size)), "gradient norm")
 
 
-def _meet(queues: list[deque[_Meeting]]) -> None:
+def _meet(queues: list[deque[_Operation]]) -> None:
     """The strictest reading of NCCL: a rank goes on only when its last operation has finished."""
     moved = deque(range(len(queues)))
     while moved:

@@ -79,7 +79,7 @@ class Stage:
     def _visit(self, segments: list[Segment], upcoming: list[int]) -> Iterator[Segment]:
         followers = [*(segment.numbers for segment in segments), upcoming][1:]
         for segment, following in zip(segments, followers, strict=True):
-            self._state.focus(segment.numbers, following)
+            self._state.unshard(segment.numbers, following)
             yield segment
 
 

@@ -58,7 +58,7 @@ def _block(layer: Layer, work: Workload) -> Footprint:
     attention = normed + mixed + (qkv if work.config.compute.recompute_attention else core.kept)
     between_branches = stream * (not model.parallel_residual)
     needed = attention + between_branches + normed + up + activated
-    remakes = work.config.compute.remakes_linear_inputs(model.hidden_size, work.cluster.is_cpu)
+    remakes = work.config.compute.recomputes_linear_inputs(model.hidden_size, work.cluster.is_cpu)
     remade = (2 * normed + activated) * remakes
     kept, at_mlp = needed - remade, needed - 2 * normed * remakes
     forward = stream + normed + max(core.forward, up + activated, activated + whole)
@@ -79,7 +79,7 @@ def _block(layer: Layer, work: Workload) -> Footprint:
 def _attention_core(work: Workload, query: int, qkv: int) -> Footprint:
     """From the fused projection, which it counts, to the mixed values, which it does not."""
     model, compute = work.config.model, work.config.compute
-    unpacked = qkv * (not attention_heads(model, work.topology.tensor).are_views)
+    unpacked = qkv * (not attention_heads(model, work.topology.tp).are_views)
     drops = bool(model.attention_dropout and work.trains)
     if not _stores_scores(work):
         is_ours = drops or model.positions == "alibi" or compute.deterministic_mode
@@ -100,7 +100,7 @@ def _attention_core(work: Workload, query: int, qkv: int) -> Footprint:
 def _embedding(work: Workload) -> Footprint:
     whole = _whole(work)
     # The gradient is masked under TP, and widened to the precision of the sum.
-    masked = whole * (work.topology.tensor > 1)
+    masked = whole * (work.topology.tp > 1)
     widened = whole * 2 * (work.gradient_bytes > work.value_bytes)
     postponed = whole * work.layout.schedule.splits_backward
     kept = whole * work.config.model.embed_layernorm
@@ -129,4 +129,4 @@ def _whole(work: Workload) -> int:
 
 def _columns(work: Workload, width: int) -> int:
     """One TP rank's part of a tensor this wide."""
-    return work.tokens * width // work.topology.tensor * work.value_bytes
+    return work.tokens * width // work.topology.tp * work.value_bytes

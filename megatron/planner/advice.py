@@ -38,7 +38,7 @@ def check_fits(
     cluster = Cluster.here(device, local_size)
     work = Workload.of(config, topology, layout, cluster)
     memories = eager_memory(work)
-    beside = [0] * topology.pipe
+    beside = [0] * topology.pp
     for its_config, its_layout in others:
         for rank, its in enumerate(
             eager_memory(Workload.of(its_config, topology, its_layout, cluster))

@@ -9,7 +9,7 @@ from functools import cache, lru_cache, partial
 from megatron.pipeline.schedules import Schedule
 from megatron.planner.activations import footprint
 from megatron.planner.passes import trace_passes
-from megatron.planner.rehearsal import rehearsed
+from megatron.planner.steady_state import to_steady_state
 from megatron.planner.workload import Layers, Workload
 
 #: Tensors as large as the residual stream that a pass has outside its graphs: its input and its
@@ -50,7 +50,9 @@ def graph_memory(work: Workload) -> list[tuple[int, int]]:
     *stages, (*before_loss, loss) = work.stages
     stages.append(tuple(before_loss))
     played = (
-        work.micro_batches if schedule.name == "gpipe" else rehearsed(schedule, work.micro_batches)
+        work.micro_batches
+        if schedule.name == "gpipe"
+        else to_steady_state(schedule, work.micro_batches)
     )
     passing = stream * (_PASSING_IN_A_PIPELINE if schedule.ranks > 1 else _PASSING)
     whole = work.tokens * work.layout.model.hidden_size * work.residual_bytes

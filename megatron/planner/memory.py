@@ -9,7 +9,7 @@ from megatron.planner.activations import footprint
 from megatron.planner.graphs import capture_obstacle, graph_memory
 from megatron.planner.model_state import resident_state
 from megatron.planner.passes import trace_passes
-from megatron.planner.rehearsal import order_of_passes, rehearsed
+from megatron.planner.steady_state import order_of_passes, to_steady_state
 from megatron.planner.workload import Workload
 
 #: Tokens and labels in int64 and the loss mask, for the whole step.
@@ -56,7 +56,7 @@ def eager_memory(work: Workload) -> list[Memory]:
     state_of = cache(partial(resident_state, work=work))
     offloads = work.config.optimizer.optimizer_cpu_offload and not work.cluster.is_cpu
     batch = _BYTES_A_TOKEN * work.tokens * work.micro_batches
-    messages = _MESSAGES_IN_FLIGHT * work.stream_bytes * (work.topology.pipe > 1)
+    messages = _MESSAGES_IN_FLIGHT * work.stream_bytes * (work.topology.pp > 1)
     memories = []
     for layers, held, peak in zip(work.ranks, *_follow_schedule(work), strict=True):
         weights, gradients, state = state_of(layers)
@@ -94,7 +94,7 @@ def _follow_schedule(work: Workload) -> tuple[list[float], list[float]]:
     passes = [trace(layers, n == schedule.stages - 1) for n, layers in enumerate(work.stages)]
     kept, postponed, forward, backward = np.array(passes, dtype=float).T
 
-    played = rehearsed(schedule, work.micro_batches)
+    played = to_steady_state(schedule, work.micro_batches)
     order = order_of_passes(schedule, played)
     change = np.column_stack([kept, postponed - kept, -postponed]).take(order)
     rise = np.column_stack([forward, backward, 0 * kept]).take(order)

@@ -17,7 +17,7 @@ class StateBytes(NamedTuple):
 
 def resident_state(layers: Iterable[Layer], work: Workload) -> StateBytes:
     """What a rank with these layers holds between steps."""
-    config, replicas = work.config.optimizer, work.topology.data
+    config, replicas = work.config.optimizer, work.topology.dp
     moments = (Sgd if config.optimizer == "sgd" else AdamW).moments
     has_master = work.value_bytes < 4 or config.optimizer_cpu_offload
     weights = gradients = optimizer = 0

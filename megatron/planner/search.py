@@ -12,8 +12,8 @@ from megatron.config.topology import Topology
 from megatron.planner.layers import sketch_layers
 from megatron.planner.memory import peak_on_device
 from megatron.planner.model_state import resident_state
-from megatron.planner.rehearsal import least_bubble
 from megatron.planner.speed import step_seconds
+from megatron.planner.steady_state import least_bubble
 from megatron.planner.workload import Workload
 
 _MICRO_BATCH_SIZES = 1, 2, 4, 8, 16, 32, 64
@@ -77,7 +77,7 @@ def _tensor_splits(run: Workload, world_size: int, budget: float) -> Iterator[Wo
             pp_partition_method=config.parallel.pp_partition_method,
             zero_stage=3,
         )
-        topology = Topology(data=world_size // tensor, tensor=tensor)
+        topology = Topology(dp=world_size // tensor, tp=tensor)
         try:
             split = _changed(run, parallel=parallel)
         except UserError:  # PPO generates, one position at a time
@@ -90,9 +90,9 @@ def _tensor_splits(run: Workload, world_size: int, budget: float) -> Iterator[Wo
 
 def _pipelines(split: Workload) -> Iterator[Workload]:
     config, blocks = split.config, split.config.model.num_layers
-    for pipe in _divisors(split.topology.data, up_to=min(_MOST_STAGES, len(split.layers))):
-        topology = dataclasses.replace(split.topology, pipe=pipe, data=split.topology.data // pipe)
-        if not _divides_batch(split, 1, topology.data):
+    for pipe in _divisors(split.topology.dp, up_to=min(_MOST_STAGES, len(split.layers))):
+        topology = dataclasses.replace(split.topology, pp=pipe, dp=split.topology.dp // pipe)
+        if not _divides_batch(split, 1, topology.dp):
             continue
         for schedule, blocks_a_stage in _schedules(pipe, blocks):
             parallel = dataclasses.replace(
@@ -124,7 +124,7 @@ def _schedules(pipe: int, blocks: int) -> Iterator[tuple[ScheduleName, int | Non
 
 def _zero_stages(work: Workload) -> Iterator[Workload]:
     """Stage 0 is left out: stage 1 sends no more."""
-    for stage in (1, 2, 3) if work.topology.data > 1 else (1,):
+    for stage in (1, 2, 3) if work.topology.dp > 1 else (1,):
         yield _changed(work, parallel=dataclasses.replace(work.config.parallel, zero_stage=stage))
 
 
@@ -132,7 +132,7 @@ def _micro_batches(work: Workload, budget: float) -> Iterator[tuple[Workload, in
     """Each size that fits, with the least recomputation that it needs."""
     recomputations = _recomputations(work)
     for size in _MICRO_BATCH_SIZES:
-        if not _divides_batch(work, size, work.topology.data):
+        if not _divides_batch(work, size, work.topology.dp):
             return
         batch = dataclasses.replace(work.config.batch, micro_batch_size=size)
         while recomputations:

@@ -12,7 +12,7 @@ from megatron.planner.activations import footprint
 from megatron.planner.layers import Layer, once_each
 from megatron.planner.memory import graph_obstacle
 from megatron.planner.model_state import resident_state
-from megatron.planner.rehearsal import bubble
+from megatron.planner.steady_state import bubble
 from megatron.planner.workload import Layers, Workload
 
 #: The share of its data-sheet rate that a large product, a copy or a message reaches.
@@ -61,9 +61,9 @@ def model_flops_utilization(work: Workload, seconds: float) -> float:
 
 def _rank_seconds(layers: Layers, computing: float, work: Workload) -> tuple[float, float]:
     """For each micro-batch and once a step, with what ZeRO sends in each."""
-    replicas, stage = work.topology.data, work.zero_stage
+    replicas, stage = work.topology.dp, work.zero_stage
     shares = once_each(share for layer in layers for share in layer.shares)
-    a_byte = (replicas - 1) / replicas / _ring_rate(work, replicas, stride=work.topology.tensor)
+    a_byte = (replicas - 1) / replicas / _ring_rate(work, replicas, stride=work.topology.tp)
     gather = a_byte * work.value_bytes * sum(each.elements for each in shares)
     scatter = a_byte * work.gradient_bytes * sum(e.elements for e in shares if e.trainable)
     if not work.trains:
@@ -86,7 +86,7 @@ def _stage_seconds(layers: Layers, work: Workload, host: _HostSeconds) -> float:
         for forward, backward in map(of_layer.__getitem__, layers[cut]):
             there, back = max(forward, host.forward), max(backward, host.backward)
             seconds += there + (recomputes * there + back) * work.trains
-    if work.topology.pipe > 1:
+    if work.topology.pp > 1:
         card, on_one_node = work.cluster.card, work.topology.size <= work.cluster.ranks_per_node
         rate = _EFFICIENCY * 1e9 * (card.link if on_one_node else card.network)
         seconds += (1 + work.trains) * work.stream_bytes / rate
@@ -95,7 +95,7 @@ def _stage_seconds(layers: Layers, work: Workload, host: _HostSeconds) -> float:
 
 def _layer_seconds(layer: Layer, work: Workload) -> tuple[float, float]:
     """The device's forward and backward: products, passes over memory, and TP's sums."""
-    tensor, hidden = work.topology.tensor, work.layout.model.hidden_size
+    tensor, hidden = work.topology.tp, work.layout.model.hidden_size
     is_split = any(not share.is_replicated for share in layer.matrices)
     ways = tensor if is_split else 1
     products = layer.flops * work.tokens / ways / _product_rate(work, hidden / ways)
@@ -122,7 +122,7 @@ def _layer_seconds(layer: Layer, work: Workload) -> tuple[float, float]:
 def _host_seconds(work: Workload) -> _HostSeconds:
     """A host that `megatron doctor` has measured is slower or faster by one factor."""
     eager, replayed = _EAGER, _REPLAYED
-    if work.topology.tensor > 1:
+    if work.topology.tp > 1:
         eager, replayed = _TENSOR_PARALLEL, _TENSOR_PARALLEL_REPLAYED
     forward, backward = eager if graph_obstacle(work) else replayed
     slowdown = (work.cluster.card.measured_block_seconds or sum(_EAGER)) / sum(_EAGER)

@@ -7,8 +7,8 @@ from megatron.config.plural import counted
 from megatron.model.block import Block
 from megatron.planner.cluster import USABLE_SHARE, Cluster
 from megatron.planner.memory import estimate_memory, graph_obstacle, peak_on_device
-from megatron.planner.rehearsal import bubble
 from megatron.planner.speed import model_flops_utilization, step_seconds
+from megatron.planner.steady_state import bubble
 from megatron.planner.wording import graph_status, layout_flags, recomputation, size
 from megatron.planner.workload import Workload
 
@@ -22,9 +22,9 @@ def layout_facts(work: Workload, run_samples: int) -> Facts:
     config, topology, schedule = work.config, work.topology, work.layout.schedule
     seconds, peak = step_seconds(work), peak_on_device(work)
     return {
-        "tensor_parallel_size": topology.tensor,
-        "pipeline_parallel_size": topology.pipe,
-        "data_parallel_size": topology.data,
+        "tensor_parallel_size": topology.tp,
+        "pipeline_parallel_size": topology.pp,
+        "data_parallel_size": topology.dp,
         "zero_stage": work.zero_stage,
         "schedule": schedule.name,
         "chunks": schedule.chunks,
@@ -51,7 +51,7 @@ def plan_text(work: Workload, facts: Facts) -> str:
         str(work.topology),
         work.config.precision.name,
         f"ZeRO-{work.zero_stage}",
-        *[f"{facts['schedule']} schedule"] * (work.topology.pipe > 1),
+        *[f"{facts['schedule']} schedule"] * (work.topology.pp > 1),
         *["sequence parallel"] * work.config.parallel.splits_sequence,
         f"recomputation: {facts['recomputation']}",
     ]

@@ -31,12 +31,12 @@ def layout_flags(work: Workload) -> str:
     parallel, batch, topology = work.config.parallel, work.config.batch, work.topology
     blocks_a_stage = parallel.num_layers_per_virtual_pipeline_stage
     flags = {
-        f"--tensor-model-parallel-size {topology.tensor}": True,
+        f"--tensor-model-parallel-size {topology.tp}": True,
         "--sequence-parallel": parallel.splits_sequence,
-        f"--pipeline-model-parallel-size {topology.pipe}": True,
-        f"--pipeline-schedule {parallel.schedule}": topology.pipe > 1,
+        f"--pipeline-model-parallel-size {topology.pp}": True,
+        f"--pipeline-schedule {parallel.schedule}": topology.pp > 1,
         f"--num-layers-per-virtual-pipeline-stage {blocks_a_stage}": blocks_a_stage,
-        f"--zero-stage {parallel.zero_stage}": topology.data > 1,
+        f"--zero-stage {parallel.zero_stage}": topology.dp > 1,
         f"--micro-batch-size {batch.micro_batch_size}": True,
         f"--global-batch-size {batch.full_size}": True,
         "--checkpoint-activations": work.config.compute.recompute_blocks,

@@ -29,7 +29,7 @@ class Workload:
     def of(
         cls, config: TrainConfig, topology: Topology, layout: PipelineLayout, cluster: Cluster
     ) -> Self:
-        layers = sketch_layers(layout, topology.tensor, frozen=config.run.eval_only)
+        layers = sketch_layers(layout, topology.tp, frozen=config.run.eval_only)
         return cls(config, topology, layout, cluster, layers)
 
     @cached_property
@@ -39,7 +39,7 @@ class Workload:
     @cached_property
     def ranks(self) -> list[Layers]:
         """The layers of each rank of the pipeline."""
-        ranks: list[Layers] = [()] * self.topology.pipe
+        ranks: list[Layers] = [()] * self.topology.pp
         for stage, layers in enumerate(self.stages):
             ranks[self.layout.schedule.rank_of(stage)] += layers
         return ranks
@@ -48,7 +48,7 @@ class Workload:
     def parameters(self) -> int:
         """As Megatron counts them: with the rows that pad the vocabulary."""
         shares = once_each(share for layer in self.layers for share in layer.shares)
-        tensor = self.topology.tensor
+        tensor = self.topology.tp
         return sum(each.elements * (1 if each.is_replicated else tensor) for each in shares)
 
     @property
@@ -58,7 +58,7 @@ class Workload:
     @property
     def micro_batches(self) -> int:
         batch = self.config.batch
-        return batch.full_size // (batch.micro_batch_size * self.topology.data)
+        return batch.full_size // (batch.micro_batch_size * self.topology.dp)
 
     @property
     def tokens(self) -> int:
@@ -68,7 +68,7 @@ class Workload:
 
     @property
     def zero_stage(self) -> int:
-        return self.config.parallel.zero_stage if self.topology.data > 1 else 0
+        return self.config.parallel.zero_stage if self.topology.dp > 1 else 0
 
     @property
     def value_bytes(self) -> int:
@@ -88,7 +88,7 @@ class Workload:
     @property
     def held_elements(self) -> int:
         """Of the residual stream, for one micro-batch on one rank."""
-        ways = self.topology.tensor if self.config.parallel.splits_sequence else 1
+        ways = self.topology.tp if self.config.parallel.splits_sequence else 1
         return self.tokens * self.layout.model.hidden_size // ways
 
     @property

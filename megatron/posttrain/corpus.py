@@ -8,6 +8,7 @@ from pathlib import Path
 
 from megatron.config.blends import SPLITS, Ingredient, Interval, Split, parse_split
 from megatron.config.errors import UserError
+from megatron.config.notices import log
 from megatron.config.plural import counted
 from megatron.config.posttrain import PostTrainConfig
 from megatron.config.records import IGNORED
@@ -22,8 +23,7 @@ from megatron.posttrain.showing import excerpt
 from megatron.posttrain.splits import Stage, bounds, examples_of
 from megatron.posttrain.streams import Mix, Source, pack
 from megatron.posttrain.tokenized import Reading, Tokenized, tokenized, training_chat
-from megatron.training.notices import log
-from megatron.training.origin import Origin
+from megatron.training.resume import ResumePoint
 
 #: The stream of text that PPO mixes in.
 TEXT = "unsup"
@@ -68,8 +68,8 @@ class Records:
             if not path.is_file():
                 raise UserError(f"{path} is not a file. Name a JSONL, JSON or Parquet file.")
 
-    def corpus(self, targets: Targets, origin: Origin) -> RecordCorpus:
-        past = self._past(origin)
+    def corpus(self, targets: Targets, resume: ResumePoint) -> RecordCorpus:
+        past = self._past(resume)
         if targets.train:
             past.require_order(self._order)
         streams: Streams = {split: {} for split in SPLITS}
@@ -98,9 +98,9 @@ class Records:
             summary.append(f"a row, with loss in [[ ]]: {excerpt(row, self.tokenizer)}")
         return RecordCorpus(streams, summary, past, mixes)
 
-    def samples_an_epoch(self, origin: Origin) -> float:
+    def samples_an_epoch(self, resume: ResumePoint) -> float:
         """Of the training stream. Weights decide how often each file comes up in so many."""
-        groups = self._groups("train", self._past(origin).by_place)
+        groups = self._groups("train", self._past(resume).by_place)
         return sum(len(each) for _, sources in groups for each in sources) / self.width
 
     @cached_property
@@ -119,12 +119,12 @@ class Records:
             "the chat template's digest": digest(self._chat.template)[:8],
         }
 
-    def _past(self, origin: Origin) -> RecordHistory:
-        if not (origin.checkpoint and origin.counters.iteration):
+    def _past(self, resume: ResumePoint) -> RecordHistory:
+        if not (resume.checkpoint and resume.counters.iteration):
             return RecordHistory(self._order)
-        if origin.data is not None and "mixes" in origin.data:
-            return RecordHistory.from_json(origin.data)
-        flags = origin.checkpoint.manifest.run["flags"]
+        if resume.data is not None and "mixes" in resume.data:
+            return RecordHistory.from_json(resume.data)
+        flags = resume.checkpoint.manifest.run["flags"]
         if flags.get("command") != self.config.command:  # It is only evaluated.
             return RecordHistory(self._order)
         # The first release kept no history, but its flags tell most of it.

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from megatron.config.command_line import Request
+from megatron.config.flags.command_line import Request
+from megatron.launch.local_ranks import launch
 from megatron.posttrain.ppo import Ppo
 from megatron.posttrain.step import Step
 from megatron.posttrain.supervised import Dpo, Reward, Sft
-from megatron.training.local_ranks import launch
 
 STEPS: dict[str, Step[Any]] = {"sft": Sft(), "reward": Reward(), "dpo": Dpo(), "ppo": Ppo()}
 

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from megatron.config.errors import UserError
 from megatron.config.posttrain import LoraConfig
-from megatron.hf.family import SCORE
 from megatron.model.build import weight_shapes
 from megatron.model.spec import LayerContext, LayerSpec, PipeModel
 from megatron.parallel.linear import ColumnParallelLinear, RowParallelLinear, linear
 from megatron.parallel.residual import ResidualStream
 from megatron.parallel.weight import Placement, Weight
+from megatron.pretrained.hf.family import SCORE
 
 _LOCAL = ResidualStream()
 

@@ -15,12 +15,11 @@ from megatron.config.errors import UserError
 from megatron.config.posttrain import PpoConfig
 from megatron.config.training import TrainConfig
 from megatron.data.tokenizer import Tokenizer
-from megatron.hf.family import SCORE
-from megatron.hf.inheritance import open_pretrained
+from megatron.engine.engine import Engine, Timing
 from megatron.model.batch import MicroBatch
 from megatron.model.spec import PipeModel
-from megatron.optim.optimizer import Measures
-from megatron.parallel.weight import Piece
+from megatron.optim.optimizer import StepStats
+from megatron.parallel.weight import Shard
 from megatron.parallel.world import World
 from megatron.posttrain import heads, losses
 from megatron.posttrain.corpus import RecordCorpus, Records
@@ -31,7 +30,8 @@ from megatron.posttrain.rollout import roll_out
 from megatron.posttrain.rows import last_positions, micro_batch
 from megatron.posttrain.step import Step, TallyingEngine, companion, reference_job
 from megatron.posttrain.tally import Tally, means
-from megatron.training.engine import Engine, Timing
+from megatron.pretrained.hf.family import SCORE
+from megatron.pretrained.inheritance import open_pretrained
 from megatron.training.job import Job
 
 #: Starts the names of the critic's tensors in the actor's checkpoints.
@@ -52,7 +52,7 @@ class PpoEngine(TallyingEngine):
             self.reference.state.offload()
         self._tally = Tally()
 
-    def train_on(self, batches: Sequence[MicroBatch], lr: float, timing: Timing) -> Measures:
+    def train_on(self, batches: Sequence[MicroBatch], lr: float, timing: Timing) -> StepStats:
         experience = self._experience(batches, timing)
         with timing("updates"):
             mixed = [(each, [*each, *self._text_for(each)]) for each in experience]
@@ -74,14 +74,14 @@ class PpoEngine(TallyingEngine):
     def tallies(self) -> list[Tally]:
         return [self._tally, *super().tallies(), *self.critic.tallies()]
 
-    def saved_pieces(self) -> Iterator[tuple[str, Piece]]:
-        yield from super().saved_pieces()
-        yield from self.critic.saved_pieces()
+    def saved_shards(self) -> Iterator[tuple[str, Shard]]:
+        yield from super().saved_shards()
+        yield from self.critic.saved_shards()
 
-    def settle(self) -> None:
-        super().settle()
+    def finish_param_sync(self) -> None:
+        super().finish_param_sync()
         for engine in self.critic, self.reference, self.scorer:
-            engine.settle()
+            engine.finish_param_sync()
 
     def _experience(
         self, prompts: Sequence[MicroBatch], timing: Timing
@@ -138,7 +138,7 @@ class PpoEngine(TallyingEngine):
 
     def _update(
         self, answers: Sequence[MicroBatch], with_text: Sequence[MicroBatch], lr: float
-    ) -> Measures:
+    ) -> StepStats:
         """If either model overflows both skip, so they share one count and one loss scale."""
         actor, critic = (
             self.compute_gradients(with_text),
@@ -159,7 +159,7 @@ class Ppo(Step[PpoConfig]):
     engine = PpoEngine
     decodes = True
     #: For a check ahead of time, when the model that the reward model will start from stands in.
-    is_rehearsal: bool = False
+    is_preflight: bool = False
 
     def network(self, config: PpoConfig) -> PipeModel:
         return with_head(
@@ -178,9 +178,9 @@ class Ppo(Step[PpoConfig]):
         """The critic, the reference and the scorer."""
         config = cast(PpoConfig, job.config)
         # In a rehearsal, the base model stands for the reward model that will be made of it.
-        flags = config.tokenizer if self.is_rehearsal else None
+        flags = config.tokenizer if self.is_preflight else None
         source = open_pretrained(config.policy.reward_checkpoint, flags)
-        if SCORE not in source.shapes and not self.is_rehearsal:
+        if SCORE not in source.shapes and not self.is_preflight:
             raise UserError(f"{source.name} is no reward model. Train one with `megatron reward`.")
         theirs = source.tokenizer()
         if (
@@ -200,7 +200,7 @@ class Ppo(Step[PpoConfig]):
             scorer = companion(job, source, network, trains=False)
         except UserError as error:
             raise UserError(f"for the reward model {source.name}, {error}") from None
-        if job.origin.checkpoint and job.origin.checkpoint.shapes(_CRITIC):
-            job.origin.checkpoint.check_fits(critic.layout.shapes, _CRITIC)
-            critic = dataclasses.replace(critic, origin=job.origin)
+        if job.resume.checkpoint and job.resume.checkpoint.shapes(_CRITIC):
+            job.resume.checkpoint.check_fits(critic.layout.shapes, _CRITIC)
+            critic = dataclasses.replace(critic, resume=job.resume)
         return [critic, reference_job(job), scorer]

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from megatron.checkpoint.folder import checkpoint_path
 from megatron.config.errors import UserError
+from megatron.config.flags.posttrain_commands import Given
 from megatron.config.launch import is_first_on_machine
 from megatron.config.posttrain import PostTrainConfig, PpoConfig, RewardConfig, SftConfig
-from megatron.config.posttrain_commands import Given
+from megatron.launch.failures import reported_by_first
 from megatron.posttrain.entry import STEPS, run_step
 from megatron.posttrain.ppo import Ppo
 from megatron.posttrain.settings import settle_run
-from megatron.training.failures import reported_by_first
 from megatron.training.job import Job, prepare
 from megatron.training.saving import INTERRUPTED
 
@@ -24,11 +24,11 @@ def run_rlhf(steps: Mapping[type[PostTrainConfig], Given], environ: Mapping[str,
         # The models that PPO starts from are yet to be made, but will have the shapes of these.
         bases = _ppo_models(sft.get("pretrained_checkpoint"), reward.get("pretrained_checkpoint"))
         jobs = {
-            kind: _rehearse(kind, given | (bases if kind is PpoConfig else {}), environ)
+            kind: _preflight(kind, given | (bases if kind is PpoConfig else {}), environ)
             for kind, given in steps.items()
         }
     behind = [kind.command for kind in (SftConfig, RewardConfig) if not _is_done(jobs[kind])]
-    if behind and jobs[PpoConfig].origin.continued:
+    if behind and jobs[PpoConfig].resume.continued:
         raise UserError(
             f"{behind[0]} has iterations left, but PPO has already started from it. Move "
             f"{steps[PpoConfig]['save']} away to redo PPO, or undo the change of flags."
@@ -37,7 +37,7 @@ def run_rlhf(steps: Mapping[type[PostTrainConfig], Given], environ: Mapping[str,
     if speaks:
         marker.unlink(missing_ok=True)
     for kind, given in steps.items():
-        last = checkpoint_path(given["save"], jobs[kind].itinerary.last_iteration)
+        last = checkpoint_path(given["save"], jobs[kind].batch_schedule.last_iteration)
         is_done = _is_done(jobs[kind])
         if speaks:
             print(f"\n===== {kind.command}{': done already' * is_done} =====", flush=True)
@@ -56,19 +56,19 @@ def run_rlhf(steps: Mapping[type[PostTrainConfig], Given], environ: Mapping[str,
 
 
 def _is_done(job: Job) -> bool:
-    return job.origin.counters.iteration == job.itinerary.last_iteration
+    return job.resume.counters.iteration == job.batch_schedule.last_iteration
 
 
 def _ppo_models(actor: str | None, reward: str | None) -> Given:
     return {"pretrained_checkpoint": actor, "reward_checkpoint": reward}
 
 
-def _rehearse(kind: type[PostTrainConfig], given: Given, environ: Mapping[str, str]) -> Job:
+def _preflight(kind: type[PostTrainConfig], given: Given, environ: Mapping[str, str]) -> Job:
     """All the checks of a step's start: flags, layout, memory, checkpoints and every record."""
     with _named(kind):
-        recipe = Ppo(is_rehearsal=True) if kind is PpoConfig else STEPS[kind.command]
+        recipe = Ppo(is_preflight=True) if kind is PpoConfig else STEPS[kind.command]
         job = prepare(settle_run(kind, given, environ), recipe=recipe)
-        if not job.itinerary.last_iteration or job.config.run.eval_only:
+        if not job.batch_schedule.last_iteration or job.config.run.eval_only:
             raise UserError("it would train nothing. Raise --train-iters, and drop --eval-only.")
         _ = job.corpus
         return job

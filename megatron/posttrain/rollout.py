@@ -7,12 +7,12 @@ import torch
 from megatron.config.inference import SamplingConfig
 from megatron.config.posttrain import PpoConfig
 from megatron.data.tokenizer import Tokenizer
-from megatron.hf.generation_config import stop_tokens
+from megatron.engine.engine import Engine
 from megatron.inference.generation import Generator, Prompt
 from megatron.model.batch import MicroBatch
 from megatron.posttrain.lora import merged
 from megatron.posttrain.rows import coded, last_positions, micro_batch, padded
-from megatron.training.engine import Engine
+from megatron.pretrained.hf.generation_config import stop_tokens
 
 
 def roll_out(

@@ -7,14 +7,14 @@ from dataclasses import replace
 from typing import cast
 
 from megatron.checkpoint.choice import choose_checkpoint
-from megatron.config.command_line import Request
 from megatron.config.errors import UserError
+from megatron.config.flags.command_line import Request
+from megatron.config.flags.posttrain_commands import Given, length_flag, settle_step
 from megatron.config.posttrain import PostTrainConfig
-from megatron.config.posttrain_commands import Given, length_flag, settle_step
 from megatron.config.run import CheckpointConfig
-from megatron.hf.inheritance import choose_tokenizer, inherit
 from megatron.posttrain.entry import STEPS
-from megatron.training.origin import find_origin, with_resumed_batch_size
+from megatron.pretrained.inheritance import choose_tokenizer, inherit
+from megatron.training.resume import find_resume_point, with_resumed_batch_size
 
 #: A resumed run keeps its own values of these, whatever their defaults have become.
 _KEPT = "lr", "seq_length", "max_prompt_seq_len", "max_answer_seq_len", "max_cut_share"
@@ -32,10 +32,10 @@ def settle_run(
     if (epochs := config.records.epochs) is None:
         return request
     is_restart, tokenizer = request.launch.restarts > 0, choose_tokenizer(config)
-    batch = with_resumed_batch_size(config, request.topology.data, is_restart).batch
+    batch = with_resumed_batch_size(config, request.topology.dp, is_restart).batch
     records = STEPS[kind.command].records(config, tokenizer)
     records.check_paths()
-    samples = epochs * records.samples_an_epoch(find_origin(config, tokenizer, is_restart))
+    samples = epochs * records.samples_an_epoch(find_resume_point(config, tokenizer, is_restart))
     if not samples:
         raise UserError("no records are left to train on. Check --split and --stage-split.")
     length = {"train_samples": samples, "train_iters": samples / batch.full_size}

@@ -4,13 +4,12 @@ import dataclasses
 from functools import partial
 from typing import ClassVar, Generic, TypeVar, cast
 
-from megatron.checkpoint.pretrained import Pretrained
-from megatron.config.command_line import Request
+from megatron.config.flags.command_line import Request
 from megatron.config.posttrain import PostTrainConfig
 from megatron.config.training import TrainConfig
 from megatron.data.corpus import Corpus, Targets
 from megatron.data.tokenizer import Tokenizer
-from megatron.hf.inheritance import open_pretrained
+from megatron.engine.engine import Engine
 from megatron.model.batch import MicroBatch
 from megatron.model.gpt import gpt
 from megatron.model.spec import PipeModel
@@ -20,18 +19,19 @@ from megatron.posttrain.heads import Annotated
 from megatron.posttrain.lora import with_adapters
 from megatron.posttrain.rows import RowReader
 from megatron.posttrain.tally import Tally, take_means
-from megatron.training.engine import Engine
-from megatron.training.itinerary import Itinerary
+from megatron.pretrained.inheritance import open_pretrained
+from megatron.pretrained.reader import Pretrained
+from megatron.training.batch_schedule import BatchSchedule
 from megatron.training.job import Job, Recipe
 from megatron.training.loop import train
-from megatron.training.origin import Origin
 from megatron.training.rank import run_rank
+from megatron.training.resume import ResumePoint
 
 C = TypeVar("C", bound=PostTrainConfig)
 
 
 class TallyingEngine(Engine):
-    def take_figures(self) -> dict[str, float]:
+    def take_metrics(self) -> dict[str, float]:
         return take_means(self.tallies(), self.world)
 
     def tallies(self) -> list[Tally]:
@@ -63,14 +63,20 @@ class Step(Recipe, Generic[C]):
         self.records(cast(C, config), tokenizer).check_paths()
 
     def open_data(self, job: Job, targets: Targets) -> Corpus:
-        return self.records(cast(C, job.config), job.tokenizer).corpus(targets, job.origin)
+        return self.records(cast(C, job.config), job.tokenizer).corpus(targets, job.resume)
 
     def replayed_data(
-        self, config: TrainConfig, tokenizer: Tokenizer, origin: Origin, itinerary: Itinerary
+        self,
+        config: TrainConfig,
+        tokenizer: Tokenizer,
+        resume: ResumePoint,
+        batch_schedule: BatchSchedule,
     ) -> Corpus:
         records = self.records(cast(C, config), tokenizer)
         records.check_paths()
-        return records.corpus(Targets(itinerary.consumed(itinerary.last_iteration), 0, 0), origin)
+        return records.corpus(
+            Targets(batch_schedule.consumed(batch_schedule.last_iteration), 0, 0), resume
+        )
 
     def trial_batch(self, batch: MicroBatch) -> MicroBatch:
         ones = batch.loss_mask
@@ -99,4 +105,6 @@ def companion(job: Job, source: Pretrained, model: PipeModel, *, trains: bool) -
         run=run if trains else dataclasses.replace(run, eval_only=True, eval_iters=1),
     )
     layout = PipelineLayout.of(model, config.parallel, config.model.num_layers)
-    return dataclasses.replace(job, config=config, layout=layout, origin=Origin(pretrained=source))
+    return dataclasses.replace(
+        job, config=config, layout=layout, resume=ResumePoint(pretrained=source)
+    )

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Sequence
 
 from megatron.config.posttrain import DpoConfig, RewardConfig, SftConfig
 from megatron.data.tokenizer import Tokenizer
+from megatron.engine.engine import Engine
 from megatron.model.batch import MicroBatch
 from megatron.model.spec import PipeModel
-from megatron.optim.optimizer import Measures
+from megatron.optim.optimizer import StepStats
 from megatron.parallel.world import World
 from megatron.posttrain.corpus import Records
 from megatron.posttrain.forms import Conversations, Pairs
@@ -21,7 +22,6 @@ from megatron.posttrain.heads import (
 )
 from megatron.posttrain.rows import PackedRowReader
 from megatron.posttrain.step import Step, TallyingEngine, reference_job
-from megatron.training.engine import Engine
 from megatron.training.job import Job
 
 
@@ -50,15 +50,15 @@ class DpoEngine(TallyingEngine):
         super().__init__(job, world)
         self._reference = Engine(reference_job(job), world)
 
-    def compute_gradients(self, batches: Sequence[MicroBatch]) -> Measures:
+    def compute_gradients(self, batches: Sequence[MicroBatch]) -> StepStats:
         return super().compute_gradients(self._annotated(batches))
 
     def evaluate(self, global_batches: Iterable[Sequence[MicroBatch]]) -> float:
         return super().evaluate(map(self._annotated, global_batches))
 
-    def settle(self) -> None:
-        super().settle()
-        self._reference.settle()
+    def finish_param_sync(self) -> None:
+        super().finish_param_sync()
+        self._reference.finish_param_sync()
 
     def _annotated(self, batches: Sequence[MicroBatch]) -> Sequence[MicroBatch]:
         found = self._reference.outputs(batches, log_probabilities)

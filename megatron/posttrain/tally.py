@@ -8,21 +8,21 @@ from torch import Tensor
 
 from megatron.parallel.world import World
 
-#: A figure's name, the total of its values, and their number.
+#: A metric's name, the total of its values, and their number.
 Sum = tuple[str, float, int]
 
 
 class Tally:
-    """A GPU's figures go to the host at once, and arrive before the step's one wait is over."""
+    """A GPU's metrics go to the host at once, and arrive before the step's one wait is over."""
 
     def __init__(self) -> None:
         self._seen: dict[str, list[Tensor]] = defaultdict(list)
         self._arrived: torch.cuda.Event | None = None
 
-    def add(self, **figures: Tensor) -> None:
-        for name, values in figures.items():
+    def add(self, **metrics: Tensor) -> None:
+        for name, values in metrics.items():
             self._seen[name].append(values.detach().float().flatten().to("cpu", non_blocking=True))
-        if any(values.is_cuda for values in figures.values()):
+        if any(values.is_cuda for values in metrics.values()):
             self._arrived = torch.cuda.current_stream().record_event(self._arrived)
 
     def sums(self) -> list[Sum]:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from megatron.config.errors import UserError
 from megatron.config.fields import flag_name
+from megatron.config.plural import name_ranks
 from megatron.data.files import JSON, digest
 from megatron.data.stream import BlendedStream
 from megatron.parallel.group import Group
-from megatron.parallel.meeting import name_ranks
 from megatron.training.identity import as_json, input_label
 from megatron.training.job import Job
 
@@ -56,7 +56,7 @@ def require_one_run(job: Job, ranks: Group) -> None:
 
 def _facts(job: Job) -> dict[str, _Fact]:
     """Causes come before what follows from them."""
-    config, identity, origin = job.config, job.identity, job.origin
+    config, identity, resume = job.config, job.identity, job.resume
     every = dict(config.flags())
     flags = identity.settings | as_json(
         dict(config.parallel.flags()) | {name: every[name] for name in _IN_STEP}
@@ -67,17 +67,17 @@ def _facts(job: Job) -> dict[str, _Fact]:
     named |= {flag_name(flag): each for flag, each in identity.models.items()}
     for label, each in named.items():
         facts[label] = _fingerprinted(each.name, each.fingerprint)
-    if checkpoint := origin.checkpoint:
+    if checkpoint := resume.checkpoint:
         facts["the checkpoint"] = _fingerprinted(str(checkpoint.path), checkpoint.fingerprint)
     state = {
-        "the state at the start": asdict(origin.counters),
+        "the state at the start": asdict(resume.counters),
         "the learning rate": asdict(job.learning_rate),
         "the list of own layers": job.own_layers,
         "saving": config.saves,
     }
     facts |= {label: _Fact(value, str(value)) for label, value in state.items()}
     corpus = job.corpus
-    histories = {"training": corpus.history(job.itinerary.consumed(origin.counters.iteration))}
+    histories = {"training": corpus.history(job.batch_schedule.consumed(resume.counters.iteration))}
     for split, groups in ("validation", corpus.valid), ("test", corpus.test):
         blends = (each for each in groups.values() if isinstance(each, BlendedStream))
         histories[split] = [len(groups), *(each.history(0).to_json() for each in blends)]

@@ -19,7 +19,7 @@ class BatchReader:
     def __init__(self, config: TrainConfig, eod: int, world: World) -> None:
         self._data, self._micro_batch_size = config.data, config.batch.micro_batch_size
         self._config = config
-        self._eod, self._replicas, self._device = eod, world.data, world.device
+        self._eod, self._replicas, self._device = eod, world.dp_group, world.device
 
     def read(self, stream: SampleStream, batches: Iterable[range]) -> Iterator[list[MicroBatch]]:
         with ThreadPoolExecutor(1, "prefetch") as thread:

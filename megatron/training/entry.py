@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from megatron.config.command_line import Request, read_request
+from megatron.config.flags.command_line import Request, read_request
 from megatron.config.launch import is_first_on_machine
-from megatron.hf.inheritance import inherit
-from megatron.training.failures import reported_by_first
-from megatron.training.local_ranks import launch
+from megatron.launch.failures import reported_by_first
+from megatron.launch.local_ranks import launch
+from megatron.pretrained.inheritance import inherit
 
 if TYPE_CHECKING:
     from megatron.training.job import Customize

@@ -6,16 +6,13 @@ from functools import cached_property
 
 from megatron.checkpoint.folder import check_can_save
 from megatron.checkpoint.manifest import Damaged
-from megatron.checkpoint.pretrained import require_own_layers
-from megatron.config.command_line import Request
 from megatron.config.errors import UserError
+from megatron.config.flags.command_line import Request
 from megatron.config.launch import Launch
 from megatron.config.topology import Topology
 from megatron.config.training import TrainConfig
 from megatron.data.corpus import Corpus, Targets, check_files, open_corpus
 from megatron.data.tokenizer import Tokenizer
-from megatron.hf.generation_config import keep_generation
-from megatron.hf.inheritance import choose_tokenizer
 from megatron.model.batch import MicroBatch
 from megatron.model.build import own_layers
 from megatron.model.gpt import gpt
@@ -25,10 +22,13 @@ from megatron.optim.rules import choose_rule
 from megatron.parallel.device import Hardware, check_card, choose_hardware, idle_flags
 from megatron.pipeline.layout import PipelineLayout
 from megatron.planner.advice import check_fits, graph_obstacle_here
+from megatron.pretrained.hf.generation_config import keep_generation
+from megatron.pretrained.inheritance import choose_tokenizer
+from megatron.pretrained.reader import require_own_layers
+from megatron.training.batch_schedule import BatchSchedule
 from megatron.training.identity import Identity
-from megatron.training.itinerary import Itinerary
-from megatron.training.origin import Origin, find_origin, with_resumed_batch_size
-from megatron.training.schedule_choice import settle_learning_rate
+from megatron.training.resume import ResumePoint, find_resume_point, with_resumed_batch_size
+from megatron.training.schedule_choice import choose_learning_rate
 from megatron.training.sources import identify_models, with_exact_models
 
 #: Is given the GPT that the flags describe, and returns the model to train.
@@ -45,7 +45,7 @@ class Recipe:
     #: Whether all micro-batches have the same numbers of samples and positions.
     has_fixed_shape = True
     #: Whether the models that the flags name only stand in for ones that are yet to be trained.
-    is_rehearsal = False
+    is_preflight = False
 
     def document_masks(self, config: TrainConfig) -> tuple[bool, ...]:
         """For each kind of micro-batch that it makes, whether that has a `document_start`."""
@@ -58,7 +58,7 @@ class Recipe:
         check_files(config.data, tokenizer, targets)
 
     def open_data(self, job: "Job", targets: Targets) -> Corpus:
-        corpus = open_data(job.config, job.tokenizer, job.origin, job.itinerary)
+        corpus = open_data(job.config, job.tokenizer, job.resume, job.batch_schedule)
         if job.config.run.eval_only and not (corpus.valid or corpus.test):
             raise UserError("there is no validation or test data. Give them a share of --split.")
         return corpus
@@ -84,8 +84,8 @@ class Job:
     hardware: Hardware
     tokenizer: Tokenizer
     layout: PipelineLayout
-    origin: Origin
-    itinerary: Itinerary
+    resume: ResumePoint
+    batch_schedule: BatchSchedule
     learning_rate: LearningRateSchedule
     notices: tuple[str, ...]
     #: What keeps this rank from training with CUDA graphs, if anything does.
@@ -97,7 +97,7 @@ class Job:
     @cached_property
     def corpus(self) -> Corpus:
         """Building its indexes may take minutes."""
-        return self.recipe.open_data(self, _targets(self.config, self.itinerary))
+        return self.recipe.open_data(self, _targets(self.config, self.batch_schedule))
 
 
 def prepare(
@@ -108,12 +108,12 @@ def prepare(
 ) -> Job:
     """It takes seconds. `damage` is what an attempt to load has already found."""
     is_restart = request.launch.restarts > 0
-    config = with_resumed_batch_size(request.config, request.topology.data, is_restart)
+    config = with_resumed_batch_size(request.config, request.topology.dp, is_restart)
     hardware = choose_hardware(config.launch, request.launch)
     precision_notices = check_card(config, hardware.device)
     choose_rule(config.optimizer, hardware.device)
     tokenizer = choose_tokenizer(config)
-    config.model.padded_vocab_size(tokenizer.vocab_size, request.topology.tensor)
+    config.model.padded_vocab_size(tokenizer.vocab_size, request.topology.tp)
     plain = recipe.model(config, tokenizer)
     model = customize(plain) if customize else plain
     if not isinstance(model, PipeModel) or len(model.layers) < 2:
@@ -121,29 +121,29 @@ def prepare(
     layout = PipelineLayout.of(model, config.parallel, config.model.num_layers)
 
     identity, own = Identity.of(config, tokenizer), own_layers(model, plain)
-    origin = find_origin(config, tokenizer, is_restart, damage, identity)
-    if origin.checkpoint:
-        origin.checkpoint.check_fits(layout.shapes)
-        keep_generation(tokenizer, origin.checkpoint)
-    config = with_exact_models(config, origin)
+    resume = find_resume_point(config, tokenizer, is_restart, damage, identity)
+    if resume.checkpoint:
+        resume.checkpoint.check_fits(layout.shapes)
+        keep_generation(tokenizer, resume.checkpoint)
+    config = with_exact_models(config, resume)
     notices = [
         *hardware.notices,
         *precision_notices,
         *idle_flags(config, hardware.device),
         *request.notices,
-        *origin.notices,
-        *(origin.pretrained.check_fits(layout.shapes) if origin.pretrained else ()),
-        *_check_own_layers(config, origin, own),
+        *resume.notices,
+        *(resume.pretrained.check_fits(layout.shapes) if resume.pretrained else ()),
+        *_check_own_layers(config, resume, own),
     ]
-    itinerary = origin.itinerary.continued(config.batch, request.topology.data)
+    batch_schedule = resume.batch_schedule.continued(config.batch, request.topology.dp)
     learning_rate = LearningRateSchedule(peak=0, warmup_end=0)
     if not config.run.eval_only:
-        notices += _check_is_unfinished(config, origin, itinerary, recipe)
-        learning_rate, changes = settle_learning_rate(config, origin, itinerary)
+        notices += _check_is_unfinished(config, resume, batch_schedule, recipe)
+        learning_rate, changes = choose_learning_rate(config, resume, batch_schedule)
         notices += changes
         if config.checkpoint.save:
-            check_can_save(config.checkpoint.save, origin.continued, origin.superseded)
-    recipe.check_data(config, tokenizer, _targets(config, itinerary))
+            check_can_save(config.checkpoint.save, resume.continued, resume.superseded)
+    recipe.check_data(config, tokenizer, _targets(config, batch_schedule))
     job = Job(
         recipe,
         config,
@@ -152,8 +152,8 @@ def prepare(
         hardware,
         tokenizer,
         layout,
-        origin,
-        itinerary,
+        resume,
+        batch_schedule,
         learning_rate,
         tuple(notices),
         graph_obstacle_here(
@@ -163,23 +163,23 @@ def prepare(
         own,
     )
     companions = recipe.companions(job)
-    sources = [each.origin.pretrained for each in companions if each.origin.pretrained]
+    sources = [each.resume.pretrained for each in companions if each.resume.pretrained]
     for checkpoint in filter(None, (each.checkpoint for each in sources)):
         require_own_layers(checkpoint, ())
-    if not recipe.is_rehearsal:
-        models = identify_models(request.config, config, origin, sources)
+    if not recipe.is_preflight:
+        models = identify_models(request.config, config, resume, sources)
         job = replace(job, identity=replace(identity, models=models))
     others = [(each.config, each.layout) for each in companions]
     check_fits(config, job.topology, layout, hardware.device, job.launch.local_size, others)
     return job
 
 
-def _check_own_layers(config: TrainConfig, origin: Origin, own: list[str]) -> list[str]:
+def _check_own_layers(config: TrainConfig, resume: ResumePoint, own: list[str]) -> list[str]:
     """Only a new run of pretraining may leave out some of those that its weights had."""
-    checkpoint = origin.pretrained.checkpoint if origin.pretrained else origin.checkpoint
+    checkpoint = resume.pretrained.checkpoint if resume.pretrained else resume.checkpoint
     if checkpoint is None:
         return []
-    if origin.past_identity or config.run.eval_only or config.command != TrainConfig.command:
+    if resume.past_identity or config.run.eval_only or config.command != TrainConfig.command:
         require_own_layers(checkpoint, own)
     missing = [name for name in checkpoint.own_layers if name not in own]
     return [f"Own layers of {checkpoint.path} that are left out: {', '.join(missing)}"] * bool(
@@ -188,13 +188,13 @@ def _check_own_layers(config: TrainConfig, origin: Origin, own: list[str]) -> li
 
 
 def _check_is_unfinished(
-    config: TrainConfig, origin: Origin, itinerary: Itinerary, recipe: Recipe
+    config: TrainConfig, resume: ResumePoint, batch_schedule: BatchSchedule, recipe: Recipe
 ) -> list[str]:
     """The last jobs of a chain find their run finished. Any other job was meant to train."""
-    done = origin.counters.iteration
-    if not (origin.checkpoint and done and done == itinerary.last_iteration):
+    done = resume.counters.iteration
+    if not (resume.checkpoint and done and done == batch_schedule.last_iteration):
         return []
-    folder = origin.checkpoint.path.parent
+    folder = resume.checkpoint.path.parent
     state = f"run in {folder} has finished, at iteration {done}, so nothing is left to train"
     advice = (
         f"For a new run from its weights, use --pretrained-checkpoint {folder}, and another folder "
@@ -202,17 +202,17 @@ def _check_is_unfinished(
         "--override-lr-scheduler."
     )
     # A stand-in's model flags need not be those of the model that the run had.
-    spared = *_LENGTHS, *(dict(config.model.flags()) if recipe.is_rehearsal else ())
-    changes = [words for name, words in origin.changes.items() if name not in spared]
+    spared = *_LENGTHS, *(dict(config.model.flags()) if recipe.is_preflight else ())
+    changes = [words for name, words in resume.changes.items() if name not in spared]
     if changes and config.saves:
         raise UserError(f"the {state} with what has changed: {', '.join(changes)}. {advice}")
     return [f"The {state}. {advice}"]
 
 
 def open_data(
-    config: TrainConfig, tokenizer: Tokenizer, origin: Origin, itinerary: Itinerary
+    config: TrainConfig, tokenizer: Tokenizer, resume: ResumePoint, batch_schedule: BatchSchedule
 ) -> Corpus:
-    targets = _targets(config, itinerary)
+    targets = _targets(config, batch_schedule)
     try:
         return open_corpus(
             config.data,
@@ -220,7 +220,7 @@ def open_data(
             seq_length=config.batch.seq_length,
             seed=config.run.seed,
             targets=targets,
-            history=origin.data,
+            history=resume.data,
         )
     except MemoryError:
         raise UserError(
@@ -229,10 +229,10 @@ def open_data(
         ) from None
 
 
-def _targets(config: TrainConfig, itinerary: Itinerary) -> Targets:
+def _targets(config: TrainConfig, batch_schedule: BatchSchedule) -> Targets:
     """Megatron's sample counts, since the order depends on them."""
     batch, run = config.batch, config.run
     evaluation = run.eval_iters * batch.full_size
-    train = max(batch.run_samples, itinerary.consumed(itinerary.last_iteration))
-    valid = (itinerary.last_iteration // run.eval_interval + 1) * evaluation
+    train = max(batch.run_samples, batch_schedule.consumed(batch_schedule.last_iteration))
+    valid = (batch_schedule.last_iteration // run.eval_interval + 1) * evaluation
     return Targets(0 if run.eval_only else train, valid, evaluation)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Any, TextIO, cast
 
 from megatron.config.errors import describe
-from megatron.training.notices import log
+from megatron.config.notices import log
 
 #: These are the disk's faults. Any other error at the start is a mistake in a path.
 _DISK_FAULTS = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.ESTALE

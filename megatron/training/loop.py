@@ -7,20 +7,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 from megatron.config.errors import UserError
+from megatron.config.notices import log
 from megatron.data.corpus import SampleStream
+from megatron.engine.engine import Engine
 from megatron.model.batch import MicroBatch
 from megatron.optim.replicas import drifted_tensors
 from megatron.parallel.world import World
 from megatron.training.batches import BatchReader
-from megatron.training.engine import Engine
 from megatron.training.job import Job
 from megatron.training.log_files import despite_disk_faults
 from megatron.training.meters import Stopwatch, Tracer
-from megatron.training.notices import log
 from megatron.training.reports import Evaluation, Iteration, Report, open_reports
 from megatron.training.reports.summary import describe
-from megatron.training.roll_call import Answers, RollCall, Stop
 from megatron.training.saving import Saves, holding_save_folder
+from megatron.training.stop_vote import StepStatus, Stop, StopVote
 
 _MOST_OVERFLOWS_IN_A_ROW = 100
 
@@ -51,11 +51,11 @@ class Trainer:
     ) -> None:
         self._job, self._config, self._world = job, job.config, world
         self.engine = engine(job, world)
-        self.counters = dataclasses.replace(job.origin.counters)
+        self.counters = dataclasses.replace(job.resume.counters)
         self._reader = reader(job.config, job.tokenizer.eod, world)
         folder = job.config.checkpoint.save
         self.saves = Saves(job, world, self.engine, folder) if folder and job.config.saves else None
-        self._roll_call, self._stopwatch = RollCall(job, world), Stopwatch(world.pulse)
+        self._stop_vote, self._stopwatch = StopVote(job, world), Stopwatch(world.heartbeat)
         self._tracer = Tracer(job.config.logging.profile, self._remaining(), world.rank)
         self._reports: Sequence[Report] = ()
         self._stop: Stop | None = None
@@ -69,15 +69,19 @@ class Trainer:
                 with contextlib.suppress(Exception):
                     self.saves.finish()
             raise
-        self.engine.settle()
+        self.engine.finish_param_sync()
 
     def iterations(self) -> Iterator[Iteration]:
         """Trains one iteration for each that is taken."""
-        itinerary, stream, numbers = self._job.itinerary, self._job.corpus.train, self._remaining()
+        batch_schedule, stream, numbers = (
+            self._job.batch_schedule,
+            self._job.corpus.train,
+            self._remaining(),
+        )
         if not numbers:
             return
         assert stream is not None
-        batches = self._reader.read(stream, map(itinerary.samples, numbers))
+        batches = self._reader.read(stream, map(batch_schedule.samples, numbers))
         self._stopwatch.lap()
         for number in numbers:
             with self._tracer.watching(number):
@@ -85,10 +89,10 @@ class Trainer:
             yield record
 
     def _remaining(self) -> range:
-        return range(self.counters.iteration + 1, self._job.itinerary.last_iteration + 1)
+        return range(self.counters.iteration + 1, self._job.batch_schedule.last_iteration + 1)
 
     def _run(self) -> None:
-        self._call_roll()
+        self._vote()
         reason = self._reason_to_stop()
         if not self._config.run.eval_only:
             reason = reason or self._train()
@@ -105,7 +109,7 @@ class Trainer:
             # An evaluation that outlasts a whole job must not be requeued for ever.
             if (
                 self.saves
-                and self._job.origin.counters.iteration < self._job.itinerary.last_iteration
+                and self._job.resume.counters.iteration < self._job.batch_schedule.last_iteration
             ):
                 self.saves.ask_for_another_job()
         if reason:
@@ -131,34 +135,34 @@ class Trainer:
     def _step(self, number: int, batches: Iterator[list[MicroBatch]]) -> Iteration:
         optimizer, counters = self.engine.optimizer, self.counters
         timing = partial(self._stopwatch.timing, iteration=number)
-        samples, wishes = self._job.itinerary.samples(number), self._config.logging
+        samples, wishes = self._job.batch_schedule.samples(number), self._config.logging
         with timing("batch-generator"):
             micro_batches = next(batches)
         lr = self._job.learning_rate(counters.applied_samples)
-        measures = self.engine.train_on(micro_batches, lr, timing)
-        figures = self.engine.take_figures()
+        stats = self.engine.train_on(micro_batches, lr, timing)
+        metrics = self.engine.take_metrics()
         counters.iteration, counters.updates = number, optimizer.updates
-        counters.applied_samples += 0 if measures.overflowed else len(samples)
-        counters.overflows_in_a_row = counters.overflows_in_a_row + 1 if measures.overflowed else 0
+        counters.applied_samples += 0 if stats.overflowed else len(samples)
+        counters.overflows_in_a_row = counters.overflows_in_a_row + 1 if stats.overflowed else 0
 
         weight_norm = optimizer.weight_norm() if wishes.logs_weight_norm_at(number) else None
         lap = self._stopwatch.lap()
-        self._roll_call.note_step(lap.seconds)
-        answers = self._call_roll(lap.busy_seconds)
+        self._stop_vote.note_step(lap.seconds)
+        status = self._vote(lap.busy_seconds)
         return Iteration(
             number,
             samples.stop,
             len(samples),
             self._config.batch.seq_length,
-            measures,
+            stats,
             self._job.learning_rate(counters.applied_samples),
             optimizer.loss_scale.value if self._config.precision.fp16 else None,
             weight_norm,
             lap.seconds,
             lap.parts,
-            figures,
-            answers.busy_seconds,
-            answers.peak_memory_bytes,
+            metrics,
+            status.busy_seconds,
+            status.peak_memory_bytes,
         )
 
     def _check_health(self, record: Iteration) -> None:
@@ -188,22 +192,22 @@ class Trainer:
         if not groups:
             return start
         iteration = self.counters.iteration
-        consumed = self._job.itinerary.consumed(iteration)
+        consumed = self._job.batch_schedule.consumed(iteration)
         size = self._config.batch.size_after(consumed)
         end = start + self._config.run.eval_iters * size
         for name, stream in groups.items():
             phase = f"evaluating {name} at iteration {iteration}"
-            self._world.pulse.enter(phase)
+            self._world.heartbeat.enter(phase)
             batches = self._reader.read(
                 stream, (range(n, n + size) for n in range(start, end, size))
             )
             loss = self.engine.evaluate(itertools.takewhile(lambda _: self._has_time(), batches))
-            figures = self.engine.take_figures()
+            metrics = self.engine.take_metrics()
             if self._is_urgent:
                 log.info(f"The evaluation at {when} was cut short.")
                 break
             for report in self._reports:
-                report.evaluation(Evaluation(name, when, iteration, consumed, loss, figures))
+                report.evaluation(Evaluation(name, when, iteration, consumed, loss, metrics))
         self._stopwatch.lap()
         return end
 
@@ -214,16 +218,16 @@ class Trainer:
             )
             self._stopwatch.lap()
 
-    def _call_roll(self, busy_seconds: float = 0) -> Answers:
+    def _vote(self, busy_seconds: float = 0) -> StepStatus:
         saver = self.saves.saver if self.saves else None
-        answers = self._roll_call(busy_seconds, saver)
-        self._stop = max(filter(None, (self._stop, answers.stop)), default=None)
-        if self.saves and not answers.anyone_is_saving:
+        status = self._stop_vote(busy_seconds, saver)
+        self._stop = max(filter(None, (self._stop, status.stop)), default=None)
+        if self.saves and not status.anyone_is_saving:
             self.saves.collect()
-        return answers
+        return status
 
     def _has_time(self) -> bool:
-        self._call_roll()
+        self._vote()
         return not self._is_urgent
 
     @property
@@ -231,7 +235,7 @@ class Trainer:
         return self._stop is not None and self._stop.is_urgent
 
     def _reason_to_stop(self) -> str | None:
-        return self._roll_call.explain(self._stop) if self._stop else None
+        return self._stop_vote.explain(self._stop) if self._stop else None
 
 
 def _is_due(iteration: int, *intervals: int | None) -> bool:

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import torch
 
 from megatron.config.errors import UserError
+from megatron.config.notices import log
 from megatron.data.outputs import publish_file
-from megatron.parallel.pulse import Pulse
+from megatron.parallel.heartbeat import Heartbeat
 from megatron.training.log_files import tell_failure
-from megatron.training.notices import log
 
 #: Counted from the start of this run: the first two compile kernels and fill caches.
 _TRACED_ITERATION = 3
@@ -31,15 +31,15 @@ class Lap(NamedTuple):
 
 
 class Stopwatch:
-    def __init__(self, pulse: Pulse) -> None:
-        self._pulse = pulse
+    def __init__(self, heartbeat: Heartbeat) -> None:
+        self._heartbeat = heartbeat
         self._parts: dict[str, float] = {}
         self._since = time.perf_counter()
 
     @contextlib.contextmanager
     def timing(self, part: str, iteration: int) -> Iterator[None]:
-        self._pulse.enter(f"{part} of iteration {iteration}")
-        self._pulse.times_stalls = iteration % _STALL_INTERVAL == 0
+        self._heartbeat.enter(f"{part} of iteration {iteration}")
+        self._heartbeat.times_stalls = iteration % _STALL_INTERVAL == 0
         start = time.perf_counter()
         with torch.profiler.record_function(part):
             yield
@@ -49,7 +49,7 @@ class Stopwatch:
         now = time.perf_counter()
         seconds, parts = now - self._since, self._parts
         self._since, self._parts = now, {}
-        busy = seconds - self._pulse.take_seconds_waited()
+        busy = seconds - self._heartbeat.take_seconds_waited()
         return Lap(seconds, 0 if busy < 0 else busy, parts)
 
 

@@ -11,23 +11,23 @@ import torch
 import torch.distributed as dist
 
 from megatron.checkpoint.manifest import Damaged
-from megatron.config.command_line import Request
 from megatron.config.errors import UserError
+from megatron.config.flags.command_line import Request
+from megatron.config.notices import log, show_notices
+from megatron.engine.attention_choice import choose_attention_kernels
+from megatron.engine.kernel_check import calls_of, check_kernels
+from megatron.launch import signals
+from megatron.launch.failures import reported_by_first, reported_once
+from megatron.launch.rendezvous import Rendezvous
+from megatron.launch.watchdog import Watchdog
 from megatron.parallel.device import activate
 from megatron.parallel.group import Group
-from megatron.parallel.meeting import Meeting
+from megatron.parallel.heartbeat import Heartbeat
 from megatron.parallel.nccl import launch_in_order
-from megatron.parallel.pulse import Pulse
 from megatron.parallel.world import World
 from megatron.planner.advice import memory_advice
-from megatron.training import signals
 from megatron.training.agreement import require_one_run
-from megatron.training.attention_choice import choose_attention_kernels
-from megatron.training.failures import reported_by_first, reported_once
 from megatron.training.job import PRETRAINING, Customize, Job, Recipe, prepare
-from megatron.training.kernel_check import calls_of, check_kernels
-from megatron.training.notices import log, show_notices
-from megatron.training.watchdog import Watchdog
 
 Work = Callable[[Job, World], None]
 
@@ -46,33 +46,35 @@ def run_rank(
             log.warning(notice)
         offloads = job.config.optimizer.optimizer_cpu_offload
         activate(job.hardware.device, job.config.compute, place, offloads)
-        meeting = Meeting(place, timeout) if place.world_size > 1 else None
+        rendezvous = Rendezvous(place, timeout) if place.world_size > 1 else None
 
     with contextlib.ExitStack() as stack:
-        if meeting:
-            stack.enter_context(reported_once(place.rank, meeting.is_first_to_fail))
-            meeting.await_arrivals(signals.heard)
+        if rendezvous:
+            stack.enter_context(reported_once(place.rank, rendezvous.is_first_to_fail))
+            rendezvous.await_arrivals(signals.heard)
         _ = job.corpus  # its indexes may take long to build, so no short time-out runs yet
-        if meeting:
-            meeting.join()
-        pulse = Pulse()
+        if rendezvous:
+            rendezvous.join()
+        heartbeat = Heartbeat()
         folder = job.config.checkpoint.save or Path()
-        watchdog = Watchdog(pulse, place, meeting, timeout.total_seconds(), folder)
+        watchdog = Watchdog(heartbeat, place, rendezvous, timeout.total_seconds(), folder)
         stack.enter_context(watchdog.watching())
         stack.enter_context(_memory_advice(job))
-        if meeting:  # before the groups are made, since ranks of two layouts would hang there
-            require_one_run(job, Group(place.rank, place.world_size, dist.group.WORLD, pulse=pulse))
+        if rendezvous:  # before the groups are made, since ranks of two layouts would hang there
+            require_one_run(
+                job, Group(place.rank, place.world_size, dist.group.WORLD, heartbeat=heartbeat)
+            )
         device, backend, shares_memory, _ = job.hardware
         # The watchdog, which names the culprit, must come before a message's own time-out.
         patience = 2 * timeout + timedelta(minutes=1)
-        world = World(job.topology, device, backend, patience, shares_memory, pulse)
+        world = World(job.topology, device, backend, patience, shares_memory, heartbeat)
         if device.type == "cuda":
             check_kernels(calls_of(job, world), world)
             choose_attention_kernels(job, world)
         _work_from_a_good_checkpoint(work, job, world, partial(prepare, request, customize, recipe))
-        pulse.enter("exiting")
+        heartbeat.enter("exiting")
         world.control.exchange(None)  # nobody hangs up while another still listens
-    if meeting:
+    if rendezvous:
         dist.destroy_process_group()
 
 

@@ -5,21 +5,21 @@ import sys
 from collections.abc import Callable
 from typing import TextIO
 
-from megatron.config.command_line import Request
 from megatron.config.errors import UserError
+from megatron.config.flags.command_line import Request
 from megatron.config.inference import SamplingConfig
 from megatron.config.training import TrainConfig
 from megatron.data.chat import chat_format
 from megatron.data.corpus import Corpus, Targets
 from megatron.data.tokenizer import Tokenizer
-from megatron.hf.family import SCORE
-from megatron.hf.generation_config import stop_tokens
-from megatron.hf.source import HuggingFaceModel
+from megatron.engine.engine import Engine
 from megatron.inference.defaults import lacking
 from megatron.inference.generation import Generator
 from megatron.inference.text import Writer
 from megatron.parallel.world import World
-from megatron.training.engine import Engine
+from megatron.pretrained.hf.family import SCORE
+from megatron.pretrained.hf.generation_config import stop_tokens
+from megatron.pretrained.hf.source import HuggingFaceModel
 from megatron.training.job import Job, Recipe
 from megatron.training.rank import run_rank
 
@@ -46,7 +46,7 @@ def run_model(
     """`use` is given standard output. All else goes to standard error."""
 
     def work(job: Job, world: World) -> None:
-        source = job.origin.pretrained
+        source = job.resume.pretrained
         assert source
         if SCORE in source.shapes:
             raise UserError(
@@ -60,7 +60,7 @@ def run_model(
             )
         engine = Engine(job, world)
         use(job, engine, out)
-        engine.state.settle()
+        engine.state.finish_param_sync()
 
     out = sys.stdout
     with contextlib.redirect_stdout(sys.stderr):
@@ -73,7 +73,7 @@ def writer(
     model, tokenizer = job.config.model, job.tokenizer
     longest = model.max_position_embeddings if model.positions == "absolute" else None
     # Our checkpoint stops where its export will, and a Hugging Face model where its own files say.
-    is_ours = not isinstance(job.origin.pretrained, HuggingFaceModel)
+    is_ours = not isinstance(job.resume.pretrained, HuggingFaceModel)
     ends = set(stop_tokens(tokenizer, ends_turns=is_ours))
     ends |= chat_format(tokenizer).stop_tokens if chats else set()
     if (idle := lacking(tokenizer.generation)) and engine.world.rank == 0:

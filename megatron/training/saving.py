@@ -8,11 +8,11 @@ from megatron.checkpoint.folder import check_can_save
 from megatron.checkpoint.retention import SET_ASIDE, set_aside
 from megatron.checkpoint.save import claimed
 from megatron.checkpoint.saver import Saver
+from megatron.config.notices import log
+from megatron.engine.engine import Engine
 from megatron.optim.master import AVERAGE, WEIGHT
 from megatron.parallel.world import World
-from megatron.training.engine import Engine
 from megatron.training.job import Job
-from megatron.training.notices import log
 from megatron.training.snapshot import Counters, Snapshot, run_flags
 
 #: An empty file, which tells a batch script to requeue its job.
@@ -29,25 +29,25 @@ def holding_save_folder(job: Job, world: World) -> Iterator[None]:
             log.warning(f"The file system of {folder} has no locks to keep a second job out.")
         with world.together():
             if world.rank == 0:  # another job may have saved since `prepare` looked
-                check_can_save(folder, job.origin.continued, job.origin.superseded)
+                check_can_save(folder, job.resume.continued, job.resume.superseded)
                 (folder / INTERRUPTED).unlink(missing_ok=True)
         yield
 
 
 class Saves:
-    """Make it once the engine has loaded: only then is the origin known to be good."""
+    """Make it once the engine has loaded: only then is the resume known to be good."""
 
     def __init__(self, job: Job, world: World, engine: Engine, folder: Path) -> None:
         self._job, self._world, self._engine, self._folder = job, world, engine, folder
-        self._latest = job.origin.counters.iteration
-        if superseded := job.origin.superseded:
+        self._latest = job.resume.counters.iteration
+        if superseded := job.resume.superseded:
             with world.together():
                 set_aside(superseded if world.rank == 0 else ())
             names = ", ".join(path.name for path in superseded)
             log.warning(f"Moved to {folder / SET_ASIDE}: {names}")
-        config, pieces = job.config.checkpoint, engine.saved_pieces()
+        config, shards = job.config.checkpoint, engine.saved_shards()
         wanted = [
-            each for each in pieces if each[0] in (WEIGHT, AVERAGE) or not config.no_save_optim
+            each for each in shards if each[0] in (WEIGHT, AVERAGE) or not config.no_save_optim
         ]
         self.saver = Saver(config, job.tokenizer, world, wanted)
 
@@ -57,8 +57,8 @@ class Saves:
         if counters.iteration == self._latest:
             return
         self._latest = counters.iteration
-        self._world.pulse.enter(f"saving iteration {self._latest}")
-        self._engine.settle()
+        self._world.heartbeat.enter(f"saving iteration {self._latest}")
+        self._engine.finish_param_sync()
         overlap = self.saver.can_overlap and not is_last
         run = self._snapshot(counters).to_json()
         buffers = self._engine.saved_buffers()
@@ -67,7 +67,7 @@ class Saves:
             self.finish()
 
     def finish(self) -> None:
-        self._world.pulse.enter(f"saving iteration {self._latest}")
+        self._world.heartbeat.enter(f"saving iteration {self._latest}")
         self.collect()
 
     def collect(self) -> None:
@@ -89,11 +89,11 @@ class Saves:
             config.model.architecture(),
             job.tokenizer.description(),
             counters,
-            job.itinerary.until(counters.iteration),
-            job.corpus.history(job.itinerary.consumed(counters.iteration)),
+            job.batch_schedule.until(counters.iteration),
+            job.corpus.history(job.batch_schedule.consumed(counters.iteration)),
             job.learning_rate,
             self._engine.optimizer.loss_scale if config.precision.has_dynamic_scale else None,
             job.identity.to_json(),
-            job.origin.loaded,
+            job.resume.loaded,
             job.own_layers,
         )

@@ -3,22 +3,22 @@
 from megatron.config.errors import UserError
 from megatron.config.training import TrainConfig
 from megatron.optim.learning_rate import LearningRateSchedule
-from megatron.training.itinerary import Itinerary
-from megatron.training.origin import Origin
+from megatron.training.batch_schedule import BatchSchedule
+from megatron.training.resume import ResumePoint
 
 
-def settle_learning_rate(
-    config: TrainConfig, origin: Origin, itinerary: Itinerary
+def choose_learning_rate(
+    config: TrainConfig, resume: ResumePoint, batch_schedule: BatchSchedule
 ) -> tuple[LearningRateSchedule, list[str]]:
     """The schedule to follow, and what to tell the user if the flags and the checkpoint differ."""
-    old, start = origin.learning_rate, origin.counters.schedule_start
-    if old and _was_made_from_these_flags(config, origin):
+    old, start = resume.learning_rate, resume.counters.schedule_start
+    if old and _was_made_from_these_flags(config, resume):
         return old, []
 
     def samples_in(iterations: int) -> int:
-        known = min(start + iterations, itinerary.last_iteration)
+        known = min(start + iterations, batch_schedule.last_iteration)
         beyond = (start + iterations - known) * config.batch.full_size
-        return itinerary.trained(known) - itinerary.trained(start) + beyond
+        return batch_schedule.trained(known) - batch_schedule.trained(start) + beyond
 
     new = LearningRateSchedule.of(config.learning_rate, config.batch, samples_in)
     if old is None or old == new:
@@ -33,9 +33,9 @@ def settle_learning_rate(
     )
 
 
-def _was_made_from_these_flags(config: TrainConfig, origin: Origin) -> bool:
+def _was_made_from_these_flags(config: TrainConfig, resume: ResumePoint) -> bool:
     """Then the run stays on its curve, however the release that saved it read them."""
-    assert origin.checkpoint
+    assert resume.checkpoint
     deciding = dict(config.learning_rate.flags()) | dict(config.batch.flags())
-    was_kept = origin.checkpoint.manifest.run["flags"]["use_checkpoint_lr_scheduler"]
-    return not (was_kept or origin.changes.keys() & deciding.keys())
+    was_kept = resume.checkpoint.manifest.run["flags"]["use_checkpoint_lr_scheduler"]
+    return not (was_kept or resume.changes.keys() & deciding.keys())

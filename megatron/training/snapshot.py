@@ -3,15 +3,15 @@
 from dataclasses import asdict, dataclass, field
 from typing import Self
 
-from megatron.checkpoint.pretrained import Pretrained
 from megatron.config.fields import Config
 from megatron.config.training import TrainConfig
 from megatron.data.files import JSON
 from megatron.data.tokenizer import Tokenizer
 from megatron.optim.learning_rate import LearningRateSchedule
 from megatron.optim.loss_scale import LossScale
+from megatron.pretrained.reader import Pretrained
+from megatron.training.batch_schedule import BatchSchedule
 from megatron.training.identity import as_json
-from megatron.training.itinerary import Itinerary
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Snapshot:
     architecture: dict[str, JSON]
     tokenizer: dict[str, JSON]
     counters: Counters
-    itinerary: Itinerary
+    batch_schedule: BatchSchedule
     data: JSON
     learning_rate: LearningRateSchedule
     #: If it is dynamic.
@@ -53,10 +53,12 @@ class Snapshot:
         """A run that has yet to start."""
         flags = stored_flags(source.model) | {"imported_dtype": source.dtype}
         model = flags, source.model.architecture(), tokenizer.description()
-        return cls(*model, Counters(), Itinerary(), None, LearningRateSchedule(0, 0), None)
+        return cls(*model, Counters(), BatchSchedule(), None, LearningRateSchedule(0, 0), None)
 
     def to_json(self) -> JSON:
-        return asdict(self) | {"itinerary": self.itinerary.to_json()}
+        stored = asdict(self)
+        del stored["batch_schedule"]
+        return stored | {"itinerary": self.batch_schedule.to_json()}
 
     @classmethod
     def from_json(cls, stored: JSON) -> Self:
@@ -66,7 +68,7 @@ class Snapshot:
             stored["architecture"],
             stored["tokenizer"],
             counters,
-            Itinerary.from_json(stored["itinerary"], counters.iteration),
+            BatchSchedule.from_json(stored["itinerary"], counters.iteration),
             stored["data"],
             LearningRateSchedule(**stored["learning_rate"]),
             stored["loss_scale"] and LossScale(**stored["loss_scale"]),

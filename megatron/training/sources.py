@@ -10,28 +10,28 @@ from typing import TypeVar
 
 from megatron.checkpoint.folder import is_checkpoint, own_checkpoints
 from megatron.checkpoint.manifest import MANIFEST
-from megatron.checkpoint.pretrained import Pretrained
 from megatron.checkpoint.save import first_claimed
 from megatron.config.errors import UserError
 from megatron.config.fields import Config, flag_name
 from megatron.config.maths import model_flags
 from megatron.config.training import TrainConfig
-from megatron.hf.fingerprint import model_fingerprint
-from megatron.hf.inheritance import open_pretrained
+from megatron.pretrained.fingerprint import model_fingerprint
+from megatron.pretrained.inheritance import open_pretrained
+from megatron.pretrained.reader import Pretrained
 from megatron.training.identity import Input
-from megatron.training.origin import Origin
+from megatron.training.resume import ResumePoint
 
 C = TypeVar("C", bound=Config)
 
 _SOURCE = "pretrained_checkpoint"
 
 
-def with_exact_models(config: TrainConfig, origin: Origin) -> TrainConfig:
+def with_exact_models(config: TrainConfig, resume: ResumePoint) -> TrainConfig:
     """The config with one checkpoint in place of each folder of them."""
-    exact, stored = {}, _stored_models(config, origin)
+    exact, stored = {}, _stored_models(config, resume)
     for flag, name in model_flags(config).items():
-        if flag == _SOURCE and origin.pretrained:
-            exact[flag] = origin.pretrained.name
+        if flag == _SOURCE and resume.pretrained:
+            exact[flag] = resume.pretrained.name
         elif held := _checkpoints_in(name):
             used = Path(stored[flag].name).name if flag in stored else None
             kept = [str(path) for path in held if path.name == used]
@@ -40,25 +40,25 @@ def with_exact_models(config: TrainConfig, origin: Origin) -> TrainConfig:
 
 
 def identify_models(
-    typed: TrainConfig, exact: TrainConfig, origin: Origin, companions: Sequence[Pretrained]
+    typed: TrainConfig, exact: TrainConfig, resume: ResumePoint, companions: Sequence[Pretrained]
 ) -> dict[str, Input]:
     """Refuses other models than a resumed run had. `companions` are those that it keeps reading."""
-    stored, in_use = _stored_models(typed, origin), {each.name: each for each in companions}
+    stored, in_use = _stored_models(typed, resume), {each.name: each for each in companions}
     models = dict(stored)
     for flag, name in model_flags(exact).items():
         given, before = model_flags(typed)[flag], stored.get(flag)
-        if source := in_use.get(name) or (origin.pretrained if flag == _SOURCE else None):
+        if source := in_use.get(name) or (resume.pretrained if flag == _SOURCE else None):
             models[flag] = Input(name, model_fingerprint(source))
             if before:
-                _require_same(flag, given, models[flag], before, origin)
+                _require_same(flag, given, models[flag], before, resume)
         elif before and before.fingerprint and _names_another_source(typed, given, before):
             models[flag] = Input(name, model_fingerprint(open_pretrained(name)))
-            _require_same(flag, given, models[flag], before, origin)
+            _require_same(flag, given, models[flag], before, resume)
     return models
 
 
-def _stored_models(config: TrainConfig, origin: Origin) -> dict[str, Input]:
-    past = origin.past_identity
+def _stored_models(config: TrainConfig, resume: ResumePoint) -> dict[str, Input]:
+    past = resume.past_identity
     return past.models if past and past.command == config.command else {}
 
 
@@ -68,9 +68,9 @@ def _names_another_source(config: TrainConfig, given: str, before: Input) -> boo
     return not (config.run.eval_only or any(_is_same_place(given, each) for each in known if each))
 
 
-def _require_same(flag: str, given: str, now: Input, before: Input, origin: Origin) -> None:
-    assert origin.checkpoint
-    path, cause = origin.checkpoint.path, None
+def _require_same(flag: str, given: str, now: Input, before: Input, resume: ResumePoint) -> None:
+    assert resume.checkpoint
+    path, cause = resume.checkpoint.path, None
     fix = f"Give {flag_name(flag)} that model, wherever it is now"
     if before.fingerprint:
         if before.fingerprint != now.fingerprint:

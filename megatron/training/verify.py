@@ -6,28 +6,28 @@ from dataclasses import replace
 
 import torch
 
-from megatron.config.command_line import Request
 from megatron.config.commands import VerifyConfig
 from megatron.config.data import DataConfig
 from megatron.config.divisors import round_up
 from megatron.config.errors import UserError
+from megatron.config.flags.command_line import Request
+from megatron.config.notices import log
 from megatron.config.optimizer import LearningRateConfig
 from megatron.config.parallel import ComputeConfig, ParallelConfig
 from megatron.config.run import CheckpointConfig
 from megatron.config.tokenizer import TokenizerConfig
 from megatron.config.topology import Topology
 from megatron.config.training import TrainConfig
-from megatron.optim.optimizer import Measures
+from megatron.engine.attention_choice import choose_attention_kernels
+from megatron.engine.engine import Engine
+from megatron.engine.kernel_check import calls_of, check_kernels
+from megatron.launch.failures import reported_by_first
+from megatron.optim.optimizer import StepStats
 from megatron.parallel.boxes import Box
 from megatron.parallel.world import World
 from megatron.pipeline.layout import PipelineLayout
-from megatron.training.attention_choice import choose_attention_kernels
 from megatron.training.batches import BatchReader
-from megatron.training.engine import Engine
-from megatron.training.failures import reported_by_first
 from megatron.training.job import Job, prepare
-from megatron.training.kernel_check import calls_of, check_kernels
-from megatron.training.notices import log
 from megatron.training.reports.summary import describe
 
 #: The relative difference that rounding can explain. A lost term or factor is of the order of 1.
@@ -64,27 +64,27 @@ def comparable(request: Request, wishes: VerifyConfig) -> Request:
 def verify(job: Job, world: World, steps: int) -> None:
     """The last rank also runs the whole model alone. Raises UserError if the two differ."""
     log.info(describe(job))
-    alone = World(Topology(), world.device, pulse=world.pulse)
+    alone = World(Topology(), world.device, heartbeat=world.heartbeat)
     runs = [(job, world), (_alone(job), alone)] if world.is_last else [(job, world)]
     if world.device.type == "cuda":  # Without TP the widths differ, and so do the binaries.
         check_kernels((call for run in runs[1:] for call in calls_of(*run)), world)
-        if world.is_last and job.topology.tensor > 1:
+        if world.is_last and job.topology.tp > 1:
             choose_attention_kernels(*runs[1])
     engines = [Engine(*run) for run in runs]
     readers = [BatchReader(job.config, job.tokenizer.eod, place) for _, place in runs]
-    precision, start = job.config.precision, job.origin.counters
+    precision, start = job.config.precision, job.resume.counters
     tolerance = _TOLERANCE_IN_32_BITS if precision.name == "fp32" else _TOLERANCE_IN_16_BITS
     applied, compared = start.applied_samples, 0
-    numbers = range(start.iteration + 1, job.itinerary.last_iteration + 1)
+    numbers = range(start.iteration + 1, job.batch_schedule.last_iteration + 1)
     for number in numbers[: steps + _MOST_OVERFLOWS]:
         assert job.corpus.train is not None
-        samples = job.itinerary.samples(number)
-        measures = [
+        samples = job.batch_schedule.samples(number)
+        stats = [
             engine.compute_gradients(batches)
             for engine, reader in zip(engines, readers, strict=True)
             for batches in reader.read(job.corpus.train, [samples])
         ]
-        ours, expected = measures[0], world.control.exchange(measures[-1])[-1]
+        ours, expected = stats[0], world.control.exchange(stats[-1])[-1]
         if not (ours.overflowed or expected.overflowed):
             differences = _swap_gradients(job, world, engines[0], engines[-1])
             _judge(number, ours, expected, differences, tolerance)
@@ -102,7 +102,7 @@ def verify(job: Job, world: World, steps: int) -> None:
         applied += 0 if expected.overflowed else len(samples)
         if compared == steps:
             break
-    engines[0].state.settle()
+    engines[0].state.finish_param_sync()
     if not compared:
         raise UserError(
             "no iteration with finite gradients was left to compare. Lengthen the run, or lower "
@@ -115,11 +115,15 @@ def verify(job: Job, world: World, steps: int) -> None:
 def _has_finished(request: Request) -> bool:
     with reported_by_first(request.launch.local_rank):
         job = prepare(request)
-    return job.origin.counters.iteration >= job.itinerary.last_iteration
+    return job.resume.counters.iteration >= job.batch_schedule.last_iteration
 
 
 def _judge(
-    number: int, ours: Measures, expected: Measures, differences: dict[str, float], tolerance: float
+    number: int,
+    ours: StepStats,
+    expected: StepStats,
+    differences: dict[str, float],
+    tolerance: float,
 ) -> None:
     worst = max(differences, key=differences.__getitem__)
     log.info(
@@ -144,8 +148,8 @@ def _swap_gradients(job: Job, world: World, ours: Engine, alone: Engine) -> dict
     Both then keep the same weights. Otherwise Adam would blow their rounding up, step by step.
     """
     trained = [bucket for bucket in ours.state.buckets if bucket.trainable]
-    pieces = [piece for bucket in trained for piece in bucket.owned_pieces(bucket.owned_grads)]
-    wholes = list(alone.state.gradient_pieces()) if world.is_last else []
+    shards = [shard for bucket in trained for shard in bucket.owned_shards(bucket.owned_grads)]
+    wholes = list(alone.state.gradient_shards()) if world.is_last else []
     errors: dict[str, float] = defaultdict(float)
     elements: dict[str, int] = defaultdict(int)
     norms = {}
@@ -155,11 +159,11 @@ def _swap_gradients(job: Job, world: World, ours: Engine, alone: Engine) -> dict
         for whole in (each for each in wholes if each.name == name):
             expected[whole.box.within(box)] = whole.values.cpu()
         norms[name] = float(world.control.all_reduce(expected).norm())
-        for piece in (each for each in pieces if each.name == name):
-            right = expected[piece.box.within(box)]
-            errors[name] += float((piece.values.cpu() - right).norm()) ** 2
-            elements[name] += piece.box.volume
-            piece.values.copy_(right)
+        for shard in (each for each in shards if each.name == name):
+            right = expected[shard.box.within(box)]
+            errors[name] += float((shard.values.cpu() - right).norm()) ** 2
+            elements[name] += shard.box.volume
+            shard.values.copy_(right)
     of_ranks = world.control.exchange((errors, elements))
     floor = 1e-6 * max(norms.values()) or 1.0  # a gradient that should be zero is all rounding
     differences = {}
@@ -185,19 +189,19 @@ def _scaled_down(config: TrainConfig, topology: Topology, steps: int) -> TrainCo
     chunks = parallel.chunks(model.num_layers)
     if parallel.num_layers_per_virtual_pipeline_stage:
         parallel = replace(parallel, num_layers_per_virtual_pipeline_stage=1)
-    length = round_up(_TINY_SEQUENCE, topology.tensor)
+    length = round_up(_TINY_SEQUENCE, topology.tp)
     model = replace(
         model,
-        num_layers=min(model.num_layers, max(2, chunks * topology.pipe)),
+        num_layers=min(model.num_layers, max(2, chunks * topology.pp)),
         hidden_size=4 * _TINY_HEAD,
         kv_channels=_TINY_HEAD if model.rotary_percent == 1 else model.head_size,
-        ffn_hidden_size=round_up(8 * _TINY_HEAD, topology.tensor),
+        ffn_hidden_size=round_up(8 * _TINY_HEAD, topology.tp),
         max_position_embeddings=length,
     )
     batch = type(config.batch)(
         seq_length=length,
         micro_batch_size=1,
-        global_batch_size=2 * topology.pipe * topology.data,
+        global_batch_size=2 * topology.pp * topology.dp,
         train_iters=steps + _MOST_OVERFLOWS,
     )
     data = DataConfig(

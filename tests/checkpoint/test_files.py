@@ -17,7 +17,7 @@ from megatron.checkpoint.manifest import Manifest
 from megatron.data.tokenizer import NullTokenizer
 from megatron.parallel.boxes import Box
 from megatron.parallel.group import Group
-from megatron.parallel.weight import Piece
+from megatron.parallel.weight import Shard
 from megatron.training import loop
 from tests.harness import ROOT, layout, on_ranks, train
 
@@ -126,17 +126,17 @@ def cut_up(tensor, data):
         for start, stop in zip([0, *cuts], [*cuts, shard.volume], strict=True):
             for box in shard.cut(start, stop):
                 values = tensor[box.within(Box.whole(tensor.shape))].clone()
-                yield "weight", Piece("w", tuple(tensor.shape), box, values)
+                yield "weight", Shard("w", tuple(tensor.shape), box, values)
 
 
 @given(rows=st.integers(1, 6), columns=st.integers(1, 6), data=st.data())
 def test_any_cut_loads_any_other(tmp_path_factory, rows, columns, data):
     tensor, path = torch.randn(rows, columns), tmp_path_factory.mktemp("cut") / "iter_0000001"
     save.save_checkpoint(path, list(cut_up(tensor, data)), {}, NullTokenizer(2), Group())
-    pieces = list(cut_up(torch.zeros_like(tensor), data))
-    Checkpoint(path).fill(pieces)
-    for _, piece in pieces:
-        assert torch.equal(piece.values, tensor[piece.box.within(Box.whole(tensor.shape))])
+    shards = list(cut_up(torch.zeros_like(tensor), data))
+    Checkpoint(path).fill(shards)
+    for _, shard in shards:
+        assert torch.equal(shard.values, tensor[shard.box.within(Box.whole(tensor.shape))])
 
 
 def test_the_first_format_still_resumes_with_the_loss_that_it_led_to():

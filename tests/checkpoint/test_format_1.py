@@ -29,7 +29,7 @@ def resume(tmp_path, monkeypatch):
 
         class Recorder(Report):
             def iteration(self, record):
-                losses.append(record.measures.loss)
+                losses.append(record.stats.loss)
 
             def evaluation(self, record):
                 evaluations.append(record.loss)

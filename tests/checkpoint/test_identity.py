@@ -11,14 +11,14 @@ from safetensors.torch import load_file, save_file
 from megatron import UserError
 from megatron.checkpoint.manifest import Manifest
 from megatron.cli import main
-from megatron.config.command_line import read_request
+from megatron.config.flags.command_line import read_request
 from megatron.data import fingerprint
 from megatron.data.indexed import write_dataset
 from megatron.data.tokenizer import NullTokenizer
-from megatron.hf.fingerprint import model_fingerprint
-from megatron.hf.inheritance import inherit, open_pretrained
+from megatron.launch.local_ranks import launch
+from megatron.pretrained.fingerprint import model_fingerprint
+from megatron.pretrained.inheritance import inherit, open_pretrained
 from megatron.training.identity import Identity
-from megatron.training.local_ranks import launch
 from megatron.training.rank import run_rank
 from tests import harness
 from tests.harness import command, corpus, layout, train, train_once

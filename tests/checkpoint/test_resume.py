@@ -7,7 +7,7 @@ from megatron import UserError
 from megatron.checkpoint.load import Checkpoint
 from megatron.cli import main
 from megatron.parallel.boxes import Box
-from megatron.parallel.weight import Piece
+from megatron.parallel.weight import Shard
 from tests.harness import LLAMA, assert_same_tensors, command, layout, train, train_once
 
 RUN = "--train-iters 6 --lr-decay-style cosine --lr-warmup-iters 1 --eval-iters 1 --eval-interval 2"
@@ -33,7 +33,7 @@ def stream_of(*runs):
             each.consumed_samples,
             each.learning_rate,
             each.loss_scale,
-            repr(each.measures),
+            repr(each.stats),
         )
         for run in runs
         for each in run.iterations
@@ -60,7 +60,7 @@ def test_twelve_steps_equal_five_four_and_three_bit_for_bit(flags, tmp_path):
     assert [each for part in parts for each in part.evaluations] == whole.evaluations
     assert_same_tensors(parts[-1].final, whole.final, rtol=0, atol=0)
     if "--fp16" in flags:
-        assert 0 < sum(each.measures.overflowed for each in whole.iterations) < 12
+        assert 0 < sum(each.stats.overflowed for each in whole.iterations) < 12
 
 
 def test_a_run_moves_through_every_setting_and_back(tmp_path):
@@ -84,7 +84,7 @@ def test_a_checkpoint_holds_each_real_element_once(tmp_path):
     shapes = {name: tensor.shape for name, tensor in checkpoint.manifest.tensors.items()}
     stored = {kind: {name: torch.zeros(shapes[name]) for name in shapes} for kind in run.final}
     checkpoint.fill(
-        (kind, Piece(name, shape, Box.whole(shape), stored[kind][name]))
+        (kind, Shard(name, shape, Box.whole(shape), stored[kind][name]))
         for kind in stored
         for name, shape in shapes.items()
     )

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from megatron.config.command_line import read_request
+from megatron.config.flags.command_line import read_request
 from megatron.data.indexed import write_dataset
 from tests.data.helpers import write_gpt2
 from tests.harness import ROOT, command, layout

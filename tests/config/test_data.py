@@ -6,7 +6,7 @@ import pytest
 from megatron.config.blends import Ingredient, Interval, SplitShare
 from megatron.config.data import DataConfig
 from megatron.config.errors import UserError
-from megatron.config.parser import parse_flags
+from megatron.config.flags.parser import parse_flags
 
 
 def parse(line):

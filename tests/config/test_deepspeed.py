@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron import UserError
-from megatron.config.command_line import read_request
+from megatron.config.flags.command_line import read_request
 from tests.harness import command
 
 FP16 = {"enabled": True, "loss_scale": 0, "initial_scale_power": 12, "loss_scale_window": 500}

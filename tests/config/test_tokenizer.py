@@ -1,7 +1,7 @@
 import pytest
 
 from megatron.config.errors import UserError
-from megatron.config.parser import parse_flags
+from megatron.config.flags.parser import parse_flags
 from megatron.config.tokenizer import TokenizerConfig
 
 

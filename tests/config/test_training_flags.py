@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron import UserError
-from megatron.config.command_line import read_request, training_parser
-from megatron.config.legacy import ONLY_ONE, REFUSED, WITHOUT_EFFECT
+from megatron.config.flags.command_line import read_request, training_parser
+from megatron.config.flags.legacy import ONLY_ONE, REFUSED, WITHOUT_EFFECT
 from megatron.config.topology import Topology
 from tests.harness import ROOT, command
 
@@ -145,9 +145,9 @@ def test_a_launchers_variables_are_checked(environ, message):
 @given(pp=st.integers(1, 5), dp=st.integers(1, 5), tp=st.integers(1, 5))
 def test_ranks_are_numbered_as_in_megatron(pp, dp, tp):
     topology, size = Topology(pp, dp, tp), pp * dp * tp
-    assert topology.groups("tensor") == [list(range(r, r + tp)) for r in range(0, size, tp)]
-    assert topology.groups("pipe") == [list(range(r, size, dp * tp)) for r in range(dp * tp)]
-    assert topology.groups("data")[-1] == list(range(size - 1 - (dp - 1) * tp, size, tp))
+    assert topology.groups("tp") == [list(range(r, r + tp)) for r in range(0, size, tp)]
+    assert topology.groups("pp") == [list(range(r, size, dp * tp)) for r in range(dp * tp)]
+    assert topology.groups("dp")[-1] == list(range(size - 1 - (dp - 1) * tp, size, tp))
     assert all(topology.rank(*topology.coordinates(rank)) == rank for rank in range(size))
 
 

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron.config.errors import UserError
-from megatron.config.preprocess import InputConfig, Shard
+from megatron.config.preprocess import InputConfig, InputPart
 from megatron.data.text import chunks
 from megatron.data.text.documents import DocumentParser
 from megatron.data.text.inputs import find_inputs, take_shard
@@ -147,7 +147,7 @@ def test_document_past_the_limit_is_refused(tmp_path, monkeypatch, name, place):
 @pytest.mark.parametrize("ending", [b"\n", b"\r\n"])
 def test_shard_names_the_line_in_the_whole_file(tmp_path, ending):
     path = saved(tmp_path / "a.jsonl", ending.join([*LINES * 9, b"", b"{", *LINES]))
-    for shard in (None, Shard(2, 3)):
+    for shard in (None, InputPart(2, 3)):
         with pytest.raises(UserError, match=r"a\.jsonl:38: invalid JSON"):
             read_texts(path, shard=shard)
 
@@ -187,14 +187,16 @@ documents = st.lists(st.text("ab\n", max_size=70), max_size=8)
 def test_shards_hold_every_document_once_in_order(tmp_path_factory, files, total):
     folder, files = tmp_path_factory.mktemp("shards"), [*files, (".jsonl", TEXTS)]
     paths = [write_any(folder / f"{n}{ending}", texts) for n, (ending, texts) in enumerate(files)]
-    shards = [read_texts(*paths, shard=Shard(number, total)) for number in range(total)]
+    shards = [read_texts(*paths, shard=InputPart(number, total)) for number in range(total)]
     assert [text for shard in shards for text in shard] == [t for _, texts in files for t in texts]
 
 
 def test_shards_of_one_file_are_even_and_may_end_on_any_byte(tmp_path):
     texts = [f"{number:02}" for number in range(12)]
     path = write_jsonl(tmp_path / "a.jsonl", texts)
-    thirds = [read_texts(path, shard=Shard(number, 3)) for number in range(3)]
+    thirds = [read_texts(path, shard=InputPart(number, 3)) for number in range(3)]
     assert thirds == [texts[:4], texts[4:8], texts[8:]]
     size = saved(path, path.read_bytes().replace(b"\n", b"\r\n")).stat().st_size
-    assert [text for n in range(size) for text in read_texts(path, shard=Shard(n, size))] == texts
+    assert [
+        text for n in range(size) for text in read_texts(path, shard=InputPart(n, size))
+    ] == texts

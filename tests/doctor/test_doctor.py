@@ -15,12 +15,12 @@ import torch
 
 from megatron.cli import main
 from megatron.config.launch import Launch
+from megatron.config.notices import log
 from megatron.doctor import examination, kernels
 from megatron.doctor.examination import Findings, Setup
 from megatron.doctor.report import Report, without_private
 from megatron.kernels import AdamStep, cpu, dispatch
 from megatron.kernels.check import KERNELS, Call
-from megatron.training.notices import log
 
 SETUP = Setup("cpu", Launch())
 run_part = examination._run_part

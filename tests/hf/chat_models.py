@@ -13,7 +13,7 @@ from sentencepiece import SentencePieceTrainer
 
 from megatron.cli import main
 from megatron.data.tokenizer.sentencepiece import SentencePieceTokenizer
-from megatron.hf.tokenizer_files import DESCRIPTION, write_tokenizer
+from megatron.pretrained.hf.tokenizer_files import DESCRIPTION, write_tokenizer
 from tests.hf.models import random_model, transformers
 
 SIZE, BOS, EOD = 400, 1, 2

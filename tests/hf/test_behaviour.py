@@ -7,8 +7,8 @@ import torch
 
 from megatron.config.inference import SamplingConfig
 from megatron.data.chat import Conversation, Message, chat_format
-from megatron.hf.inheritance import open_pretrained
 from megatron.inference.defaults import sampling_defaults
+from megatron.pretrained.inheritance import open_pretrained
 from tests.hf.chat_models import (
     CHATML,
     EOD,

@@ -7,8 +7,8 @@ from megatron.config.errors import UserError
 from megatron.config.tokenizer import TokenizerConfig
 from megatron.data.chat import Message, chat_format
 from megatron.data.tokenizer import load_tokenizer
-from megatron.hf.inheritance import open_pretrained
 from megatron.parallel.boxes import Box
+from megatron.pretrained.inheritance import open_pretrained
 from tests.data.helpers import END_OF_TEXT, write_gpt2
 from tests.hf.chat_models import CHATML, EOD, SIZE, base_model, run, tokenizer_of, turns
 from tests.hf.models import load, saved

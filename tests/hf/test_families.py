@@ -9,10 +9,10 @@ from safetensors.torch import load_file, save_file
 
 from megatron import UserError
 from megatron.cli import main
-from megatron.hf import export
+from megatron.engine.engine import Engine
 from megatron.model.batch import MicroBatch
 from megatron.parallel import boxes
-from megatron.training.engine import Engine
+from megatron.pretrained.hf import export
 from megatron.training.reports.summary import describe
 from tests.harness import (
     LLAMA,

@@ -1,8 +1,8 @@
 import pytest
 
+from megatron.config.flags.parser import parse_flags
 from megatron.config.model import ModelConfig
-from megatron.config.parser import parse_flags
-from megatron.hf.families import FAMILIES
+from megatron.pretrained.hf.families import FAMILIES
 from tests.harness import LLAMA
 
 SIZES = "--num-layers 1 --hidden-size 32 --num-attention-heads 4 --max-position-embeddings 8"

@@ -9,7 +9,7 @@ import torch
 
 from megatron import UserError
 from megatron.cli import main
-from megatron.hf.source import HuggingFaceModel
+from megatron.pretrained.hf.source import HuggingFaceModel
 from tests.hf.models import transformers
 
 PROMPTS = ["The capital of France is", "import os\n\ndef"]

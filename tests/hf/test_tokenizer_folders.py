@@ -10,7 +10,7 @@ from huggingface_hub.errors import GatedRepoError
 from megatron.config.errors import UserError
 from megatron.data.tokenizer.pretrained import load_pretrained
 from megatron.data.tokenizer.sentencepiece import SentencePieceTokenizer
-from megatron.hf.tokenizer_files import read_tokenizer, write_tokenizer
+from megatron.pretrained.hf.tokenizer_files import read_tokenizer, write_tokenizer
 from tests.data.helpers import END_OF_TEXT, write_gpt2
 from tests.hf.chat_models import CHATML, SIZE, sentencepiece, tokenizer_of
 

@@ -9,7 +9,7 @@ from sentencepiece import SentencePieceTrainer
 
 from megatron.config.tokenizer import TokenizerConfig
 from megatron.data.tokenizer import load_tokenizer
-from megatron.hf.tokenizer_files import read_tokenizer, write_tokenizer
+from megatron.pretrained.hf.tokenizer_files import read_tokenizer, write_tokenizer
 from tests.data.helpers import write_gpt2
 from tests.hf.models import transformers
 

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 from megatron.cli import main
 from megatron.config.inference import SamplingConfig
+from megatron.engine.engine import Engine
 from megatron.inference import sampling
 from megatron.inference.generation import Generator, Prompt
 from megatron.model.batch import MicroBatch
 from megatron.model.cache import KVCache
-from megatron.training.engine import Engine
 from tests.harness import LLAMA, ROOT, layout, on_ranks
 
 PROMPTS = [[5], [7, 8, 9, 3, 2], [*range(99), *range(25)], [1, 2]]

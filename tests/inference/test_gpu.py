@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from megatron.config.inference import SamplingConfig
+from megatron.engine.engine import Engine
 from megatron.inference.generation import Generator, Prompt
-from megatron.training.engine import Engine
 from tests.harness import LLAMA
 from tests.inference.test_generation import GREEDY, PROMPTS, on_model
 

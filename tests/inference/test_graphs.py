@@ -7,12 +7,12 @@ from types import SimpleNamespace
 import pytest
 
 from megatron.config.inference import SamplingConfig
+from megatron.config.notices import log
+from megatron.engine.engine import Engine
 from megatron.inference import graphs
 from megatron.inference.generation import Generator, Prompt
 from megatron.inference.text import Writer
 from megatron.model import cache
-from megatron.training.engine import Engine
-from megatron.training.notices import log
 from tests.harness import LLAMA, layout, on_ranks
 
 

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from megatron.cli import main
 from megatron.data.indexed import write_dataset
+from megatron.engine.engine import Engine
 from megatron.inference.perplexity import measure
 from megatron.inference.scoring import Scorer, windows
-from megatron.training.engine import Engine
 from tests.harness import layout, on_ranks
 from tests.hf.models import random_model, saved
 

@@ -3,14 +3,14 @@ import math
 import pytest
 import torch
 
-from megatron.kernels import Dropout, Heads, Rotary, Scores, random_key, self_attention
+from megatron.kernels import AttentionOptions, Dropout, Heads, Rotary, random_key, self_attention
 from tests.kernels.compare import assert_rounded, assert_same_function, dropped, exact, randn
 
 FEATURES = ["", "dropout", "documents", "alibi", "dropout documents alibi"]
 
 
 def make_scores(features, samples, heads, positions, device):
-    scores = Scores(scale=0.3, first_head=3)
+    scores = AttentionOptions(scale=0.3, first_head=3)
     if "dropout" in features:
         scores = scores._replace(dropout=Dropout(0.2, random_key(5, "attention"), first_sample=9))
     if "documents" in features:
@@ -97,7 +97,7 @@ def test_softmax_and_its_gradient(backend, dtype, features, first_query, queries
 
 def test_softmax_takes_huge_products_and_ignores_hidden_ones(backend):
     body, device = backend
-    products, scores = randn(1, 2, 21, 21, scale=1e4), Scores(scale=0.25)
+    products, scores = randn(1, 2, 21, 21, scale=1e4), AttentionOptions(scale=0.25)
     expected, _ = exact_probabilities(exact(products), scores)
     products += torch.full((21, 21), math.nan).triu(1)
     assert_rounded(body.softmax_forward(products.to(device), scores, 0)[0], expected)
@@ -108,7 +108,7 @@ def test_softmax_keeps_overflow_visible(backend, dtype, bad):
     body, device = backend
     products = randn(1, 1, 20, 20, dtype=dtype, device=device)
     products[0, 0, 18, 17] = bad
-    probabilities, _ = body.softmax_forward(products, Scores(scale=1), 0)
+    probabilities, _ = body.softmax_forward(products, AttentionOptions(scale=1), 0)
     assert probabilities[0, 0].isnan().any(-1).tolist() == [row == 18 for row in range(20)]
 
 
@@ -125,7 +125,7 @@ def test_scores_are_float32(device, dtype):
     """Each q.k is beyond fp16's range, and they differ by less than bf16's last place."""
     fused = randn(1, 9, 1, 3, 8, dtype=dtype, device=device)
     fused[:, :, :, :2, 0] = 300
-    scores = Scores(0.5)
+    scores = AttentionOptions(0.5)
     out = self_attention(fused.flatten(2), Heads(1, 1, 8), scores, "softmax")
     expected = exact_attention(*split(exact(fused)), scores).flatten(2)
     torch.testing.assert_close(exact(out), expected, atol=0.03, rtol=0)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from megatron.kernels import body, dispatch, reference
+from megatron.kernels import dispatch, reference
 from megatron.kernels.check import Call, compare, recording, relative_error
 from tests.kernels.triton_calls import calls
 
@@ -97,7 +97,7 @@ def test_relative_error(actual, expected, error):
 def test_a_recorded_call_keeps_its_values_strides_alignment_and_overlaps():
     x = torch.arange(24.0).view(4, 6)
     with recording(CPU) as recorded:
-        body(x).add_column_sums(x[0, 1:4], x[1:, ::2])
+        dispatch.backend(x).add_column_sums(x[0, 1:4], x[1:, ::2])
     ((name, (column_sum, rows), _),) = recorded
     assert x[0].tolist() == [0, 37, 44, 51, 4, 5]
     assert (name, column_sum.tolist()) == ("add_column_sums", [1, 2, 3])

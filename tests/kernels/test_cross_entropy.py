@@ -18,11 +18,11 @@ def test_cross_entropy_and_its_gradient(backend, dtype, width, columns):
     picked = [leaf[row, t] if 0 <= t < columns else 0 for row, t in enumerate(targets)]
     sum(g * (e - p) for g, e, p in zip(exact(grad), expected, picked, strict=True)).backward()
 
-    log_total = body.log_sum_exp(logits, columns)
-    assert log_total.dtype == torch.float32
-    assert_rounded(log_total, expected)
+    lse = body.log_sum_exp(logits, columns)
+    assert lse.dtype == torch.float32
+    assert_rounded(lse, expected)
     targets = torch.tensor(targets, device=device)
-    body.cross_entropy_backward(logits, columns, log_total, targets, grad)
+    body.cross_entropy_backward(logits, columns, lse, targets, grad)
     assert_rounded(logits, leaf.grad)
 
 

@@ -8,7 +8,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from megatron.kernels import Scores
+from megatron.kernels import AttentionOptions
 from tests.kernels.compare import assert_rounded, exact, randn
 
 
@@ -32,7 +32,7 @@ def check(backend, dtype, starts, groups, sharing, channels, length, pairs=0, al
     angles, slopes = randn(room, pairs).double(), torch.rand(groups, sharing) * alibi
     tables = [f(angles).float().to(device) if pairs else None for f in (torch.cos, torch.sin)]
     padding = torch.tensor(starts, dtype=torch.int32, device=device)[:, None]
-    scores = Scores(
+    scores = AttentionOptions(
         channels**-0.5,
         document_start=padding if any(starts) else None,
         alibi_slopes=slopes.flatten().to(device) if alibi else None,

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from megatron.kernels import Heads, Scores, self_attention
+from megatron.kernels import AttentionOptions, Heads, self_attention
 from tests.kernels.compare import randn
 from tests.kernels.conftest import TRITON
 from tests.kernels.test_attention import FEATURES, check_self_attention, heads_of, make_scores
@@ -65,7 +65,7 @@ def test_whichever_kernel_is_chosen(dtype, features, sharing, channels):
 def test_a_document_longer_than_the_search_for_its_end():
     starts = torch.tensor([[0] * 1500 + [1500] * 700], dtype=torch.int32, device="cuda")
     fused = randn(1, 2200, 1, 3, 64, dtype=torch.float16, device="cuda")
-    check_self_attention(fused, Scores(0.125, document_start=starts), "auto")
+    check_self_attention(fused, AttentionOptions(0.125, document_start=starts), "auto")
 
 
 @pytest.mark.gpu

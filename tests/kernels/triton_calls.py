@@ -2,7 +2,7 @@
 
 import torch
 
-from megatron.kernels import Activation, AdamStep, Dropout, Scores
+from megatron.kernels import Activation, AdamStep, AttentionOptions, Dropout
 from megatron.kernels.philox import TokenShard
 
 DROPOUT = Dropout(0.3, key=0x7EDCBA9876543210, first_sample=2**32 - 1)
@@ -52,8 +52,12 @@ def calls(dtype, device):
         }
 
     starts = (torch.arange(48, dtype=torch.int32) // torch.tensor([[7], [30]]) * 7).int().to(device)
-    masked = Scores(0.7, DROPOUT, first_head=5, document_start=starts, alibi_slopes=wide(3) / 9)
-    padded = Scores(0.2, document_start=starts[:, 20:21].contiguous(), alibi_slopes=wide(3) / 9)
+    masked = AttentionOptions(
+        0.7, DROPOUT, first_head=5, document_start=starts, alibi_slopes=wide(3) / 9
+    )
+    padded = AttentionOptions(
+        0.2, document_start=starts[:, 20:21].contiguous(), alibi_slopes=wide(3) / 9
+    )
     probabilities = narrow(2, 3, 21, 48).abs().tril(16) / 20
     targets = torch.tensor([0, 4100, 4101, -1, 9000], device=device)
     state = wide(2512), narrow(2512), wide(2512), wide(2512).square(), narrow(2512)
@@ -78,14 +82,14 @@ def calls(dtype, device):
         "dropout_add_backward": (wide(3, 5, 528), DROPOUT, dtype, wide(528)),
         "dropout_add_backward/cast": (wide(3, 5, 528), None, dtype, None),
         "softmax_forward": (narrow(2, 3, 21, 48), masked, 16),
-        "softmax_forward/causal": (narrow(1, 2, 48, 48), Scores(0.7), 0),
+        "softmax_forward/causal": (narrow(1, 2, 48, 48), AttentionOptions(0.7), 0),
         "softmax_backward": (narrow(2, 3, 21, 48), probabilities, masked, 16),
-        "softmax_backward/causal": (narrow(2, 3, 21, 48), probabilities, Scores(0.7), 16),
+        "softmax_backward/causal": (narrow(2, 3, 21, 48), probabilities, AttentionOptions(0.7), 16),
         "unpack_heads": (narrow(2, 23, 2 * 4 * 48), 2, 48, wide(32, 16), wide(32, 16)),
         "pack_heads": (narrow(2, 23, 4, 48), *narrow(2, 2, 23, 2, 48), wide(32, 24), wide(32, 24)),
         "pack_heads/unturned": (*narrow(3, 2, 23, 2, 48), None, None),
         "decode_attention": (*decoding(), wide(80, 8), wide(80, 8), padded),
-        "decode_attention/plain": (*decoding(), None, None, Scores(0.2)),
+        "decode_attention/plain": (*decoding(), None, None, AttentionOptions(0.2)),
         "log_sum_exp": (narrow(5, 4160) * 9, 4101),
         "log_sum_exp/none": (narrow(2, 16), 0),
         "cross_entropy_backward": (narrow(5, 4160), 4101, wide(5) + 5, targets, wide(5)),

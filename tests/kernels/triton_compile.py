@@ -9,7 +9,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from megatron.kernels import Scores, gpu
+from megatron.kernels import AttentionOptions, gpu
 from megatron.kernels.gpu.attention import triton_kernels
 from tests.kernels.triton_calls import calls
 
@@ -49,7 +49,9 @@ if __name__ == "__main__":
             if "/" not in label or (capability, dtype) == (90, torch.bfloat16):
                 getattr(gpu, name)(*arguments)
         # The masks take seconds to compile, and are the same code in every dtype.
-        scores = examples["softmax_forward"][1][1] if dtype == torch.float16 else Scores(0.7)
+        scores = (
+            examples["softmax_forward"][1][1] if dtype == torch.float16 else AttentionOptions(0.7)
+        )
         x = torch.empty(2, 48, 3, 128 if dtype == torch.bfloat16 else 32, dtype=dtype)
         kernel, inputs = triton_kernels(capability // 10, dtype, x.shape[3])[0], (x, x, x)
         kernel.backward(x, inputs, kernel.forward(inputs, scores), scores, None)

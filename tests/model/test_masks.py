@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from megatron import kernels
+from megatron.engine.engine import Engine
 from megatron.kernels.philox import keep_mask
 from megatron.training.batches import BatchReader
-from megatron.training.engine import Engine
 from megatron.training.loop import Trainer
 from tests.harness import EOD, NO_DROPOUT, layout, on_ranks
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from unittest import mock
 
 from megatron import cli
-from megatron.training import local_ranks
-from megatron.training.engine import Engine
+from megatron.engine.engine import Engine
+from megatron.launch import local_ranks
 from megatron.training.loop import Trainer
 from tests import harness
 from tests.harness import LLAMA, NO_DROPOUT, layout

@@ -9,13 +9,13 @@ import torch
 
 from megatron import kernels
 from megatron.config.inference import SamplingConfig
+from megatron.config.notices import log as notices
 from megatron.config.parallel import ComputeConfig
+from megatron.engine.engine import Engine
 from megatron.inference import graphs
 from megatron.inference.generation import Generator, Prompt
 from megatron.kernels.graphs import GraphCapturer
 from megatron.model.cache import KVCache
-from megatron.training.engine import Engine
-from megatron.training.notices import log as notices
 from tests import harness
 from tests.null_gpu.harness import (
     LLAMA,
@@ -167,7 +167,9 @@ def launch_the_widest_head():
     qkv = torch.empty(1, 1, 3 * 256, device="cuda")
     cache, length = qkv.new_empty(2, 1, 1, 8, 256), torch.tensor([3], device="cuda")
     with recording() as log:
-        kernels.body(qkv).decode_attention(qkv, cache, length, None, None, kernels.Scores(1.0))
+        kernels.backend(qkv).decode_attention(
+            qkv, cache, length, None, None, kernels.AttentionOptions(1.0)
+        )
     return [each.name for each in log.launches]
 
 

@@ -6,13 +6,13 @@ from unittest import mock
 import pytest
 import torch
 
+from megatron.config.notices import log as notices
 from megatron.pipeline.capture import _round_trip
 from megatron.pipeline.tape import EagerTape
 from megatron.planner.cluster import Cluster
 from megatron.planner.memory import eager_memory, estimate_memory
 from megatron.planner.workload import Workload
 from megatron.training.loop import Trainer
-from megatron.training.notices import log as notices
 from tests.null_gpu.harness import (
     LLAMA,
     NO_DROPOUT,
@@ -187,7 +187,9 @@ def planned_and_reserved(job, world):
     next(trainer.iterations())
     torch.cuda.reset_peak_memory_stats()
     trainer.run()
-    eager, planned = (each(work)[world.pipe.rank].peak for each in (eager_memory, estimate_memory))
+    eager, planned = (
+        each(work)[world.pp_group.rank].peak for each in (eager_memory, estimate_memory)
+    )
     return job.graph_obstacle, eager, planned, torch.cuda.max_memory_reserved()
 
 

@@ -28,7 +28,7 @@ SETTINGS = {
 def predicted_and_allocated(job, world):
     work = Workload.of(job.config, job.topology, job.layout, Cluster.here(world.device, 1))
     Trainer(job, world).run()
-    return estimate_memory(work)[world.pipe.rank], torch.cuda.max_memory_allocated()
+    return estimate_memory(work)[world.pp_group.rank], torch.cuda.max_memory_allocated()
 
 
 @pytest.mark.parametrize("name", SETTINGS)

@@ -61,9 +61,9 @@ def hanging(job, world, errors):
     """Every host posts three messages, but rank 1's GPU stops after the first."""
     writing_errors_to(errors)
     for _ in range(3):
-        world.data.all_reduce(torch.ones(7, device=world.device))
+        world.dp_group.all_reduce(torch.ones(7, device=world.device))
     if world.rank == 1:
-        for _, _, event in list(world.pulse.ledger._recent)[-2:]:
+        for _, _, event in list(world.heartbeat.ledger._recent)[-2:]:
             event.query = lambda: False
     threading.Event().wait()
 

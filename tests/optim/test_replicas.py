@@ -21,9 +21,9 @@ def copies_after_each_step(job, world):
     trainer, states = Trainer(job, world), []
     for _ in trainer.iterations():
         optimizer = trainer.engine.optimizer
-        working = [("working", p) for m in optimizer.masters for p in m.bucket.resident_pieces()]
-        pieces = copied([*working, *optimizer.owned_pieces()])
-        states.append({(kind, p.name, p.box): p.values.tobytes() for kind, p in pieces})
+        working = [("working", p) for m in optimizer.masters for p in m.bucket.resident_shards()]
+        shards = copied([*working, *optimizer.owned_shards()])
+        states.append({(kind, p.name, p.box): p.values.tobytes() for kind, p in shards})
         assert not drifted_tensors(optimizer, world)
     return states
 
@@ -84,8 +84,8 @@ def with_an_infinity_in_step_2(job, world):
 
     state.finish_gradients = spoil
     for each in trainer.iterations():
-        pieces = copied(trainer.engine.optimizer.owned_pieces())
-        records.append((each, b"".join(piece.values.tobytes() for _, piece in pieces)))
+        shards = copied(trainer.engine.optimizer.owned_shards())
+        records.append((each, b"".join(shard.values.tobytes() for _, shard in shards)))
     return records
 
 
@@ -93,7 +93,7 @@ def test_an_infinity_on_one_rank_skips_the_step_on_all():
     """Pitfall: grad norm accounting."""
     flags = f"--train-iters 3 --lr-decay-style linear {layout(2, 2, 2)}"
     for (first, a), (second, b), (third, c) in on_ranks(with_an_infinity_in_step_2, flags):
-        assert [each.measures.overflowed for each in (first, second, third)] == [False, True, False]
+        assert [each.stats.overflowed for each in (first, second, third)] == [False, True, False]
         assert a == b != c
         assert first.learning_rate == second.learning_rate > third.learning_rate
         assert third.consumed_samples == 24
@@ -111,6 +111,6 @@ def test_zeros_and_the_weight_norm_count_each_real_element_once(flags):
     logs = "--log-num-zeros-in-grad --log-params-norm --log-interval 1"
     run = train("--train-iters 1 --max-position-embeddings 20", logs, flags)
     zeros = sum(int((gradient == 0).sum()) for gradient in run.first_gradients.values())
-    assert run.iterations[0].measures.zeros == zeros >= 4 * 32
+    assert run.iterations[0].stats.zeros == zeros >= 4 * 32
     weights = torch.cat([weight.flatten() for weight in run.final["weight"].values()])
     assert run.iterations[0].weight_norm == pytest.approx(weights.norm().item(), rel=1e-5)

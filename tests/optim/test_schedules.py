@@ -6,11 +6,11 @@ import math
 import pytest
 
 from megatron import UserError
-from megatron.config.command_line import read_request
+from megatron.config.flags.command_line import read_request
 from megatron.config.optimizer import PrecisionConfig
 from megatron.optim.learning_rate import LearningRateSchedule
 from megatron.optim.loss_scale import LossScale
-from megatron.training.itinerary import Itinerary
+from megatron.training.batch_schedule import BatchSchedule
 from tests.harness import command
 
 
@@ -26,15 +26,15 @@ def schedule_of(flags):
 def test_golden_learning_rates_and_ramps(megatron_data):
     golden = json.loads((megatron_data / "golden.json").read_text())
     for case in golden["lr"] + golden["rampup"]:
-        itinerary = Itinerary().continued(config_of(case["flags"]).batch, 1)
-        assert itinerary.last_iteration == case["train_iters"]
+        batch_schedule = BatchSchedule().continued(config_of(case["flags"]).batch, 1)
+        assert batch_schedule.last_iteration == case["train_iters"]
         for iteration, consumed, rate in case.get("points", ()):
-            assert itinerary.consumed(iteration) == consumed
+            assert batch_schedule.consumed(iteration) == consumed
             assert schedule_of(case["flags"])(consumed) == pytest.approx(rate, rel=1e-12)
         if "changes" in case:
-            changes = [[s.iterations + 1, s.samples, s.batch_size] for s in itinerary.stretches]
+            changes = [[s.iterations + 1, s.samples, s.batch_size] for s in batch_schedule.spans]
             assert changes == case["changes"]
-            assert itinerary.consumed(case["train_iters"]) == case["consumed_at_end"]
+            assert batch_schedule.consumed(case["train_iters"]) == case["consumed_at_end"]
 
 
 WSD = "--lr-decay-style wsd --lr-wsd-decay-iters 20"

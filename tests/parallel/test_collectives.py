@@ -15,7 +15,7 @@ THREE = f"--train-iters 1 --global-batch-size 6 {layout(dp=3)}"
 
 def several_at_once(job, world):
     """Messages of many rounds and of one, all started before any is waited for, in reverse."""
-    group, checks = world.data, []
+    group, checks = world.dp_group, []
     for length, dtype in (3 * 700_001, torch.float32), (3, torch.float64), (33, torch.bfloat16):
         torch.manual_seed(length)
         terms = torch.randint(-9, 9, (3, length)).to(dtype)
@@ -56,12 +56,14 @@ def test_a_group_of_one_copies_between_a_share_and_the_whole():
 
 def connect_with_rank_2_on_another_host(job, world, home):
     def exchange(value):
-        values = world.data.exchange(value)
+        values = world.dp_group.exchange(value)
         is_folder = not isinstance(values[0], bool)
         return [home / "elsewhere"] if is_folder and world.rank == 2 else values
 
     shared_memory._HOME = home
-    return SharedMemory.connect(world.rank, 3, exchange, timedelta(seconds=1), world.pulse) is None
+    return (
+        SharedMemory.connect(world.rank, 3, exchange, timedelta(seconds=1), world.heartbeat) is None
+    )
 
 
 def test_a_group_over_several_hosts_stays_on_gloo_and_leaves_no_files(tmp_path):
@@ -74,13 +76,13 @@ def test_a_group_over_several_hosts_stays_on_gloo_and_leaves_no_files(tmp_path):
 def with_rank_0_gone_or_silent(job, world, home, fate):
     shared_memory._HOME = home
     patience = timedelta(seconds=0.2 if fate == "not answered" else 600)
-    memory = SharedMemory.connect(world.rank, 3, world.data.exchange, patience, world.pulse)
+    memory = SharedMemory.connect(world.rank, 3, world.dp_group.exchange, patience, world.heartbeat)
     if world.rank:
         with pytest.raises(RuntimeError, match=fate):
             memory.start_all_reduce(torch.ones(4))()
     elif fate == "ended":
         del memory
-    return world.data.exchange(world.rank)
+    return world.dp_group.exchange(world.rank)
 
 
 @pytest.mark.parametrize("fate", ["ended", "not answered"])

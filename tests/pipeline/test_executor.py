@@ -3,15 +3,15 @@ import warnings
 import pytest
 import torch
 
+from megatron.engine.engine import Engine
 from megatron.training.batches import BatchReader
-from megatron.training.engine import Engine
 from tests.harness import assemble, assert_same_tensors, copied, layout, on_ranks
 
 SCHEDULES = ["gpipe", "1f1b", "interleaved", "zb-h1", "zb-v"]
 
 
 def gradients_of(engine):
-    return copied(("gradient", piece) for piece in engine.state.gradient_pieces())
+    return copied(("gradient", piece) for piece in engine.state.gradient_shards())
 
 
 def the_same_batch_twice(job, world):
@@ -62,9 +62,9 @@ def with_changing_shapes(job, world):
 
     measured = []
     for length, samples in (8, 8), (13, 2), (5, 6):
-        measures = engine.compute_gradients(batches(length, samples))
-        engine.optimizer.step(measures, lr=1e-3)
-        measured += measures[:2]
+        stats = engine.compute_gradients(batches(length, samples))
+        engine.optimizer.step(stats, lr=1e-3)
+        measured += stats[:2]
     return [*measured, engine.evaluate([batches(16, 8), batches(3, 2)])]
 
 

@@ -14,12 +14,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from megatron.engine import graphs
 from megatron.kernels import cpu, dispatch, matmul, reference
 from megatron.model.spec import DropoutSite
 from megatron.parallel import residual
 from megatron.pipeline import capture
 from megatron.pipeline.schedules import Schedule
-from megatron.training import graphs
 from megatron.training.loop import Trainer
 from tests.harness import assert_same_run, joined, layout, on_ranks, record_trainer, train_once
 

@@ -13,7 +13,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from megatron.config.command_line import read_plan_request
+from megatron.config.flags.command_line import read_plan_request
+from megatron.engine.engine import Engine
 from megatron.kernels import cpu, dispatch, rotary
 from megatron.kernels.attention import function
 from megatron.kernels.attention.softmax import SoftmaxAttention
@@ -26,9 +27,8 @@ from megatron.pipeline.layout import PipelineLayout
 from megatron.planner.cluster import Cluster
 from megatron.planner.memory import estimate_memory
 from megatron.planner.workload import Workload
-from megatron.training.engine import Engine
 from megatron.training.loop import Trainer
-from megatron.training.origin import Origin
+from megatron.training.resume import ResumePoint
 
 FROM_NUMPY = torch.ops.aten.lift_fresh.default
 REFERENCE = """
@@ -96,7 +96,7 @@ def predicted_and_measured(job, world):
     work = Workload.of(job.config, job.topology, job.layout, Cluster.here(world.device, 1))
     with Census().of(world.device) as census:
         Trainer(job, world).run()
-    return estimate_memory(work)[world.pipe.rank], census.peak
+    return estimate_memory(work)[world.pp_group.rank], census.peak
 
 
 def workload(*flags, customize=lambda model: model):
@@ -110,7 +110,7 @@ def workload(*flags, customize=lambda model: model):
 def traced_peak(work, pipe_rank):
     """One step of one rank, on fake tensors, with the fake process group for its peers."""
     config, device = work.config, torch.device("meta")
-    job = SimpleNamespace(config=config, layout=work.layout, origin=Origin())
+    job = SimpleNamespace(config=config, layout=work.layout, resume=ResumePoint())
     with _fake_world(work.topology, pipe_rank, device) as world, _allocating_as_a_gpu():
         census = Census()
         with census.of(device):  # a Weight cannot be made of a fake tensor

@@ -30,7 +30,7 @@ def comparisons(count):
         yield name_of(setting), on_ranks(predicted_and_measured, RUN, larger, *flags)
     for name, flags in TRACES.items():
         work = workload(flags)
-        ends = 0, work.topology.pipe - 1
+        ends = 0, work.topology.pp - 1
         yield name, [(eager_memory(work)[rank], traced_peak(work, rank)) for rank in ends]
 
 

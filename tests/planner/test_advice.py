@@ -16,7 +16,7 @@ from megatron.planner.advice import check_fits, memory_advice
 from megatron.planner.cards import GIB
 from megatron.planner.host_memory import host_memory
 from megatron.planner.memory import eager_memory, estimate_memory, peak_on_device
-from megatron.planner.rehearsal import order_of_passes
+from megatron.planner.steady_state import order_of_passes
 from tests.planner.census import GPT3, REFERENCE, workload
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron.pipeline.timeline import Timeline
-from megatron.planner import memory, rehearsal
+from megatron.planner import memory, steady_state
 from megatron.planner.memory import eager_memory, estimate_memory
 from tests.harness import LLAMA, layout, on_ranks
 from tests.optim.test_memory import LiveBytes
@@ -102,7 +102,7 @@ def test_offloaded_state_leaves_the_gpu():
     count=st.integers(1, 24),
     recomputes=st.booleans(),
 )
-def test_a_short_rehearsal_stands_for_the_whole_step(name, ranks, count, recomputes):
+def test_the_steady_state_stands_for_the_whole_step(name, ranks, count, recomputes):
     work = workload(
         f"{REFERENCE.replace('--checkpoint-activations', '')} --num-layers 11",
         f"--pipeline-schedule {name} --pipeline-model-parallel-size {ranks} --world-size {ranks}",
@@ -110,10 +110,12 @@ def test_a_short_rehearsal_stands_for_the_whole_step(name, ranks, count, recompu
         "--checkpoint-activations" * recomputes,
     )
     schedule, short = work.layout.schedule, estimate_memory(work)
-    assert rehearsal.bubble(schedule, count) == pytest.approx(Timeline.of(schedule, count).bubble)
+    assert steady_state.bubble(schedule, count) == pytest.approx(
+        Timeline.of(schedule, count).bubble
+    )
     for trains in True, False:
-        least = rehearsal.least_bubble(schedule, count, trains)
+        least = steady_state.least_bubble(schedule, count, trains)
         assert least <= Timeline.of(schedule, count, trains).bubble + 1e-9
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(memory, "rehearsed", lambda schedule, count: count)
+        patch.setattr(memory, "to_steady_state", lambda schedule, count: count)
         assert short == estimate_memory(work)

@@ -14,11 +14,11 @@ from pathlib import Path
 import torch
 
 from megatron.cli import main
+from megatron.config.flags.posttrain_commands import posttrain_parser
 from megatron.config.posttrain import KINDS
-from megatron.config.posttrain_commands import posttrain_parser
+from megatron.launch.local_ranks import launch
 from megatron.posttrain.entry import STEPS
 from megatron.posttrain.settings import settle_run
-from megatron.training.local_ranks import launch
 from megatron.training.loop import Trainer
 from megatron.training.rank import run_rank
 from tests import harness
@@ -124,7 +124,7 @@ run_once = functools.cache(run)
 def first_batches(trainer):
     """Of a resumed run, the first that are left."""
     job = trainer.engine.job
-    start = 8 * job.origin.counters.iteration
+    start = 8 * job.resume.counters.iteration
     return next(trainer._reader.read(job.corpus.train, [range(start, start + 8)]))
 
 

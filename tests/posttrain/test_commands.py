@@ -60,9 +60,11 @@ def test_a_killed_rank_is_named_and_no_later_step_starts(tmp_path, monkeypatch):
     assert (tmp_path / "sft").exists() and not (tmp_path / "ppo").exists()
 
 
-def test_more_ranks_than_gpus_are_refused_before_any_meeting(monkeypatch):
+def test_more_ranks_than_gpus_are_refused_before_any_rendezvous(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr("megatron.training.rank.Meeting", lambda *_: pytest.fail("it would wait"))
+    monkeypatch.setattr(
+        "megatron.training.rank.Rendezvous", lambda *_: pytest.fail("it would wait")
+    )
     place = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "8"}
     for name, value in (place | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}).items():
         monkeypatch.setenv(name, value)

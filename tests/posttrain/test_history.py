@@ -7,8 +7,8 @@ import pytest
 
 from megatron import UserError
 from megatron.cli import main
+from megatron.config.flags.posttrain_commands import posttrain_parser
 from megatron.config.posttrain import DpoConfig
-from megatron.config.posttrain_commands import posttrain_parser
 from megatron.posttrain.settings import settle_run
 from tests.posttrain.rig import command, request_for, run, words, write_jsonl
 

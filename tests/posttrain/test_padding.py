@@ -30,7 +30,7 @@ def judged_every_way(trainer):
         for model in engine, engine.reference:
             each = zip(model.outputs(batches, heads.log_probabilities), batches, strict=True)
             found[-1].append(torch.cat([x[b.loss_mask.bool()] for x, b in each]).tolist())
-    return found, record_trainer(trainer).iterations[0].figures
+    return found, record_trainer(trainer).iterations[0].metrics
 
 
 def test_alone_or_padded_on_either_side_gives_transformers_scores_and_probabilities():

@@ -13,9 +13,9 @@ from safetensors.torch import load_file
 from megatron import UserError
 from megatron.cli import main
 from megatron.config.commands import SamplesConfig
+from megatron.config.flags.model_commands import model_parser
+from megatron.config.flags.posttrain_commands import posttrain_parser, rlhf_steps
 from megatron.config.inference import GenerateConfig
-from megatron.config.model_commands import model_parser
-from megatron.config.posttrain_commands import posttrain_parser, rlhf_steps
 from megatron.inference import generation
 from megatron.posttrain import heads, rollout
 from megatron.training.loop import Trainer
@@ -41,8 +41,8 @@ from tests.posttrain.rig import (
 from tests.posttrain.test_supervised import LORA, alone, assert_follows, values_alone
 
 
-def figures(found, name):
-    return [each.figures[name] for each in found.iterations]
+def metrics(found, name):
+    return [each.metrics[name] for each in found.iterations]
 
 
 def answers(trainer):
@@ -68,7 +68,7 @@ def test_the_first_update_against_transformers(tmp_path):
     mixed = -alone(actor, [*range(15), EOD], [False] + [True] * 15) / 15
     ours = run("ppo", f"--unsup-data-path {text} --unsup-coef 0.5")
     assert_follows(ours, actor, torch.stack(actor_terms).mean() + 0.5 * mixed)
-    assert figures(ours, "critic_loss")[0] == pytest.approx(statistics.fmean(critic_terms), 1e-4)
+    assert metrics(ours, "critic_loss")[0] == pytest.approx(statistics.fmean(critic_terms), 1e-4)
 
 
 def answers_and_values(trainer):
@@ -99,8 +99,8 @@ def test_a_later_update_pays_for_leaving_the_reference_and_asks_the_frozen_score
     assert max(map(abs, scores)) > 1 and max(map(abs, kls)) > 0.1
     found = run("ppo", flags)
     assert_follows(found, actor, torch.stack(terms).mean())
-    assert figures(found, "reward") == pytest.approx([statistics.fmean(scores)], abs=1e-5)
-    assert figures(found, "kl") == pytest.approx([sum(kls) / 8], abs=1e-5)
+    assert metrics(found, "reward") == pytest.approx([statistics.fmean(scores)], abs=1e-5)
+    assert metrics(found, "kl") == pytest.approx([sum(kls) / 8], abs=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -118,11 +118,11 @@ def test_any_layout_matches_one_process(flags, spread):
     assert found.losses == pytest.approx(expected.losses, rel=1e-4, abs=1e-5)
     assert found.norms == pytest.approx(expected.norms, rel=1e-3)
     for name in "reward", "kl", "answer_length", "critic_loss":
-        assert figures(found, name) == pytest.approx(figures(expected, name), rel=1e-3, abs=1e-4)
+        assert metrics(found, name) == pytest.approx(metrics(expected, name), rel=1e-3, abs=1e-4)
     if "epochs" not in flags:
         assert_same_tensors(found.first_gradients, expected.first_gradients, rtol=1e-4)
         # The model's dropout is 0.1, and the prompts were padded on the left.
-        assert (figures(found, "ratio"), figures(found, "kl")[0]) == ([1, 1, 1], 0)
+        assert (metrics(found, "ratio"), metrics(found, "kl")[0]) == ([1, 1, 1], 0)
 
 
 def test_zero_3_with_lora_equals_the_unsharded_run_through_100_rounds(tmp_path):
@@ -133,9 +133,9 @@ def test_zero_3_with_lora_equals_the_unsharded_run_through_100_rounds(tmp_path):
     flags += f" --global-batch-size 4 {layout(dp=2)} --offload-reference-model"
     flags += f" {models} --reward-checkpoint {tmp_path}/reward"
     sharded, whole = run("ppo", flags, "--zero-stage 3"), run("ppo", flags, "--zero-stage 0")
-    assert figures(sharded, "reward") == pytest.approx(figures(whole, "reward"), abs=1e-4)
+    assert metrics(sharded, "reward") == pytest.approx(metrics(whole, "reward"), abs=1e-4)
     assert sharded.losses == pytest.approx(whole.losses, abs=1e-4)
-    assert len(set(figures(whole, "answer_length"))) > 1
+    assert len(set(metrics(whole, "answer_length"))) > 1
     for name, weight in whole.final["weight"].items():
         ours = sharded.final["weight"][name]
         if name.endswith("qkv.bias"):
@@ -170,7 +170,7 @@ def test_generation_after_an_update_equals_the_plain_forward_pass(tmp_path):
 
 def ending_early(trainer):
     """The first replica ends every answer at once, and any other at its third token."""
-    end, steps = 2 * trainer.engine.world.data.rank, []
+    end, steps = 2 * trainer.engine.world.dp_group.rank, []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(generation, "draws", lambda _, rows, step, __: steps.append(step) or rows)
         patch.setattr(
@@ -183,12 +183,12 @@ def test_answers_stop_at_their_end_token_and_no_rank_waits_for_another():
     of_ranks = on_ranks(ending_early, "ppo", layout(dp=2), "--zero-stage 3")
     for (found, iterations), expected in zip(of_ranks, ([EOD], [0, 0, EOD]), strict=True):
         assert all(ids[targets.index(True) :] == expected for ids, targets in found)
-        assert [each.figures["answer_length"] for each in iterations] == [2, 2, 2]
+        assert [each.metrics["answer_length"] for each in iterations] == [2, 2, 2]
 
 
 def test_the_reward_rises_with_reused_rollouts():
     flags = "--train-iters 10 --ppo-epochs 4 --global-batch-size 32 --micro-batch-size 32"
-    rewards = figures(run("ppo", flags, "--max-answer-seq-len 2 --lr 2e-3"), "reward")
+    rewards = metrics(run("ppo", flags, "--max-answer-seq-len 2 --lr 2e-3"), "reward")
     assert statistics.fmean(rewards[-3:]) > rewards[0] + 1
 
 
@@ -212,7 +212,7 @@ def test_the_actor_may_have_spare_ids_that_the_reward_model_lacks(tmp_path):
     random_model("gpt2", vocab_size=200).save_pretrained(tmp_path)
     flags = f"--pretrained-checkpoint {tmp_path} --vocab-size 101"
     assert max(max(ids) for ids, _ in on_ranks(answers, "ppo", flags)[0]) > 100
-    assert figures(run("ppo", flags), "ratio") == [1, 1, 1]
+    assert metrics(run("ppo", flags), "ratio") == [1, 1, 1]
 
 
 def test_the_reference_holds_no_storage_between_uses():
@@ -231,12 +231,12 @@ def test_a_critic_that_stays_nan_ends_the_command_and_spares_the_actor(monkeypat
     words, states, run_trainer = command("ppo", flags), [], Trainer.run
 
     def poisoned(trainer, *reports):
-        states.append(harness.copied(trainer.engine.optimizer.counted_pieces()))
+        states.append(harness.copied(trainer.engine.optimizer.counted_shards()))
         trainer.engine.critic.layers[-1].module.score.data.fill_(torch.nan)
         try:
             run_trainer(trainer, *reports)
         finally:
-            states.append(harness.copied(trainer.engine.optimizer.counted_pieces()))
+            states.append(harness.copied(trainer.engine.optimizer.counted_shards()))
 
     monkeypatch.setattr(Trainer, "run", poisoned)
     with pytest.raises(SystemExit, match=r"megatron: error: .*not finite for 100 iterations"):
@@ -278,7 +278,7 @@ def test_a_reward_model_with_as_many_tokens_but_other_ids_is_refused(tmp_path):
     flags += f" --train-iters 1 --pretrained-checkpoint {tmp_path}/other"
     run("reward", flags, f"--save {tmp_path}/reward")
     flags += f" --reward-checkpoint {tmp_path}/reward"
-    assert figures(run("ppo", flags), "ratio") == [1]
+    assert metrics(run("ppo", flags), "ratio") == [1]
     with pytest.raises(UserError, match="another tokenizer"):
         run("ppo", flags, f"--pretrained-checkpoint {tmp_path}/actor")
 

@@ -13,12 +13,12 @@ from megatron import UserError
 from megatron.config.tokenizer import TokenizerConfig
 from megatron.data.chat import Message, chat_format
 from megatron.data.tokenizer import NullTokenizer, load_tokenizer
-from megatron.hf.tokenizer_files import read_tokenizer, write_tokenizer
 from megatron.posttrain.forms import Conversations, Pairs, Prompts
 from megatron.posttrain.records import Dropped, Record
 from megatron.posttrain.splits import Stage
 from megatron.posttrain.streams import pack
 from megatron.posttrain.tokenized import Reading, tokenized
+from megatron.pretrained.hf.tokenizer_files import read_tokenizer, write_tokenizer
 from tests.data.helpers import write_gpt2
 from tests.hf.models import transformers
 from tests.posttrain.rig import documents, on_ranks, words, write_jsonl

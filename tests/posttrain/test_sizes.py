@@ -40,5 +40,5 @@ def test_ppo_counts_the_tokens_of_its_prompts_and_answers(tmp_path, updates):
     prompts = rig.write_jsonl(tmp_path / "p.jsonl", [{"prompt": f"{n} 2 3"} for n in range(90)])
     flags = f"--train-iters 1 --eval-iters 0 --data-path {prompts} --max-answer-seq-len 2"
     (record,) = rig.run("ppo", flags, f"--generation-batches {updates}").iterations
-    tokens = 8 * updates * (3 + record.figures["answer_length"])
+    tokens = 8 * updates * (3 + record.metrics["answer_length"])
     assert record.tokens_per_second * record.seconds == pytest.approx(tokens)

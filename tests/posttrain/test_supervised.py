@@ -92,8 +92,8 @@ def test_the_reward_loss_is_that_of_each_answer_scored_alone(tmp_path):
     )
     found = run("reward", f"--pretrained-checkpoint {theirs}")
     assert_follows(found, model, -F.logsigmoid(scores[0::2] - scores[1::2]).mean())
-    assert found.iterations[0].figures["accuracy"] == (scores[0::2] > scores[1::2]).float().mean()
-    assert found.evaluations[0].figures["accuracy"] >= 0.75
+    assert found.iterations[0].metrics["accuracy"] == (scores[0::2] > scores[1::2]).float().mean()
+    assert found.evaluations[0].metrics["accuracy"] >= 0.75
 
 
 def test_the_tokenwise_reward_loss_is_that_of_each_answer_scored_alone():
@@ -137,7 +137,7 @@ def test_any_layout_matches_one_process(step, flags, spread):
     found, expected = run(step, flags, dropout, spread), run(step, flags, dropout)
     assert_same_run(found, expected)
     for ours, theirs in zip(found.iterations, expected.iterations, strict=True):
-        assert ours.figures == pytest.approx(theirs.figures, abs=1e-4)
+        assert ours.metrics == pytest.approx(theirs.metrics, abs=1e-4)
 
 
 @pytest.mark.parametrize("step", ["sft", "reward", "dpo"])

@@ -6,9 +6,9 @@ import subprocess
 
 import pytest
 
-from megatron.config.command_line import read_request, read_request_with
 from megatron.config.commands import BandwidthConfig, DoctorConfig, VerifyConfig
-from megatron.config.parser import parse_flags
+from megatron.config.flags.command_line import read_request, read_request_with
+from megatron.config.flags.parser import parse_flags
 from megatron.config.preprocess import PreprocessConfig
 from tests.harness import ROOT
 

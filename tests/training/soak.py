@@ -27,7 +27,7 @@ def doomed(job, world, kills, log):
     )
 
     def kill():
-        while world.pulse.phases < phases and not finished.is_set():
+        while world.heartbeat.phases < phases and not finished.is_set():
             time.sleep(0.001)
         time.sleep(chance.uniform(0, 0.05))
         with log.open("a") as file:

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from megatron.config.command_line import read_request
+from megatron.config.flags.command_line import read_request
 from megatron.data.indexed import write_dataset
 from megatron.pipeline import loss
 from megatron.training.replay import Replay
@@ -69,7 +69,7 @@ ARCHITECTURES = {
 
 def batches_of(flags):
     replay = Replay.open(read_request(command(flags), {}))
-    return [replay.batch(number + 1) for number in range(replay.itinerary.last_iteration)]
+    return [replay.batch(number + 1) for number in range(replay.batch_schedule.last_iteration)]
 
 
 def check_against_pytorch(flags, **plain):

@@ -9,10 +9,10 @@ import pytest
 
 from megatron import UserError
 from megatron.cli import main
-from megatron.config.command_line import read_request
+from megatron.config.flags.command_line import read_request
 from megatron.data.indexed import write_dataset
+from megatron.launch.local_ranks import launch
 from megatron.training import job as job_module
-from megatron.training.local_ranks import launch
 from megatron.training.loop import Trainer
 from megatron.training.loop import train as train_rank
 from megatron.training.rank import run_rank

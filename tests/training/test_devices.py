@@ -11,15 +11,15 @@ import torch
 from torch._subclasses import FakeTensor, FakeTensorMode
 
 from megatron import UserError
-from megatron.config.command_line import read_request
+from megatron.config.flags.command_line import read_request
 from megatron.config.launch import Launch, LaunchConfig
 from megatron.config.parallel import ComputeConfig
+from megatron.engine.engine import Engine
 from megatron.kernels import rotary
 from megatron.parallel.device import activate, check_card, choose_hardware, idle_flags
 from megatron.parallel.nccl import launch_in_order
 from megatron.parallel.world import World
 from megatron.training.batches import BatchReader
-from megatron.training.engine import Engine
 from megatron.training.job import prepare
 from tests.harness import LLAMA, command, on_ranks
 

@@ -13,10 +13,10 @@ import pytest
 from megatron import UserError
 from megatron.checkpoint import slices
 from megatron.config.errors import RankCrashed
+from megatron.launch.watchdog import Sighting, describe_hang
 from megatron.parallel.ledger import Progress
 from megatron.training import loop
 from megatron.training.reports import Report
-from megatron.training.watchdog import Sighting, describe_hang
 from tests.cli.test_launchers import free_port, run
 from tests.harness import command, layout, on_ranks
 from tests.training.soak import soak

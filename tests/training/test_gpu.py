@@ -111,8 +111,8 @@ def test_every_collective_runs_on_nccl_with_one_rank():
     def over_nccl(job, world):
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
         try:
-            group = Group(0, 1, dist.group.WORLD, Nccl(dist.group.WORLD, world.pulse))
-            world.everyone = world.data = world.tensor = group
+            group = Group(0, 1, dist.group.WORLD, Nccl(dist.group.WORLD, world.heartbeat))
+            world.everyone = world.dp_group = world.tp_group = group
             flat = torch.arange(8.0, device=world.device)
             for start in group.start_reduce_scatter, group.start_all_gather:
                 start(flat)()

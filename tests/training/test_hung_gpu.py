@@ -11,11 +11,11 @@ import torch
 
 from megatron.config.launch import Launch
 from megatron.config.topology import Topology
+from megatron.launch.watchdog import Sighting, Watchdog, describe_hang
 from megatron.parallel import ledger
+from megatron.parallel.heartbeat import Heartbeat
 from megatron.parallel.ledger import Ledger, find_laggards
-from megatron.parallel.pulse import Pulse
 from megatron.training.meters import Stopwatch
-from megatron.training.watchdog import Sighting, Watchdog, describe_hang
 
 
 class Stream:
@@ -61,7 +61,7 @@ def progress_after_a_hang(messages, size, culprit, reached):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_hung_gpu_is_named_and_not_the_ranks_that_it_holds_up(seed):
-    rng, topology = random.Random(seed), Topology(pipe=2, data=3, tensor=2)
+    rng, topology = random.Random(seed), Topology(pp=2, dp=3, tp=2)
     groups = [ranks for axis in ("pipe", "data", "tensor") for ranks in topology.groups(axis)]
     messages = [*rng.choices(groups, k=100), list(range(12))]
     culprit = rng.randrange(12)
@@ -92,14 +92,14 @@ def test_a_thread_that_threading_does_not_list_has_its_stack_shown():
 
     _thread.start_new_thread(backward_pass, ())
     started.wait()
-    stacks = Watchdog(Pulse(), Launch(), None, 1, Path())._sighting().stacks
+    stacks = Watchdog(Heartbeat(), Launch(), None, 1, Path())._sighting().stacks
     done.set()
     assert "in backward_pass" in stacks and "Thread MainThread" in stacks
 
 
 def test_busy_time_on_a_gpu_is_known_only_in_the_steps_that_time_its_stalls():
-    pulse, known = Pulse(), []
-    pulse.waits_on_gpu, stopwatch = True, Stopwatch(pulse)
+    heartbeat, known = Heartbeat(), []
+    heartbeat.waits_on_gpu, stopwatch = True, Stopwatch(heartbeat)
     for iteration in range(1, 42):
         with stopwatch.timing("forward-backward", iteration):
             pass

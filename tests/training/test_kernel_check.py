@@ -9,10 +9,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from megatron.config.notices import log
+from megatron.engine.kernel_check import calls_of, check_kernels
 from megatron.kernels import cpu, dispatch, reference
 from megatron.kernels.check import KERNELS, recording
-from megatron.training.kernel_check import calls_of, check_kernels
-from megatron.training.notices import log
 from tests.harness import LLAMA, assert_same_run, joined, layout, on_ranks, record, train_once
 from tests.posttrain import rig
 

@@ -13,7 +13,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import megatron
-from megatron.training import loop, signals
+from megatron.launch import signals
+from megatron.training import loop
 from megatron.training.log_files import LogFile
 from tests.data.helpers import refusal
 from tests.harness import ROOT, command, on_ranks, train_once
@@ -23,14 +24,14 @@ SCRIPT = sys.executable, ROOT / "pretrain_gpt.py"
 
 def with_full_disk(job, world, iterations):
     """No file can grow in those iterations."""
-    limits, enter = resource.getrlimit(resource.RLIMIT_FSIZE), world.pulse.enter
+    limits, enter = resource.getrlimit(resource.RLIMIT_FSIZE), world.heartbeat.enter
 
     def entering(phase):
         is_full = any(phase.endswith(f"of iteration {number}") for number in iterations)
         resource.setrlimit(resource.RLIMIT_FSIZE, (400, limits[1]) if is_full else limits)
         enter(phase)
 
-    world.pulse.enter = entering
+    world.heartbeat.enter = entering
     try:
         loop.train(job, world)
     finally:

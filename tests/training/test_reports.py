@@ -12,8 +12,8 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import megatron
-from megatron.config.command_line import read_request
-from megatron.optim.optimizer import Measures
+from megatron.config.flags.command_line import read_request
+from megatron.optim.optimizer import StepStats
 from megatron.training.job import prepare
 from megatron.training.reports import Iteration
 from megatron.training.reports.log_lines import LogLines
@@ -183,7 +183,7 @@ def test_mfu_is_the_models_flops_over_the_cards_peak(capsys, monkeypatch):
     head = 2 * model.hidden_size * job.tokenizer.vocab_size
     seconds = 8 * length * 3 * (model.num_layers * block + head) / (0.4 * 989e12)
     record = Iteration(
-        100, 8, 8, length, Measures(1, 1, None), 0, None, None, seconds, {}, {}, [], 0
+        100, 8, 8, length, StepStats(1, 1, None), 0, None, None, seconds, {}, {}, [], 0
     )
     LogLines(job).iteration(record)
     assert capsys.readouterr().out.endswith("MFU: 40.0% |\n")

@@ -10,7 +10,7 @@ from functools import partial
 
 import pytest
 
-from megatron.training import loop, roll_call
+from megatron.training import loop, stop_vote
 from megatron.training.loop import Trainer
 from tests.cli.test_launchers import SCRIPT, free_port
 from tests.harness import assert_same_tensors, command, layout, on_ranks, record, train, train_once
@@ -20,13 +20,13 @@ TWO = f"{RUN} {layout(pp=2)}"
 
 
 def signalled(job, world, phase, target, number):
-    def enter(name, enter=world.pulse.enter):
+    def enter(name, enter=world.heartbeat.enter):
         enter(name)
         if name == phase and world.rank == 1:
             os.kill(target or os.getpid(), number)
             time.sleep(0.5 if target else 0)  # for the parent to pass it on
 
-    world.pulse.enter = enter
+    world.heartbeat.enter = enter
     return record(job, world)
 
 
@@ -106,8 +106,8 @@ class Clock:
             return lambda *given: (setattr(self, "now", self.now + seconds), function(*given))[1]
 
         trainer = Trainer(job, world)
-        note_step, call = trainer._roll_call.note_step, trainer._has_time
-        trainer._roll_call.note_step = passing(100, lambda _: note_step(100))
+        note_step, call = trainer._stop_vote.note_step, trainer._has_time
+        trainer._stop_vote.note_step = passing(100, lambda _: note_step(100))
         trainer._has_time = passing(60, call)
         trainer.run()
         return trainer.counters.iteration
@@ -118,7 +118,7 @@ class Clock:
 )
 def test_it_stops_ahead_of_slurms_end_by_its_own_times(flags, stop, now, tmp_path, monkeypatch):
     clock = Clock()
-    monkeypatch.setattr(roll_call, "time", clock)
+    monkeypatch.setattr(stop_vote, "time", clock)
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     monkeypatch.setenv("SLURM_JOB_END_TIME", "1000")
     assert on_ranks(clock.work, f"--train-iters 50 --save {tmp_path} {flags}") == [stop]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megatron.config.errors import UserError
-from megatron.config.preprocess import InputConfig, InputFormat, Shard
+from megatron.config.preprocess import InputConfig, InputFormat, InputPart
 
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 _FORMATS: dict[str, InputFormat] = {
@@ -55,7 +55,7 @@ def unused_input_flags(config: InputConfig) -> list[str]:
     return ["--text-unit"] if config.is_set("text_unit") and not has_text else []
 
 
-def take_shard(files: list[InputFile], shard: Shard) -> Iterator[InputFile]:
+def take_shard(files: list[InputFile], shard: InputPart) -> Iterator[InputFile]:
     """An equal part of the files laid end to end. A file read whole goes where it starts."""
     if pipe := next((file.path for file in files if not file.path.is_file()), None):
         raise UserError(f"--shard cannot divide {pipe}, which has no size. Save it to a file.")

@@ -14,7 +14,7 @@ from megatron.kernels.attention.library import library_kernels
 from megatron.kernels.attention.softmax import SoftmaxAttention
 from megatron.kernels.attention.tiled import TiledAttention
 from megatron.kernels.dispatch import uses_triton
-from megatron.kernels.specs import QKV, Scores
+from megatron.kernels.specs import QKV, AttentionOptions
 from megatron.kernels.triton_loader import keep_cache_on_node
 
 Backend = Literal["auto", "softmax"]
@@ -39,7 +39,7 @@ class Variant(NamedTuple):
     is_deterministic: bool
 
     @classmethod
-    def of(cls, inputs: QKV, scores: Scores) -> "Variant":
+    def of(cls, inputs: QKV, scores: AttentionOptions) -> "Variant":
         query, key, _ = inputs
         _, _, heads, channels = query.shape
         return cls(
@@ -61,7 +61,7 @@ rankings: dict[Variant, list[AttentionKernel]] = {}
 dropped: set[str] = set()
 
 
-def kernel_for(inputs: QKV, scores: Scores, backend: Backend) -> AttentionKernel:
+def kernel_for(inputs: QKV, scores: AttentionOptions, backend: Backend) -> AttentionKernel:
     query = inputs[0]
     if backend == "auto" and query.is_cpu:
         return _TILED

@@ -11,37 +11,37 @@ from torch import Tensor
 
 from megatron.kernels.attention.choice import Backend, kernel_for
 from megatron.kernels.attention.kernel import AttentionKernel
-from megatron.kernels.dispatch import body
+from megatron.kernels.dispatch import backend
 from megatron.kernels.function import Function
 from megatron.kernels.heap import allocate
 from megatron.kernels.rotary import rotary_tables
-from megatron.kernels.specs import QKV, Heads, Scores
+from megatron.kernels.specs import QKV, AttentionOptions, Heads
 
 
 def self_attention(
     qkv: Tensor,
     heads: Heads,
-    scores: Scores,
-    backend: Backend | AttentionKernel = "auto",
+    scores: AttentionOptions,
+    choice: Backend | AttentionKernel = "auto",
     recomputes: bool = False,
 ) -> Tensor:
     """From the fused projection to the mixed values, [sample, position, head * channel].
 
     If it `recomputes`, it keeps only the queries, keys and values for backward.
     """
-    return _SelfAttention.apply(qkv, heads, scores, backend, recomputes)
+    return _SelfAttention.apply(qkv, heads, scores, choice, recomputes)
 
 
-def attend(inputs: QKV, scores: Scores, backend: Backend = "auto") -> Tensor:
+def attend(inputs: QKV, scores: AttentionOptions, choice: Backend = "auto") -> Tensor:
     """The same without gradients, from the results of `split_heads`."""
-    return kernel_for(inputs, scores, backend).forward(inputs, scores)[0].flatten(2)
+    return kernel_for(inputs, scores, choice).forward(inputs, scores)[0].flatten(2)
 
 
 def split_heads(qkv: Tensor, heads: Heads) -> QKV:
     """The fused projection's queries, keys and values, ready for attention. They may be views."""
     if heads.are_views:
         return _views(qkv, heads)
-    return body(qkv).unpack_heads(qkv, heads.groups, heads.channels, *_tables(qkv, heads))
+    return backend(qkv).unpack_heads(qkv, heads.groups, heads.channels, *_tables(qkv, heads))
 
 
 class _SelfAttention(Function):
@@ -50,12 +50,12 @@ class _SelfAttention(Function):
         ctx: Any,
         qkv: Tensor,
         heads: Heads,
-        scores: Scores,
-        backend: Backend | AttentionKernel,
+        scores: AttentionOptions,
+        choice: Backend | AttentionKernel,
         recomputes: bool,
     ) -> Tensor:
         inputs = split_heads(qkv.contiguous(), heads)
-        kernel = kernel_for(inputs, scores, backend) if isinstance(backend, str) else backend
+        kernel = kernel_for(inputs, scores, choice) if isinstance(choice, str) else choice
         kept = kernel.forward(inputs, scores)
         ctx.save_for_backward(*inputs, *(() if recomputes else kept))
         ctx.call = kernel, heads, scores, qkv.shape
@@ -74,7 +74,7 @@ class _SelfAttention(Function):
         else:
             grads = kernel.backward(grad, inputs, kept, scores, None)
             del kept
-            grad_qkv = body(grad).pack_heads(*grads, *_tables(grad, heads))
+            grad_qkv = backend(grad).pack_heads(*grads, *_tables(grad, heads))
         return grad_qkv, None, None, None, None
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from megatron.kernels.specs import QKV, Scores
+from megatron.kernels.specs import QKV, AttentionOptions
 
 #: The tiles of a wider head would not fit in a GPU's shared memory.
 WIDEST_HEAD = 256
@@ -24,17 +24,22 @@ class AttentionKernel(ABC):
     #: Whether `backward` can write its results where it is told to.
     writes_in_place = False
 
-    def serves(self, query: Tensor, scores: Scores) -> bool:
+    def serves(self, query: Tensor, scores: AttentionOptions) -> bool:
         """Whether it can take this call, of a kind that it is a candidate for."""
         return True
 
     @abstractmethod
-    def forward(self, inputs: QKV, scores: Scores) -> Sequence[Tensor]:
+    def forward(self, inputs: QKV, scores: AttentionOptions) -> Sequence[Tensor]:
         """The mixed values, and then whatever else `backward` needs."""
 
     @abstractmethod
     def backward(
-        self, grad: Tensor, inputs: QKV, kept: Sequence[Tensor], scores: Scores, into: QKV | None
+        self,
+        grad: Tensor,
+        inputs: QKV,
+        kept: Sequence[Tensor],
+        scores: AttentionOptions,
+        into: QKV | None,
     ) -> QKV:
         """The inputs' gradients. `kept` is all that `forward` gave, and `grad` is contiguous.
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.backends import cuda
 
 from megatron.kernels.attention.kernel import AttentionKernel
-from megatron.kernels.specs import QKV, Documents, Scores
+from megatron.kernels.specs import QKV, AttentionOptions, Documents
 
 _aten = torch.ops.aten
 
@@ -76,17 +76,22 @@ class CudnnAttention(AttentionKernel):
     def __init__(self, shape: tuple[int, int]) -> None:
         self._shape = shape
 
-    def serves(self, query: Tensor, scores: Scores) -> bool:
+    def serves(self, query: Tensor, scores: AttentionOptions) -> bool:
         return query.shape[:2] == self._shape
 
-    def forward(self, inputs: QKV, scores: Scores) -> Sequence[Tensor]:
+    def forward(self, inputs: QKV, scores: AttentionOptions) -> Sequence[Tensor]:
         out, lse, _, _, _, _, seed, offset, _ = _aten._scaled_dot_product_cudnn_attention.default(
             *_transposed(inputs), None, True, 0.0, True, scale=scores.scale
         )
         return out.transpose(1, 2), lse, seed, offset
 
     def backward(
-        self, grad: Tensor, inputs: QKV, kept: Sequence[Tensor], scores: Scores, into: QKV | None
+        self,
+        grad: Tensor,
+        inputs: QKV,
+        kept: Sequence[Tensor],
+        scores: AttentionOptions,
+        into: QKV | None,
     ) -> QKV:
         tensors, length = _transposed((grad, *inputs, kept[0])), self._shape[1]
         grads = _aten._scaled_dot_product_cudnn_attention_backward.default(
@@ -101,10 +106,10 @@ class FlashAttention(AttentionKernel):
 
     name = "FlashAttention"
 
-    def serves(self, query: Tensor, scores: Scores) -> bool:
+    def serves(self, query: Tensor, scores: AttentionOptions) -> bool:
         return scores.document_start is None or scores.documents is not None
 
-    def forward(self, inputs: QKV, scores: Scores) -> Sequence[Tensor]:
+    def forward(self, inputs: QKV, scores: AttentionOptions) -> Sequence[Tensor]:
         tensors, lengths = _sequences(inputs, scores)
         out, lse, rng_state, unused, _ = _aten._flash_attention_forward.default(
             *tensors, *lengths, 0.0, True, False, scale=scores.scale
@@ -112,7 +117,12 @@ class FlashAttention(AttentionKernel):
         return out.view_as(inputs[0]) if scores.documents else out, lse, rng_state, unused
 
     def backward(
-        self, grad: Tensor, inputs: QKV, kept: Sequence[Tensor], scores: Scores, into: QKV | None
+        self,
+        grad: Tensor,
+        inputs: QKV,
+        kept: Sequence[Tensor],
+        scores: AttentionOptions,
+        into: QKV | None,
     ) -> QKV:
         out, lse, rng_state, unused = kept
         tensors, lengths = _sequences((grad, *inputs, out), scores)
@@ -130,7 +140,7 @@ def _transposed(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _sequences(
-    tensors: Sequence[Tensor], scores: Scores
+    tensors: Sequence[Tensor], scores: AttentionOptions
 ) -> tuple[Sequence[Tensor], tuple[Tensor | None, Tensor | None, int, int]]:
     """The tensors as FlashAttention takes them, and its `cu_seqlens` and `max_seqlen`, twice."""
     if scores.documents is None:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from megatron.kernels.attention.kernel import AttentionKernel
-from megatron.kernels.dispatch import body
+from megatron.kernels.dispatch import backend
 from megatron.kernels.matmul import matmul
-from megatron.kernels.specs import QKV, Scores
+from megatron.kernels.specs import QKV, AttentionOptions
 
 
 class SoftmaxAttention(AttentionKernel):
@@ -16,12 +16,12 @@ class SoftmaxAttention(AttentionKernel):
 
     name = "softmax"
 
-    def forward(self, inputs: QKV, scores: Scores) -> Sequence[Tensor]:
+    def forward(self, inputs: QKV, scores: AttentionOptions) -> Sequence[Tensor]:
         query, key, value = inputs
         samples, queries, heads, _ = query.shape
         _, keys, groups, _ = key.shape
         products = _float32_product(_stacked(query, groups), _stacked(key, groups).mT)
-        probabilities, dropped = body(query).softmax_forward(
+        probabilities, dropped = backend(query).softmax_forward(
             products.view(samples, heads, queries, keys), scores, keys - queries
         )
         probabilities = probabilities.to(query.dtype)
@@ -30,13 +30,18 @@ class SoftmaxAttention(AttentionKernel):
         return _unstacked(mixed, query).contiguous(), probabilities
 
     def backward(
-        self, grad: Tensor, inputs: QKV, kept: Sequence[Tensor], scores: Scores, into: QKV | None
+        self,
+        grad: Tensor,
+        inputs: QKV,
+        kept: Sequence[Tensor],
+        scores: AttentionOptions,
+        into: QKV | None,
     ) -> QKV:
         query, key, value = inputs
         probabilities, groups = kept[1], key.shape[2]
         grad = _stacked(grad, groups)
         grad_dropped = matmul(grad, _stacked(value, groups).mT)
-        results = body(query).softmax_backward(
+        results = backend(query).softmax_backward(
             grad_dropped.view_as(probabilities),
             probabilities,
             scores,

@@ -10,14 +10,14 @@ from megatron.kernels.attention.kernel import AttentionKernel
 from megatron.kernels.heap import allocate
 from megatron.kernels.native import Memory, describe, expect, launch
 from megatron.kernels.philox import Dropout
-from megatron.kernels.specs import QKV, Scores
+from megatron.kernels.specs import QKV, AttentionOptions
 
 
 class TiledAttention(AttentionKernel):
     name = "C++"
     writes_in_place = True
 
-    def forward(self, inputs: QKV, scores: Scores) -> Sequence[Tensor]:
+    def forward(self, inputs: QKV, scores: AttentionOptions) -> Sequence[Tensor]:
         starts = _starts_of_queries(inputs, scores)
         _check(inputs, starts, scores.alibi_slopes)
         attention, query = _described(inputs, scores, starts), inputs[0]
@@ -29,7 +29,12 @@ class TiledAttention(AttentionKernel):
         return out, lse
 
     def backward(
-        self, grad: Tensor, inputs: QKV, kept: Sequence[Tensor], scores: Scores, into: QKV | None
+        self,
+        grad: Tensor,
+        inputs: QKV,
+        kept: Sequence[Tensor],
+        scores: AttentionOptions,
+        into: QKV | None,
     ) -> QKV:
         query, key, value = inputs
         grads = into or (allocate(query), allocate(key), allocate(value))
@@ -53,7 +58,7 @@ class _Attention(NamedTuple):
     alibi_slopes: Memory | None
 
 
-def _described(inputs: QKV, scores: Scores, starts: Tensor | None) -> _Attention:
+def _described(inputs: QKV, scores: AttentionOptions, starts: Tensor | None) -> _Attention:
     samples, queries, heads, channels = inputs[0].shape
     _, keys, groups, _ = inputs[1].shape
     sizes = samples, queries, keys, heads, groups, channels
@@ -61,7 +66,7 @@ def _described(inputs: QKV, scores: Scores, starts: Tensor | None) -> _Attention
     return _Attention(*sizes, scores.first_head, scores.scale, scores.dropout, *masks)
 
 
-def _starts_of_queries(inputs: QKV, scores: Scores) -> Tensor | None:
+def _starts_of_queries(inputs: QKV, scores: AttentionOptions) -> Tensor | None:
     if scores.document_start is None:
         return None
     queries, keys = inputs[0].shape[1], inputs[1].shape[1]

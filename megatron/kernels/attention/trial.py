@@ -21,7 +21,7 @@ from megatron.kernels.attention.library import documents_of
 from megatron.kernels.check import Verdict, cause_of, without_tf32
 from megatron.kernels.function import run_backward
 from megatron.kernels.philox import Dropout, random_key
-from megatron.kernels.specs import Heads, Scores
+from megatron.kernels.specs import AttentionOptions, Heads
 
 #: The part that is compared. It crosses two edges of the largest tile.
 _SAMPLES, _POSITIONS = 2, 320
@@ -159,7 +159,7 @@ class Case:
             return self._results(qkv, grad, scores, choice.SOFTMAX)
 
     def _results(
-        self, qkv: Tensor, grad: Tensor, scores: Scores, kernel: AttentionKernel
+        self, qkv: Tensor, grad: Tensor, scores: AttentionOptions, kernel: AttentionKernel
     ) -> list[Tensor]:
         """The output, and the input's gradient if the run needs it."""
         qkv = qkv.detach().requires_grad_(self._problem.has_backward)
@@ -169,9 +169,9 @@ class Case:
         return [out.detach(), *([] if qkv.grad is None else [qkv.grad])]
 
 
-def _scores(problem: Problem) -> Scores:
+def _scores(problem: Problem) -> AttentionOptions:
     device, (groups, sharing, channels, _) = problem.device, problem.heads
-    scores = Scores(channels**-0.5, first_head=3)
+    scores = AttentionOptions(channels**-0.5, first_head=3)
     if problem.dropout:
         dropout = Dropout(problem.dropout, random_key(0, "trial"), first_sample=5)
         scores = scores._replace(dropout=dropout)

@@ -17,7 +17,7 @@ from megatron.kernels.gpu.attention_tiles import Layout
 from megatron.kernels.gpu.launch import launcher
 from megatron.kernels.gpu.philox import dropout_arguments
 from megatron.kernels.gpu.tiles import ceil_div, power_of_two
-from megatron.kernels.specs import QKV, Scores
+from megatron.kernels.specs import QKV, AttentionOptions
 
 
 class Walk(NamedTuple):
@@ -81,7 +81,7 @@ class TritonAttention(AttentionKernel):
         self.name, self._precision = name, precision
         self._forward, self._queries, self._keys = tiling
 
-    def forward(self, inputs: QKV, scores: Scores) -> Sequence[Tensor]:
+    def forward(self, inputs: QKV, scores: AttentionOptions) -> Sequence[Tensor]:
         query, (layout, common) = inputs[0], self._arguments(inputs, scores)
         samples, positions, heads, _ = shape = query.shape
         out = query.new_empty(*shape)
@@ -90,7 +90,12 @@ class TritonAttention(AttentionKernel):
         return out, lse
 
     def backward(
-        self, grad: Tensor, inputs: QKV, kept: Sequence[Tensor], scores: Scores, into: QKV | None
+        self,
+        grad: Tensor,
+        inputs: QKV,
+        kept: Sequence[Tensor],
+        scores: AttentionOptions,
+        into: QKV | None,
     ) -> QKV:
         dq, dk, dv = into or (x.new_empty_strided(x.shape, x.stride()) for x in inputs)
         (out, lse), (layout, common) = kept, self._arguments(inputs, scores)
@@ -99,7 +104,7 @@ class TritonAttention(AttentionKernel):
         _over(dk, key_value_gradients, self._keys, layout)(*tensors, dk, dv, *common)
         return dq, dk, dv
 
-    def _arguments(self, inputs: QKV, scores: Scores) -> tuple[Layout, tuple[Any, ...]]:
+    def _arguments(self, inputs: QKV, scores: AttentionOptions) -> tuple[Layout, tuple[Any, ...]]:
         """What all three kernels take, after their own tensors."""
         query, key, _ = inputs
         _, positions, heads, channels = query.shape

@@ -29,11 +29,11 @@ def log_sum_exp(logits: Tensor, columns: int) -> Tensor:
 
 
 def cross_entropy_backward(
-    logits: Tensor, columns: int, log_total: Tensor, targets: Tensor, grad: Tensor
+    logits: Tensor, columns: int, lse: Tensor, targets: Tensor, grad: Tensor
 ) -> None:
     rows, width = logits.shape
     _BACKWARD_TILE.cover(_cross_entropy_backward, rows, width)(
-        logits, log_total, targets, grad, rows, columns, width
+        logits, lse, targets, grad, rows, columns, width
     )
 
 
@@ -63,10 +63,10 @@ def _log_sum_exp(
     tl.store(out + tl.program_id(0), highest + tl.log(tl.sum(total * tl.exp(peak - highest))))
 
 
-@triton.jit(do_not_specialize=["log_totals", "targets", "grad", "rows", "columns"])
+@triton.jit(do_not_specialize=["lse", "targets", "grad", "rows", "columns"])
 def _cross_entropy_backward(
     logits: tl.tensor,
-    log_totals: tl.tensor,
+    lse: tl.tensor,
     targets: tl.tensor,
     grad: tl.tensor,
     rows: int,
@@ -77,7 +77,7 @@ def _cross_entropy_backward(
 ) -> None:
     band, column = band_and_columns(WIDTH, TILE_COLUMNS)
     row = rows_from(band * TILE_ROWS, TILE_ROWS)
-    p = tl.exp(load_tile(logits, row, column, rows, WIDTH) - load_vector(log_totals, row, rows))
+    p = tl.exp(load_tile(logits, row, column, rows, WIDTH) - load_vector(lse, row, rows))
     error = tl.where(column == tl.load(targets + row, row < rows), p - 1, p)
     grad_logits = tl.where(column < columns, error * load_vector(grad, row, rows), 0.0)
     store_tile(logits, row, column, rows, WIDTH, grad_logits)

@@ -20,7 +20,7 @@ from megatron.kernels import reference
 from megatron.kernels.gpu.attention_tiles import LOG2_E
 from megatron.kernels.gpu.launch import launcher
 from megatron.kernels.gpu.tiles import ceil_div, power_of_two
-from megatron.kernels.specs import Scores
+from megatron.kernels.specs import AttentionOptions
 
 #: About four for each multiprocessor of the largest cards.
 _PROGRAMS = 512
@@ -38,7 +38,7 @@ def decode_attention(
     length: Tensor,
     cos: Tensor | None,
     sin: Tensor | None,
-    scores: Scores,
+    scores: AttentionOptions,
 ) -> Tensor:
     _, samples, groups, room, channels = cache.shape
     if channels > _WIDEST_HEAD:

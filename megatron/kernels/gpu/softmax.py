@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatron.kernels.gpu.philox import DROPOUT_NUMBERS, dropout_arguments, keep_mask
 from megatron.kernels.gpu.tiles import Tile, rows_from, store_tile, whole_rows
-from megatron.kernels.specs import Scores
+from megatron.kernels.specs import AttentionOptions
 
 _VARYING = ["rows", "heads", "queries", "first_head", "first_query", *DROPOUT_NUMBERS]
 
@@ -18,7 +18,9 @@ def _tile(keys: int) -> Tile:
     return whole_rows(keys, elements=2048, per_thread=16)
 
 
-def softmax_forward(products: Tensor, scores: Scores, first_query: int) -> tuple[Tensor, Tensor]:
+def softmax_forward(
+    products: Tensor, scores: AttentionOptions, first_query: int
+) -> tuple[Tensor, Tensor]:
     dropped = products if scores.dropout is None else torch.empty_like(products)
     starts = scores.document_start
     masks = scores.alibi_slopes, starts, 0 if starts is None else starts.stride(0)
@@ -27,14 +29,16 @@ def softmax_forward(products: Tensor, scores: Scores, first_query: int) -> tuple
 
 
 def softmax_backward(
-    grad: Tensor, probabilities: Tensor, scores: Scores, first_query: int
+    grad: Tensor, probabilities: Tensor, scores: AttentionOptions, first_query: int
 ) -> tuple[Tensor, Tensor]:
     dropped = probabilities if scores.dropout is None else torch.empty_like(grad)
     _launch(_softmax_backward, scores, first_query, grad, probabilities, dropped)
     return grad, dropped
 
 
-def _launch(kernel: Any, scores: Scores, first_query: int, x: Tensor, *others: Any) -> None:
+def _launch(
+    kernel: Any, scores: AttentionOptions, first_query: int, x: Tensor, *others: Any
+) -> None:
     samples, heads, queries, keys = x.shape
     rows = samples * heads * queries
     place = rows, heads, queries, keys, scores.first_head, first_query

@@ -27,12 +27,12 @@ def open_reports(job: Job) -> Iterator[list[Report]]:
         path = config.log_path / time.strftime("args_%Y-%m-%dT%H-%M-%S.txt")
         with contextlib.closing(LogFile(path)) as file:
             file.append("".join(lines).encode(errors="backslashreplace"))
-    if job.origin.repeats_itself and config.metrics_file:
+    if job.resume.repeats_itself and config.metrics_file:
         with despite_disk_faults(f"the superseded rows of {config.metrics_file}"):
-            supersede_rows(config.metrics_file, job.origin.counters.iteration)
-    if job.origin.repeats_itself and config.tensorboard_dir:
+            supersede_rows(config.metrics_file, job.resume.counters.iteration)
+    if job.resume.repeats_itself and config.tensorboard_dir:
         with despite_disk_faults(f"the superseded events of {config.tensorboard_dir}"):
-            supersede_events(config.tensorboard_dir, job.origin.counters.iteration)
+            supersede_events(config.tensorboard_dir, job.resume.counters.iteration)
     with contextlib.ExitStack() as stack:
         reports: list[Report] = [
             LogLines(job),

@@ -18,7 +18,7 @@ class LogLines(Report):
     def iteration(self, record: Iteration) -> None:
         self._since_last_line.append(record)
         # Pretraining keeps to Megatron's lines. A fine-tuning may be shorter than one interval.
-        is_last = record.number == self._job.itinerary.last_iteration
+        is_last = record.number == self._job.batch_schedule.last_iteration
         if record.number % self._interval == 0 or (
             is_last and self._job.config.command != "pretrain"
         ):
@@ -31,18 +31,18 @@ class LogLines(Report):
             f"{record.name} loss at {record.when} | lm loss value: {record.loss:.6E} | "
             f"lm loss PPL: {record.perplexity:.6E} | "
         )
-        if figures := "".join(f"{name}: {value:.4f} | " for name, value in record.figures.items()):
+        if metrics := "".join(f"{name}: {value:.4f} | " for name, value in record.metrics.items()):
             line = (
-                f"{record.name} loss at {record.when} | loss value: {record.loss:.6E} | {figures}"
+                f"{record.name} loss at {record.when} | loss value: {record.loss:.6E} | {metrics}"
             )
         rule = "-" * (len(line) + 1)
         print(f"{rule}\n{line}\n{rule}", flush=True)
 
     def _fields(self, records: list[Iteration]) -> list[str | None]:
         job, last = self._job, records[-1]
-        applied = [each.measures.loss for each in records if not each.measures.overflowed]
-        loss = statistics.fmean(applied) if applied else last.measures.loss
-        nans = sum(not math.isfinite(each.measures.loss) for each in records)
+        applied = [each.stats.loss for each in records if not each.stats.overflowed]
+        loss = statistics.fmean(applied) if applied else last.stats.loss
+        nans = sum(not math.isfinite(each.stats.loss) for each in records)
         seconds = sum(each.seconds for each in records)
         samples_per_second = sum(each.batch_size for each in records) / seconds
         tokens_per_second = sum(each.tokens for each in records) / seconds
@@ -50,16 +50,16 @@ class LogLines(Report):
         tflops = flops / job.topology.size / 1e12
         model_flops = tokens_per_second * job.layout.flops_per_token
         return [
-            f"iteration {last.number:8d}/{job.itinerary.last_iteration:8d}",
+            f"iteration {last.number:8d}/{job.batch_schedule.last_iteration:8d}",
             f"consumed samples: {last.consumed_samples:12d}",
             f"consumed tokens: {last.consumed_samples * last.seq_length:12d}",
             f"elapsed time per iteration (s): {seconds / len(records):.2f}",
             f"learning rate: {last.learning_rate:.3E}",
             f"global batch size: {last.batch_size:5d}",
-            f"{'loss' if last.figures else 'lm loss'}: {loss:.6E}",
+            f"{'loss' if last.metrics else 'lm loss'}: {loss:.6E}",
             _optional("loss scale: {:.1f}", last.loss_scale),
-            f"grad norm: {last.measures.grad_norm:.3f}",
-            _optional("num zeros: {:.1f}", last.measures.zeros),
+            f"grad norm: {last.stats.grad_norm:.3f}",
+            _optional("num zeros: {:.1f}", last.stats.zeros),
             _optional("params norm: {:.3f}", last.weight_norm),
             f"number of skipped iterations: {len(records) - len(applied):3d}",
             f"number of nan iterations: {nans:3d}",
@@ -67,8 +67,8 @@ class LogLines(Report):
             f"TFLOPs: {tflops:.2f}",
             _optional("MFU: {:.1%}", self._peak_flops and model_flops / self._peak_flops),
             *(
-                f"{name}: {statistics.fmean(r.figures[name] for r in records):.4f}"
-                for name in last.figures
+                f"{name}: {statistics.fmean(r.metrics[name] for r in records):.4f}"
+                for name in last.metrics
             ),
         ]
 

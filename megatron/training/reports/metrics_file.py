@@ -15,13 +15,13 @@ class MetricsFile(Report):
         row = {
             "iteration": record.number,
             "consumed_samples": record.consumed_samples,
-            "loss": _finite(record.measures.loss),
-            "grad_norm": _finite(record.measures.grad_norm),
+            "loss": _finite(record.stats.loss),
+            "grad_norm": _finite(record.stats.grad_norm),
             "learning_rate": record.learning_rate,
             "seconds": record.seconds,
             "tokens_per_second": record.tokens_per_second,
             "peak_memory_bytes": record.peak_memory_bytes,
-        } | {name: _finite(value) for name, value in record.figures.items()}
+        } | {name: _finite(value) for name, value in record.metrics.items()}
         self._file.append(json.dumps(row).encode() + b"\n")
 
 

@@ -13,7 +13,7 @@ class _Bar(Report):
         self._update = update
 
     def iteration(self, record: Iteration) -> None:
-        text = f"loss {record.measures.loss:.3f}  {record.tokens_per_second:,.0f} tokens/s"
+        text = f"loss {record.stats.loss:.3f}  {record.tokens_per_second:,.0f} tokens/s"
         self._update(completed=record.number, description=text)
 
 
@@ -35,6 +35,6 @@ def progress_bar(job: Job) -> Iterator[list[Report]]:
         speed_estimate_period=3600,
         transient=True,
     ) as bar:
-        start, end = job.origin.counters.iteration, job.itinerary.last_iteration
+        start, end = job.resume.counters.iteration, job.batch_schedule.last_iteration
         task = bar.add_task("starting", total=end, completed=start)
         yield [_Bar(lambda **fields: bar.update(task, **fields))]

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from megatron.optim.optimizer import Measures
+from megatron.optim.optimizer import StepStats
 
 
 @dataclass(frozen=True)
@@ -12,7 +12,7 @@ class Iteration:
     consumed_samples: int
     batch_size: int
     seq_length: int
-    measures: Measures
+    stats: StepStats
     #: These two are for the next update, as in Megatron's log.
     learning_rate: float
     loss_scale: float | None
@@ -21,7 +21,7 @@ class Iteration:
     seconds: float
     timers: dict[str, float]
     #: What post-training has to report beside the loss.
-    figures: dict[str, float]
+    metrics: dict[str, float]
     #: By rank: its seconds without those in which it waited for another. Under NCCL most are NaN.
     busy_seconds: list[float]
     #: The largest of any rank since the start.
@@ -29,8 +29,8 @@ class Iteration:
 
     @property
     def tokens(self) -> float:
-        """An engine whose samples are not full rows reports their real size among its figures."""
-        return self.batch_size * self.figures.get("tokens_per_sample", self.seq_length)
+        """An engine whose samples are not full rows reports their real size among its metrics."""
+        return self.batch_size * self.metrics.get("tokens_per_sample", self.seq_length)
 
     @property
     def tokens_per_second(self) -> float:
@@ -45,7 +45,7 @@ class Evaluation:
     iteration: int
     consumed_samples: int
     loss: float
-    figures: dict[str, float]
+    metrics: dict[str, float]
 
     @property
     def perplexity(self) -> float:

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from megatron.parallel.meeting import name_ranks
+from megatron.config.notices import log
+from megatron.config.plural import name_ranks
 from megatron.training.job import Job
-from megatron.training.notices import log
 from megatron.training.reports.records import Iteration, Report
 
 _SLOW_FACTOR, _SLOW_SECONDS = 1.25, 0.1
@@ -12,7 +12,7 @@ _SLOW_FACTOR, _SLOW_SECONDS = 1.25, 0.1
 
 class SlowRanks(Report):
     def __init__(self, job: Job) -> None:
-        self._stages, self._interval = job.topology.pipe, job.config.logging.log_interval
+        self._stages, self._interval = job.topology.pp, job.config.logging.log_interval
         self._total, self._iterations = np.zeros(job.topology.size), 0
 
     def iteration(self, record: Iteration) -> None:

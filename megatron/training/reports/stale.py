@@ -7,8 +7,8 @@ import struct
 from collections.abc import Iterator
 from pathlib import Path
 
+from megatron.config.notices import log
 from megatron.data.files import with_ending
-from megatron.training.notices import log
 
 #: Tells our event files from those of other programs in the same folder.
 EVENTS_SUFFIX = ".megatron3d"

@@ -2,11 +2,11 @@
 
 import torch
 
-from megatron.checkpoint.pretrained import is_adapter
 from megatron.config.plural import counted
-from megatron.hf.export import obstacles
-from megatron.hf.families import FAMILIES
 from megatron.planner.wording import graph_status
+from megatron.pretrained.hf.export import obstacles
+from megatron.pretrained.hf.families import FAMILIES
+from megatron.pretrained.reader import is_adapter
 from megatron.training.job import Job
 
 _LISTED_STAGES = 8
@@ -31,7 +31,7 @@ def describe(job: Job) -> str:
 
 def _model(job: Job) -> str:
     model, vocab_size = job.config.model, job.config.model.vocab_rows(job.tokenizer.vocab_size)
-    padded = model.padded_vocab_size(vocab_size, job.topology.tensor)
+    padded = model.padded_vocab_size(vocab_size, job.topology.tp)
     return (
         f"{job.layout.parameters:,} parameters: {counted(model.num_layers, 'layer')}, hidden "
         f"{model.hidden_size}, {counted(model.num_attention_heads, 'head')}, "
@@ -52,8 +52,8 @@ def _layout(job: Job) -> str:
         f"{topology} on {where}": True,
         backend: topology.size > 1,
         config.precision.name: True,
-        f"ZeRO-{config.parallel.zero_stage}": topology.data > 1,
-        f"{job.layout.schedule.name} schedule": topology.pipe > 1,
+        f"ZeRO-{config.parallel.zero_stage}": topology.dp > 1,
+        f"{job.layout.schedule.name} schedule": topology.pp > 1,
         "sequence parallel": config.parallel.splits_sequence,
         "recomputing blocks": config.compute.recompute_blocks,
         "recomputing attention": config.compute.recompute_attention,
@@ -77,10 +77,10 @@ def _stages(job: Job) -> list[str]:
 
 def _batch(job: Job) -> str:
     batch = job.config.batch
-    count = batch.full_size // (batch.micro_batch_size * job.topology.data)
+    count = batch.full_size // (batch.micro_batch_size * job.topology.dp)
     text = (
         f"{counted(batch.full_size, 'sample')} of {batch.seq_length:,} tokens, as {count} x "
         f"{batch.micro_batch_size} on each DP rank"
     )
-    length = counted(job.itinerary.last_iteration, "iteration")
+    length = counted(job.batch_schedule.last_iteration, "iteration")
     return text if job.config.run.eval_only else f"{text}; {length}"

@@ -20,7 +20,7 @@ class TensorBoardEvents(Report):
             for name, shape in job.layout.shapes.items()
             if not name.endswith((".words", ".positions"))
         )
-        start = job.origin.counters.iteration
+        start = job.resume.counters.iteration
         self._writer.add_scalar("iteration-time/world_size", job.topology.size, start)
         for name, value in job.config.flags():
             self._writer.add_text(name, _verbatim(str(value)), start)
@@ -35,15 +35,15 @@ class TensorBoardEvents(Report):
             # An iteration's events must start with one that counts iterations: see `stale`.
             self._writer.add_scalar(f"steps-vs-{unit}/y={unit},x=steps", count, record.number)
             self._writer.add_scalar(f"steps-vs-{unit}/y=steps,x={unit}", record.number, count)
-        self._write("lm-loss-training/lm loss", record.measures.loss, axes)
+        self._write("lm-loss-training/lm loss", record.stats.loss, axes)
         del axes[_FLOS]
-        for name, figure in record.figures.items():
-            self._write(f"{name}/training", figure, axes)
+        for name, metric in record.metrics.items():
+            self._write(f"{name}/training", metric, axes)
         plain = {
             "learning-rate": (record.learning_rate, not config.no_log_learning_rate_to_tensorboard),
             "loss-scale": (record.loss_scale or 1.0, not config.no_log_loss_scale_to_tensorboard),
-            "grad-norm": (record.measures.grad_norm, True),
-            "num-zeros": (record.measures.zeros, True),
+            "grad-norm": (record.stats.grad_norm, True),
+            "num-zeros": (record.stats.zeros, True),
             "params-norm": (record.weight_norm, True),
             "iteration-time": (record.seconds, config.log_timers_to_tensorboard),
         }
@@ -62,8 +62,8 @@ class TensorBoardEvents(Report):
         axes = self._axes(record.iteration, record.consumed_samples)
         tag = f"lm-loss-validation/{record.name}/lm loss validation"
         self._write(tag, record.loss, axes)
-        for name, figure in record.figures.items():
-            self._write(f"{name}/{record.name}", figure, axes)
+        for name, metric in record.metrics.items():
+            self._write(f"{name}/{record.name}", metric, axes)
         if self._config.log_validation_ppl_to_tensorboard:
             self._write(f"{tag} ppl", record.perplexity, axes)
         self._writer.flush()
@@ -75,7 +75,7 @@ class TensorBoardEvents(Report):
         speeds = {"iteration-time/TFLOPs per gpu (estimated)": tflops}
         for unit, rate in ("samples", samples), ("tokens", record.tokens_per_second):
             speeds[f"iteration-time/{unit} per second"] = rate
-            speeds[f"iteration-time/{unit} per second per replica"] = rate / topology.data
+            speeds[f"iteration-time/{unit} per second per replica"] = rate / topology.dp
         busy, timers = record.busy_seconds, dict(record.timers)
         if not any(map(math.isnan, busy)):
             timers |= {"least-busy-rank": min(busy), "busiest-rank": max(busy)}

@@ -8,8 +8,17 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import megatron
+from megatron import kernels
 from megatron.config.errors import UserError
-from megatron.kernels import Activation, AdamStep, Dropout, Scores, body, cpu, native, reference
+from megatron.kernels import (
+    Activation,
+    AdamStep,
+    AttentionOptions,
+    Dropout,
+    cpu,
+    native,
+    reference,
+)
 from tests.kernels.compare import randn
 
 DROPOUT = Dropout(0.1, key=3, first_sample=0)
@@ -20,15 +29,15 @@ def run_every_kernel(kernels, x, grad, weight):
     """The results for each row of x [sample, position, channel], then the sums over rows."""
     samples, positions, columns = x.shape
     sums = [x.new_zeros(columns) for _ in range(8)]
-    gated, scores = Activation("silu", gated=True), Scores(0.5, DROPOUT)
+    gated, scores = Activation("silu", gated=True), AttentionOptions(0.5, DROPOUT)
     y, mean, rstd = kernels.norm_forward(x, weight, weight, 1e-5, True)
     activated = kernels.activation_forward(x, weight, gated)
     probabilities, dropped = kernels.softmax_forward(x.unsqueeze(1).clone(), scores, 200)
     tables = weight[:20].repeat(positions, 1)
     logits = x.flatten(0, 1).clone()
-    log_total = kernels.log_sum_exp(logits, columns - 3)
-    targets = torch.ones_like(log_total, dtype=torch.int64)
-    kernels.cross_entropy_backward(logits, columns - 3, log_total, targets, log_total)
+    lse = kernels.log_sum_exp(logits, columns - 3)
+    targets = torch.ones_like(lse, dtype=torch.int64)
+    kernels.cross_entropy_backward(logits, columns - 3, lse, targets, lse)
     master, normal = x.flatten().clone(), torch.empty_like(logits)
     kernels.adamw(master, grad.flatten(), master.clone(), master.square(), None, STEP)
     kernels.fill_normal(normal, 7, 1.0, 3, columns)
@@ -58,7 +67,7 @@ def run_every_kernel(kernels, x, grad, weight):
 
 
 def test_cpu_tensors_get_every_function_of_the_reference():
-    assert body(torch.empty(1)) is cpu
+    assert kernels.backend(torch.empty(1)) is cpu
     for name, function in inspect.getmembers(reference, inspect.isfunction):
         if function.__module__ == reference.__name__ and not name.startswith("_"):
             assert inspect.signature(getattr(cpu, name)) == inspect.signature(function)
@@ -127,9 +136,11 @@ def test_traced_tensors_get_their_outputs_without_a_launch():
         ),
         (lambda x: cpu.log_sum_exp(x, -1), "-1 columns"),
         (lambda x: cpu.fill_normal(x, 1, 1.0, -1, 6), "starts at 0"),
-        (lambda x: cpu.softmax_forward(x[None, None], Scores(1), -1), "start at 0"),
+        (lambda x: cpu.softmax_forward(x[None, None], AttentionOptions(1), -1), "start at 0"),
         (
-            lambda x: cpu.softmax_forward(x[None, None], Scores(1, None, 0, x[:1].int()), 2),
+            lambda x: cpu.softmax_forward(
+                x[None, None], AttentionOptions(1, None, 0, x[:1].int()), 2
+            ),
             r"shape \(1, 6\), got \(1, 4\)",
         ),
     ],

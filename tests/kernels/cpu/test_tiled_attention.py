@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from megatron.kernels import Scores, self_attention
+from megatron.kernels import AttentionOptions, self_attention
 from megatron.kernels.attention.choice import kernel_for
 from tests.kernels.compare import assert_rounded, assert_same_function, exact, randn
 from tests.kernels.test_attention import (
@@ -94,8 +94,8 @@ def test_fewer_queries_are_the_last_positions(each_set, backend, features, queri
 )
 def test_strides_change_no_bit(layout):
     inputs, grad = make_inputs(2, 70, 70, 4, 2, 20), randn(2, 70, 4, 20)
-    actual = results(map(layout, inputs), Scores(0.3), layout(grad))
-    assert all(map(torch.equal, actual, results(inputs, Scores(0.3), grad)))
+    actual = results(map(layout, inputs), AttentionOptions(0.3), layout(grad))
+    assert all(map(torch.equal, actual, results(inputs, AttentionOptions(0.3), grad)))
 
 
 @pytest.mark.parametrize(("groups", "threads"), [(1, 2), (1, 4), (3, 2)])
@@ -124,27 +124,27 @@ def test_a_shard_of_samples_and_heads_has_the_bits_of_the_whole(each_set):
 
 def test_tiles_outside_the_document_are_never_read(each_set):
     query, key, value = make_inputs(1, 192, 192, 1, 1, 8)
-    scores = Scores(0.3, document_start=(torch.arange(192).int() // 64 * 64).unsqueeze(0))
+    scores = AttentionOptions(0.3, document_start=(torch.arange(192).int() // 64 * 64).unsqueeze(0))
     expected = exact_attention(*map(exact, (query, key, value)), scores)
     value[:, :64] = value[:, 128:] = math.nan
     assert_rounded(attention(query, key, value, scores, "auto")[:, 64:128], expected[:, 64:128])
 
 
 def test_huge_scores_pick_one_key(each_set):
-    inputs, scores = make_inputs(1, 140, 140, 1, 1, 4), Scores(scale=1e6)
+    inputs, scores = make_inputs(1, 140, 140, 1, 1, 4), AttentionOptions(scale=1e6)
     assert_rounded(attention(*inputs, scores, "auto"), exact_attention(*map(exact, inputs), scores))
 
 
 @pytest.mark.parametrize("bad", [math.inf, math.nan])
 def test_overflow_stays_visible_and_does_not_linger(each_set, dtype, bad):
     inputs, grad = make_inputs(1, 70, 70, 1, 1, 5, dtype), randn(1, 70, 1, 5, dtype=dtype)
-    before = results(inputs, Scores(1), grad)
+    before = results(inputs, AttentionOptions(1), grad)
     query = inputs[0].clone()
     query[0, 40, 0, 2] = bad
-    out, *grads = results([query, *inputs[1:]], Scores(1), grad)
+    out, *grads = results([query, *inputs[1:]], AttentionOptions(1), grad)
     assert out[0, :, 0].isnan().any(-1).tolist() == [row == 40 for row in range(70)]
     assert all(grad.isnan().any() for grad in grads)
-    assert all(map(torch.equal, results(inputs, Scores(1), grad), before))
+    assert all(map(torch.equal, results(inputs, AttentionOptions(1), grad), before))
 
 
 @pytest.mark.parametrize("recomputes", [False, True])
@@ -167,7 +167,7 @@ def test_it_is_one_node_that_keeps_no_scores(recomputes, floats_a_token, turned)
 
 
 def test_no_queries_give_keys_no_gradient():
-    out, _, *grads = results(make_inputs(1, 0, 9, 2, 2, 4), Scores(1), randn(1, 0, 2, 4))
+    out, _, *grads = results(make_inputs(1, 0, 9, 2, 2, 4), AttentionOptions(1), randn(1, 0, 2, 4))
     assert out.shape == (1, 0, 2, 4)
     assert not any(grad.any() for grad in grads)
 
@@ -182,12 +182,20 @@ def test_traced_tensors_get_their_outputs_without_a_launch():
 @pytest.mark.parametrize(
     ("key_shape", "scores", "message"),
     [
-        ((1, 5, 4, 8), Scores(1), "6 queries cannot be the last of 5"),
-        ((1, 6, 3, 8), Scores(1), "4 query heads cannot share 3"),
-        ((1, 6, 4, 7), Scores(1), r"shape \(1, 6, 4, 8\)"),
-        ((1, 6, 4, 8), Scores(1, alibi_slopes=torch.ones(2)), r"shape \(4,\)"),
-        ((1, 6, 4, 8), Scores(1, document_start=torch.zeros(1, 5).int()), r"shape \(1, 6\)"),
-        ((1, 6, 4, 8), Scores(1, document_start=torch.zeros(1, 6).long()), "got torch.int64"),
+        ((1, 5, 4, 8), AttentionOptions(1), "6 queries cannot be the last of 5"),
+        ((1, 6, 3, 8), AttentionOptions(1), "4 query heads cannot share 3"),
+        ((1, 6, 4, 7), AttentionOptions(1), r"shape \(1, 6, 4, 8\)"),
+        ((1, 6, 4, 8), AttentionOptions(1, alibi_slopes=torch.ones(2)), r"shape \(4,\)"),
+        (
+            (1, 6, 4, 8),
+            AttentionOptions(1, document_start=torch.zeros(1, 5).int()),
+            r"shape \(1, 6\)",
+        ),
+        (
+            (1, 6, 4, 8),
+            AttentionOptions(1, document_start=torch.zeros(1, 6).long()),
+            "got torch.int64",
+        ),
     ],
 )
 def test_what_the_kernel_would_misread_is_refused(key_shape, scores, message):

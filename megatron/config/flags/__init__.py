@@ -1,0 +1,1 @@
+"""The parser of command lines, and the spellings of other tools."""

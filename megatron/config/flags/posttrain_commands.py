@@ -1,0 +1,131 @@
+"""From the commands of post-training to checked settings."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from megatron.config.errors import UserError
+from megatron.config.fields import flag_name
+from megatron.config.flags.command_line import Inherit, Request, settle
+from megatron.config.flags.legacy import add_legacy_flags
+from megatron.config.flags.parser import FlagParser, build_config, field_names
+from megatron.config.posttrain import (
+    PostTrainConfig,
+    PpoConfig,
+    RewardConfig,
+    RlhfConfig,
+    SftConfig,
+)
+
+STEPS: tuple[type[PostTrainConfig], ...] = SftConfig, RewardConfig, PpoConfig
+_DEFAULT_ANSWER_LENGTH = 256
+_RUN_LENGTHS = "train_iters", "train_samples", "train_tokens"
+_ROW_LENGTHS = "seq_length", "max_prompt_seq_len"
+_WEIGHTED = re.compile(r"(.+):([-+.\deE]+)")
+
+Given = dict[str, Any]
+
+
+def posttrain_parser(config: type[PostTrainConfig]) -> FlagParser:
+    parser = FlagParser(config.command, config, defaults=config.defaults)
+    add_legacy_flags(parser)
+    return parser
+
+
+def rlhf_parser() -> FlagParser:
+    parser = FlagParser("rlhf", RlhfConfig, defaults=PostTrainConfig.defaults)
+    for step in STEPS:
+        parser.add_config(step)
+    add_legacy_flags(parser)
+    return parser
+
+
+def settle_step(
+    config: type[PostTrainConfig],
+    given: Given,
+    environ: Mapping[str, str],
+    inherit: Inherit,
+    world_size: int | None = None,
+) -> Request:
+    if "pretrained_checkpoint" not in given:
+        raise UserError("add the required --pretrained-checkpoint.")
+    flags = dict(inherit(_with_defaults(config, given)))
+    if "seq_length" not in given and config is PpoConfig:
+        flags |= _rollout_lengths(given, flags["seq_length"])
+    if given.keys() & _ROW_LENGTHS:
+        flags.setdefault("max_cut_share", 1.0)
+    if "epochs" in given and (others := [name for name in _RUN_LENGTHS if name in given]):
+        raise UserError(f"--epochs and {flag_name(others[0])} exclude each other. Keep one.")
+    if "epochs" in given:  # Only the records can tell the length, so this one stands in.
+        flags[length_flag(given)] = 1 << 30
+    for name in (name for name in given if re.fullmatch(r"(train_|valid_|test_|)data_path", name)):
+        flags[name] = _in_megatrons_spelling(given[name])
+    untyped = config.defaults.keys() - given.keys()
+    return settle(flags, environ, world_size, kind=config, untyped=untyped)
+
+
+def length_flag(given: Given) -> str:
+    """The one that --epochs stands for: it must count as the other flags do."""
+    by_samples = any(name.endswith("_samples") or name == "rampup_batch_size" for name in given)
+    return "train_samples" if by_samples else "train_iters"
+
+
+def rlhf_steps(argv: Sequence[str]) -> dict[type[PostTrainConfig], Given]:
+    """Each step's flags: those that it knows of the common ones, and then its own."""
+    given = rlhf_parser().given(argv)
+    own = dict(build_config(RlhfConfig, given).flags())
+    if (folder := given.get("save")) is None:
+        raise UserError("add the required --save.")
+    if given.pop("load", folder).resolve() != folder.resolve():
+        raise UserError("`megatron rlhf` resumes from its --save by itself. Drop --load.")
+    steps = {}
+    for step in STEPS:
+        name, known = step.command, {*field_names(step), "without_effect"}
+        flags = {"stage_split": "2,4,4"} | {k: v for k, v in given.items() if k in known}
+        flags |= {"save": folder / name, "load": folder / name}
+        for output in ("tensorboard_dir", "log_path", "profile"):
+            flags |= {output: given[output] / name} if output in given else {}
+        if metrics := given.get("metrics_file"):
+            flags["metrics_file"] = metrics.with_stem(f"{metrics.stem}-{name}")
+        try:
+            alone = posttrain_parser(step).given(shlex.split(own[f"{name}_flags"]))
+        except ValueError as error:
+            raise UserError(f"in --{name}-flags: {error}") from None
+        made = {
+            "save",
+            "load",
+            *(("pretrained_checkpoint", "reward_checkpoint") * (step is PpoConfig)),
+        }
+        if taken := made & {*alone, *given.keys() & {"reward_checkpoint"}}:
+            raise UserError(
+                f"`megatron rlhf` sets {name}'s --{min(taken).replace('_', '-')}. Drop it."
+            )
+        if alone.keys() & {"epochs", *_RUN_LENGTHS}:
+            flags = {k: v for k, v in flags.items() if k not in ("epochs", *_RUN_LENGTHS)}
+        steps[step] = flags | alone
+    return steps
+
+
+def _rollout_lengths(given: Given, longest: int) -> Given:
+    """Most of the model's length is left for the prompts, since answers take long to generate."""
+    prompt, answer = (given.get(f"max_{part}_seq_len") for part in ("prompt", "answer"))
+    if not answer:
+        answer = min(_DEFAULT_ANSWER_LENGTH, max(1, longest - prompt) if prompt else longest // 2)
+    return {"max_answer_seq_len": answer, "seq_length": prompt + answer if prompt else longest}
+
+
+def _with_defaults(config: type[PostTrainConfig], given: Given) -> Given:
+    has_own_splits = any(re.match("(train|valid|test)_(data|weighted)", name) for name in given)
+    idle = {"split": has_own_splits, "lora_lr": not given.get("lora_rank")}
+    return {name: value for name, value in config.defaults.items() if not idle.get(name)} | given
+
+
+def _in_megatrons_spelling(words: Sequence[str]) -> tuple[str, ...]:
+    """OpenChatKit's a.jsonl:0.2,b.jsonl is 0.2 a.jsonl 1 b.jsonl."""
+    if all(Path(word).exists() or not re.search("[:,]", word) for word in words):
+        return tuple(words)
+    parts = [part.strip() for word in words for part in word.split(",") if part.strip()]
+    matches = ((part, _WEIGHTED.fullmatch(part)) for part in parts)
+    return tuple(word for part, m in matches for word in ((m[2], m[1]) if m else ("1", part)))

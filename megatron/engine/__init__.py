@@ -1,0 +1,1 @@
+"""One sharded model on its ranks, and the checks of its kernels."""

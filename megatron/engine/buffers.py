@@ -1,0 +1,60 @@
+"""The buffers of a user's own layers, on their way to and from a checkpoint.
+
+A checkpoint holds float32. So a buffer of a type that float32 cannot hold is stored byte by byte.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from megatron.checkpoint.load import Checkpoint
+from megatron.checkpoint.manifest import BUFFER
+from megatron.config.errors import UserError
+from megatron.parallel.boxes import Box
+from megatron.parallel.weight import Shard
+from megatron.pipeline.segment import BuiltLayer
+
+
+def copied_buffers(layers: Sequence[BuiltLayer]) -> list[tuple[str, Shard]]:
+    return [(BUFFER, _shard(name, buffer)) for name, buffer in _buffers(layers)]
+
+
+def load_buffers(layers: Sequence[BuiltLayer], checkpoint: Checkpoint) -> None:
+    """One that the checkpoint lacks stays as its layer made it."""
+    for name, buffer in _buffers(layers):
+        stored = checkpoint.manifest.tensors.get(name)
+        if stored is None or BUFFER not in stored.slices:
+            continue
+        shard = _shard(name, buffer)
+        if shard.shape != stored.shape:
+            raise UserError(
+                f"the buffer {name} has another size or type in {checkpoint.path}. Use the layer "
+                "that it was trained with, or register the buffer with persistent=False."
+            )
+        checkpoint.fill([(BUFFER, shard)])
+        values = shard.values
+        if not _fits_float32(buffer):
+            values = values.to(torch.uint8).view(buffer.dtype)
+        buffer.detach().copy_(values.view(buffer.shape))
+
+
+def _buffers(layers: Sequence[BuiltLayer]) -> Iterator[tuple[str, Tensor]]:
+    """Those that torch's `state_dict` holds."""
+    for layer in layers:
+        if buffers := dict(layer.module.named_buffers()):
+            kept = layer.module.state_dict(keep_vars=True)
+            for path in (path for path in buffers if path in kept and buffers[path].numel()):
+                yield f"{layer.spec.name}.{path}", buffers[path]
+
+
+def _shard(name: str, buffer: Tensor) -> Shard:
+    flat = buffer.detach().cpu().contiguous().view(-1)
+    values = (flat if _fits_float32(buffer) else flat.view(torch.uint8)).to(
+        torch.float32, copy=True
+    )
+    return Shard(name, (len(values),), Box.whole((len(values),)), values)
+
+
+def _fits_float32(buffer: Tensor) -> bool:
+    return buffer.is_floating_point() and buffer.element_size() <= 4

@@ -1,0 +1,1 @@
+"""The ranks of a job: starting them, their rendezvous, signals and the watchdog."""

@@ -1,0 +1,201 @@
+"""--nproc: ranks forked from one process that has imported torch, which the parent never does."""
+
+import contextlib
+import dataclasses
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from functools import partial
+from multiprocessing import forkserver, resource_tracker
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+from megatron.config.errors import RankCrashed, UserError, explain
+from megatron.config.flags.command_line import Request
+from megatron.config.launch import Launch, LaunchConfig
+from megatron.config.printable import printable
+from megatron.launch import signals
+from megatron.launch.failures import HOST_MEMORY_ADVICE, LostContact
+from megatron.training.log_files import forgiving_streams
+
+#: The exit status of a rank whose watchdog ends the job, as of `timeout`.
+HUNG = 124
+_SECONDS_FOR_THE_CAUSE = 3
+#: The last takes half a second, and torch imports it in the first backward pass.
+_PRELOADED = [
+    "megatron.training.rank",
+    "megatron.training.loop",
+    "torch.fx.experimental.symbolic_shapes",
+]
+
+Main = Callable[[Launch], None]
+_Ranks = dict[Connection, BaseProcess]
+
+
+class RankDied(UserError):
+    """Unlike a user's mistake, it may not happen again."""
+
+
+def launch(request: Request, main: Callable[[Request], None]) -> None:
+    """`start_ranks` for a training command."""
+    config = request.config
+    start_ranks(config.launch, request.launch, partial(_placed, request, main), config.saves)
+
+
+def _placed(request: Request, main: Callable[[Request], None], place: Launch) -> None:
+    config = request.config
+    # What a run without training prints is its result, and no log.
+    with contextlib.nullcontext() if config.run.eval_only else forgiving_streams(config.saves):
+        main(dataclasses.replace(request, launch=place))
+
+
+def start_ranks(wishes: LaunchConfig, place: Launch, main: Main, saves: bool = False) -> None:
+    """Run `main` here or, with --nproc, on each of that many new ranks. It must be picklable."""
+    with signals.listening() if saves else contextlib.nullcontext():
+        if wishes.nproc and (wishes.nproc > 1 or wishes.max_restarts):
+            _run_with_restarts(place, main, saves, wishes.max_restarts)
+        else:
+            main(place)
+
+
+def run_apart(main: Main) -> None:
+    """Run `main` in one new process. Raises RankDied if that ends without a word."""
+    _start_fork_server()
+    _run_ranks(Launch(), main, saves=False)
+
+
+def _run_with_restarts(first: Launch, main: Main, saves: bool, most: int) -> None:
+    try:
+        pickle.dumps(main)
+    except (pickle.PicklingError, AttributeError) as error:
+        raise UserError(f"--nproc needs functions at a module's top level: {error}.") from None
+    _start_fork_server()
+    for restarts in range(most + 1):
+        place = dataclasses.replace(first, restarts=first.restarts + restarts)
+        try:
+            _run_ranks(place, main, saves)
+            break
+        except (RankDied, RankCrashed, LostContact) as error:
+            if restarts == most or signals.heard():
+                raise
+            with forgiving_streams(outlives_reader=True):
+                notice = f"megatron: {error}\nRestart {restarts + 1} of {most}."
+                print(printable(notice), file=sys.stderr)
+
+
+def _start_fork_server() -> None:
+    """It must import this package, and not a `megatron` in the working directory."""
+    paths = [str(Path(path).absolute()) for path in sys.path]
+    before = os.environ.copy()
+    os.environ.update(PYTHONSAFEPATH="1", PYTHONPATH=os.pathsep.join(paths))
+    try:
+        forkserver.set_forkserver_preload(_PRELOADED)
+        # Both helpers must outlive a signal to the whole group. Starting the first unblocks some.
+        for helper in resource_tracker, forkserver:
+            with signals.blocked():
+                helper.ensure_running()
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+def _run_ranks(first: Launch, main: Main, saves: bool) -> None:
+    context = multiprocessing.get_context("forkserver")
+    with tempfile.TemporaryDirectory(prefix="megatron-") as folder, contextlib.ExitStack() as stack:
+        ranks: _Ranks = {}
+        stack.callback(_stop, ranks)
+        for rank in range(first.world_size):
+            place = dataclasses.replace(
+                first, rank=rank, local_rank=rank, rendezvous_file=Path(folder, "store")
+            )
+            ours, theirs = context.Pipe()
+            stack.enter_context(ours)
+            arguments = main, place, saves, theirs
+            with theirs:
+                process = context.Process(target=_run_rank, args=arguments, name=f"rank {rank}")
+                process.start()
+            ranks[ours] = process
+        _supervise(ranks)
+
+
+def _supervise(ranks: _Ranks) -> None:
+    """Each rank sends None or its failure. One that hangs up without a word has died."""
+    running, has_forwarded = list(ranks), False
+    symptom, patience = None, float("inf")
+    while running and time.monotonic() < patience:
+        if signals.heard() and not has_forwarded:
+            has_forwarded = True
+            with contextlib.suppress(ProcessLookupError):  # one rank's vote is enough
+                os.kill(ranks[running[0]].pid or 0, signal.SIGUSR1)
+        ready = wait(running, timeout=0.05)
+        for line in [line for line in running if line in ready]:
+            running.remove(line)
+            try:
+                failure = line.recv()
+            except EOFError:
+                failure = _death(ranks[line])
+            if isinstance(failure, LostContact):
+                symptom, patience = failure, time.monotonic() + _SECONDS_FOR_THE_CAUSE
+            elif failure:
+                raise failure
+    if symptom:
+        raise symptom
+    for process in ranks.values():
+        process.join()
+
+
+def _death(process: BaseProcess) -> UserError:
+    process.join()
+    code = process.exitcode or 0
+    if code == -signal.SIGKILL:
+        return RankDied(f"{process.name} was killed by SIGKILL. {HOST_MEMORY_ADVICE}")
+    if code < 0:
+        name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+        return RankDied(f"{process.name} was killed by {name} ({signal.strsignal(-code)}).")
+    if code == HUNG:
+        return RankDied("the watchdog has ended the job.")
+    return RankDied(
+        f"{process.name} exited with status {code}. If a script of yours starts the run, it must "
+        'do so under `if __name__ == "__main__":`.'
+    )
+
+
+def _stop(ranks: _Ranks) -> None:
+    for process in ranks.values():
+        process.kill()
+    for process in ranks.values():
+        process.join()
+
+
+def _run_rank(main: Main, place: Launch, saves: bool, parent: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears Ctrl-C too
+    with signals.listening(at_terminal=False) if saves else contextlib.nullcontext():
+        signals.unblock()
+        threading.Thread(target=_exit_with, args=(parent,), name="watchdog", daemon=True).start()
+        parent.send(_failure_of(main, place))
+
+
+def _failure_of(main: Main, place: Launch) -> Exception | None:
+    try:
+        main(place)
+    except (BrokenPipeError, LostContact) as error:
+        return error
+    except (UserError, OSError) as error:
+        return UserError(explain(error))
+    except Exception:
+        return RankCrashed(f"rank {place.rank} failed:\n{traceback.format_exc().rstrip()}")
+    return None
+
+
+def _exit_with(parent: Connection) -> None:
+    """The parent never writes, so its end becomes readable only by its death."""
+    wait([parent])
+    os._exit(1)

@@ -1,0 +1,126 @@
+"""--pretrained-checkpoint: what a command's flags take from the model that it names."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from megatron.config.errors import UserError
+from megatron.config.flags.parser import build_config
+from megatron.config.model import ModelConfig
+from megatron.config.tokenizer import TokenizerConfig
+from megatron.config.training import TrainConfig
+
+if TYPE_CHECKING:
+    from megatron.data.tokenizer import Tokenizer
+    from megatron.data.tokenizer.templates import Template
+    from megatron.pretrained.reader import Pretrained
+
+_LONGEST_DEFAULT_SEQUENCE = 2048
+
+
+def open_pretrained(name: str, flags: TokenizerConfig | None = None) -> "Pretrained":
+    """A name on the Hub, a Hugging Face folder, one of our checkpoints or a folder of them.
+
+    With the run's tokenizer `flags`, the model gains the tokens of their --chat-template.
+    """
+    from megatron.data.tokenizer.templates import with_template
+    from megatron.pretrained.growth import Grown
+
+    source = _open(name)
+    if flags is None or flags.chat_template is None:
+        return source
+    before = _tokenizer_for(source, flags)
+    return Grown(source, before, with_template(before, _template(flags.chat_template)))
+
+
+def _open(name: str) -> "Pretrained":
+    from megatron.pretrained.hf.source import HuggingFaceModel
+    from megatron.pretrained.reader import OwnCheckpoint
+
+    if not name.strip():
+        raise UserError("the model's name is empty. Is a variable in your script unset?")
+    return OwnCheckpoint(Path(name)) if _is_ours(Path(name)) else HuggingFaceModel(name)
+
+
+def _is_ours(path: Path) -> bool:
+    from megatron.checkpoint.folder import is_checkpoint, list_checkpoints
+    from megatron.pretrained.hf.source import CONFIG
+
+    if not path.is_dir() or (path / CONFIG).exists():
+        return False
+    return bool(is_checkpoint(path) or list_checkpoints(path, "the folder"))
+
+
+def inherit(given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The typed flags on top of the model's own. Only then is torch imported."""
+    if (name := given.get("pretrained_checkpoint")) is None:
+        return given
+    source = open_pretrained(name, build_config(TokenizerConfig, given))
+    longest = source.model.max_position_embeddings or _LONGEST_DEFAULT_SEQUENCE
+    flags = {
+        "seq_length": min(longest, _LONGEST_DEFAULT_SEQUENCE),
+        **source.model.canonical(),
+        **given,
+    }
+    asked, trained = ModelConfig.from_stored(flags), source.model
+    pairs = {"--model-vocab-size": (asked.model_vocab_size, trained.model_vocab_size)} | {
+        flag: (value, trained.architecture()[flag]) for flag, value in asked.architecture().items()
+    }
+    for flag, (now, before) in pairs.items():
+        if now != before:
+            raise UserError(f"{flag} is {now}, but {source.name} has {before}. Drop the flag.")
+    if trained.positions == "absolute" and flags["seq_length"] > longest:
+        raise UserError(
+            f"--seq-length {flags['seq_length']} is above the {longest} positions of "
+            f"{source.name}. Lower it."
+        )
+    return flags
+
+
+def choose_tokenizer(config: TrainConfig) -> "Tokenizer":
+    """The pretrained model's, unless it has none. Flags that name another are refused."""
+    from megatron.data.tokenizer import load_tokenizer
+    from megatron.data.tokenizer.templates import with_template
+
+    flags, name = config.tokenizer, config.checkpoint.pretrained_checkpoint
+    if name is None:
+        chosen = load_tokenizer(dataclasses.replace(flags, chat_template=None))
+    else:
+        chosen = _tokenizer_for(_open(name), flags)
+    if flags.chat_template is None:
+        return chosen
+    return with_template(chosen, _template(flags.chat_template))
+
+
+def _template(name: str) -> "Template":
+    """One of our checkpoints can lend its template too."""
+    from megatron.data.tokenizer.templates import read_template, template_of
+    from megatron.pretrained.reader import OwnCheckpoint
+
+    if _is_ours(Path(name)):
+        return template_of(OwnCheckpoint(Path(name)).tokenizer(), name)
+    return read_template(name)
+
+
+def _tokenizer_for(source: "Pretrained", flags: TokenizerConfig) -> "Tokenizer":
+    """Before any --chat-template."""
+    from megatron.data.tokenizer import NullTokenizer, load_tokenizer
+    from megatron.pretrained.hf.source import HuggingFaceModel
+
+    flags = dataclasses.replace(flags, chat_template=None)
+    own, rows = source.tokenizer(), source.model.vocab_rows(0)
+    named = load_tokenizer(flags) if flags != TokenizerConfig() else None
+    if own and named and not own.agrees_with(named.description()):
+        raise UserError(f"{source.name} brings a tokenizer, and the flags name another. Drop them.")
+    chosen = (
+        (named if isinstance(own, NullTokenizer) else None) or own or named or NullTokenizer(rows)
+    )
+    if chosen.vocab_size > rows:
+        raise UserError(
+            f"the tokenizer has {chosen.vocab_size:,} ids, but {source.name} only {rows:,} "
+            "embeddings. Use the tokenizer that it was trained with."
+        )
+    holder = source if isinstance(source, HuggingFaceModel) else own or chosen
+    chosen.generation = holder.generation
+    return chosen

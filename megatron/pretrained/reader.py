@@ -1,0 +1,172 @@
+"""A trained model to start from, to run or to export, wherever it is stored."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from megatron.checkpoint.choice import choose_checkpoint
+from megatron.checkpoint.folder import check_can_save, checkpoint_path
+from megatron.checkpoint.load import Checkpoint
+from megatron.checkpoint.manifest import TOKENIZER_FOLDER
+from megatron.checkpoint.save import claimed, save_checkpoint
+from megatron.config.errors import UserError
+from megatron.config.model import ModelConfig
+from megatron.config.run import CheckpointConfig
+from megatron.data.files import JSON, digest
+from megatron.data.tokenizer import Tokenizer, load_saved_tokenizer
+from megatron.optim.master import AVERAGE, WEIGHT
+from megatron.parallel.boxes import Box, Shape
+from megatron.parallel.group import Group
+from megatron.parallel.weight import Shard
+
+
+class Pretrained(ABC):
+    #: Where it is, for messages.
+    name: str
+    model: ModelConfig
+    notices: tuple[str, ...] = ()
+    #: If it is one of ours.
+    checkpoint: Checkpoint | None = None
+
+    @property
+    @abstractmethod
+    def shapes(self) -> dict[str, Shape]:
+        """Of its weights, under our names."""
+
+    @property
+    @abstractmethod
+    def dtype(self) -> str:
+        """The narrowest that loses nothing: float32, bfloat16 or float16."""
+
+    @abstractmethod
+    def tokenizer(self) -> Tokenizer | None: ...
+
+    @abstractmethod
+    def read(self, name: str, box: Box) -> Tensor:
+        """Part of a weight of the plain GPT that `model` describes."""
+
+    def check_fits(self, shapes: Mapping[str, Shape]) -> list[str]:
+        """A model may have a new head or layers of its own. Returns what to say of that."""
+        for name in shapes.keys() & self.shapes.keys():
+            if shapes[name] != self.shapes[name]:
+                raise UserError(
+                    f"{name} is {shapes[name]} in this model, but {self.shapes[name]} in "
+                    f"{self.name}. Rename it, or use the model that it was trained with."
+                )
+        odd = {
+            "New, so initialised at random": [
+                name for name in shapes if name not in self.shapes and not is_adapter(name)
+            ],
+            "Not used": [name for name in self.shapes if name not in shapes],
+        }
+        return [
+            f"{what}: {', '.join(names[:3])}" + f" and {len(names) - 3} more" * (len(names) > 3)
+            for what, names in odd.items()
+            if names
+        ]
+
+    def fill(self, shards: Iterable[tuple[str, Shard]], progress: Callable[[], None]) -> None:
+        """Shards of tensors that it lacks stay as they are."""
+        for kind, shard in shards:
+            if kind == WEIGHT and shard.name in self.shapes:
+                for band in shard.box.bands():
+                    shard.values[band.within(shard.box)] = self._values(shard.name, band)
+                progress()
+
+    def _values(self, name: str, box: Box) -> Tensor:
+        """Like `read`, for a model that may have layers of its own."""
+        return self.read(name, box)
+
+    def save_as_checkpoint(self, folder: Path, run: JSON, tokenizer: Tokenizer) -> Path:
+        """As iteration 0, a few rows at a time."""
+        nothing, path = torch.empty(0), checkpoint_path(folder, 0)
+        shards = [
+            (WEIGHT, Shard(name, shape, band, nothing))
+            for name, shape in self.shapes.items()
+            for band in Box.whole(shape).bands()
+        ]
+        check_can_save(folder, None)
+        with claimed(folder, Group()):
+            save_checkpoint(path, shards, run, tokenizer, Group(), self.read)
+        return path
+
+
+class OwnCheckpoint(Pretrained):
+    """One checkpoint, or the latest in a folder of them. Adapters come merged."""
+
+    def __init__(self, path: Path, averaged: bool = False) -> None:
+        checkpoint, _, self.notices = choose_checkpoint(CheckpointConfig(load=path))
+        assert checkpoint
+        self.checkpoint = checkpoint
+        self._checkpoint, self._run = checkpoint, checkpoint.manifest.run
+        self.name, flags = str(checkpoint.path), self._run["flags"]
+        model = ModelConfig.from_stored(flags)
+        self.model = dataclasses.replace(
+            model,
+            max_position_embeddings=model.max_position_embeddings or flags.get("seq_length"),
+            model_vocab_size=model.vocab_rows(self._run["tokenizer"]["vocab_size"]),
+        )
+        self._stored, self._kind = checkpoint.shapes(), AVERAGE if averaged else WEIGHT
+        self._shapes = {name: shape for name, shape in self._stored.items() if not is_adapter(name)}
+        if averaged and not any(
+            AVERAGE in each.slices for each in checkpoint.manifest.tensors.values()
+        ):
+            raise UserError(f"{self.name} holds no moving average. Drop --ema.")
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return self._shapes
+
+    @property
+    def dtype(self) -> str:
+        return self._run["flags"].get("imported_dtype", "float32")
+
+    @property
+    def fingerprint(self) -> str:
+        flags = self._run["flags"]
+        scale = flags["lora_alpha"] / flags["lora_rank"] if flags.get("lora_rank") else None
+        return digest([self._checkpoint.fingerprint, self._kind, scale])
+
+    def tokenizer(self) -> Tokenizer:
+        folder = self._checkpoint.path / TOKENIZER_FOLDER
+        return load_saved_tokenizer(folder, self._run["tokenizer"])
+
+    def read(self, name: str, box: Box) -> Tensor:
+        require_own_layers(self._checkpoint, ())
+        return self._values(name, box)
+
+    def _values(self, name: str, box: Box) -> Tensor:
+        values, layer = self._read(name, box), name.removesuffix(".weight")
+        if f"{layer}.lora_a" not in self._stored:
+            return values
+        (row, column), (rows, columns), flags = *box, self._run["flags"]
+        a = self._read(f"{layer}.lora_a", Box((0, column), (flags["lora_rank"], columns)))
+        b = self._read(f"{layer}.lora_b", Box((row, 0), (rows, flags["lora_rank"])))
+        return values.addmm_(b, a, alpha=flags["lora_alpha"] / flags["lora_rank"])
+
+    def _read(self, name: str, box: Box) -> Tensor:
+        """What is frozen has no average."""
+        kind = (
+            self._kind if self._kind in self._checkpoint.manifest.tensors[name].slices else WEIGHT
+        )
+        shard = Shard(name, self._stored[name], box, torch.empty(box.shape))
+        self._checkpoint.fill([(kind, shard)])
+        return shard.values
+
+
+def require_own_layers(checkpoint: Checkpoint, present: Sequence[str]) -> None:
+    """Refuse to run or export a model without some of the layers that it was trained with."""
+    if missing := [name for name in checkpoint.own_layers if name not in present]:
+        raise UserError(
+            f"{checkpoint.path} is no plain language model: `customize` added, changed or removed "
+            f"its layer {missing[0]}, and a checkpoint holds no code. Load it with the script that "
+            "trained it, and add --eval-only to evaluate it."
+        )
+
+
+def is_adapter(name: str) -> bool:
+    return name.endswith((".lora_a", ".lora_b"))

@@ -1,0 +1,105 @@
+"""Which samples each iteration trains on, through ramp-up, skipped ranges and resumes."""
+
+import bisect
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from megatron.config.batch import BatchConfig
+from megatron.data.files import JSON
+
+
+class BatchSpan(NamedTuple):
+    """Iterations with equal batches, one after another in the stream."""
+
+    #: How many iterations and samples came before it.
+    iterations: int
+    samples: int
+    batch_size: int
+    #: Of those samples, how many were skipped, and the end of the last range that skipped any.
+    dropped: int
+    skipped_through: int
+    #: The cyclic order depends on these.
+    micro_batch_size: int
+    data_parallel_size: int
+
+
+@dataclass(frozen=True)
+class BatchSchedule:
+    spans: tuple[BatchSpan, ...] = ()
+    last_iteration: int = 0
+
+    def span(self, iteration: int) -> BatchSpan:
+        number = bisect.bisect_left(self.spans, iteration, key=lambda each: each.iterations)
+        return self.spans[number - 1]
+
+    def samples(self, iteration: int) -> range:
+        """Positions in the stream. Iterations count from 1."""
+        span = self.span(iteration)
+        end = span.samples + (iteration - span.iterations) * span.batch_size
+        return range(end - span.batch_size, end)
+
+    def consumed(self, iteration: int) -> int:
+        """The position in the stream after an iteration, so skipped samples count."""
+        return self.samples(iteration).stop if iteration else 0
+
+    def trained(self, iteration: int) -> int:
+        """Like `consumed`, without the skipped samples."""
+        return self.consumed(iteration) - self.span(iteration).dropped if iteration else 0
+
+    def until(self, iteration: int) -> Self:
+        return type(self)(tuple(s for s in self.spans if s.iterations < iteration), iteration)
+
+    def continued(self, batch: BatchConfig, data_parallel_size: int) -> Self:
+        """This history, and after it the rest of the run that `batch` describes."""
+        spans, done = list(self.spans), self.last_iteration
+        position, dropped, skipped_through = self.consumed(done), 0, 0
+        if spans:
+            dropped, skipped_through = spans[-1].dropped, spans[-1].skipped_through
+        skips = [(a, b) for a, b in batch.skip_ranges() if b > max(done, skipped_through)]
+        while True:
+            if skips and skips[0][0] <= done + 1:
+                _, last = skips.pop(0)
+                end = _position_after(batch, position, last - max(done, skipped_through))
+                position, dropped, skipped_through = end, dropped + end - position, last
+            size = batch.size_after(position)
+            count = _iterations_left(batch, done, position - dropped, size)
+            if count <= 0:
+                return type(self)(tuple(spans), done)
+            count = _equal_batches(
+                batch, position, min(count, skips[0][0] - 1 - done) if skips else count
+            )
+            layout = batch.micro_batch_size, data_parallel_size
+            span = BatchSpan(done, position, size, dropped, skipped_through, *layout)
+            if not (spans and span[2:] == spans[-1][2:]):
+                spans.append(span)
+            done, position = done + count, position + count * size
+
+    def to_json(self) -> JSON:
+        return [span._asdict() for span in self.spans]
+
+    @classmethod
+    def from_json(cls, stored: JSON, last_iteration: int) -> Self:
+        return cls(tuple(BatchSpan(**each) for each in stored), last_iteration)
+
+
+def _iterations_left(batch: BatchConfig, done: int, trained: int, size: int) -> int:
+    """Skipped samples do not shorten the run."""
+    limits = [] if batch.train_iters is None else [batch.train_iters - done]
+    if batch.train_samples is not None:
+        limits.append((batch.train_samples - trained) // size)
+    if batch.train_tokens is not None:
+        limits.append((batch.train_tokens // batch.seq_length - trained) // size)
+    return min(limits, default=0)
+
+
+def _equal_batches(batch: BatchConfig, position: int, at_most: int) -> int:
+    """How many batches from here on have the size of the first."""
+    size = batch.size_after(position)
+    return bisect.bisect(range(at_most), size, key=lambda n: batch.size_after(position + n * size))
+
+
+def _position_after(batch: BatchConfig, position: int, batches: int) -> int:
+    while batches:
+        count = _equal_batches(batch, position, batches)
+        position, batches = position + count * batch.size_after(position), batches - count
+    return position
