@@ -34,10 +34,10 @@ class BatchConfig(Config):
         None,
         metavar=("START", "STEP", "SAMPLES"),
     )
-    train_iters: int | None = flag("Length in updates.", None, at_least=0, at_most=_LONGEST_RUN)
-    train_samples: int | None = flag("Length in samples.", None, at_least=0, at_most=_LONGEST_RUN)
+    train_iters: int | None = flag("Updates to train for.", None, at_least=0, at_most=_LONGEST_RUN)
+    train_samples: int | None = flag("Samples to train on.", None, at_least=0, at_most=_LONGEST_RUN)
     train_tokens: int | None = flag(
-        "Length in tokens. Beside one of the two above, it only stops the run early.",
+        "Tokens to train on. Beside --train-iters or --train-samples, it only stops the run early.",
         None,
         at_least=0,
         at_most=_LONGEST_RUN << 10,
@@ -71,7 +71,7 @@ class BatchConfig(Config):
         return start + step * int(consumed_samples / samples_per_step)
 
     def skip_ranges(self) -> list[tuple[int, int]]:
-        """In order, with overlapping ones merged."""
+        """The iteration ranges to skip, in order, with overlapping ones merged."""
         merged: list[tuple[int, int]] = []
         for first, last in sorted(map(_iteration_range, self.skip_train_iteration_range)):
             if merged and first <= merged[-1][1]:

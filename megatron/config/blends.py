@@ -45,9 +45,11 @@ class Interval:
 
 @dataclass(frozen=True)
 class Ingredient:
+    """One dataset of a blend: its files, the part of its documents to use, and its weight."""
+
     prefix: Path
     portion: SplitShare | Interval
-    weight: float | None = None  # None: as many parts as it has tokens
+    weight: float | None = None  # None weights it by its number of tokens.
 
 
 def parse_split(text: str) -> tuple[float, ...]:
@@ -64,7 +66,7 @@ def parse_split(text: str) -> tuple[float, ...]:
 
 
 def without_companions(words: Sequence[str]) -> list[str]:
-    """A shell's `*` names each dataset by all its files, of which the .bin is enough."""
+    """Drop each .bin file's .idx and .meta.json, which a shell's `*` also matches."""
     data = {word.removesuffix(".bin") for word in words if word.endswith(".bin")}
     companions = {prefix + ending for prefix in data for ending in (".idx", ".meta.json")}
     return [word for word in words if word not in companions]
@@ -73,7 +75,7 @@ def without_companions(words: Sequence[str]) -> list[str]:
 def parse_prefixes(
     flag: str, words: Sequence[str], portion: SplitShare | Interval
 ) -> list[Ingredient]:
-    """`PREFIX...` or `WEIGHT PREFIX WEIGHT PREFIX...`."""
+    """The blend that `PREFIX...` or `WEIGHT PREFIX WEIGHT PREFIX...` names."""
     if len(words) == 1 or not any(map(_is_number, words)):
         return [Ingredient(Path(word), portion) for word in without_companions(words)]
     if len(words) % 2:
@@ -82,7 +84,9 @@ def parse_prefixes(
             "(0.3 PREFIX 0.7 PREFIX), or none."
         )
     pairs = zip(words[::2], words[1::2], strict=True)
-    return _weighed(flag, [Ingredient(Path(path), portion, _weight(flag, w)) for w, path in pairs])
+    return _valid_blend(
+        flag, [Ingredient(Path(path), portion, _weight(flag, w)) for w, path in pairs]
+    )
 
 
 def parse_groups(flag: str, groups: Sequence[str]) -> dict[str, list[Ingredient]]:
@@ -96,7 +100,7 @@ def parse_groups(flag: str, groups: Sequence[str]) -> dict[str, list[Ingredient]
             raise UserError(f"{flag} has {group!r}. Write each group in quotes, as {_GROUP_FORM}.")
         if name in blends:
             raise UserError(f"{flag} has two groups named {name}. Rename one.")
-        blends[name] = _weighed(
+        blends[name] = _valid_blend(
             flag,
             [
                 Ingredient(Path(p), _interval(flag, span), _weight(flag, w))
@@ -119,7 +123,7 @@ def read_groups(flag: str, path: Path) -> dict[str, list[Ingredient]]:
     return parse_groups(str(path), groups)
 
 
-def _weighed(flag: str, ingredients: list[Ingredient]) -> list[Ingredient]:
+def _valid_blend(flag: str, ingredients: list[Ingredient]) -> list[Ingredient]:
     if not 0 < sum(ingredient.weight or 0 for ingredient in ingredients) < math.inf:
         raise UserError(f"the weights of {flag} must add up to a finite number above zero.")
     return ingredients

@@ -17,9 +17,9 @@ _MOST_DRAWN_PASSES = 20_000
 class DemoConfig(Config):
     """Train a small GPT on Python's standard library, showing each command."""
 
-    folder: Path = flag("Where its files go. A second run resumes there.", Path("megatron-demo"))
-    train_iters: int = flag("Length of the run.", 400, at_least=1)
-    overwrite: bool = flag("Replace another corpus, tokenizer or dataset in that folder.", False)
+    folder: Path = flag("Folder to work in. A second run resumes there.", Path("megatron-demo"))
+    train_iters: int = flag("Updates to train for.", 400, at_least=1)
+    overwrite: bool = flag("Replace another corpus, tokenizer or dataset in --folder.", False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,12 +27,13 @@ class DoctorConfig(Config):
     """Check a device's kernels, and time its arithmetic and a short run. It needs no data."""
 
     report: Path | None = flag(
-        "Also write the findings here as JSON, for a bug report or `megatron plan --calibration`.",
+        "Also write the findings to a JSON file, for a bug report or `megatron plan "
+        "--calibration`.",
         None,
         metavar="FILE",
     )
     overwrite: bool = flag("Replace an existing report.", False)
-    device: Literal["auto", "cpu", "cuda"] = flag("auto takes a GPU, if there is one.", "auto")
+    device: Literal["auto", "cpu", "cuda"] = flag("What to check. auto prefers a GPU.", "auto")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,16 +51,16 @@ class BandwidthConfig(Config):
     """Measure the collectives of a layout's TP, PP and DP groups."""
 
     nproc: int | None = flag(
-        "Start this many ranks here. Leave it out under srun or torchrun.",
+        "Start this many ranks on this machine. Leave it out under a launcher.",
         None,
         at_least=1,
         at_most=256,
     )
-    tensor_model_parallel_size: int = flag("As in training.", 1, at_least=1)
-    pipeline_model_parallel_size: int = flag("As in training.", 1, at_least=1)
+    tensor_model_parallel_size: int = flag("Ranks in a TP group.", 1, at_least=1)
+    pipeline_model_parallel_size: int = flag("Ranks in a PP group.", 1, at_least=1)
     megabytes: int = flag("Size of each rank's buffer.", 256, at_least=1, at_most=4096)
-    device: Literal["auto", "cpu", "cuda"] = flag("As in training.", "auto")
-    distributed_backend: Literal["nccl", "gloo"] = flag("As in training.", "nccl")
+    device: Literal["auto", "cpu", "cuda"] = flag("Where ranks run. auto prefers GPUs.", "auto")
+    distributed_backend: Literal["nccl", "gloo"] = flag("The library to measure.", "nccl")
 
     @property
     def launch(self) -> LaunchConfig:
@@ -80,7 +81,7 @@ class IndexConfig(Config):
     """Build the sample indexes of a training command ahead of it, without GPUs."""
 
     world_size: int | None = flag(
-        "The job's ranks. It matters only without --global-batch-size, or for the cyclic order.",
+        "Ranks in the job. It matters only without --global-batch-size, or for the cyclic order.",
         None,
         at_least=1,
     )
@@ -93,15 +94,15 @@ class SamplesConfig(IndexConfig):
     For post-training, name the command first: megatron samples sft FLAGS --iteration N.
     """
 
-    iteration: int = flag("Counted from 1, as in the log.", at_least=1)
-    json: bool = flag("Print the token ids as JSON instead.", False)
+    iteration: int = flag("The iteration to print, counted from 1 as in the log.", at_least=1)
+    json: bool = flag("Print token ids as JSON, in place of the text.", False)
 
 
 @dataclass(frozen=True, kw_only=True)
 class InspectConfig(Config):
     """Describe a checkpoint, a folder of them or a dataset, and check all its contents."""
 
-    path: Path = flag("A folder, or a dataset's prefix.", positional=True)
+    path: Path = flag("A checkpoint, a folder of them, or a dataset's prefix.", positional=True)
     quick: bool = flag("Check the manifest or the index, and do not read the rest.", False)
 
 
@@ -109,10 +110,10 @@ class InspectConfig(Config):
 class ScheduleConfig(Config):
     """Draw a pipeline schedule, with forward, input gradient and weight gradient equally long."""
 
-    pipeline_schedule: ScheduleName = flag("Which.", "1f1b")
+    pipeline_schedule: ScheduleName = flag("The schedule to draw.", "1f1b")
     pipeline_model_parallel_size: int = flag("Pipeline ranks.", 4, at_least=1, at_most=128)
-    micro_batches: int = flag("In one step.", 8, at_least=1)
-    chunks: int | None = flag("Stages a rank, for interleaved. Unset: 2.", None, at_least=1)
+    micro_batches: int = flag("Micro-batches in a step.", 8, at_least=1)
+    chunks: int | None = flag("Chunks a rank, if interleaved. Unset: 2.", None, at_least=1)
     output: Path | None = flag("Also write an image: .png, .svg or .pdf.", None)
     overwrite: bool = flag(OVERWRITE, False)
 

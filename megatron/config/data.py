@@ -24,34 +24,38 @@ class DataConfig(Config):
         (),
         metavar="PREFIX",
     )
-    split: str = flag("Train, validation and test shares of --data-path", "969,30,1")
+    split: str = flag("Train, validation and test shares of --data-path.", "969,30,1")
     train_data_path: tuple[str, ...] = flag(
-        "Like --data-path, but all of it is for training", (), metavar="PREFIX"
+        "Training data, written like --data-path and used whole.", (), metavar="PREFIX"
     )
-    valid_data_path: tuple[str, ...] = flag("The same for validation", (), metavar="PREFIX")
-    test_data_path: tuple[str, ...] = flag("The same for the final test", (), metavar="PREFIX")
+    valid_data_path: tuple[str, ...] = flag("Validation prefix or blend.", (), metavar="PREFIX")
+    test_data_path: tuple[str, ...] = flag("Test prefix or blend.", (), metavar="PREFIX")
     train_weighted_split_paths: tuple[str, ...] = flag(
-        'One group to train on: "NAME: WEIGHT START:END PREFIX, ..."', (), metavar="GROUP"
+        'The blend to train on: "NAME: WEIGHT START:END PREFIX, ..."', (), metavar="GROUP"
     )
     valid_weighted_split_paths: tuple[str, ...] = flag(
-        "Validation groups, each logged under its name", (), metavar="GROUP"
+        'Blends to validate on, each logged by name: "NAME: WEIGHT START:END PREFIX, ..."',
+        (),
+        metavar="GROUP",
     )
     test_weighted_split_paths: tuple[str, ...] = flag(
-        "Test groups, each logged under its name", (), metavar="GROUP"
+        'Blends to test on, each logged by name: "NAME: WEIGHT START:END PREFIX, ..."',
+        (),
+        metavar="GROUP",
     )
-    train_weighted_split_paths_path: Path | None = flag("File with the training group", None)
-    valid_weighted_split_paths_path: Path | None = flag("File with the validation groups", None)
-    test_weighted_split_paths_path: Path | None = flag("File with the test groups", None)
+    train_weighted_split_paths_path: Path | None = flag("File with the training blend.", None)
+    valid_weighted_split_paths_path: Path | None = flag("File with the validation blends.", None)
+    test_weighted_split_paths_path: Path | None = flag("File with the test blends.", None)
     data_cache_path: Path | None = flag(
-        "Folder for sample indexes (default: ~/.cache/megatron/indexes)", None
+        "Folder for sample indexes. Unset: ~/.cache/megatron/indexes.", None
     )
-    mock_data: bool = flag("Use synthetic tokens instead of files", False)
+    mock_data: bool = flag("Use synthetic tokens instead of files.", False)
     dataloader_type: DataloaderType = flag(
-        "cyclic shuffles again on each rank, so its order depends on the layout", "single"
+        "Sample order. cyclic shuffles again on each rank, so it depends on the layout.", "single"
     )
-    eod_mask_loss: bool = flag("No loss where the input token ends a document", False)
-    reset_position_ids: bool = flag("Count positions from 0 in each document", False)
-    reset_attention_mask: bool = flag("No attention across documents", False)
+    eod_mask_loss: bool = flag("Put no loss where the input token ends a document.", False)
+    reset_position_ids: bool = flag("Count positions from 0 in each document.", False)
+    reset_attention_mask: bool = flag("Let no token attend to an earlier document.", False)
 
     def check(self) -> None:
         blends.parse_split(self.split)

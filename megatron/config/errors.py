@@ -1,4 +1,4 @@
-"""How a command fails: mostly by a mistake that its user can put right."""
+"""The errors that end a command, and how they are worded for the user."""
 
 import errno
 
@@ -30,6 +30,6 @@ def describe(error: UserError | OSError) -> str:
 
 
 def explain(error: UserError | OSError) -> str:
-    """`describe`, with the usual fix where the error brings none."""
+    """The error as one line, with the usual fix added to an OSError."""
     fix = _FIXES.get(error.errno or 0) if isinstance(error, OSError) else None
     return f"{describe(error)}. {fix}" if fix else describe(error)

@@ -18,13 +18,13 @@ class Flag:
     help: str
     aliases: tuple[str, ...] = ()
     metavar: str | tuple[str, ...] | None = None
-    #: A switch that Megatron users follow with a word, as in `--eval-only true`.
+    #: The switch may be followed by a word, as in Megatron's `--eval-only true`.
     takes_word: bool = False
     #: What the flag means without a value, if it may stand alone.
     bare: Any = None
-    #: Given again, it adds to its values and does not replace them.
+    #: Repeating the flag adds to its values and does not replace them.
     accumulates: bool = False
-    #: Its value is given alone, without the flag's name.
+    #: The value is given alone, without the flag's name.
     positional: bool = False
     at_least: float | None = None
     above: float | None = None
@@ -42,7 +42,7 @@ def flag_name(field_name: str) -> str:
 
 
 def without_none(annotation: Any) -> Any:
-    """`int` for `int | None`."""
+    """An annotation without its `| None`."""
     if typing.get_origin(annotation) in (types.UnionType, typing.Union):
         return next(part for part in typing.get_args(annotation) if part is not type(None))
     return annotation

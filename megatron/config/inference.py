@@ -15,15 +15,15 @@ _DEFAULT_NEW_TOKENS = 128
 class ConvertConfig(Config):
     """Convert from Hugging Face (--from-hf, --save) or to it (--to-hf, --load)."""
 
-    from_hf: str | None = flag("A name on the Hub, or a folder.", None, metavar="NAME_OR_DIR")
-    save: Path | None = flag("Folder to write our checkpoint to.", None)
-    to_hf: Path | None = flag("Folder to export to.", None)
-    load: Path | None = flag("One of our checkpoints, or a folder of them for its latest.", None)
+    from_hf: str | None = flag("Hub name or folder to import.", None, metavar="NAME_OR_DIR")
+    save: Path | None = flag("Folder to write the imported checkpoint to.", None)
+    to_hf: Path | None = flag("Folder to write the Hugging Face model to.", None)
+    load: Path | None = flag("Checkpoint to export, or a folder for its latest.", None)
     family: Literal["gpt2", "gpt_neox", "opt", "bloom", "llama"] | None = flag(
-        "What to export as. Unset: the one that fits.", None
+        "Architecture to export as. Unset: the one that fits.", None
     )
     dtype: Literal["float32", "bfloat16", "float16"] | None = flag(
-        "Of the exported weights. Unset: float32, or as imported if they are untrained since.", None
+        "The exported weights' type. Unset: float32, or as imported if not trained since.", None
     )
 
     ema: bool = flag("Export the moving average that `megatron ppo --enable-ema` keeps.", False)
@@ -40,15 +40,15 @@ class ConvertConfig(Config):
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingConfig(Config):
-    """Sampling. What is unset is as the model's generation_config.json says, if it does."""
+    """Sampling. Flags left unset follow the model's generation_config.json."""
 
     greedy: bool = flag("Always take the likeliest token.", False)
     temperature: float | None = flag("Divides the logits; 0 is greedy. Unset: 1.", None, at_least=0)
     top_k: int | None = flag(
-        "Draw among so many tokens; 0 is all.", None, aliases=("--top_k",), at_least=0
+        "Sample among so many likeliest tokens; 0 is all.", None, aliases=("--top_k",), at_least=0
     )
     top_p: float | None = flag(
-        "Draw among the fewest tokens that have this probability; 0 is all.",
+        "Sample from the fewest likeliest tokens that add up to this probability; 0 is all.",
         None,
         aliases=("--top_p",),
         at_least=0,
@@ -75,8 +75,10 @@ class SamplingConfig(Config):
 
 @dataclass(frozen=True, kw_only=True)
 class ModelCommandConfig(Config):
+    """The flags of any command that runs a trained model."""
+
     load: str = flag(
-        "One of our checkpoints or a folder of them, a Hugging Face folder, or a name on the Hub.",
+        "The model: our checkpoint or a folder of them, a Hugging Face folder, or a Hub name.",
         aliases=("--pretrained-checkpoint",),
         metavar="NAME_OR_DIR",
     )
@@ -86,30 +88,30 @@ class ModelCommandConfig(Config):
 class GenerateConfig(ModelCommandConfig):
     """Continue prompts. Given none, it reads them from standard input."""
 
-    prompt: tuple[str, ...] = flag("One or more.", (), accumulates=True)
+    prompt: tuple[str, ...] = flag("One or more texts to continue.", (), accumulates=True)
     prompts_file: Path | None = flag(
-        'A prompt a line or, if named .jsonl, a {"prompt": ...} a line.',
+        'File with a prompt on each line or, if named .jsonl, a {"prompt": ...} on each.',
         None,
         aliases=("--sample-input-file",),
     )
     chat: bool = flag("Take each prompt as a user's turn. Typed ones make one conversation.", False)
     system: str | None = flag("A system turn to start each chat with. It implies --chat.", None)
     num_samples: int = flag(
-        "For each prompt. Without prompts: so many from nothing.", 0, at_least=0, at_most=10**7
+        "Samples for each prompt, or else unconditional ones.", 0, at_least=0, at_most=10**7
     )
     max_new_tokens: int | None = flag(
         f"The longest continuation. Unset: the model's own, or {_DEFAULT_NEW_TOKENS}.",
         None,
         at_least=1,
     )
-    out_seq_length: int | None = flag("The longest prompt with its continuation.", None, at_least=1)
+    out_seq_length: int | None = flag("Most tokens of prompt plus output.", None, at_least=1)
     genfile: Path | None = flag(
         "Also write each sample to this file, as a line of JSON.",
         None,
         aliases=("--sample-output-file",),
     )
     overwrite: bool = flag(OVERWRITE, False)
-    micro_batch_size: int = flag("Prompts at a time.", 8, at_least=1)
+    micro_batch_size: int = flag("Prompts to continue at a time.", 8, at_least=1)
     recompute: bool = flag("No effect: the KV cache gives the same tokens.", False)
     sampling: SamplingConfig
 
@@ -141,15 +143,15 @@ class GenerateConfig(ModelCommandConfig):
 class EvaluateConfig(ModelCommandConfig):
     """Measure loss and perplexity on a text, or run tasks of lm-evaluation-harness."""
 
-    data_path: Path | None = flag("Prefix of .bin and .idx files.", None, metavar="PREFIX")
-    text_file: Path | None = flag("A UTF-8 text.", None)
+    data_path: Path | None = flag("Prefix of the dataset to score.", None, metavar="PREFIX")
+    text_file: Path | None = flag("A UTF-8 text file to score.", None)
     tasks: tuple[str, ...] = flag(
-        "Names or YAML files of the harness's tasks.", (), metavar="TASK", accumulates=True
+        "The harness's tasks, by name or YAML file.", (), metavar="TASK", accumulates=True
     )
     seq_length: int | None = flag(
-        "The window. Unset: the model's; for a text, up to 2048.", None, at_least=1
+        "Tokens in a window. Unset: the model's; for a text, up to 2048.", None, at_least=1
     )
-    stride: int | None = flag("Tokens between windows. Unset: half a window.", None, at_least=1)
+    stride: int | None = flag("A window's step in tokens. Unset: half of it.", None, at_least=1)
     limit: int | None = flag("Use only so many tokens, or documents of a task.", None, at_least=2)
     num_fewshot: int | None = flag("Examples before a task's question.", None, at_least=0)
     chat: bool = flag(
@@ -162,8 +164,8 @@ class EvaluateConfig(ModelCommandConfig):
         None,
         aliases=("--system-instruction", "--system_instruction"),
     )
-    include_path: Path | None = flag("A folder with more tasks.", None)
-    micro_batch_size: int = flag("Windows at a time.", 1, at_least=1)
+    include_path: Path | None = flag("A folder with more tasks' YAML files.", None)
+    micro_batch_size: int = flag("Windows to score at a time.", 1, at_least=1)
     json: bool = flag("Print the results as one JSON object.", False)
 
     def check(self) -> None:

@@ -23,7 +23,7 @@ class Launch:
     world_size: int = 1
     local_rank: int = 0
     local_size: int = 1
-    #: Where the ranks of --nproc meet.
+    #: The file through which the ranks of --nproc find each other.
     rendezvous_file: Path | None = None
     #: The host and port where the ranks of a launcher or of srun meet.
     address: tuple[str, int] | None = None
@@ -51,10 +51,10 @@ class LaunchConfig(Config):
         0,
         at_least=0,
     )
-    device: Literal["auto", "cpu", "cuda"] = flag("auto takes the GPUs, if there are any.", "auto")
+    device: Literal["auto", "cpu", "cuda"] = flag("Where ranks run. auto prefers GPUs.", "auto")
     distributed_backend: Literal["nccl", "gloo"] = flag(
-        "nccl means Gloo for CPU ranks, with shared memory between those on one host. gloo is "
-        "Gloo alone, and lets several ranks share a GPU.",
+        "The library for collectives. On CPU ranks, nccl means Gloo with shared memory within a "
+        "host. gloo is Gloo alone, and lets several ranks share a GPU.",
         "nccl",
     )
     distributed_timeout_minutes: float = flag(
@@ -97,7 +97,7 @@ class LaunchConfig(Config):
 
 
 def is_first_on_machine(environ: Mapping[str, str]) -> bool:
-    """Who reports a mistake that is found before the place is known."""
+    """Whether this is local rank 0, which reports errors found before `Launch` is known."""
     names = "LOCAL_RANK", *LOCAL_RANKS, "SLURM_LOCALID"
     return next((environ[name] for name in names if name in environ), "0") == "0"
 
@@ -135,7 +135,7 @@ def _from_mpirun(process: MpiProcess, environ: Mapping[str, str]) -> Launch:
 
 
 def _checked(starter: str, place: Launch, environ: Mapping[str, str]) -> Launch:
-    """Scripts and container hooks often copy the starter's variables to torch's names."""
+    """The place with its address, once RANK and the like, which scripts often set, match it."""
     sizes = {"WORLD_SIZE": place.world_size, "LOCAL_WORLD_SIZE": place.local_size}
     for name, expected in (sizes | {"RANK": place.rank, "LOCAL_RANK": place.local_rank}).items():
         if (found := number(environ, name, expected)) != expected:

@@ -22,7 +22,7 @@ _OTHER_FLAGS = """
 
 
 def maths_flags(config: TrainConfig) -> dict[str, Any]:
-    """By field name, those that name files or models included."""
+    """The values of the flags that decide the maths, by field name, with paths and models."""
     return {
         field.name: getattr(section, field.name)
         for section, field in _flag_fields(config)
@@ -31,7 +31,7 @@ def maths_flags(config: TrainConfig) -> dict[str, Any]:
 
 
 def maths_defaults(config: TrainConfig) -> dict[str, Any]:
-    """What a run had in effect for the flags that its release lacked."""
+    """The defaults of those flags, which stand in for any that an older checkpoint lacks."""
     return {
         field.name: field.default
         for _, field in _flag_fields(config)

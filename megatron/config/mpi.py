@@ -8,7 +8,7 @@ from typing import Self
 from megatron.config.slurm import PORTS
 from megatron.config.variables import number
 
-#: The rank, the number of ranks, and the same on this node.
+#: Each MPI's variables for the rank, the world size, the local rank and the local size.
 _VARIABLES = (
     [f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")],
     [f"MV2_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")],
@@ -25,7 +25,7 @@ class MpiProcess:
     size: int
     local_rank: int
     local_size: int
-    #: The same for all of them. Where the job has a name, other jobs have other ports.
+    #: The rendezvous port. All ranks derive the same, and a job with a name gets its own.
     port: int
 
     @classmethod

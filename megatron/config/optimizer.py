@@ -14,18 +14,18 @@ WsdStyle = Literal["exponential", "linear", "cosine", "minus_sqrt"]
 class OptimizerConfig(Config):
     """Optimizer."""
 
-    optimizer: Literal["adam", "sgd"] = flag("adam is AdamW.", "adam")
+    optimizer: Literal["adam", "sgd"] = flag("The update rule. adam is AdamW.", "adam")
     optimizer_backend: Literal["native", "apex"] = flag(
-        "Whose AdamW kernel: ours, or NVIDIA Apex's FusedAdam.", "native"
+        "The AdamW kernel: ours, or NVIDIA Apex's FusedAdam.", "native"
     )
     optimizer_cpu_offload: bool = flag(
         "Keep master weights and moments in host memory, and update them there.", False
     )
-    adam_beta1: float = flag("Decay of the first moment.", 0.9, at_least=0, below=1)
-    adam_beta2: float = flag("Decay of the second moment.", 0.999, at_least=0, below=1)
-    adam_eps: float = flag("Added to the denominator.", 1e-8, above=0)
+    adam_beta1: float = flag("Decay of Adam's first moment.", 0.9, at_least=0, below=1)
+    adam_beta2: float = flag("Decay of Adam's second moment.", 0.999, at_least=0, below=1)
+    adam_eps: float = flag("Added to the denominator of Adam's update.", 1e-8, above=0)
     sgd_momentum: float = flag("Momentum of SGD.", 0.9, at_least=0, below=1)
-    weight_decay: float = flag("On all but biases and norms.", 0.01, at_least=0)
+    weight_decay: float = flag("Weight decay, on all but biases and norms.", 0.01, at_least=0)
     clip_grad: float = flag("Largest global gradient norm; 0 turns clipping off.", 1.0, at_least=0)
 
     def check(self) -> None:
@@ -42,26 +42,30 @@ class LearningRateConfig(Config):
     """Learning rate."""
 
     lr: float | None = flag("Peak learning rate. Required to train.", None, at_least=0)
-    min_lr: float = flag("Where the decay ends.", 0.0, at_least=0)
-    lr_decay_style: DecayStyle = flag("WSD stays at the peak until a final decay.", "linear")
-    lr_decay_iters: int | None = flag("When the decay ends. Unset: with the run.", None, at_least=1)
-    lr_decay_samples: int | None = flag("The same in samples.", None, at_least=1)
-    lr_decay_tokens: int | None = flag("The same in tokens; beats the other two.", None, at_least=1)
-    lr_warmup_iters: int = flag("Length of the linear warm-up.", 0, at_least=0)
-    lr_warmup_samples: int = flag("The same in samples.", 0, at_least=0)
-    lr_warmup_fraction: float | None = flag(
-        "The same as a share of the decay's length.", None, at_least=0, below=1
+    min_lr: float = flag("The learning rate at the end of the decay.", 0.0, at_least=0)
+    lr_decay_style: DecayStyle = flag("Shape of the decay. WSD decays only at the end.", "linear")
+    lr_decay_iters: int | None = flag(
+        "Iteration at which the decay ends. Unset: the run's last.", None, at_least=1
     )
-    lr_wsd_decay_iters: int | None = flag("Length of WSD's final decay.", None, at_least=1)
-    lr_wsd_decay_samples: int | None = flag("The same in samples.", None, at_least=1)
+    lr_decay_samples: int | None = flag("Samples after which the decay ends.", None, at_least=1)
+    lr_decay_tokens: int | None = flag(
+        "Tokens after which the decay ends. It beats iterations and samples.", None, at_least=1
+    )
+    lr_warmup_iters: int = flag("Iterations of linear warm-up.", 0, at_least=0)
+    lr_warmup_samples: int = flag("Samples of linear warm-up.", 0, at_least=0)
+    lr_warmup_fraction: float | None = flag(
+        "Length of the linear warm-up, as a share of the decay's length.", None, at_least=0, below=1
+    )
+    lr_wsd_decay_iters: int | None = flag("Iterations of WSD's final decay.", None, at_least=1)
+    lr_wsd_decay_samples: int | None = flag("Samples of WSD's final decay.", None, at_least=1)
     lr_wsd_decay_style: WsdStyle = flag("Shape of WSD's final decay.", "exponential")
     override_lr_scheduler: bool = flag(
-        "On resuming, let these flags replace the checkpoint's schedule.",
+        "On resuming, take the learning rate's schedule from the flags, not the checkpoint.",
         False,
         aliases=("--override-opt-param-scheduler", "--override-opt_param-scheduler"),
     )
     use_checkpoint_lr_scheduler: bool = flag(
-        "On resuming, keep the checkpoint's schedule whatever these flags say.",
+        "On resuming, take the learning rate's schedule from the checkpoint, not the flags.",
         False,
         aliases=("--use-checkpoint-opt-param-scheduler", "--use-checkpoint-opt_param-scheduler"),
     )
@@ -103,10 +107,10 @@ class PrecisionConfig(Config):
     )
     fp32_residual_connection: bool = flag("Keep the residual stream in float32.", False)
     loss_scale: float | None = flag("A fixed loss scale. Unset: dynamic.", None, above=0)
-    initial_loss_scale: float = flag("Where the dynamic scale starts.", 2**32, above=0)
-    min_loss_scale: float = flag("The lowest dynamic scale.", 1.0, above=0)
-    loss_scale_window: float = flag("Clean steps in a row that double it.", 1000, at_least=1)
-    hysteresis: int = flag("Overflows that it takes to start halving it.", 2, at_least=1)
+    initial_loss_scale: float = flag("Where the dynamic loss scale starts.", 2**32, above=0)
+    min_loss_scale: float = flag("The lowest dynamic loss scale.", 1.0, above=0)
+    loss_scale_window: float = flag("Clean steps that double the loss scale.", 1000, at_least=1)
+    hysteresis: int = flag("Overflows before the loss scale starts to halve.", 2, at_least=1)
 
     @property
     def name(self) -> str:

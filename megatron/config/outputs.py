@@ -1,3 +1,3 @@
-"""What every command with an output shares: `overwrite: bool = flag(OVERWRITE, False)`."""
+"""The help of --overwrite, which every command with an output shares."""
 
 OVERWRITE = "Replace an existing output that differs from the new one."

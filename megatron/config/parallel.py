@@ -45,7 +45,7 @@ class ParallelConfig(Config):
         "Shard over the DP ranks: 1 the optimizer's state, 2 the gradients too, 3 the weights too.",
         1,
     )
-    use_distributed_optimizer: bool = flag("The same as --zero-stage 1.", False)
+    use_distributed_optimizer: bool = flag("Megatron-LM's name for --zero-stage 1.", False)
 
     @property
     def schedule(self) -> ScheduleName:
@@ -125,21 +125,28 @@ class ComputeConfig(Config):
 
     checkpoint_activations: bool = flag("Recompute each block's forward in backward.", False)
     recompute_granularity: Literal["full", "selective"] | None = flag(
-        "full is the flag above; selective recomputes all but the linear layers.", None
+        "What backward recomputes: full is whole blocks, selective all but the linear layers.", None
     )
-    recompute_activations: bool = flag("The same as --recompute-granularity selective.", False)
+    recompute_activations: bool = flag("Short for --recompute-granularity selective.", False)
     recompute_method: Literal["uniform", "block"] = flag(
-        "uniform recomputes all blocks, N at a time; block only the first N of a stage.", "uniform"
+        "Which blocks to recompute, with N from --recompute-num-layers: uniform is all, N at a "
+        "time; block is the first N of each stage.",
+        "uniform",
     )
-    checkpoint_num_layers: int = flag("That N.", 1, aliases=("--recompute-num-layers",), at_least=1)
+    checkpoint_num_layers: int = flag(
+        "The number of blocks that --recompute-method takes as N.",
+        1,
+        aliases=("--recompute-num-layers",),
+        at_least=1,
+    )
     attention_backend: Literal["auto", "softmax"] = flag(
         "auto is the fastest attention kernel. softmax stores the scores, so its memory grows with "
         "the square of the sequence length.",
         "auto",
     )
     cuda_graph_impl: Literal["none", "local", "transformer_engine", "full_iteration"] = flag(
-        "none launches every kernel from Python. Megatron's other values all mean our CUDA graphs, "
-        "which are used where shapes repeat and no message lies inside a layer.",
+        "Whether to use CUDA graphs. none launches every kernel from Python. Megatron's other "
+        "values all mean our graphs, used where shapes repeat and no message lies inside a layer.",
         "local",
     )
     tf32: bool = flag("On Ampere and later GPUs, multiply float32 matrices in TF32.", False)
@@ -158,7 +165,7 @@ class ComputeConfig(Config):
         return self.recompute_activations or self.recompute_granularity == "selective"
 
     def recomputes_linear_inputs(self, hidden_size: int, on_cpu: bool) -> bool:
-        """The norms' and the activation's outputs. Beside a CPU's wide products they are cheap."""
+        """Whether to recompute norm and activation outputs, which is cheap in a wide CPU model."""
         is_cheap = on_cpu and hidden_size >= _LEAST_HIDDEN_TO_RECOMPUTE
         return self.recompute_attention or (is_cheap and not self.recompute_blocks)
 

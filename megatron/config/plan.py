@@ -42,29 +42,31 @@ class PlanConfig(Config):
     """Estimate the memory and speed of a training command, without GPUs or data."""
 
     world_size: int | None = flag(
-        "The job's ranks. Unset: --nproc, or else TP x PP, except in a search.",
+        "Ranks in the job. Unset: --nproc, or else TP x PP, except in a search.",
         None,
         at_least=1,
         at_most=MOST_RANKS,
     )
     search: bool = flag("Rank the layouts that fit, and print the flags of the fastest.", False)
-    json: bool = flag("Print one JSON object instead.", False)
-    gpu: str = flag("The card. The flags below replace its figures.", "h100-80gb", metavar="NAME")
+    json: bool = flag("Print the plan as one JSON object.", False)
+    gpu: str = flag("The GPU to plan for, such as a100-80gb.", "h100-80gb", metavar="NAME")
     calibration: Path | None = flag(
         "In place of --gpu, the card and host that `megatron doctor --report FILE` has measured.",
         None,
         metavar="FILE",
     )
-    gpu_memory: float | None = flag("Its memory, in GiB.", None, **_RATE)
-    gpu_tflops: float | None = flag("Its dense 16-bit peak, in TFLOP/s.", None, **_RATE)
-    gpu_bandwidth: float | None = flag("Of its memory, in GB/s.", None, **_RATE)
+    gpu_memory: float | None = flag("A GPU's memory, in GiB.", None, **_RATE)
+    gpu_tflops: float | None = flag("A GPU's dense 16-bit peak, in TFLOP/s.", None, **_RATE)
+    gpu_bandwidth: float | None = flag("A GPU's memory bandwidth, in GB/s.", None, **_RATE)
     link_bandwidth: float | None = flag(
         "What a GPU can send within a node, in GB/s.", None, **_RATE
     )
     network_bandwidth: float | None = flag(
         "What a GPU can send to other nodes, in GB/s.", None, **_RATE
     )
-    gpus_per_node: int = flag("TP stays within a node in a search.", 8, at_least=1, at_most=4096)
+    gpus_per_node: int = flag(
+        "GPUs in a node, and a search's most TP.", 8, at_least=1, at_most=4096
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

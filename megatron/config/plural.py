@@ -11,7 +11,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """As in `rank 3`, or `ranks 0-7, 12`."""
+    """Ranks in words, as in `rank 3` or `ranks 0-7, 12`."""
     ordered, runs = sorted(ranks), []
     for _, pairs in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
         first, *rest = (rank for _, rank in pairs)

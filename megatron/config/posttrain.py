@@ -22,14 +22,14 @@ class LoraConfig(Config):
     )
     lora_alpha: float = flag("An adapter's output is scaled by this over the rank.", 32.0, above=0)
     lora_lr: float = flag(
-        "The adapters' peak rate. It follows the schedule of --lr.", 1e-4, above=0
+        "The adapters' peak learning rate. It follows the schedule of --lr.", 1e-4, above=0
     )
     lora_targets: tuple[str, ...] = flag(
         "Adapt the linear layers whose names hold one of these, as in attention.qkv or mlp.",
         ("blocks",),
         metavar="PART",
     )
-    only_optimize_lora: bool = flag("Also freeze embeddings, norms and biases.", False)
+    only_optimize_lora: bool = flag("With LoRA, also freeze embeddings, norms and biases.", False)
 
     def check(self) -> None:
         if not self.lora_rank and (given := self.set_flags(*dict(self.flags()))):
@@ -38,9 +38,11 @@ class LoraConfig(Config):
 
 @dataclass(frozen=True, kw_only=True)
 class PostTrainConfig(TrainConfig):
+    """The settings that SFT, reward modelling, DPO and PPO share."""
+
     #: Which share of --stage-split is this command's.
     stage: ClassVar[int]
-    #: DeepSpeed-Chat's, in place of pretraining's. They beat those of the pretrained model.
+    #: DeepSpeed-Chat's defaults. They replace pretraining's, and the pretrained model's values.
     defaults: ClassVar[dict[str, Any]] = {
         "adam_beta2": 0.95,
         "weight_decay": 0.0,
@@ -79,7 +81,7 @@ class SupervisionConfig(Config):
     """Supervision."""
 
     train_on_prompts: bool = flag("Put loss on every token, not only on the answers.", False)
-    sft_only_data_path: tuple[Path, ...] = flag("More files, which --stage-split spares.", ())
+    sft_only_data_path: tuple[Path, ...] = flag("More files for SFT, used whole, not by stage.", ())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +89,7 @@ class SftConfig(PostTrainConfig):
     """Fine-tune on chats, on prompts with their answers, or on texts."""
 
     command, stage = "sft", 0
-    #: It alone keeps the model's dropout.
+    #: Only SFT keeps the pretrained model's dropout.
     defaults: ClassVar[dict[str, Any]] = {
         k: v for k, v in PostTrainConfig.defaults.items() if "dropout" not in k
     } | {"lr": 9.65e-6}
@@ -100,7 +102,7 @@ class RankingConfig(Config):
     """Ranking."""
 
     reward_loss: Literal["scores", "tokens"] = flag(
-        "Rank the two final scores, or those at each token from where the answers part.", "scores"
+        "Compare the answers' final scores, or those at each token after they part.", "scores"
     )
 
 
@@ -118,7 +120,7 @@ class RewardConfig(PostTrainConfig):
 class PreferenceConfig(Config):
     """Preference."""
 
-    dpo_beta: float = flag("The higher, the nearer it stays to its start.", 0.1, above=0)
+    dpo_beta: float = flag("DPO's beta. Higher stays nearer the starting model.", 0.1, above=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,44 +135,44 @@ class DpoConfig(PostTrainConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class PolicyConfig(Config):
-    """Rollouts and updates. An iteration is a round of both."""
+    """Rollouts and updates. An iteration is one round of both."""
 
     reward_checkpoint: str = flag("The reward model. The critic starts from it too.", metavar="DIR")
     max_prompt_seq_len: int | None = flag(
-        "Longer prompts are dropped. Unset: what the answer leaves of --seq-length.",
+        "Drop prompts with more tokens than this. Unset: what the answer leaves of --seq-length.",
         None,
         at_least=1,
     )
     max_answer_seq_len: int | None = flag(
-        "Answers are cut here. Unset: what the prompt leaves, half of --seq-length, or else 256.",
+        "Most tokens in an answer. Unset: what the prompt leaves, half of --seq-length, or 256.",
         None,
         at_least=1,
     )
     generation_batches: int = flag(
-        "Global batches of prompts a round.", 1, at_least=1, at_most=4096
+        "Global batches of prompts to answer in each round.", 1, at_least=1, at_most=4096
     )
     ppo_epochs: int = flag("Passes over a round's answers, with an update a batch.", 1, at_least=1)
-    per_device_generation_batch_size: int = flag("Prompts answered at a time.", 16, at_least=1)
-    kl_coef: float = flag("Penalty for each nat above the reference.", 0.1, at_least=0)
+    per_device_generation_batch_size: int = flag("Prompts a rank answers at once.", 16, at_least=1)
+    kl_coef: float = flag("Weight of the KL penalty against the reference model.", 0.1, at_least=0)
     clip_reward: float = flag(
-        "Scores are clipped to plus and minus this.", 5.0, above=0, at_most=1e30
+        "Clip the reward model's scores to plus and minus this.", 5.0, above=0, at_most=1e30
     )
     clip_ratio: float = flag(
-        "How far the probability ratio may leave 1.", 0.2, above=0, at_most=1e30
+        "PPO's epsilon: how far the probability ratio may move from 1.", 0.2, above=0, at_most=1e30
     )
-    clip_value: float = flag("How far a value may leave its old one.", 0.2, above=0, at_most=1e30)
-    gamma: float = flag("Discount a token.", 1.0, at_least=0, at_most=1)
-    gae_lambda: float = flag("Of the advantage estimate.", 0.95, at_least=0, at_most=1)
-    critic_lr: float | None = flag("The critic's peak rate. Unset: --lr.", None, at_least=0)
+    clip_value: float = flag("Clip range of the critic's value update.", 0.2, above=0, at_most=1e30)
+    gamma: float = flag("Discount factor for each token.", 1.0, at_least=0, at_most=1)
+    gae_lambda: float = flag("Lambda of the advantage estimate (GAE).", 0.95, at_least=0, at_most=1)
+    critic_lr: float | None = flag("The critic's peak --lr. Unset: the actor's.", None, at_least=0)
     unsup_data_path: tuple[Path, ...] = flag("JSONL files with `text` to keep training on.", ())
-    unsup_coef: float = flag("The weight of that loss.", 27.8, at_least=0)
+    unsup_coef: float = flag("Weight of the loss on --unsup-data-path.", 27.8, at_least=0)
     enable_ema: bool = flag("Keep a moving average of the actor, for `convert --ema`.", False)
-    ema_decay: float = flag("Its decay an update.", 0.992, at_least=0, below=1)
-    offload_reference_model: bool = flag("Keep it in host memory between uses.", False)
-    enable_hybrid_engine: bool = flag("No effect: rollouts always work that way.", False)
+    ema_decay: float = flag("Decay of --enable-ema's average.", 0.992, at_least=0, below=1)
+    offload_reference_model: bool = flag("Keep the reference model in host memory.", False)
+    enable_hybrid_engine: bool = flag("No effect: the actor always generates in place.", False)
 
     def lengths(self, seq_length: int) -> tuple[int, int]:
-        """Of the longest prompt and the longest answer."""
+        """The most tokens in a prompt and in an answer."""
         prompt, answer = self.max_prompt_seq_len, self.max_answer_seq_len
         answer = answer or (seq_length - prompt if prompt else seq_length // 2)
         return prompt or seq_length - answer, answer
@@ -183,7 +185,7 @@ class PolicyConfig(Config):
 
 @dataclass(frozen=True, kw_only=True)
 class PpoConfig(PostTrainConfig):
-    """Train a model by PPO to please a reward model, on records with `prompt` or `messages`."""
+    """Train a model by PPO against a reward model, on records with `prompt` or `messages`."""
 
     command, stage = "ppo", 2
     defaults: ClassVar[dict[str, Any]] = PostTrainConfig.defaults | {
@@ -229,6 +231,6 @@ KINDS: dict[str, type[PostTrainConfig]] = {
 class RlhfConfig(Config):
     """Run sft, reward and ppo, each into its own folder under --save. It takes all their flags."""
 
-    sft_flags: str = flag("Flags for that step alone, in quotes.", "", metavar="FLAGS")
-    reward_flags: str = flag("The same for the reward model.", "", metavar="FLAGS")
-    ppo_flags: str = flag("The same for PPO.", "", metavar="FLAGS")
+    sft_flags: str = flag("Flags for SFT alone, in quotes.", "", metavar="FLAGS")
+    reward_flags: str = flag("Flags for the reward model alone, in quotes.", "", metavar="FLAGS")
+    ppo_flags: str = flag("Flags for PPO alone, in quotes.", "", metavar="FLAGS")

@@ -14,6 +14,8 @@ InputFormat = Literal["jsonl", "parquet", "text"]
 
 
 class InputPart(NamedTuple):
+    """The part of the input that `--shard NUMBER/TOTAL` selects."""
+
     number: int
     total: int
 
@@ -23,12 +25,12 @@ class InputConfig(Config):
     """Input."""
 
     input: tuple[str, ...] = flag(
-        "Files or globs: .jsonl, .json or .txt (each also .gz or .zst), or .parquet", metavar="FILE"
+        "Files or globs: .jsonl, .json or .txt (also .gz or .zst), or .parquet.", metavar="FILE"
     )
-    input_format: InputFormat | None = flag("Their format, whatever their endings say", None)
-    json_keys: tuple[str, ...] = flag("Keys or columns that hold text", ("text",), metavar="KEY")
-    text_unit: Literal["file", "line"] = flag("What a document is in plain text", "file")
-    skip_bad_lines: bool = flag("Skip and count what cannot be read, instead of stopping", False)
+    input_format: InputFormat | None = flag("The files' format, whatever their endings say.", None)
+    json_keys: tuple[str, ...] = flag("Keys or columns that hold text.", ("text",), metavar="KEY")
+    text_unit: Literal["file", "line"] = flag("What counts as one document in plain text.", "file")
+    skip_bad_lines: bool = flag("Skip and count what cannot be read, instead of stopping.", False)
 
     def check(self) -> None:
         if len(set(self.json_keys)) < len(self.json_keys):
@@ -39,7 +41,7 @@ class InputConfig(Config):
 class _WritesPrefix(Config):
     _NO_EFFECT: ClassVar[tuple[str, ...]] = ()
 
-    output_prefix: str = flag("Start of the output files' paths", metavar="PREFIX")
+    output_prefix: str = flag("Start of the output files' paths.", metavar="PREFIX")
     overwrite: bool = flag(OVERWRITE, False)
 
     def check(self) -> None:
@@ -65,16 +67,16 @@ class PreprocessConfig(_WritesPrefix):
 
     inputs: InputConfig
     tokenizer: TokenizerConfig
-    append_eod: bool = flag("End each document with the end-of-document token", False)
-    workers: int = flag("Tokenizer processes, one core each", 1, at_least=1, at_most=1024)
-    shard: str | None = flag("Take only part I of N, counted from 0", None, metavar="I/N")
-    dataset_impl: Literal["mmap"] = flag("The only format that GPT training reads", "mmap")
-    split_sentences: bool = flag("Refused: only BERT needs it", False)
-    keep_newlines: bool = flag("No effect: newlines are always kept", False)
-    log_interval: int | None = flag("No effect: progress is shown by time", None)
-    make_vocab_size_divisible_by: int | None = flag("No effect", None)
-    pad_vocab_size_to: int | None = flag("No effect", None)
-    datasets: tuple[str, ...] = flag("No effect", ())
+    append_eod: bool = flag("End each document with the end-of-document token.", False)
+    workers: int = flag("Tokenizer processes, one core each.", 1, at_least=1, at_most=1024)
+    shard: str | None = flag("Take only part I of N of the input, from 0.", None, metavar="I/N")
+    dataset_impl: Literal["mmap"] = flag("The output format. GPT reads only mmap.", "mmap")
+    split_sentences: bool = flag("Refused: only BERT needs it.", False)
+    keep_newlines: bool = flag("No effect: newlines are always kept.", False)
+    log_interval: int | None = flag("No effect: progress is shown by time.", None)
+    make_vocab_size_divisible_by: int | None = flag("No effect: training pads it.", None)
+    pad_vocab_size_to: int | None = flag("No effect: training pads the vocabulary.", None)
+    datasets: tuple[str, ...] = flag("No effect: --input names the files.", ())
 
     def check(self) -> None:
         super().check()
@@ -98,12 +100,12 @@ class TrainTokenizerConfig(_WritesPrefix):
     """Train a BPE tokenizer on a sample of a corpus."""
 
     inputs: InputConfig
-    vocab_size: int = flag("Number of ids, special ones included", at_least=300, at_most=2**20)
+    vocab_size: int = flag("Number of ids, special ones included.", at_least=300, at_most=2**20)
     output_format: Literal["sentencepiece", "gpt2"] = flag(
-        "Write PREFIX.model, or PREFIX-vocab.json and PREFIX-merges.txt", "sentencepiece"
+        "Write PREFIX.model, or PREFIX-vocab.json and PREFIX-merges.txt.", "sentencepiece"
     )
-    sample_size: int = flag("Most characters to train on", 100_000_000, at_least=10_000)
-    seed: int = flag("Seed of that sample", 1234)
+    sample_size: int = flag("Most characters to train on.", 100_000_000, at_least=10_000)
+    seed: int = flag("Seed that picks the sample of the corpus.", 1234)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,11 +114,11 @@ class MergeConfig(_WritesPrefix):
 
     _NO_EFFECT = ("merge", "torch_backend", "local_rank")
 
-    datasets: tuple[str, ...] = flag("Prefixes or globs, in order", (), metavar="PREFIX")
-    input: Path | None = flag("A folder, whose datasets are joined in order of name", None)
-    merge: Literal["serial", "distributed"] | None = flag("No effect: one process merges", None)
-    torch_backend: Literal["gloo", "mpi"] | None = flag("No effect", None)
-    local_rank: int | None = flag("No effect", None, aliases=("--local_rank",))
+    datasets: tuple[str, ...] = flag("Prefixes or globs to join, in order.", (), metavar="PREFIX")
+    input: Path | None = flag("A folder, whose datasets are joined in order of name.", None)
+    merge: Literal["serial", "distributed"] | None = flag("No effect: one process merges.", None)
+    torch_backend: Literal["gloo", "mpi"] | None = flag("No effect: one process merges.", None)
+    local_rank: int | None = flag("No effect.", None, aliases=("--local_rank",))
 
     def check(self) -> None:
         super().check()

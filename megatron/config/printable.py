@@ -1,4 +1,4 @@
-"""Text from users' files stays text on a terminal."""
+"""Makes text from users' files safe to print on a terminal."""
 
 import re
 

@@ -6,7 +6,7 @@ from megatron.config.blends import parse_split
 from megatron.config.errors import UserError
 from megatron.config.fields import Config, flag
 
-#: Each meaning that a record's field can have, and the other names under which it has it.
+#: Each meaning that a record's field can have, with the other field names that have it.
 COLUMNS: dict[str, tuple[str, ...]] = {
     "messages": ("conversations", "conversation"),
     "prompt": (),
@@ -23,7 +23,7 @@ COLUMNS: dict[str, tuple[str, ...]] = {
     "weight": (),
     "label": (),
 }
-#: In --columns: the field means nothing.
+#: The meaning by which --columns has a field ignored.
 IGNORED = "ignore"
 
 
@@ -48,7 +48,8 @@ class RecordsConfig(Config):
         None,
     )
     max_cut_share: float = flag(
-        "Refuse a file if a larger share of its records is too long. 1 if you set the length.",
+        "Refuse a file if more than this share of its records is too long. 1 if you set the "
+        "length.",
         0.05,
         at_least=0,
         at_most=1,
@@ -56,7 +57,7 @@ class RecordsConfig(Config):
     skip_bad_lines: bool = flag("Count faulty records, and go on without them.", False)
 
     def meanings(self) -> dict[str, str]:
-        """Of the fields that --columns names, in lower case."""
+        """The meaning of each field that --columns names, by the field's name in lower case."""
         meanings: dict[str, str] = {}
         for entry in (entry for word in self.columns for entry in word.split(",") if entry):
             meaning, _, name = (part.strip().lower() for part in entry.partition("="))

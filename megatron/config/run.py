@@ -14,7 +14,7 @@ LogLevel = Literal["debug", "info", "warning", "error", "critical"]
 class RunConfig(Config):
     """Seed, validation and stopping."""
 
-    seed: int = flag("Fixes weights, sample order and dropout.", 1234, above=0, below=2**32)
+    seed: int = flag("Seed of weights, data order and dropout.", 1234, above=0, below=2**32)
     eval_interval: int = flag("Iterations between validations.", 1000, at_least=1)
     eval_iters: int = flag("Batches in an evaluation; 0 turns it off.", 100, at_least=0)
     eval_only: bool = flag(
@@ -23,8 +23,8 @@ class RunConfig(Config):
         aliases=("--inference", "--skip-train"),
         takes_word=True,
     )
-    exit_interval: int | None = flag("Save and stop at a multiple of this.", None, at_least=1)
-    exit_duration_in_mins: float | None = flag("Save and stop after this long.", None, above=0)
+    exit_interval: int | None = flag("Save and stop every so many iterations.", None, at_least=1)
+    exit_duration_in_mins: float | None = flag("Minutes to run, then save and stop.", None, above=0)
     kill_switch_path: Path | None = flag("Save and stop when this file exists.", None)
     check_replicas_interval: int | None = flag(
         "Iterations between checks that all copies of a weight are equal. A drift stops the run.",
@@ -48,12 +48,13 @@ class CheckpointConfig(Config):
     save_interval: int | None = flag(
         "Iterations between checkpoints. Unset: only when the run stops.", None, at_least=1
     )
-    keep_last: int | None = flag("Remove all checkpoints but so many.", None, at_least=1)
+    keep_last: int | None = flag("Keep only this many recent checkpoints.", None, at_least=1)
     keep_every: int | None = flag(
-        "Save at multiples of this, and spare those from --keep-last.", None, at_least=1
+        "Save every this many iterations, and spare those from --keep-last.", None, at_least=1
     )
     no_async_save: bool = flag(
-        "Have training wait for the disk. It spares the host a copy of the rank's state.", False
+        "Wait for each save to reach the disk. It spares the host a copy of the rank's state.",
+        False,
     )
     load: Path | None = flag(
         "Resume from this folder's latest checkpoint, under any layout. If the folder is also "
@@ -61,8 +62,8 @@ class CheckpointConfig(Config):
         None,
     )
     load_iteration: int | None = flag(
-        "Go back to this checkpoint of --load, once. If that is also --save, the later ones are "
-        "set aside.",
+        "Go back, once, to this iteration's checkpoint in --load. If that folder is also --save, "
+        "later checkpoints are set aside.",
         None,
         at_least=1,
     )
@@ -72,7 +73,7 @@ class CheckpointConfig(Config):
         None,
         metavar="NAME_OR_DIR",
     )
-    finetune: bool = flag("Load the weights only, and start at iteration 0.", False)
+    finetune: bool = flag("Load only the weights from --load, and start at iteration 0.", False)
     no_load_optim: bool = flag("Resume with a fresh optimizer, once in a chain of jobs.", False)
     no_save_optim: bool = flag("Leave the optimizer's state out of checkpoints.", False)
 
@@ -98,7 +99,7 @@ class CheckpointConfig(Config):
 class DeepSpeedConfig(Config):
     """DeepSpeed's settings. DeepSpeed itself is not used."""
 
-    deepspeed: bool = flag("Read the file below.", False, aliases=("--deepscale",))
+    deepspeed: bool = flag("Read --deepspeed-config.", False, aliases=("--deepscale",))
     deepspeed_config: Path | None = flag(
         "A ds_config.json. It decides clipping, loss scale and ZeRO stage.",
         None,
@@ -127,14 +128,14 @@ class LoggingConfig(Config):
     log_level: LogLevel = flag("Which notices the reporting rank prints.", "info")
     log_level_replica: LogLevel = flag("Which notices the other ranks print.", "error")
     tensorboard_dir: Path | None = flag("Folder to write TensorBoard events to.", None)
-    tensorboard_log_interval: int = flag("Iterations between events.", 1, at_least=1)
-    log_timers_to_tensorboard: bool = flag("Add times and throughput.", False)
-    log_batch_size_to_tensorboard: bool = flag("Add the batch size.", False)
-    log_validation_ppl_to_tensorboard: bool = flag("Add the validation perplexity.", False)
+    tensorboard_log_interval: int = flag("Iterations between TensorBoard events.", 1, at_least=1)
+    log_timers_to_tensorboard: bool = flag("Chart times and throughput in TensorBoard.", False)
+    log_batch_size_to_tensorboard: bool = flag("Chart the batch size in TensorBoard.", False)
+    log_validation_ppl_to_tensorboard: bool = flag("Chart the validation perplexity.", False)
     no_log_learning_rate_to_tensorboard: bool = flag(
-        "Leave out the learning rate.", False, aliases=("--no-log-learnig-rate-to-tensorboard",)
+        "Do not chart the learning rate.", False, aliases=("--no-log-learnig-rate-to-tensorboard",)
     )
-    no_log_loss_scale_to_tensorboard: bool = flag("Leave out the loss scale.", False)
+    no_log_loss_scale_to_tensorboard: bool = flag("Do not chart the loss scale.", False)
 
     def logs_weight_norm_at(self, iteration: int) -> bool:
         charted = (

@@ -11,7 +11,7 @@ from typing import Self
 from megatron.config.errors import UserError
 from megatron.config.variables import number, text
 
-#: Below torchrun's defaults, and below the ports that Linux gives to outgoing connections.
+#: Rendezvous ports: below torchrun's, and below those that Linux gives to outgoing connections.
 PORTS = range(20_000, 29_000)
 _SQUEUE_SECONDS = 5
 
@@ -28,7 +28,7 @@ class Task:
     local_rank: int
     local_tasks: int
     first_host: str
-    #: The same for all of them, and another for the other jobs and sruns on that host.
+    #: The rendezvous port. All tasks derive the same, and other jobs and sruns get another.
     port: int
     cpus: int
     #: The GPUs of all the tasks on this node. A task that is bound to some sees only those.
@@ -36,7 +36,7 @@ class Task:
 
     @classmethod
     def of(cls, environ: Mapping[str, str]) -> Self | None:
-        """Reads the step's variables. The job's are also set in a batch script, which is alone."""
+        """This process's task, or None unless an srun has started several."""
         tasks = number(environ, "SLURM_STEP_NUM_TASKS", default=1)
         if tasks == 1 or _is_typed_at_a_prompt(environ):
             return None
@@ -56,7 +56,7 @@ class Task:
 
 
 def first_host(node_list: str) -> str:
-    """`gpu01` for `gpu[01-03,07],login`, and `a1b3` for `a[1-2]b[3-4]`."""
+    """The first host of a SLURM host list: `a1b3` for `a[1-2]b[3-4],login`."""
     if not re.fullmatch(rf"{_HOSTS}(?:,{_HOSTS})*", node_list):
         raise UserError(
             f"SLURM_STEP_NODELIST is {node_list!r}, not a list such as gpu[01-03,07]. "
@@ -66,7 +66,7 @@ def first_host(node_list: str) -> str:
 
 
 def tasks_on(node: int, counts: str) -> int:
-    """`8(x3),4` says that nodes 0 to 2 have eight tasks each, and node 3 has four."""
+    """A node's entry in SLURM's task counts. `8(x3),4` is three nodes of eight and one of four."""
     nodes = 0
     for part in counts.split(","):
         if not (match := re.fullmatch(r"([1-9]\d{0,8})(?:\(x(\d{1,9})\))?", part)):
@@ -103,10 +103,10 @@ def job_end_time(environ: Mapping[str, str]) -> float | None:
 
 
 def _is_typed_at_a_prompt(environ: Mapping[str, str]) -> bool:
-    """After `srun --pty bash` only the first task has a shell, and the others have left.
+    """Whether the command was typed in the shell of `srun --pty bash`, which only task 0 has.
 
-    Such a shell has a terminal, and gives each command a process group of its own. A script that
-    is itself the task does not, and the tasks of an srun typed in that shell have no terminal.
+    Such a shell has a terminal, and gives each command a process group of its own. A script that is
+    itself the task does not, and the tasks of an srun typed in that shell have no terminal.
     """
     if "SLURM_PTY_PORT" not in environ:
         return False

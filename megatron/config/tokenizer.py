@@ -32,29 +32,28 @@ class TokenizerConfig(Config):
     """Tokenizer."""
 
     tokenizer_type: TokenizerType | None = flag(
-        "Default: the one that reads the flags given; for a .model file, GPTSentencePieceTokenizer",
-        None,
+        "The kind of tokenizer. Unset: the one that the other tokenizer flags imply.", None
     )
-    vocab_file: Path | None = flag("vocab.json of GPT2BPETokenizer", None, aliases=("--vocab",))
-    merge_file: Path | None = flag("merges.txt of GPT2BPETokenizer", None)
+    vocab_file: Path | None = flag("GPT-2's vocab.json.", None, aliases=("--vocab",))
+    merge_file: Path | None = flag("GPT-2's merges.txt.", None)
     tokenizer_model: str | None = flag(
-        "SentencePiece model; for HuggingFaceTokenizer, a folder or Hub name", None, metavar="PATH"
+        "A SentencePiece model, or a Hugging Face folder or Hub name.", None, metavar="PATH"
     )
     tokenizer_name_or_path: str | None = flag(
-        "Folder or Hub name of PretrainedFromHF", None, metavar="PATH"
+        "Folder or Hub name of a PretrainedFromHF tokenizer.", None, metavar="PATH"
     )
     vocab_size: int | None = flag(
-        "Number of ids of NullTokenizer; the last ends a document", None, at_least=2, below=2**31
+        "NullTokenizer's ids; the last ends a document.", None, at_least=2, below=2**31
     )
     vocab_extra_ids: int = flag(
-        "Add this many <extra_id_N> tokens to a Hugging Face tokenizer",
+        "Add this many <extra_id_N> tokens to a Hugging Face tokenizer.",
         0,
         at_least=0,
         at_most=100_000,
     )
     chat_template: str | None = flag(
-        "Use this chat template: a Jinja file, or another model's, by its folder or Hub name. "
-        "Its special tokens are added to the tokenizer and the embedding",
+        "Use this chat template: a Jinja file, or another model's, by its folder or Hub name. Its "
+        "special tokens are added to the tokenizer and the embedding.",
         None,
         metavar="FILE_OR_MODEL",
     )

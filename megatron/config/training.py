@@ -47,7 +47,7 @@ class TrainConfig(Config):
 
     @property
     def ema_decay(self) -> float | None:
-        """If the run keeps a moving average of its weights."""
+        """The decay of the weights' moving average, or None if the run keeps none."""
         return None
 
     def on(self, topology: Topology) -> Self:

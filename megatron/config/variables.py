@@ -14,7 +14,7 @@ def text(environ: Mapping[str, str], name: str) -> str:
 
 
 def number(environ: Mapping[str, str], name: str, default: int | None = None) -> int:
-    """Without a default, the variable must be set."""
+    """A variable's value as a whole number. Without a default, it must be set."""
     if name not in environ and default is not None:
         return default
     value = text(environ, name)
