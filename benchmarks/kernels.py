@@ -98,10 +98,10 @@ def attention_cases(model: Model) -> Iterator[Case]:
     variants = {"": (plain, None), ", dropout": (plain, DROPOUT), ", rotary": (turned, None)}
     for backend in "auto", "softmax":
         for name, (heads, dropout) in variants.items():
-            scores = kernels.AttentionOptions(HEAD_SIZE**-0.5, dropout)
+            options = kernels.AttentionOptions(HEAD_SIZE**-0.5, dropout)
             yield both_passes(
                 f"attention ({backend}){name}",
-                partial(kernels.self_attention, heads=heads, scores=scores, backend=backend),
+                partial(kernels.self_attention, heads=heads, options=options, choice=backend),
                 partial(plain_attention, heads=heads, rate=dropout.probability if dropout else 0.0),
                 qkv,
             )

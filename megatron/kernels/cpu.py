@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from megatron.kernels.attention.tiled import TiledAttention
+from megatron.kernels.attention.tiled import TiledAttention, first_visible_keys
 from megatron.kernels.heap import allocate
 from megatron.kernels.native import expect, launch
 from megatron.kernels.philox import Dropout
@@ -166,22 +166,22 @@ def dropout_add_norm_backward(
 
 
 def softmax_forward(
-    products: Tensor, scores: AttentionOptions, first_query: int
+    products: Tensor, options: AttentionOptions, first_query: int
 ) -> tuple[Tensor, Tensor]:
     expect(products.shape, products)
-    expect(products.shape[1:2], scores.alibi_slopes, dtypes=_FLOAT32)
-    dropped = None if scores.dropout is None else allocate(products)
-    masks = _softmax_masks(products, scores, first_query)
-    launch("softmax_forward", products, dropped, scores.alibi_slopes, *masks)
+    expect(products.shape[1:2], options.alibi_slopes, dtypes=_FLOAT32)
+    dropped = None if options.dropout is None else allocate(products)
+    masks = _softmax_masks(products, options, first_query)
+    launch("softmax_forward", products, dropped, options.alibi_slopes, *masks)
     return products, products if dropped is None else dropped
 
 
 def softmax_backward(
-    grad: Tensor, probabilities: Tensor, scores: AttentionOptions, first_query: int
+    grad: Tensor, probabilities: Tensor, options: AttentionOptions, first_query: int
 ) -> tuple[Tensor, Tensor]:
     expect(grad.shape, grad, probabilities)
-    dropped = None if scores.dropout is None else allocate(grad)
-    masks = _softmax_masks(grad, scores, first_query)
+    dropped = None if options.dropout is None else allocate(grad)
+    masks = _softmax_masks(grad, options, first_query)
     launch("softmax_backward", grad, dropped, probabilities, *masks)
     return grad, probabilities.to(grad.dtype) if dropped is None else dropped
 
@@ -216,7 +216,7 @@ def decode_attention(
     length: Tensor,
     cos: Tensor | None,
     sin: Tensor | None,
-    scores: AttentionOptions,
+    options: AttentionOptions,
 ) -> Tensor:
     (_, _, groups, _, channels), last = cache.shape, int(length)
     if cos is not None and sin is not None:
@@ -224,9 +224,9 @@ def decode_attention(
     query, key, value = unpack_heads(qkv, groups, channels, cos, sin)
     keys, values = cache[:, :, :, : last + 1].transpose(2, 3)
     keys[:, last:], values[:, last:] = key, value
-    if scores.document_start is not None:
-        scores = scores._replace(document_start=scores.document_start.expand(-1, last + 1))
-    return TiledAttention().forward((query, keys, values), scores)[0].flatten(2)
+    if options.document_start is not None:
+        options = options._replace(document_start=options.document_start.expand(-1, last + 1))
+    return TiledAttention().forward((query, keys, values), options)[0].flatten(2)
 
 
 def log_sum_exp(logits: Tensor, columns: int) -> Tensor:
@@ -292,16 +292,17 @@ def _activation_outputs(columns: int, activation: Activation) -> int:
     return columns // 2 if activation.gated else columns
 
 
-def _softmax_masks(block: Tensor, scores: AttentionOptions, first_query: int) -> tuple[object, ...]:
+def _softmax_masks(
+    block: Tensor, options: AttentionOptions, first_query: int
+) -> tuple[object, ...]:
     """The last arguments of both softmax kernels."""
     samples, _, queries, _ = block.shape
     if first_query < 0:
         raise ValueError(f"queries start at 0, got {first_query}")
-    start = scores.document_start
-    if start is not None:
-        start = start[:, first_query : first_query + queries].contiguous()
-        expect((samples, queries), start, dtypes=(torch.int32,))
-    return start, block.shape, scores.first_head, first_query, scores.scale, scores.dropout
+    positions = range(first_query, first_query + queries)
+    start = first_visible_keys(options, samples, positions, block.device)
+    expect((samples, queries), start, dtypes=(torch.int32,))
+    return start, block.shape, options.first_head, first_query, options.scale, options.dropout
 
 
 def _move_heads(

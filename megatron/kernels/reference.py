@@ -159,7 +159,7 @@ def dropout_add_norm_backward(
 
 
 def softmax_forward(
-    products: Tensor, scores: AttentionOptions, first_query: int
+    products: Tensor, options: AttentionOptions, first_query: int
 ) -> tuple[Tensor, Tensor]:
     """Attention probabilities before and after dropout. May overwrite `products`.
 
@@ -168,25 +168,27 @@ def softmax_forward(
     queries, keys = products.shape[-2:]
     query = torch.arange(first_query, first_query + queries, device=products.device).unsqueeze(1)
     key = torch.arange(keys, device=products.device)
-    logits = products.float() * scores.scale
-    if scores.alibi_slopes is not None:
-        logits -= scores.alibi_slopes.view(-1, 1, 1) * (query - key)
+    logits = products.float() * options.scale
+    if options.alibi_slopes is not None:
+        logits -= options.alibi_slopes.view(-1, 1, 1) * (query - key)
     hidden = key > query
-    if scores.document_start is not None:
-        start = scores.document_start[:, None, first_query : first_query + queries, None]
+    if options.window is not None:
+        hidden |= key <= query - options.window
+    if options.document_start is not None:
+        start = options.document_start[:, None, first_query : first_query + queries, None]
         hidden = hidden | (key < start)
     probabilities = logits.masked_fill(hidden, -math.inf).softmax(-1)
-    dropped = _drop(probabilities, scores.dropout, scores.first_head, first_query)
+    dropped = _drop(probabilities, options.dropout, options.first_head, first_query)
     return probabilities.to(products.dtype), dropped.to(products.dtype)
 
 
 def softmax_backward(
-    grad: Tensor, probabilities: Tensor, scores: AttentionOptions, first_query: int
+    grad: Tensor, probabilities: Tensor, options: AttentionOptions, first_query: int
 ) -> tuple[Tensor, Tensor]:
     """The gradient of the products, and the dropped probabilities anew. May overwrite `grad`."""
-    where = scores.dropout, scores.first_head, first_query
+    where = options.dropout, options.first_head, first_query
     weighted = _drop(grad.float(), *where) * probabilities
-    grad_products = (weighted - probabilities * weighted.sum(-1, keepdim=True)) * scores.scale
+    grad_products = (weighted - probabilities * weighted.sum(-1, keepdim=True)) * options.scale
     return grad_products.to(grad.dtype), _drop(probabilities.float(), *where).to(grad.dtype)
 
 
@@ -217,7 +219,7 @@ def decode_attention(
     length: Tensor,
     cos: Tensor | None,
     sin: Tensor | None,
-    scores: AttentionOptions,
+    options: AttentionOptions,
 ) -> Tensor:
     """Attention for one new token a sample, whose key and value join the cache.
 
@@ -231,12 +233,15 @@ def decode_attention(
     query, key, value = unpack_heads(qkv, groups, channels, cos, sin)
     cache.index_copy_(3, length, torch.stack([key, value]).transpose(2, 3))
     position = torch.arange(room, device=qkv.device)
-    start = 0 if scores.document_start is None else scores.document_start.view(-1, 1, 1, 1)
-    hidden = (position > length) | (position < start).view(-1, 1, 1, room)
+    if options.window is not None and options.window < room:
+        position = position[: options.window] + (length + 1 - options.window).clamp(min=0)
+        cache = cache.index_select(3, position)
+    start = 0 if options.document_start is None else options.document_start.view(-1, 1, 1, 1)
+    hidden = (position > length) | (position < start).view(-1, 1, 1, len(position))
     keys, values = cache.masked_fill(hidden.mT, 0).float()
-    logits = query.reshape(samples, groups, -1, channels).float() @ keys.mT * scores.scale
-    if scores.alibi_slopes is not None:
-        logits -= scores.alibi_slopes.view(groups, -1, 1) * (length - position)
+    logits = query.reshape(samples, groups, -1, channels).float() @ keys.mT * options.scale
+    if options.alibi_slopes is not None:
+        logits -= options.alibi_slopes.view(groups, -1, 1) * (length - position)
     mixed = logits.masked_fill(hidden, -math.inf).softmax(-1) @ values
     return mixed.view(samples, 1, -1).to(qkv.dtype)
 

@@ -64,6 +64,8 @@ class AttentionOptions(NamedTuple):
     alibi_slopes: Tensor | None = None
     #: What `document_start` says, in the form that FlashAttention needs.
     documents: Documents | None = None
+    #: A sliding window: query i sees key j only if 0 <= i - j < window. It is at least 1.
+    window: int | None = None
 
 
 class AdamStep(NamedTuple):

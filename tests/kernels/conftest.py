@@ -41,7 +41,7 @@ def device(backend, monkeypatch):
     body, device = backend
     for name in "activation", "dropout", "norm", "attention.function", "attention.softmax":
         module = importlib.import_module(f"megatron.kernels.{name}")
-        monkeypatch.setattr(module, "body", lambda tensor: body)
+        monkeypatch.setattr(module, "backend", lambda tensor: body)
     return device
 
 

@@ -6,39 +6,42 @@ import torch
 from megatron.kernels import AttentionOptions, Dropout, Heads, Rotary, random_key, self_attention
 from tests.kernels.compare import assert_rounded, assert_same_function, dropped, exact, randn
 
-FEATURES = ["", "dropout", "documents", "alibi", "dropout documents alibi"]
+FEATURES = ["", "dropout", "documents", "alibi", "window", "dropout documents alibi window"]
 
 
-def make_scores(features, samples, heads, positions, device):
-    scores = AttentionOptions(scale=0.3, first_head=3)
+def make_options(features, samples, heads, positions, device):
+    options = AttentionOptions(scale=0.3, first_head=3)
     if "dropout" in features:
-        scores = scores._replace(dropout=Dropout(0.2, random_key(5, "attention"), first_sample=9))
+        options = options._replace(dropout=Dropout(0.2, random_key(5, "attention"), first_sample=9))
     if "documents" in features:
         starts = torch.arange(positions) * (torch.rand(samples, positions) < 0.04)
-        scores = scores._replace(document_start=starts.cummax(1).values.to(device, torch.int32))
+        options = options._replace(document_start=starts.cummax(1).values.to(device, torch.int32))
     if "alibi" in features:
-        scores = scores._replace(alibi_slopes=0.5 ** torch.arange(1.0, heads + 1, device=device))
-    return scores
+        options = options._replace(alibi_slopes=0.5 ** torch.arange(1.0, heads + 1, device=device))
+    if "window" in features:
+        options = options._replace(window=positions // 4 + 2)
+    return options
 
 
-def exact_probabilities(products, scores, first_query=0):
+def exact_probabilities(products, options, first_query=0):
     """Before and after dropout."""
     samples, _, queries, keys = products.shape
     bias = torch.full_like(products, -math.inf)
-    slopes = 0 if scores.alibi_slopes is None else exact(scores.alibi_slopes).unsqueeze(1)
-    starts = None if scores.document_start is None else scores.document_start.tolist()
+    slopes = 0 if options.alibi_slopes is None else exact(options.alibi_slopes).unsqueeze(1)
+    starts = None if options.document_start is None else options.document_start.tolist()
     for sample in range(samples):
         for row, query in enumerate(range(first_query, first_query + queries)):
             seen = torch.arange(starts[sample][query] if starts else 0, min(query + 1, keys))
+            seen = seen[query - seen < (options.window or math.inf)]
             bias[sample, :, row, seen] = slopes * (seen - query).double()
-    probabilities = (products * scores.scale + bias).softmax(-1)
-    return probabilities, dropped(probabilities, scores.dropout, scores.first_head, first_query)
+    probabilities = (products * options.scale + bias).softmax(-1)
+    return probabilities, dropped(probabilities, options.dropout, options.first_head, first_query)
 
 
-def exact_attention(query, key, value, scores):
+def exact_attention(query, key, value, options):
     group = torch.arange(query.shape[2]) // (query.shape[2] // key.shape[2])
     products = torch.einsum("bqhc,bkhc->bhqk", query, key[:, :, group])
-    _, weights = exact_probabilities(products, scores, key.shape[1] - query.shape[1])
+    _, weights = exact_probabilities(products, options, key.shape[1] - query.shape[1])
     return torch.einsum("bhqk,bkhc->bqhc", weights, value[:, :, group])
 
 
@@ -62,11 +65,11 @@ def heads_of(fused, turned=0):
     return Heads(groups, slots - 2, channels, Rotary(turned, 10000.0) if turned else None)
 
 
-def check_self_attention(fused, scores, backend, turned=0, recomputes=False):
+def check_self_attention(fused, options, backend, turned=0, recomputes=False):
     heads = heads_of(fused, turned)
     assert_same_function(
-        lambda fused: self_attention(fused.flatten(2), heads, scores, backend, recomputes),
-        lambda fused: exact_attention(*split(fused, turned), scores).flatten(2),
+        lambda fused: self_attention(fused.flatten(2), heads, options, backend, recomputes),
+        lambda fused: exact_attention(*split(fused, turned), options).flatten(2),
         fused,
         roundings=7 if turned else 5,
     )
@@ -78,29 +81,29 @@ def check_self_attention(fused, scores, backend, turned=0, recomputes=False):
 )
 def test_softmax_and_its_gradient(backend, dtype, features, first_query, queries, keys):
     body, device = backend
-    scores = make_scores(features, 2, 3, keys, device)
+    options = make_options(features, 2, 3, keys, device)
     products = randn(2, 3, queries, keys, dtype=dtype, device=device, scale=5)
     grad = randn(2, 3, queries, keys, dtype=dtype, device=device)
     leaf = exact(products).requires_grad_()
-    expected, expected_dropped = exact_probabilities(leaf, scores, first_query)
+    expected, expected_dropped = exact_probabilities(leaf, options, first_query)
     expected_dropped.backward(exact(grad))
 
-    probabilities, after_dropout = body.softmax_forward(products, scores, first_query)
+    probabilities, after_dropout = body.softmax_forward(products, options, first_query)
     assert_rounded(probabilities, expected)
     assert_rounded(after_dropout, expected_dropped)
     assert not probabilities.cpu()[expected == 0].any()
 
-    grad_products, drawn_again = body.softmax_backward(grad, probabilities, scores, first_query)
+    grad_products, drawn_again = body.softmax_backward(grad, probabilities, options, first_query)
     assert_rounded(grad_products, leaf.grad, roundings=4)
     assert_rounded(drawn_again, expected_dropped, roundings=2)
 
 
 def test_softmax_takes_huge_products_and_ignores_hidden_ones(backend):
     body, device = backend
-    products, scores = randn(1, 2, 21, 21, scale=1e4), AttentionOptions(scale=0.25)
-    expected, _ = exact_probabilities(exact(products), scores)
+    products, options = randn(1, 2, 21, 21, scale=1e4), AttentionOptions(scale=0.25)
+    expected, _ = exact_probabilities(exact(products), options)
     products += torch.full((21, 21), math.nan).triu(1)
-    assert_rounded(body.softmax_forward(products.to(device), scores, 0)[0], expected)
+    assert_rounded(body.softmax_forward(products.to(device), options, 0)[0], expected)
 
 
 @pytest.mark.parametrize("bad", [math.inf, math.nan])
@@ -115,9 +118,9 @@ def test_softmax_keeps_overflow_visible(backend, dtype, bad):
 @pytest.mark.parametrize("features", [FEATURES[0], FEATURES[-1]])
 @pytest.mark.parametrize(("samples", "groups", "sharing"), [(1, 3, 1), (2, 2, 2), (2, 1, 3)])
 def test_attention_and_its_gradients(device, dtype, features, samples, groups, sharing):
-    scores = make_scores(features, samples, groups * sharing, 41, device)
+    options = make_options(features, samples, groups * sharing, 41, device)
     fused = randn(samples, 41, groups, sharing + 2, 10, dtype=dtype, device=device)
-    check_self_attention(fused, scores, "softmax")
+    check_self_attention(fused, options, "softmax")
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
@@ -125,7 +128,7 @@ def test_scores_are_float32(device, dtype):
     """Each q.k is beyond fp16's range, and they differ by less than bf16's last place."""
     fused = randn(1, 9, 1, 3, 8, dtype=dtype, device=device)
     fused[:, :, :, :2, 0] = 300
-    scores = AttentionOptions(0.5)
-    out = self_attention(fused.flatten(2), Heads(1, 1, 8), scores, "softmax")
-    expected = exact_attention(*split(exact(fused)), scores).flatten(2)
+    options = AttentionOptions(0.5)
+    out = self_attention(fused.flatten(2), Heads(1, 1, 8), options, "softmax")
+    expected = exact_attention(*split(exact(fused)), options).flatten(2)
     torch.testing.assert_close(exact(out), expected, atol=0.03, rtol=0)

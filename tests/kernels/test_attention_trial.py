@@ -20,21 +20,21 @@ MASKED = PLAIN._replace(dropout=0.1, has_documents=True, has_alibi=True)
 
 
 class Planted(TiledAttention):
-    def __init__(self, name, microseconds=0, scores=lambda scores: scores, gradient=None):
+    def __init__(self, name, microseconds=0, options=lambda options: options, gradient=None):
         self.name, self.microseconds = name, microseconds
-        self._scores, self._gradient = scores, gradient
+        self._options, self._gradient = options, gradient
 
-    def forward(self, inputs, scores):
-        return super().forward(inputs, self._scores(scores))
+    def forward(self, inputs, options):
+        return super().forward(inputs, self._options(options))
 
-    def backward(self, grad, inputs, kept, scores, into):
-        grads = super().backward(grad, inputs, kept, self._scores(scores), into)
+    def backward(self, grad, inputs, kept, options, into):
+        grads = super().backward(grad, inputs, kept, self._options(options), into)
         if self._gradient:
             self._gradient(*grads)
         return grads
 
 
-def refuse(scores):
+def refuse(options):
     raise RuntimeError("out of resource: shared memory")
 
 
@@ -62,10 +62,14 @@ def test_right_kernels_pass_with_room_to_spare(backend, dtype, problem, monkeypa
 @pytest.mark.parametrize(
     "fault",
     [
-        {"scores": lambda scores: scores._replace(document_start=None)},
-        {"scores": lambda scores: scores._replace(document_start=scores.document_start[[0] * 3])},
-        {"scores": lambda scores: scores._replace(alibi_slopes=None)},
-        {"scores": lambda scores: scores._replace(first_head=0)},
+        {"options": lambda options: options._replace(document_start=None)},
+        {
+            "options": lambda options: options._replace(
+                document_start=options.document_start[[0] * 3]
+            )
+        },
+        {"options": lambda options: options._replace(alibi_slopes=None)},
+        {"options": lambda options: options._replace(first_head=0)},
         {"gradient": lambda dq, dk, dv: dk[1, 300, 1].zero_()},
         {"gradient": lambda dq, dk, dv: dv[0, 0, 0, :1].fill_(torch.nan)},
     ],
@@ -79,7 +83,7 @@ def test_a_wrong_kernel_is_dropped_even_in_bf16(fault):
 
 
 def test_a_kernel_is_named_once_and_the_softmax_is_the_last_resort():
-    rankings, (notice,) = chosen([PLAIN, MASKED], [Planted(TRITON, scores=refuse)])
+    rankings, (notice,) = chosen([PLAIN, MASKED], [Planted(TRITON, options=refuse)])
     assert rankings == [[], []]
     assert "'Triton' cannot run (RuntimeError: out of resource: shared memory)" in notice
 

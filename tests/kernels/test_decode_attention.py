@@ -32,14 +32,14 @@ def check(backend, dtype, starts, groups, sharing, channels, length, pairs=0, al
     angles, slopes = randn(room, pairs).double(), torch.rand(groups, sharing) * alibi
     tables = [f(angles).float().to(device) if pairs else None for f in (torch.cos, torch.sin)]
     padding = torch.tensor(starts, dtype=torch.int32, device=device)[:, None]
-    scores = AttentionOptions(
+    options = AttentionOptions(
         channels**-0.5,
         document_start=padding if any(starts) else None,
         alibi_slopes=slopes.flatten().to(device) if alibi else None,
     )
     qkv, cache = heads.view(samples, 1, -1).to(device, copy=True), before.to(device, copy=True)
 
-    out = body.decode_attention(qkv, cache, torch.tensor([length], device=device), *tables, scores)
+    out = body.decode_attention(qkv, cache, torch.tensor([length], device=device), *tables, options)
 
     turned = turn(exact(heads[:, :, :-1]), angles[length])
     assert_rounded(cache[0, :, :, length], turned[:, :, -1])
@@ -47,7 +47,7 @@ def check(backend, dtype, starts, groups, sharing, channels, length, pairs=0, al
     torch.testing.assert_close(cache.cpu(), before, rtol=0, atol=0, equal_nan=True)
     queries = turned[:, :, :-1].to(dtype).double()
     expected = [
-        attend(query, *exact(before[:, row, group, start : length + 1]), scores.scale, slope)
+        attend(query, *exact(before[:, row, group, start : length + 1]), options.scale, slope)
         for row, start in enumerate(starts)
         for group in range(groups)
         for query, slope in zip(queries[row, group], slopes[group].double(), strict=True)

@@ -49,9 +49,9 @@ if __name__ == "__main__":
             if "/" not in label or (capability, dtype) == (90, torch.bfloat16):
                 getattr(gpu, name)(*arguments)
         # The masks take seconds to compile, and are the same code in every dtype.
-        scores = (
+        options = (
             examples["softmax_forward"][1][1] if dtype == torch.float16 else AttentionOptions(0.7)
         )
         x = torch.empty(2, 48, 3, 128 if dtype == torch.bfloat16 else 32, dtype=dtype)
         kernel, inputs = triton_kernels(capability // 10, dtype, x.shape[3])[0], (x, x, x)
-        kernel.backward(x, inputs, kernel.forward(inputs, scores), scores, None)
+        kernel.backward(x, inputs, kernel.forward(inputs, options), options, None)

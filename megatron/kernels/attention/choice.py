@@ -37,9 +37,10 @@ class Variant(NamedTuple):
     has_documents: bool
     has_alibi: bool
     is_deterministic: bool
+    window: int | None = None
 
     @classmethod
-    def of(cls, inputs: QKV, scores: AttentionOptions) -> "Variant":
+    def of(cls, inputs: QKV, options: AttentionOptions) -> "Variant":
         query, key, _ = inputs
         _, _, heads, channels = query.shape
         return cls(
@@ -48,10 +49,11 @@ class Variant(NamedTuple):
             heads,
             key.shape[2],
             channels,
-            scores.dropout is not None,
-            scores.document_start is not None,
-            scores.alibi_slopes is not None,
+            options.dropout is not None,
+            options.document_start is not None,
+            options.alibi_slopes is not None,
             torch.are_deterministic_algorithms_enabled(),
+            options.window,
         )
 
 
@@ -61,16 +63,16 @@ rankings: dict[Variant, list[AttentionKernel]] = {}
 dropped: set[str] = set()
 
 
-def kernel_for(inputs: QKV, scores: AttentionOptions, backend: Backend) -> AttentionKernel:
+def kernel_for(inputs: QKV, options: AttentionOptions, backend: Backend) -> AttentionKernel:
     query = inputs[0]
-    if backend == "auto" and query.is_cpu:
+    if backend == "auto" and (query.is_cpu or query.is_meta):
         return _TILED
     if backend == "auto" and query.is_cuda:
-        variant = Variant.of(inputs, scores)
+        variant = Variant.of(inputs, options)
         if variant not in rankings:
             rankings[variant] = candidates(variant)
         for kernel in rankings[variant]:
-            if kernel.serves(query, scores):
+            if kernel.serves(query, options):
                 return kernel
     return SOFTMAX
 
@@ -88,7 +90,9 @@ def candidates(
     kernels = []
     # The libraries round dropout's rate, draw other masks on every layout, and add with atomics.
     if not (variant.has_dropout or variant.has_alibi or variant.is_deterministic):
-        shape = None if variant.has_documents else fixed_shape
+        # cuDNN's operator has only the causal mask, so it needs a window that hides nothing.
+        is_windowed = fixed_shape and variant.window and variant.window < fixed_shape[1]
+        shape = None if variant.has_documents or is_windowed else fixed_shape
         kernels = library_kernels(device, dtype, heads, groups, channels, shape)
     if uses_triton(device):
         keep_cache_on_node()

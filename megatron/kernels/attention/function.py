@@ -21,7 +21,7 @@ from megatron.kernels.specs import QKV, AttentionOptions, Heads
 def self_attention(
     qkv: Tensor,
     heads: Heads,
-    scores: AttentionOptions,
+    options: AttentionOptions,
     choice: Backend | AttentionKernel = "auto",
     recomputes: bool = False,
 ) -> Tensor:
@@ -29,12 +29,12 @@ def self_attention(
 
     If it `recomputes`, it keeps only the queries, keys and values for backward.
     """
-    return _SelfAttention.apply(qkv, heads, scores, choice, recomputes)
+    return _SelfAttention.apply(qkv, heads, options, choice, recomputes)
 
 
-def attend(inputs: QKV, scores: AttentionOptions, choice: Backend = "auto") -> Tensor:
+def attend(inputs: QKV, options: AttentionOptions, choice: Backend = "auto") -> Tensor:
     """The same without gradients, from the results of `split_heads`."""
-    return kernel_for(inputs, scores, choice).forward(inputs, scores)[0].flatten(2)
+    return kernel_for(inputs, options, choice).forward(inputs, options)[0].flatten(2)
 
 
 def split_heads(qkv: Tensor, heads: Heads) -> QKV:
@@ -50,29 +50,29 @@ class _SelfAttention(Function):
         ctx: Any,
         qkv: Tensor,
         heads: Heads,
-        scores: AttentionOptions,
+        options: AttentionOptions,
         choice: Backend | AttentionKernel,
         recomputes: bool,
     ) -> Tensor:
         inputs = split_heads(qkv.contiguous(), heads)
-        kernel = kernel_for(inputs, scores, choice) if isinstance(choice, str) else choice
-        kept = kernel.forward(inputs, scores)
+        kernel = kernel_for(inputs, options, choice) if isinstance(choice, str) else choice
+        kept = kernel.forward(inputs, options)
         ctx.save_for_backward(*inputs, *(() if recomputes else kept))
-        ctx.call = kernel, heads, scores, qkv.shape
+        ctx.call = kernel, heads, options, qkv.shape
         return kept[0].flatten(2)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        kernel, heads, scores, shape = ctx.call
+        kernel, heads, options, shape = ctx.call
         saved = ctx.saved_tensors
         inputs = saved[:3]
-        kept = saved[3:] or kernel.forward(inputs, scores)
+        kept = saved[3:] or kernel.forward(inputs, options)
         grad = grad.contiguous().view_as(inputs[0])
         if kernel.writes_in_place and heads.are_views:
             grad_qkv = allocate(grad, shape) if grad.is_cpu else grad.new_empty(*shape)
-            kernel.backward(grad, inputs, kept, scores, _views(grad_qkv, heads))
+            kernel.backward(grad, inputs, kept, options, _views(grad_qkv, heads))
         else:
-            grads = kernel.backward(grad, inputs, kept, scores, None)
+            grads = kernel.backward(grad, inputs, kept, options, None)
             del kept
             grad_qkv = backend(grad).pack_heads(*grads, *_tables(grad, heads))
         return grad_qkv, None, None, None, None

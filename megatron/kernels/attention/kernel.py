@@ -24,12 +24,12 @@ class AttentionKernel(ABC):
     #: Whether `backward` can write its results where it is told to.
     writes_in_place = False
 
-    def serves(self, query: Tensor, scores: AttentionOptions) -> bool:
+    def serves(self, query: Tensor, options: AttentionOptions) -> bool:
         """Whether it can take this call, of a kind that it is a candidate for."""
         return True
 
     @abstractmethod
-    def forward(self, inputs: QKV, scores: AttentionOptions) -> Sequence[Tensor]:
+    def forward(self, inputs: QKV, options: AttentionOptions) -> Sequence[Tensor]:
         """The mixed values, and then whatever else `backward` needs."""
 
     @abstractmethod
@@ -38,7 +38,7 @@ class AttentionKernel(ABC):
         grad: Tensor,
         inputs: QKV,
         kept: Sequence[Tensor],
-        scores: AttentionOptions,
+        options: AttentionOptions,
         into: QKV | None,
     ) -> QKV:
         """The inputs' gradients. `kept` is all that `forward` gave, and `grad` is contiguous.

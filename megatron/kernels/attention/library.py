@@ -76,12 +76,12 @@ class CudnnAttention(AttentionKernel):
     def __init__(self, shape: tuple[int, int]) -> None:
         self._shape = shape
 
-    def serves(self, query: Tensor, scores: AttentionOptions) -> bool:
+    def serves(self, query: Tensor, options: AttentionOptions) -> bool:
         return query.shape[:2] == self._shape
 
-    def forward(self, inputs: QKV, scores: AttentionOptions) -> Sequence[Tensor]:
+    def forward(self, inputs: QKV, options: AttentionOptions) -> Sequence[Tensor]:
         out, lse, _, _, _, _, seed, offset, _ = _aten._scaled_dot_product_cudnn_attention.default(
-            *_transposed(inputs), None, True, 0.0, True, scale=scores.scale
+            *_transposed(inputs), None, True, 0.0, True, scale=options.scale
         )
         return out.transpose(1, 2), lse, seed, offset
 
@@ -90,12 +90,12 @@ class CudnnAttention(AttentionKernel):
         grad: Tensor,
         inputs: QKV,
         kept: Sequence[Tensor],
-        scores: AttentionOptions,
+        options: AttentionOptions,
         into: QKV | None,
     ) -> QKV:
         tensors, length = _transposed((grad, *inputs, kept[0])), self._shape[1]
         grads = _aten._scaled_dot_product_cudnn_attention_backward.default(
-            *tensors, *kept[1:], None, None, None, length, length, 0.0, True, scale=scores.scale
+            *tensors, *kept[1:], None, None, None, length, length, 0.0, True, scale=options.scale
         )
         grad_query, grad_key, grad_value = _transposed(grads)
         return grad_query, grad_key, grad_value
@@ -106,30 +106,30 @@ class FlashAttention(AttentionKernel):
 
     name = "FlashAttention"
 
-    def serves(self, query: Tensor, scores: AttentionOptions) -> bool:
-        return scores.document_start is None or scores.documents is not None
+    def serves(self, query: Tensor, options: AttentionOptions) -> bool:
+        return options.document_start is None or options.documents is not None
 
-    def forward(self, inputs: QKV, scores: AttentionOptions) -> Sequence[Tensor]:
-        tensors, lengths = _sequences(inputs, scores)
+    def forward(self, inputs: QKV, options: AttentionOptions) -> Sequence[Tensor]:
+        tensors, lengths = _sequences(inputs, options)
         out, lse, rng_state, unused, _ = _aten._flash_attention_forward.default(
-            *tensors, *lengths, 0.0, True, False, scale=scores.scale
+            *tensors, *lengths, 0.0, True, False, **_keywords(options, lengths[2])
         )
-        return out.view_as(inputs[0]) if scores.documents else out, lse, rng_state, unused
+        return out.view_as(inputs[0]) if options.documents else out, lse, rng_state, unused
 
     def backward(
         self,
         grad: Tensor,
         inputs: QKV,
         kept: Sequence[Tensor],
-        scores: AttentionOptions,
+        options: AttentionOptions,
         into: QKV | None,
     ) -> QKV:
         out, lse, rng_state, unused = kept
-        tensors, lengths = _sequences((grad, *inputs, out), scores)
+        tensors, lengths = _sequences((grad, *inputs, out), options)
         grads = _aten._flash_attention_backward.default(
-            *tensors, lse, *lengths, 0.0, True, rng_state, unused, scale=scores.scale
+            *tensors, lse, *lengths, 0.0, True, rng_state, unused, **_keywords(options, lengths[2])
         )
-        if scores.documents:
+        if options.documents:
             grads = map(Tensor.view_as, grads, inputs)
         grad_query, grad_key, grad_value = grads
         return grad_query, grad_key, grad_value
@@ -139,12 +139,19 @@ def _transposed(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [x.transpose(1, 2) for x in tensors]
 
 
+def _keywords(options: AttentionOptions, longest: int) -> dict[str, float]:
+    """FlashAttention's scale and window. It counts the keys on each side of the query's own."""
+    if options.window is None or options.window >= longest:
+        return {"scale": options.scale}
+    return {"scale": options.scale, "window_size_left": options.window - 1, "window_size_right": 0}
+
+
 def _sequences(
-    tensors: Sequence[Tensor], scores: AttentionOptions
+    tensors: Sequence[Tensor], options: AttentionOptions
 ) -> tuple[Sequence[Tensor], tuple[Tensor | None, Tensor | None, int, int]]:
     """The tensors as FlashAttention takes them, and its `cu_seqlens` and `max_seqlen`, twice."""
-    if scores.documents is None:
+    if options.documents is None:
         positions = tensors[0].shape[1]
         return tensors, (None, None, positions, positions)
-    bounds, longest = scores.documents
+    bounds, longest = options.documents
     return [x.flatten(0, 1) for x in tensors], (bounds, bounds, longest, longest)

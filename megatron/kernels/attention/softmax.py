@@ -16,16 +16,16 @@ class SoftmaxAttention(AttentionKernel):
 
     name = "softmax"
 
-    def forward(self, inputs: QKV, scores: AttentionOptions) -> Sequence[Tensor]:
+    def forward(self, inputs: QKV, options: AttentionOptions) -> Sequence[Tensor]:
         query, key, value = inputs
         samples, queries, heads, _ = query.shape
         _, keys, groups, _ = key.shape
         products = _float32_product(_stacked(query, groups), _stacked(key, groups).mT)
         probabilities, dropped = backend(query).softmax_forward(
-            products.view(samples, heads, queries, keys), scores, keys - queries
+            products.view(samples, heads, queries, keys), options, keys - queries
         )
         probabilities = probabilities.to(query.dtype)
-        dropped = dropped.to(query.dtype) if scores.dropout else probabilities
+        dropped = dropped.to(query.dtype) if options.dropout else probabilities
         mixed = matmul(dropped.view_as(products), _stacked(value, groups))
         return _unstacked(mixed, query).contiguous(), probabilities
 
@@ -34,7 +34,7 @@ class SoftmaxAttention(AttentionKernel):
         grad: Tensor,
         inputs: QKV,
         kept: Sequence[Tensor],
-        scores: AttentionOptions,
+        options: AttentionOptions,
         into: QKV | None,
     ) -> QKV:
         query, key, value = inputs
@@ -44,7 +44,7 @@ class SoftmaxAttention(AttentionKernel):
         results = backend(query).softmax_backward(
             grad_dropped.view_as(probabilities),
             probabilities,
-            scores,
+            options,
             key.shape[1] - query.shape[1],
         )
         grad_products, dropped = (x.view_as(grad_dropped) for x in results)

@@ -17,10 +17,10 @@ class TiledAttention(AttentionKernel):
     name = "C++"
     writes_in_place = True
 
-    def forward(self, inputs: QKV, scores: AttentionOptions) -> Sequence[Tensor]:
-        starts = _starts_of_queries(inputs, scores)
-        _check(inputs, starts, scores.alibi_slopes)
-        attention, query = _described(inputs, scores, starts), inputs[0]
+    def forward(self, inputs: QKV, options: AttentionOptions) -> Sequence[Tensor]:
+        starts = _starts_of_queries(inputs, options)
+        _check(inputs, starts, options.alibi_slopes)
+        attention, query = _described(inputs, options, starts), inputs[0]
         out = allocate(query)
         lse = query.new_empty(
             (attention.samples, attention.heads, attention.queries), dtype=torch.float32
@@ -33,15 +33,34 @@ class TiledAttention(AttentionKernel):
         grad: Tensor,
         inputs: QKV,
         kept: Sequence[Tensor],
-        scores: AttentionOptions,
+        options: AttentionOptions,
         into: QKV | None,
     ) -> QKV:
         query, key, value = inputs
         grads = into or (allocate(query), allocate(key), allocate(value))
-        starts = _starts_of_queries(inputs, scores)
-        attention = _described(inputs, scores, starts)
+        starts = _starts_of_queries(inputs, options)
+        attention = _described(inputs, options, starts)
         launch("attention_backward", *grads, grad, *kept, *inputs, attention)
         return grads
+
+
+def first_visible_keys(
+    options: AttentionOptions, samples: int, queries: range, device: torch.device
+) -> Tensor | None:
+    """int32 [sample, query]: the later of the starts of each query's document and its window.
+
+    C++ knows only these, and skips what lies before them. None if every query sees from key 0.
+    """
+    starts, window = options.document_start, options.window
+    if starts is not None:
+        starts = starts[:, queries.start : queries.stop]
+    if window is not None and window < queries.stop:
+        if window < 1:
+            raise ValueError(f"a window holds at least the query's own key, got {window}")
+        ends = torch.arange(queries.start + 1, queries.stop + 1, dtype=torch.int32, device=device)
+        edges = (ends - window).clamp_(min=0).expand(samples, -1)
+        starts = edges if starts is None else starts.maximum(edges)
+    return None if starts is None else starts.contiguous()
 
 
 class _Attention(NamedTuple):
@@ -58,19 +77,19 @@ class _Attention(NamedTuple):
     alibi_slopes: Memory | None
 
 
-def _described(inputs: QKV, scores: AttentionOptions, starts: Tensor | None) -> _Attention:
+def _described(inputs: QKV, options: AttentionOptions, starts: Tensor | None) -> _Attention:
     samples, queries, heads, channels = inputs[0].shape
     _, keys, groups, _ = inputs[1].shape
     sizes = samples, queries, keys, heads, groups, channels
-    masks = describe(starts), describe(scores.alibi_slopes)
-    return _Attention(*sizes, scores.first_head, scores.scale, scores.dropout, *masks)
+    masks = describe(starts), describe(options.alibi_slopes)
+    return _Attention(*sizes, options.first_head, options.scale, options.dropout, *masks)
 
 
-def _starts_of_queries(inputs: QKV, scores: AttentionOptions) -> Tensor | None:
-    if scores.document_start is None:
+def _starts_of_queries(inputs: QKV, options: AttentionOptions) -> Tensor | None:
+    if options.document_start is None and options.window is None:
         return None
-    queries, keys = inputs[0].shape[1], inputs[1].shape[1]
-    return scores.document_start[:, keys - queries : keys].contiguous()
+    samples, queries, keys = *inputs[0].shape[:2], inputs[1].shape[1]
+    return first_visible_keys(options, samples, range(keys - queries, keys), inputs[0].device)
 
 
 def _check(inputs: QKV, starts: Tensor | None, slopes: Tensor | None) -> None:

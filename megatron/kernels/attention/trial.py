@@ -25,6 +25,8 @@ from megatron.kernels.specs import AttentionOptions, Heads
 
 #: The part that is compared. It crosses two edges of the largest tile.
 _SAMPLES, _POSITIONS = 2, 320
+#: A longer window is checked at this length, so that it hides whole tiles of that part.
+_CHECKED_WINDOW = 100
 #: Rounding stays below a third of these, and a wrong mask or tile is far above them.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 _TIMED_PASSES = 3
@@ -48,6 +50,7 @@ class Problem(NamedTuple):
     dropout: float = 0.0
     has_documents: bool = False
     has_alibi: bool = False
+    window: int | None = None
 
     @property
     def variant(self) -> choice.Variant:
@@ -55,7 +58,7 @@ class Problem(NamedTuple):
         masks = self.dropout > 0, self.has_documents, self.has_alibi
         repeats = torch.are_deterministic_algorithms_enabled()
         sizes = groups * sharing, groups, channels
-        return choice.Variant(self.device, self.dtype, *sizes, *masks, repeats)
+        return choice.Variant(self.device, self.dtype, *sizes, *masks, repeats, self.window)
 
 
 class _Result(NamedTuple):
@@ -133,17 +136,22 @@ class Case:
         )
         self._qkv.normal_(generator=generator)
         self._grad[:_SAMPLES, :_POSITIONS].normal_(generator=generator)
-        self._scores = _scores(problem)
+        self._options = self._checked_options = _options(problem)
+        # No kernel compiles the window's length in, so a shorter one still checks the run's binary.
+        if problem.window and not (problem.is_fixed and problem.window >= positions):
+            window = min(problem.window, _CHECKED_WINDOW)
+            self._checked_options = self._options._replace(window=window)
         self._expected = self._plain_results()
 
     def run(self, kernel: AttentionKernel) -> list[Tensor]:
-        return self._results(self._qkv, self._grad, self._scores, kernel)
+        return self._results(self._qkv, self._grad, self._options, kernel)
 
     def verdict(self, kernel: AttentionKernel) -> Verdict:
         dtype, is_exact = self._problem.dtype, torch.get_float32_matmul_precision() == "highest"
         tolerance = _TOLERANCES[dtype if is_exact or dtype != torch.float32 else torch.float16]
         try:
-            error = _error(self.run(kernel), self._expected, self._problem.heads.channels)
+            actual = self._results(self._qkv, self._grad, self._checked_options, kernel)
+            error = _error(actual, self._expected, self._problem.heads.channels)
         except torch.OutOfMemoryError:
             raise
         except Exception as failure:  # No one type covers Triton's and the libraries' refusals.
@@ -153,38 +161,39 @@ class Case:
 
     def _plain_results(self) -> list[Tensor]:
         qkv, grad = (x[:_SAMPLES, :_POSITIONS].float() for x in (self._qkv, self._grad))
-        starts = self._scores.document_start
-        scores = self._scores._replace(document_start=None if starts is None else starts[:_SAMPLES])
+        options = self._checked_options
+        if options.document_start is not None:
+            options = options._replace(document_start=options.document_start[:_SAMPLES])
         with dispatch.substituted(self._problem.device, reference), without_tf32():
-            return self._results(qkv, grad, scores, choice.SOFTMAX)
+            return self._results(qkv, grad, options, choice.SOFTMAX)
 
     def _results(
-        self, qkv: Tensor, grad: Tensor, scores: AttentionOptions, kernel: AttentionKernel
+        self, qkv: Tensor, grad: Tensor, options: AttentionOptions, kernel: AttentionKernel
     ) -> list[Tensor]:
         """The output, and the input's gradient if the run needs it."""
         qkv = qkv.detach().requires_grad_(self._problem.has_backward)
-        out = self_attention(qkv, self._problem.heads, scores, kernel)
+        out = self_attention(qkv, self._problem.heads, options, kernel)
         if qkv.requires_grad:  # As in a run, on this thread: cuDNN keeps its plans by thread.
             run_backward(out, grad, builds_graphs=False)
         return [out.detach(), *([] if qkv.grad is None else [qkv.grad])]
 
 
-def _scores(problem: Problem) -> AttentionOptions:
+def _options(problem: Problem) -> AttentionOptions:
     device, (groups, sharing, channels, _) = problem.device, problem.heads
-    scores = AttentionOptions(channels**-0.5, first_head=3)
+    options = AttentionOptions(channels**-0.5, first_head=3, window=problem.window)
     if problem.dropout:
         dropout = Dropout(problem.dropout, random_key(0, "trial"), first_sample=5)
-        scores = scores._replace(dropout=dropout)
+        options = options._replace(dropout=dropout)
     if problem.has_alibi:
         slopes = torch.logspace(-1, -8, groups * sharing, base=2, device=device)
-        scores = scores._replace(alibi_slopes=slopes)
+        options = options._replace(alibi_slopes=slopes)
     if problem.has_documents:
         # A short document, whose length differs between samples, and then about four long ones.
         columns, samples = torch.arange(problem.positions), torch.arange(problem.samples)[:, None]
         is_first = (columns == 7 + samples) | (columns % max(200, problem.positions // 4) == 0)
         starts = (columns * is_first).cummax(1).values.to(device, torch.int32)
-        scores = scores._replace(document_start=starts, documents=documents_of(is_first, device))
-    return scores
+        options = options._replace(document_start=starts, documents=documents_of(is_first, device))
+    return options
 
 
 def _error(actual: list[Tensor], expected: list[Tensor], channels: int) -> float:

@@ -81,8 +81,8 @@ class TritonAttention(AttentionKernel):
         self.name, self._precision = name, precision
         self._forward, self._queries, self._keys = tiling
 
-    def forward(self, inputs: QKV, scores: AttentionOptions) -> Sequence[Tensor]:
-        query, (layout, common) = inputs[0], self._arguments(inputs, scores)
+    def forward(self, inputs: QKV, options: AttentionOptions) -> Sequence[Tensor]:
+        query, (layout, common) = inputs[0], self._arguments(inputs, options)
         samples, positions, heads, _ = shape = query.shape
         out = query.new_empty(*shape)
         lse = query.new_empty(samples, heads, positions, dtype=torch.float32)
@@ -94,31 +94,32 @@ class TritonAttention(AttentionKernel):
         grad: Tensor,
         inputs: QKV,
         kept: Sequence[Tensor],
-        scores: AttentionOptions,
+        options: AttentionOptions,
         into: QKV | None,
     ) -> QKV:
         dq, dk, dv = into or (x.new_empty_strided(x.shape, x.stride()) for x in inputs)
-        (out, lse), (layout, common) = kept, self._arguments(inputs, scores)
+        (out, lse), (layout, common) = kept, self._arguments(inputs, options)
         tensors = *inputs, grad, lse, torch.empty_like(lse)
         _over(dq, query_gradient, self._queries, layout)(*tensors, out, dq, *common)
         _over(dk, key_value_gradients, self._keys, layout)(*tensors, dk, dv, *common)
         return dq, dk, dv
 
-    def _arguments(self, inputs: QKV, scores: AttentionOptions) -> tuple[Layout, tuple[Any, ...]]:
+    def _arguments(self, inputs: QKV, options: AttentionOptions) -> tuple[Layout, tuple[Any, ...]]:
         """What all three kernels take, after their own tensors."""
         query, key, _ = inputs
         _, positions, heads, channels = query.shape
         groups, token_axis = key.shape[2], int(positions > 1)  # An axis of one has any stride.
         sizes = heads, groups, heads // groups, channels, max(16, power_of_two(channels))
         strides = query.stride(token_axis), key.stride(token_axis), query.stride(2)
-        starts = scores.document_start
+        starts, window = options.document_start, options.window
         return Layout(*sizes, *strides, self._precision), (
-            scores.alibi_slopes,
+            options.alibi_slopes,
             None if starts is None else starts[:, :positions].contiguous(),
+            None if window is None else min(window, positions),
             positions,
-            float(scores.scale),
-            scores.first_head,
-            *dropout_arguments(scores.dropout, query),
+            float(options.scale),
+            options.first_head,
+            *dropout_arguments(options.dropout, query),
         )
 
 

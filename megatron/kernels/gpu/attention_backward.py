@@ -27,6 +27,7 @@ from megatron.kernels.gpu.attention_tiles import (
     output_rows,
     query_rows,
     store_rows,
+    within_window,
 )
 
 
@@ -42,6 +43,7 @@ def query_gradient(
     grad_query: tl.tensor,
     slopes: tl.tensor,
     starts: tl.tensor,
+    window: int,
     positions: int,
     scale: float,
     first_head: int,
@@ -67,6 +69,9 @@ def query_gradient(
     if starts is not None:
         start = tl.load(starts + sample * positions + query_at, inside, first)[:, None]
         earliest = tl.min(start) // STEP * STEP
+    if window is not None:
+        start = within_window(start, query_at[:, None], window)
+        earliest = tl.maximum(earliest, tl.maximum(first - window + 1, 0) // STEP * STEP)
     site = (seed, threshold, tl.load(first_sample) + sample, first_head + head) if DROPS else None
 
     dy = load_rows(output_rows(grad, sample, head, positions, L), first, row, L)
@@ -103,6 +108,7 @@ def key_value_gradients(
     grad_value: tl.tensor,
     slopes: tl.tensor,
     starts: tl.tensor,
+    window: int,
     positions: int,
     scale: float,
     first_head: int,
@@ -119,10 +125,10 @@ def key_value_gradients(
     order = keys_by_row(TILE, DROPS)
     k = load_rows(key_rows(key, sample, group, positions, L), first, order, L)
     v = load_rows(key_rows(value, sample, group, positions, L), first, order, L)
-    end = positions
+    end = positions if window is None else tl.minimum(positions, first + TILE + window - 1)
     if starts is not None:
         starts += sample * positions
-        end = _end_of_readers(starts, first + TILE, positions)
+        end = _end_of_readers(starts, first + TILE, end)
 
     held = k, v, first, first + order[:, None]
     dk, dv = tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32)
@@ -139,10 +145,12 @@ def key_value_gradients(
         # If this loop might be skipped, ptxas would make Hopper's products wait for each other.
         for offset in range(0, TILE, STEP):
             at = first + offset
-            dk, dv = _add_queries(dk, dv, held, rows, at, scale, slope, starts, site, True, L, STEP)
+            dk, dv = _add_queries(
+                dk, dv, held, rows, at, scale, slope, starts, window, site, True, L, STEP
+            )
         for at in range(first + TILE, end, STEP):
             dk, dv = _add_queries(
-                dk, dv, held, rows, at, scale, slope, starts, site, False, L, STEP
+                dk, dv, held, rows, at, scale, slope, starts, window, site, False, L, STEP
             )
 
     dk, dv = dk * (scale * gain), dv * gain
@@ -160,6 +168,7 @@ def _add_queries(
     scale: tl.tensor,
     slope: tl.tensor,
     starts: tl.tensor,
+    window: tl.tensor,
     site: tl.tuple,
     DIAGONAL: tl.constexpr,
     L: tl.constexpr,
@@ -175,6 +184,8 @@ def _add_queries(
     row_lse = tl.load(lse + query_at, inside, 0.0)  # Beyond the end dy is zero, and adds nothing.
     baseline = tl.load(baselines + query_at, inside, 0.0)
     start = None if starts is None else tl.load(starts + query_at, inside, 0)[None, :]
+    if window is not None:
+        start = within_window(start, query_at[None, :], window)
     products, dp = dot(k, q.T, None, L), dot(v, dy.T, None, L)
     products = masked(products, query_at[None, :], key_at, slope, start, DIAGONAL)
     p = tl.exp2(products * (scale * LOG2_E) - row_lse[None, :])
@@ -183,11 +194,11 @@ def _add_queries(
 
 
 @triton.jit
-def _end_of_readers(starts: tl.tensor, key_end: tl.tensor, positions: tl.tensor) -> tl.tensor:
-    """One past the last query whose document starts before `key_end`."""
+def _end_of_readers(starts: tl.tensor, key_end: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """One past the last query before `limit` whose document starts before `key_end`."""
     ends = tl.zeros((1024,), tl.int32)
-    for first in range(key_end, positions, 1024):
+    for first in range(key_end, limit, 1024):
         query_at = first + tl.arange(0, 1024)
-        start = tl.load(starts + query_at, query_at < positions, key_end)
+        start = tl.load(starts + query_at, query_at < limit, key_end)
         ends = tl.where(start < key_end, query_at + 1, ends)
     return tl.max(ends)

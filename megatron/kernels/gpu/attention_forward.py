@@ -15,6 +15,7 @@ from megatron.kernels.gpu.attention_tiles import (
     output_rows,
     query_rows,
     store_rows,
+    within_window,
 )
 
 
@@ -27,6 +28,7 @@ def attention_forward(
     lse: tl.tensor,
     slopes: tl.tensor,
     starts: tl.tensor,
+    window: int,
     positions: int,
     scale: float,
     first_head: int,
@@ -52,6 +54,9 @@ def attention_forward(
     if starts is not None:
         start = tl.load(starts + sample * positions + query_at, inside, first)[:, None]
         earliest = tl.min(start) // STEP * STEP
+    if window is not None:
+        start = within_window(start, query_at[:, None], window)
+        earliest = tl.maximum(earliest, tl.maximum(first - window + 1, 0) // STEP * STEP)
     site = (seed, threshold, tl.load(first_sample) + sample, first_head + head) if DROPS else None
 
     peak = tl.full((TILE,), -1e38, tl.float32)  # Finite, for steps in which a row sees no key.

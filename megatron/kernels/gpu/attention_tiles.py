@@ -13,7 +13,7 @@ import triton.language as tl
 
 from megatron.kernels.gpu.philox import DROPOUT_NUMBERS
 
-VARYING = ["first_head", *DROPOUT_NUMBERS]
+VARYING = ["window", "first_head", *DROPOUT_NUMBERS]
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -94,6 +94,13 @@ def _rows(head: tl.tuple, first: tl.tensor, row: tl.tensor, L: tl.constexpr) -> 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, L: tl.constexpr) -> tl.tensor:
     return tl.dot(a.to(b.dtype), b, total, input_precision=L.precision)
+
+
+@triton.jit
+def within_window(start: tl.tensor, query_at: tl.tensor, window: tl.tensor) -> tl.tensor:
+    """Each query's first visible key, if `start` is that of its document, or None without any."""
+    edge = query_at - window + 1
+    return edge if start is None else tl.maximum(start, edge)
 
 
 @triton.jit

@@ -38,11 +38,11 @@ def decode_attention(
     length: Tensor,
     cos: Tensor | None,
     sin: Tensor | None,
-    scores: AttentionOptions,
+    options: AttentionOptions,
 ) -> Tensor:
     _, samples, groups, room, channels = cache.shape
     if channels > _WIDEST_HEAD:
-        return reference.decode_attention(qkv, cache, length, cos, sin, scores)
+        return reference.decode_attention(qkv, cache, length, cos, sin, options)
     heads, width = qkv.shape[2] // channels - 2 * groups, max(16, power_of_two(channels))
     teams = samples * groups * ceil_div(heads // groups, _HEADS_AT_ONCE)
     splits = min(ceil_div(_PROGRAMS, teams), _MOST_SPLITS)
@@ -67,12 +67,13 @@ def decode_attention(
         length,
         cos,
         sin,
-        scores.document_start,
-        scores.alibi_slopes,
+        options.document_start,
+        options.alibi_slopes,
         samples,
         room,
+        min(options.window or room, room),
         splits,
-        float(scores.scale),
+        float(options.scale),
     )
     launcher(
         _join_splits, samples * heads, 4, CHANNELS=channels, WIDTH=width, MOST_SPLITS=_MOST_SPLITS
@@ -80,7 +81,7 @@ def decode_attention(
     return out
 
 
-@triton.jit(do_not_specialize=["samples", "room", "splits"])
+@triton.jit(do_not_specialize=["samples", "room", "window", "splits"])
 def _attend_to_split(
     qkv: tl.tensor,
     cache: tl.tensor,
@@ -92,6 +93,7 @@ def _attend_to_split(
     slopes: tl.tensor,
     samples: int,
     room: int,
+    window: int,
     splits: int,
     scale: float,
     GROUPS: tl.constexpr,
@@ -125,6 +127,7 @@ def _attend_to_split(
     mixed = total[:, None] * new_value.to(tl.float32)
 
     start = 0 if starts is None else tl.load(starts + group // GROUPS)
+    start = tl.maximum(start, length - window + 1)
     share = tl.cdiv(length - start, splits * STEP) * STEP
     end = tl.minimum(start + (split + 1) * share, length)
     slope = (

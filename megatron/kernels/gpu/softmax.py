@@ -19,41 +19,42 @@ def _tile(keys: int) -> Tile:
 
 
 def softmax_forward(
-    products: Tensor, scores: AttentionOptions, first_query: int
+    products: Tensor, options: AttentionOptions, first_query: int
 ) -> tuple[Tensor, Tensor]:
-    dropped = products if scores.dropout is None else torch.empty_like(products)
-    starts = scores.document_start
-    masks = scores.alibi_slopes, starts, 0 if starts is None else starts.stride(0)
-    _launch(_softmax_forward, scores, first_query, products, dropped, *masks)
+    dropped = products if options.dropout is None else torch.empty_like(products)
+    starts = options.document_start
+    masks = options.alibi_slopes, starts, 0 if starts is None else starts.stride(0), options.window
+    _launch(_softmax_forward, options, first_query, products, dropped, *masks)
     return products, dropped
 
 
 def softmax_backward(
-    grad: Tensor, probabilities: Tensor, scores: AttentionOptions, first_query: int
+    grad: Tensor, probabilities: Tensor, options: AttentionOptions, first_query: int
 ) -> tuple[Tensor, Tensor]:
-    dropped = probabilities if scores.dropout is None else torch.empty_like(grad)
-    _launch(_softmax_backward, scores, first_query, grad, probabilities, dropped)
+    dropped = probabilities if options.dropout is None else torch.empty_like(grad)
+    _launch(_softmax_backward, options, first_query, grad, probabilities, dropped)
     return grad, dropped
 
 
 def _launch(
-    kernel: Any, scores: AttentionOptions, first_query: int, x: Tensor, *others: Any
+    kernel: Any, options: AttentionOptions, first_query: int, x: Tensor, *others: Any
 ) -> None:
     samples, heads, queries, keys = x.shape
     rows = samples * heads * queries
-    place = rows, heads, queries, keys, scores.first_head, first_query
+    place = rows, heads, queries, keys, options.first_head, first_query
     _tile(keys).cover(kernel, rows, keys)(
-        x, *others, *place, float(scores.scale), *dropout_arguments(scores.dropout, x)
+        x, *others, *place, float(options.scale), *dropout_arguments(options.dropout, x)
     )
 
 
-@triton.jit(do_not_specialize=["start_stride", *_VARYING])
+@triton.jit(do_not_specialize=["start_stride", "window", *_VARYING])
 def _softmax_forward(
     products: tl.tensor,
     dropped: tl.tensor,
     slopes: tl.tensor,
     starts: tl.tensor,
     start_stride: int,
+    window: int,
     rows: int,
     heads: int,
     queries: int,
@@ -79,6 +80,8 @@ def _softmax_forward(
     visible = (column <= query) & (column < keys)
     if starts is not None:
         visible &= column >= tl.load(starts + sample * start_stride + query, row < rows, 0)
+    if window is not None:
+        visible &= column > query - window
     logits = tl.where(visible, logits, -float("inf"))
     weights = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
     p = weights * (1 / tl.sum(weights, 1, keep_dims=True))

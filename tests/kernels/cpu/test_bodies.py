@@ -29,10 +29,10 @@ def run_every_kernel(kernels, x, grad, weight):
     """The results for each row of x [sample, position, channel], then the sums over rows."""
     samples, positions, columns = x.shape
     sums = [x.new_zeros(columns) for _ in range(8)]
-    gated, scores = Activation("silu", gated=True), AttentionOptions(0.5, DROPOUT)
+    gated, options = Activation("silu", gated=True), AttentionOptions(0.5, DROPOUT)
     y, mean, rstd = kernels.norm_forward(x, weight, weight, 1e-5, True)
     activated = kernels.activation_forward(x, weight, gated)
-    probabilities, dropped = kernels.softmax_forward(x.unsqueeze(1).clone(), scores, 200)
+    probabilities, dropped = kernels.softmax_forward(x.unsqueeze(1).clone(), options, 200)
     tables = weight[:20].repeat(positions, 1)
     logits = x.flatten(0, 1).clone()
     lse = kernels.log_sum_exp(logits, columns - 3)
@@ -56,7 +56,7 @@ def run_every_kernel(kernels, x, grad, weight):
         kernels.dropout_add_forward(x, weight, grad, DROPOUT),
         kernels.dropout_add_backward(grad, DROPOUT, x.dtype, sums[4]),
         dropped,
-        *kernels.softmax_backward(grad.unsqueeze(1).clone(), probabilities, scores, 200),
+        *kernels.softmax_backward(grad.unsqueeze(1).clone(), probabilities, options, 200),
         kernels.unpack_heads(x.repeat(1, 1, 3), 1, columns, tables, tables)[1],
         logits,
         master,

@@ -12,7 +12,7 @@ from tests.kernels.test_attention import (
     check_self_attention,
     exact_attention,
     heads_of,
-    make_scores,
+    make_options,
 )
 
 
@@ -20,11 +20,11 @@ class Attention(torch.autograd.Function):
     """A kernel's two passes, over separate queries, keys and values."""
 
     @staticmethod
-    def forward(ctx, query, key, value, scores, backend):
+    def forward(ctx, query, key, value, options, backend):
         inputs = query, key, value
-        kernel = kernel_for(inputs, scores, backend)
-        kept = kernel.forward(inputs, scores)
-        ctx.backward_of = lambda grad: kernel.backward(grad, inputs, kept, scores, None)
+        kernel = kernel_for(inputs, options, backend)
+        kept = kernel.forward(inputs, options)
+        ctx.backward_of = lambda grad: kernel.backward(grad, inputs, kept, options, None)
         return kept[0].clone()
 
     @staticmethod
@@ -40,31 +40,31 @@ def make_inputs(samples, queries, keys, heads, groups, channels, dtype=torch.flo
     return query, *(randn(samples, keys, groups, channels, dtype=dtype) for _ in range(2))
 
 
-def check_attention(inputs, scores, backend="auto"):
+def check_attention(inputs, options, backend="auto"):
     assert_same_function(
-        lambda *inputs: attention(*inputs, scores, backend),
-        lambda *inputs: exact_attention(*inputs, scores),
+        lambda *inputs: attention(*inputs, options, backend),
+        lambda *inputs: exact_attention(*inputs, options),
         *inputs,
         roundings=4,
     )
 
 
-def results(inputs, scores, grad):
+def results(inputs, options, grad):
     leaves = [x.detach().requires_grad_() for x in inputs]
-    out = attention(*leaves, scores, "auto")
+    out = attention(*leaves, options, "auto")
     return out.detach(), *torch.autograd.grad(out, leaves, grad)
 
 
 @pytest.mark.parametrize("features", FEATURES)
 def test_every_mask(each_set, dtype, features):
-    scores = make_scores(features, 2, 4, 151, "cpu")
-    check_attention(make_inputs(2, 151, 151, 4, 2, 10, dtype), scores)
+    options = make_options(features, 2, 4, 151, "cpu")
+    check_attention(make_inputs(2, 151, 151, 4, 2, 10, dtype), options)
 
 
 @pytest.mark.parametrize("features", FEATURES)
 def test_one_query(each_set, dtype, features):
-    scores = make_scores(features, 2, 4, 151, "cpu")
-    check_attention(make_inputs(2, 1, 151, 4, 2, 21, dtype), scores)
+    options = make_options(features, 2, 4, 151, "cpu")
+    check_attention(make_inputs(2, 1, 151, 4, 2, 21, dtype), options)
 
 
 @pytest.mark.parametrize("features", [FEATURES[0], FEATURES[-1]])
@@ -72,16 +72,16 @@ def test_one_query(each_set, dtype, features):
     ("positions", "channels"), [(2, 3), (33, 1), (64, 64), (65, 17), (97, 131), (256, 16)]
 )
 def test_any_length_and_head_size(each_set, features, positions, channels):
-    scores = make_scores(features, 1, 2, positions, "cpu")._replace(scale=channels**-0.5)
-    check_attention(make_inputs(1, positions, positions, 2, 2, channels), scores)
+    options = make_options(features, 1, 2, positions, "cpu")._replace(scale=channels**-0.5)
+    check_attention(make_inputs(1, positions, positions, 2, 2, channels), options)
 
 
 @pytest.mark.parametrize("features", [FEATURES[0], FEATURES[-1]])
 @pytest.mark.parametrize(("queries", "keys"), [(1, 70), (5, 66), (64, 128), (71, 190)])
 @pytest.mark.parametrize("backend", ["auto", "softmax"])
 def test_fewer_queries_are_the_last_positions(each_set, backend, features, queries, keys):
-    scores = make_scores(features, 2, 3, keys, "cpu")
-    check_attention(make_inputs(2, queries, keys, 3, 1, 12), scores, backend)
+    options = make_options(features, 2, 3, keys, "cpu")
+    check_attention(make_inputs(2, queries, keys, 3, 1, 12), options, backend)
 
 
 @pytest.mark.parametrize(
@@ -101,38 +101,42 @@ def test_strides_change_no_bit(layout):
 @pytest.mark.parametrize(("groups", "threads"), [(1, 2), (1, 4), (3, 2)])
 @pytest.mark.parametrize("queries", [333, 270])
 def test_the_thread_count_changes_no_bit(each_set, groups, threads, queries):
-    scores = make_scores(FEATURES[-1], 1, 3, 333, "cpu")
+    options = make_options(FEATURES[-1], 1, 3, 333, "cpu")
     inputs, grad = make_inputs(1, queries, 333, 3, groups, 9), randn(1, queries, 3, 9)
-    alone = results(inputs, scores, grad)
+    alone = results(inputs, options, grad)
     torch.set_num_threads(threads)
-    assert all(map(torch.equal, results(inputs, scores, grad), alone))
+    assert all(map(torch.equal, results(inputs, options, grad), alone))
 
 
 def test_a_shard_of_samples_and_heads_has_the_bits_of_the_whole(each_set):
-    scores = make_scores(FEATURES[-1], 2, 4, 100, "cpu")
+    options = make_options(FEATURES[-1], 2, 4, 100, "cpu")
     inputs, grad = make_inputs(2, 100, 100, 4, 4, 8), randn(2, 100, 4, 8)
     shard = slice(1, 2), slice(None), slice(2, 4)
-    shard_scores = scores._replace(
-        dropout=scores.dropout._replace(first_sample=scores.dropout.first_sample + 1),
-        first_head=scores.first_head + 2,
-        document_start=scores.document_start[1:],
-        alibi_slopes=scores.alibi_slopes[2:],
+    shard_options = options._replace(
+        dropout=options.dropout._replace(first_sample=options.dropout.first_sample + 1),
+        first_head=options.first_head + 2,
+        document_start=options.document_start[1:],
+        alibi_slopes=options.alibi_slopes[2:],
     )
-    actual = results([x[shard] for x in inputs], shard_scores, grad[shard])
-    assert all(map(torch.equal, actual, [x[shard] for x in results(inputs, scores, grad)]))
+    actual = results([x[shard] for x in inputs], shard_options, grad[shard])
+    assert all(map(torch.equal, actual, [x[shard] for x in results(inputs, options, grad)]))
 
 
 def test_tiles_outside_the_document_are_never_read(each_set):
     query, key, value = make_inputs(1, 192, 192, 1, 1, 8)
-    scores = AttentionOptions(0.3, document_start=(torch.arange(192).int() // 64 * 64).unsqueeze(0))
-    expected = exact_attention(*map(exact, (query, key, value)), scores)
+    options = AttentionOptions(
+        0.3, document_start=(torch.arange(192).int() // 64 * 64).unsqueeze(0)
+    )
+    expected = exact_attention(*map(exact, (query, key, value)), options)
     value[:, :64] = value[:, 128:] = math.nan
-    assert_rounded(attention(query, key, value, scores, "auto")[:, 64:128], expected[:, 64:128])
+    assert_rounded(attention(query, key, value, options, "auto")[:, 64:128], expected[:, 64:128])
 
 
 def test_huge_scores_pick_one_key(each_set):
-    inputs, scores = make_inputs(1, 140, 140, 1, 1, 4), AttentionOptions(scale=1e6)
-    assert_rounded(attention(*inputs, scores, "auto"), exact_attention(*map(exact, inputs), scores))
+    inputs, options = make_inputs(1, 140, 140, 1, 1, 4), AttentionOptions(scale=1e6)
+    assert_rounded(
+        attention(*inputs, options, "auto"), exact_attention(*map(exact, inputs), options)
+    )
 
 
 @pytest.mark.parametrize("bad", [math.inf, math.nan])
@@ -151,16 +155,16 @@ def test_overflow_stays_visible_and_does_not_linger(each_set, dtype, bad):
 @pytest.mark.parametrize("turned", [0, 6])
 @pytest.mark.parametrize(("groups", "sharing"), [(3, 1), (2, 2), (1, 3)])
 def test_from_the_fused_projection(groups, sharing, turned, recomputes):
-    scores = make_scores(FEATURES[-1], 2, groups * sharing, 70, "cpu")
-    check_self_attention(randn(2, 70, groups, sharing + 2, 8), scores, "auto", turned, recomputes)
+    options = make_options(FEATURES[-1], 2, groups * sharing, 70, "cpu")
+    check_self_attention(randn(2, 70, groups, sharing + 2, 8), options, "auto", turned, recomputes)
 
 
 @pytest.mark.parametrize("turned", [0, 4])
 @pytest.mark.parametrize(("recomputes", "floats_a_token"), [(False, 4 * 4 + 1), (True, 3 * 4)])
 def test_it_is_one_node_that_keeps_no_scores(recomputes, floats_a_token, turned):
     fused = randn(1, 200, 1, 3, 4)
-    qkv, scores = fused.flatten(2).requires_grad_(), make_scores(FEATURES[-1], 1, 1, 200, "cpu")
-    node = self_attention(qkv, heads_of(fused, turned), scores, "auto", recomputes).grad_fn
+    qkv, options = fused.flatten(2).requires_grad_(), make_options(FEATURES[-1], 1, 1, 200, "cpu")
+    node = self_attention(qkv, heads_of(fused, turned), options, "auto", recomputes).grad_fn
     assert node.next_functions[0][0].variable is qkv
     storages = {x.untyped_storage().data_ptr(): x.untyped_storage() for x in node.saved_tensors}
     assert sum(map(len, storages.values())) == 4 * 200 * floats_a_token
@@ -174,13 +178,13 @@ def test_no_queries_give_keys_no_gradient():
 
 def test_traced_tensors_get_their_outputs_without_a_launch():
     with FakeTensorMode():
-        inputs, scores = make_inputs(2, 9, 9, 4, 2, 8), make_scores(FEATURES[-1], 2, 4, 9, "cpu")
-        _, *grads = results(inputs, scores, inputs[0])
+        inputs, options = make_inputs(2, 9, 9, 4, 2, 8), make_options(FEATURES[-1], 2, 4, 9, "cpu")
+        _, *grads = results(inputs, options, inputs[0])
     assert [grad.shape for grad in grads] == [x.shape for x in inputs]
 
 
 @pytest.mark.parametrize(
-    ("key_shape", "scores", "message"),
+    ("key_shape", "options", "message"),
     [
         ((1, 5, 4, 8), AttentionOptions(1), "6 queries cannot be the last of 5"),
         ((1, 6, 3, 8), AttentionOptions(1), "4 query heads cannot share 3"),
@@ -198,7 +202,7 @@ def test_traced_tensors_get_their_outputs_without_a_launch():
         ),
     ],
 )
-def test_what_the_kernel_would_misread_is_refused(key_shape, scores, message):
+def test_what_the_kernel_would_misread_is_refused(key_shape, options, message):
     key = torch.ones(key_shape)
     with pytest.raises(ValueError, match=message):
-        attention(torch.ones(1, 6, 4, 8), key, key, scores, "auto")
+        attention(torch.ones(1, 6, 4, 8), key, key, options, "auto")
