@@ -28,7 +28,7 @@ class IndexCache:
         self.failure: OSError | None = None
 
     def fetch(self, kind: str, key: JSON, size: int, build: Build) -> NDArray[np.uint8]:
-        """The `size` bytes of the array that `build` returns."""
+        """The `size` bytes of the array that `build` returns, from the cache if it is there."""
         path = self.folder / f"{kind}-{digest([_FORMAT_VERSION, key])}.index"
         if (found := self._find(path, size)) is not None:
             return found

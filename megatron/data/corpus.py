@@ -71,7 +71,7 @@ class Corpus:
 
 
 def check_files(config: DataConfig, tokenizer: Tokenizer, targets: Targets) -> None:
-    """The quick part of `open_corpus`: all that shows without an index."""
+    """Check the datasets and their tokenizer: the part of `open_corpus` that needs no index."""
     if config.mock_data:
         return
     if not config.given_paths():

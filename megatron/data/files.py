@@ -1,4 +1,4 @@
-"""File plumbing that the rest of the floor shares."""
+"""Small file helpers that the data layer shares."""
 
 import fcntl
 import hashlib
@@ -20,7 +20,7 @@ _LONGEST_TEXT = 256 << 20
 
 
 def with_ending(prefix: Path, ending: str) -> Path:
-    """Unlike `with_suffix`, this keeps the dots that a prefix has."""
+    """The prefix plus an ending. Unlike `with_suffix`, this keeps the prefix's dots."""
     return Path(f"{prefix}{ending}")
 
 
@@ -57,7 +57,7 @@ def read_json_object(path: Path) -> dict[str, JSON]:
 
 
 def flush_to_disk(file: IO[bytes]) -> None:
-    """Without this, a crash can leave a renamed file with nothing in it."""
+    """Flush and fsync, without which a crash can leave a renamed file empty."""
     file.flush()
     os.fsync(file.fileno())
 

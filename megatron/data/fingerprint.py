@@ -11,7 +11,7 @@ _BLOCK_OF_RECORDS, _BLOCK_OF_DATASETS = 4 << 20, 4 << 10
 
 
 def data_fingerprint(path: Path) -> str:
-    """Of a file, of a folder of files, or of the dataset with this prefix."""
+    """A hash of a file, of a folder of files, or of the dataset with this prefix."""
     if path.is_file():
         return _sampled(path, _BLOCK_OF_RECORDS)
     files = [Path(f"{path}.idx"), Path(f"{path}.bin")]
@@ -21,7 +21,7 @@ def data_fingerprint(path: Path) -> str:
 
 
 def _sampled(path: Path, block: int) -> str:
-    """Of the size, and of blocks spread evenly from the first byte to the last."""
+    """A hash of a file's size, and of blocks spread evenly from its first byte to its last."""
     size = path.stat().st_size
     starts = list(range(0, size, block)[: _BLOCKS + 1])
     if len(starts) > _BLOCKS:

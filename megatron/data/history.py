@@ -13,7 +13,7 @@ _VERSION = 1
 
 @dataclass(frozen=True)
 class SourceRecord:
-    """A source is known by its fingerprint and documents. Its prefix is where it was last seen."""
+    """A source's saved state. Its fingerprint and documents identify it, not its prefix."""
 
     prefix: str
     fingerprint: str
@@ -29,7 +29,7 @@ class SourceRecord:
 
 @dataclass(frozen=True)
 class Phase:
-    """From item `start` until the next phase, the stream is this blend."""
+    """A part of the stream with one blend, from item `start` until the next phase."""
 
     start: int
     sources: list[int]  # positions in `History.sources`
@@ -39,6 +39,8 @@ class Phase:
 
 @dataclass(frozen=True)
 class History:
+    """The state of the training data that a checkpoint stores."""
+
     seed: int
     seq_length: int
     dataloader_type: str
@@ -63,7 +65,7 @@ class History:
         return cls(**fields)
 
     def require_same_order(self, current: "History") -> None:
-        """Positions mean nothing once samples are cut or shuffled another way."""
+        """Refuse flags that cut or shuffle samples another way, which voids saved positions."""
         for name in ("seed", "seq_length", "dataloader_type"):
             before, now = getattr(self, name), getattr(current, name)
             if before != now:

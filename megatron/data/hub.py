@@ -8,7 +8,7 @@ from megatron.config.errors import UserError
 
 
 def is_local(name: str) -> bool:
-    """A misspelt path should fail as one, not go to the network."""
+    """Whether a name is a path, not a Hub name. A misspelt path must not go to the network."""
     owner, *rest = name.split("/")
     return len(rest) > 1 or name.startswith((".", "~")) or Path(owner).exists()
 
@@ -26,7 +26,7 @@ def knows_about(snapshot: Path, files: Sequence[str]) -> bool:
 
 
 def locate(name: str, patterns: Sequence[str], suffices: Callable[[Path], bool]) -> Path:
-    """The Hub is asked only if the cached copy does not suffice: a node may have no internet."""
+    """A model's local folder. The Hub is asked only if the cached copy does not suffice."""
     if is_local(name):
         return Path(name)
     from huggingface_hub import snapshot_download

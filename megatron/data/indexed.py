@@ -39,13 +39,13 @@ def token_dtype(vocab_size: int) -> np.dtype[Any]:
 
 
 def bare_prefix(path: Path) -> Path:
-    """Shell completion and globs give PREFIX.bin or PREFIX.idx for PREFIX."""
+    """PREFIX for the PREFIX.bin or PREFIX.idx that shell completion and globs give."""
     names_file = path.suffix in (".bin", ".idx") and not with_ending(path, ".idx").exists()
     return path.with_suffix("") if names_file else path
 
 
 class IndexedDataset:
-    """A checked, memory-mapped pair of files."""
+    """A .bin and .idx pair, checked and memory-mapped."""
 
     def __init__(self, prefix: Path) -> None:
         self.prefix = bare_prefix(prefix)
@@ -90,14 +90,14 @@ class IndexedDataset:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Identifies the data wherever it is stored: every length, and the probe."""
+        """A hash of every length and the probe, which identifies the data wherever it is stored."""
         state = hashlib.sha256(self.lengths.view(np.uint8).data)
         state.update(self.probe.data)
         return state.hexdigest()[:32]
 
     @cached_property
     def metadata(self) -> dict[str, JSON]:
-        """Empty if there is none, if it is another tool's, or if the data was since rewritten."""
+        """PREFIX.meta.json, or nothing if it is missing, another tool's, or out of date."""
         path = with_ending(self.prefix, _METADATA)
         metadata = read_json_object(path) if path.exists() else {}
         if metadata.get(_VERSION_KEY, 0) > _METADATA_VERSION:
@@ -159,7 +159,7 @@ class IndexedWriter:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """An error in the block of `publish_files` is what discards its drafts."""
+        """Discard uncommitted drafts, which `publish_files` does when its block raises."""
         with suppress(_Uncommitted), self._open:
             raise _Uncommitted
 

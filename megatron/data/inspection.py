@@ -22,7 +22,7 @@ def describe_dataset(dataset: IndexedDataset) -> Iterator[tuple[str, str]]:
 
 
 def check_ids(dataset: IndexedDataset) -> int:
-    """Reads them all, and returns the largest."""
+    """Check that every id is in the vocabulary, and return the largest."""
     vocab_size = dataset.metadata.get("tokenizer", {}).get("vocab_size", np.inf)
     largest = 0
     for start in range(0, len(dataset.tokens), _CHUNK):

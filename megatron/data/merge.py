@@ -52,7 +52,7 @@ def _find_prefixes(config: MergeConfig, output: Path) -> list[Path]:
 
 
 def _matches(pattern: str, output: Path) -> list[Path]:
-    """Half a pair counts, so that it is reported. An earlier run's output does not."""
+    """The prefixes that a glob finds, but for the output. Half a pair counts, to be reported."""
     files = expand_glob(f"{pattern}.idx") + expand_glob(f"{pattern}.bin")
     prefixes = sorted({file.with_suffix("") for file in files}, key=str)
     prefixes = [prefix for prefix in prefixes if prefix.resolve() != output.resolve()]

@@ -11,7 +11,7 @@ _DOCUMENTS_PER_SAMPLE = 2
 
 @dataclass(frozen=True)
 class MockStream:
-    """Runs of consecutive ids that mostly start low, so a model has something to learn."""
+    """Synthetic samples: runs of consecutive ids that mostly start low, which a model can learn."""
 
     seed: int
     split: int

@@ -16,7 +16,7 @@ _NEARLY_WHOLE_EPOCH = 0.95
 
 
 def count_samples(tokens: int, seq_length: int) -> int:
-    """Samples have seq_length + 1 tokens, and neighbours share one."""
+    """The samples in so many tokens. Each has seq_length + 1, and neighbours share one."""
     return (tokens - 1) // seq_length
 
 

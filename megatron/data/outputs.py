@@ -127,7 +127,7 @@ def _staging(home: Path, output: Path) -> Iterator[Path]:
 
 
 def _holds_data(path: Path) -> bool:
-    """An empty file, such as `mktemp` makes, is no result."""
+    """Whether a file exists and is not empty, as one from `mktemp` is."""
     return path.is_file() and path.stat().st_size > 0
 
 
@@ -139,7 +139,7 @@ def _is_same(draft: Path, path: Path) -> bool:
 
 
 def _move(drafts: dict[Path, Path], stale: set[Path] | None = None) -> None:
-    """The last file goes first and comes back last, so that old and new never pass for a whole."""
+    """Put drafts in place. The last file is removed first, so a mix never passes for a whole."""
     _flush(*drafts.values())
     *others, last = drafts
     for path in [last, *(stale or ())] if others or stale else []:
@@ -150,7 +150,7 @@ def _move(drafts: dict[Path, Path], stale: set[Path] | None = None) -> None:
 
 
 def _flush(*paths: Path) -> None:
-    """Without this, a crash can leave a renamed file with nothing in it."""
+    """fsync these files, without which a crash can leave a renamed file empty."""
     for path in paths:
         with path.open("rb") as file:
             os.fsync(file.fileno())

@@ -17,7 +17,7 @@ _TOKENS_AT_ONCE = 1 << 14
 
 
 def require_all_shards(datasets: Sequence[IndexedDataset]) -> None:
-    """A job array with a failed or stale task must not pass for the whole corpus."""
+    """Refuse a set of shards with one missing, stale or repeated, as after a failed task."""
     jobs: dict[tuple[str, int], dict[int, Path]] = defaultdict(dict)
     for dataset in datasets:
         if shard := dataset.metadata.get("shard"):
@@ -90,7 +90,7 @@ def _compare(one: IndexedDataset, other: IndexedDataset) -> int:
 
 
 def _first_difference(one: IndexedDataset, other: IndexedDataset) -> int:
-    """Between the first tokens that differ, or 0 if either dataset starts with the other."""
+    """The difference of the first tokens that differ, or 0 if one starts with the other."""
     length = min(len(one.tokens), len(other.tokens))
     for start in range(0, length, _TOKENS_AT_ONCE):
         part = slice(start, min(length, start + _TOKENS_AT_ONCE))

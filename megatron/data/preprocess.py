@@ -27,6 +27,8 @@ Documents = tuple[NDArray[np.integer], NDArray[np.integer]]  # ids back to back,
 
 @dataclass(frozen=True)
 class Outcome:
+    """What `preprocess` wrote, and the counts of what it skipped."""
+
     prefixes: list[Path]
     skipped: Counter[str]
     already_done: bool = False
@@ -129,7 +131,7 @@ def _output_prefixes(config: PreprocessConfig) -> list[Path]:
 
 
 def _identify_job(config: PreprocessConfig, files: list[InputFile], tokenizer: Tokenizer) -> str:
-    """Equal for all the shards of one array, until its input or settings change."""
+    """A hash that all the shards of one array share, until its input or settings change."""
     inputs = [
         (file.path.name, file.format, file.by_line, file.size, file.path.stat().st_mtime_ns)
         for file in files

@@ -23,7 +23,7 @@ class Sampling:
 
 
 class Source:
-    """Its samples are those of a list of indexes. It grows by adding one, so none ever moves."""
+    """A range of a dataset's documents, as samples. It grows by adding an index, so none moves."""
 
     def __init__(
         self,

@@ -17,6 +17,8 @@ from megatron.data.source import Sampling, Source
 
 
 class SampleStream(Protocol):
+    """Samples that can be read by their number."""
+
     def __len__(self) -> int: ...
 
     def read(self, items: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -127,7 +129,7 @@ class BlendedStream:
         return [*earlier, Phase(past.consumed, sources, shares, offsets)]
 
     def _grow_sources(self, margin: float) -> None:
-        """A blend deals only to a source that is not ahead, so none exceeds its rounded share."""
+        """Index enough samples of each source. A blend never takes more than a rounded share."""
         phase = self.phase
         items = self._length - phase.start
         for source, share, offset in zip(self.sources, phase.shares, phase.offsets, strict=True):
@@ -143,7 +145,7 @@ class BlendedStream:
         return self._blends[number]
 
     def _source(self, number: int) -> Source:
-        """A source that has left the blend is opened only to replay it, and may be gone."""
+        """A source by its number. One that has left the blend is opened only to replay it."""
         if number not in self._sources:
             record = self._records[number]
             dataset = IndexedDataset(Path(record.prefix))
@@ -158,7 +160,7 @@ class BlendedStream:
 
 
 def _is_same_blend(phase: Phase, sources: list[int], shares: list[float]) -> bool:
-    """Whatever the order of the sources, and whether weights are 3 and 7 or 0.3 and 0.7."""
+    """Whether a phase has these sources and shares, in any order."""
     before = dict(zip(phase.sources, phase.shares, strict=True))
     return set(before) == set(sources) and all(
         math.isclose(before[source], share) for source, share in zip(sources, shares, strict=True)

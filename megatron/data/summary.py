@@ -36,7 +36,7 @@ def describe_stream(
 
 
 def describe_resume(stream: BlendedStream, past: History) -> list[str]:
-    """Says so if the blend is not the checkpoint's, since rewritten data counts as new."""
+    """A line on how the blend differs from the checkpoint's. Rewritten data counts as new."""
     if not past.phases or stream.phase == past.phases[-1]:
         return []
     now = set(stream.phase.sources)

@@ -31,13 +31,15 @@ _TWO_CALLS = CALL._replace(fields={"tool_calls": 2 * list(CALL.calls)})
 class _Opening(NamedTuple):
     """What lies between a turn of context and the answer to it."""
 
-    #: What every answer has before it.
+    #: The text that precedes every answer.
     header: str
-    #: What only a generation prompt may go on with, such as `<think>`, word by word.
+    #: The words that a generation prompt may add to the header, such as `<think>`.
     prefill: list[str]
 
 
 class AnswerFinder:
+    """Finds the answers in the texts that one chat template writes."""
+
     def __init__(self, template: Template, control: re.Pattern[str]) -> None:
         """`control` matches the tokens that give a chat its structure."""
         self._template, self._control = template, control
@@ -53,21 +55,21 @@ class AnswerFinder:
         self.call_end = self._call_end()
 
     def stop_tokens(self) -> set[str]:
-        """Those at which generation must stop. One that also stands within an answer does not."""
+        """The tokens that stop generation: end tokens that never stand within an answer."""
         sample = self._template.sample
         inside = _between(sample(QUESTION, _THINKING), _THINKING.reasoning, ANSWER.text)
         inside += _between(sample(QUESTION, _TWO_CALLS), VALUE, VALUE)
         return {each for each in (self.end, self.last_end, self.call_end) if each not in inside}
 
     def turn_tokens(self) -> set[str]:
-        """Those that open or end a turn."""
+        """The control tokens that open or end a turn."""
         sample = self._template.sample(QUESTION, ANSWER, SEQUEL, LAST_ANSWER)
         headers = (opening.header for opening in self._openings.values() if opening)
         between = _between(sample, ANSWER.text, SEQUEL.text), next(headers, "")
         return set(self._control.findall("".join(between)))
 
     def spans(self, messages: Sequence[Message], marked: MarkedText) -> Iterator[range]:
-        """Of each answer. It refuses where one cannot be told for certain."""
+        """The characters of each answer. Raises TemplateRefuses where one is uncertain."""
         starts = (marked.place(n, START) for n, m in enumerate(messages) if m.role != "system")
         limits = iter([*filter(None, starts), len(marked.text)])
         limit = cursor = 0
@@ -160,7 +162,7 @@ class AnswerFinder:
 
 
 def _pieces(message: Message, number: int, marked: MarkedText) -> list[range]:
-    """Where its reasoning, its content and its calls' names are. Only the ends may be known."""
+    """The spans of an answer's reasoning, content and call names. A span may be only its end."""
     texts = {THOUGHT: message.reasoning.strip(), CONTENT: message.text.strip()}
     texts |= {call_mark(n): call["function"]["name"] for n, call in enumerate(message.calls)}
     pieces = []

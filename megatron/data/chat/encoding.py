@@ -12,11 +12,11 @@ from megatron.data.tokenizer.huggingface import HuggingFaceTokenizer
 
 
 class Encoder:
-    """It adds no token of its own, since a template writes the first and the last itself."""
+    """Encodes a template's text. It adds no BOS or EOS, since the template writes them itself."""
 
     def __init__(self, tokenizer: Tokenizer, template: str = "") -> None:
         self._tokenizer = tokenizer
-        #: What the tokenizer puts before every text.
+        #: The ids that the tokenizer puts before every text.
         self.first = tokenizer.marks[0]
         #: The ids of the tokens that give a chat its structure, by their text.
         self.control_ids = {tokenizer.decode([n]): n for n in (*self.first, tokenizer.eod)}
@@ -24,7 +24,7 @@ class Encoder:
         self._reads_control = all(
             self._tokenizer.encode_bare(k) == [n] for k, n in self.control_ids.items()
         )
-        #: Those of them that the tokenizer calls special.
+        #: The control tokens that the tokenizer calls special.
         self.special = set(self.control_ids)
         if isinstance(tokenizer, HuggingFaceTokenizer):
             for token in _control_tokens(tokenizer.full_definition(), template):
@@ -35,7 +35,7 @@ class Encoder:
         self._control_set = set(self.control_ids.values())
 
     def encode(self, text: str) -> list[int]:
-        """A control token that the text spells becomes that token."""
+        """A text's ids, in which each control token that the text spells becomes that token."""
         if self._reads_control:
             return self._tokenizer.encode_bare(text)
         first, *rest = re.split(f"({self.control.pattern})", text)
@@ -62,14 +62,16 @@ class Encoder:
         found: list[int] = []
         for start, end in itertools.pairwise([0, *cuts, len(text)]):
             own = [place - start for place in places[len(found) : bisect.bisect(places, end)]]
-            more, indexes = self._locate(text[start:end], own, goes_on=start > 0)
+            more, indexes = self._locate(text[start:end], own, is_continuation=start > 0)
             found += [len(ids) + index for index in indexes]
             ids += more
         return ids, found
 
-    def _locate(self, text: str, places: list[int], goes_on: bool) -> tuple[list[int], list[int]]:
-        """Control tokens are found in both the text and the ids. The rest is counted from them."""
-        ids = self._going_on(text) if goes_on else self.encode(text)
+    def _locate(
+        self, text: str, places: list[int], is_continuation: bool
+    ) -> tuple[list[int], list[int]]:
+        """`locate` for one piece. Places are counted from the control token before them."""
+        ids = self._continuation(text) if is_continuation else self.encode(text)
         matches = list(self.control.finditer(text))
         indexes = [index for index, each in enumerate(ids) if each in self._control_set]
         if [self.control_ids[match[0]] for match in matches] != [ids[n] for n in indexes]:
@@ -84,12 +86,15 @@ class Encoder:
                     self.encode(text[matches[passed - 1].start() : place]),
                 )
             else:
-                index, head = 0, (self._going_on if goes_on else self.encode)(text[:place])
-            found.append(index + _shared(head, ids[index : index + len(head)]))
+                index, head = (
+                    0,
+                    (self._continuation if is_continuation else self.encode)(text[:place]),
+                )
+            found.append(index + _common_length(head, ids[index : index + len(head)]))
         return ids, found
 
-    def _going_on(self, text: str) -> list[int]:
-        """Without the space that some tokenizers put at the start of a text."""
+    def _continuation(self, text: str) -> list[int]:
+        """The ids of text in mid-sentence, without the space that some tokenizers put first."""
         lead, ids = self.encode("\n"), self.encode(f"\n{text}")
         return ids[len(lead) :] if ids[: len(lead)] == lead else self.encode(text)
 
@@ -105,7 +110,6 @@ def _control_tokens(definition: JSON, template: str) -> list[JSON]:
     ]
 
 
-def _shared(first: list[int], second: list[int]) -> int:
-    """The length of their common start."""
+def _common_length(first: list[int], second: list[int]) -> int:
     differences = (n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))

@@ -38,6 +38,8 @@ _BOOKKEEPING = {"tool_calls", "tool_call_id", "id", *REASONING}
 
 
 class Rendered(NamedTuple):
+    """A conversation's ids, and where its answers are."""
+
     ids: list[int]
     #: Where the assistant's turns are, with their end tokens.
     answers: list[range]
@@ -46,45 +48,47 @@ class Rendered(NamedTuple):
 
 
 def chat_format(tokenizer: Tokenizer, today: datetime.datetime | None = None) -> "Chat":
-    """Some templates state the date."""
+    """The tokenizer's chat format. `today` is for templates that state the date."""
     if isinstance(tokenizer, NullTokenizer):
         return _IdChat(tokenizer)
     return _TemplateChat(tokenizer, today or datetime.datetime.now())
 
 
 class Chat(ABC):
-    #: For people.
+    """A chat format, which turns conversations and prompts into token ids."""
+
+    #: The format's name in the start-up summary.
     name: str
-    #: The format in Jinja, for transformers. Empty if its text is ids.
+    #: The format in Jinja, for transformers. It is empty for NullTokenizer.
     template: str = ""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
-        #: What ends a conversation's last answer.
+        #: The id that ends a conversation's last answer.
         self.end_token = tokenizer.eod
-        #: All that end an answer.
+        #: All the ids that can end an answer.
         self.stop_tokens = frozenset([tokenizer.eod])
 
     @abstractmethod
     def prompt(self, conversation: Conversation | Sequence[Message]) -> list[int]:
-        """Up to where the assistant's next turn starts."""
+        """The ids of a conversation, up to where the assistant's next turn starts."""
 
     @abstractmethod
     def render(self, conversation: Conversation) -> Rendered: ...
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
-        """A text that stands as it is, with the tokenizer's first token once, if it has one."""
+        """The ids of a text without a template, starting with one BOS if the tokenizer has it."""
 
     def ended(self, text: str) -> list[int]:
-        """The same, with an end token once."""
+        """The ids of a text without a template, ending in exactly one end token."""
         if (ids := self.encode(text.rstrip())) and ids[-1] in self.stop_tokens and text.strip():
             return ids
         return [*(self.encode(text) if text[-1:].isspace() else ids), self.tokenizer.eod]
 
     @abstractmethod
     def answered(self, prompt: str, answer: str) -> Rendered:
-        """Texts that stand as they are. The prompt keeps the tokens that it has in generation."""
+        """A prompt and its answer without a template. The prompt's ids are as in generation."""
 
     def _joined(self, before: list[int], after: list[int]) -> Rendered:
         before = before or [self.tokenizer.eod]  # Something must predict the first token.
@@ -92,7 +96,7 @@ class Chat(ABC):
 
 
 class _IdChat(Chat):
-    """For a tokenizer whose text is ids: the turns in a row, and the end id after each answer."""
+    """NullTokenizer's format: the turns in a row, and the end id after each answer."""
 
     name = "ids, with the end id after each answer"
 
@@ -181,7 +185,7 @@ class _TemplateChat(Chat):
         return self._joined(before, whole[len(before) :])
 
     def _without_end(self, message: Message) -> Message:
-        """An answer that spells its own end token would get it twice."""
+        """The message without an end token that its text spells, which would be doubled."""
         if message.role == ASSISTANT:
             for token in map(self.tokenizer.decode, ([each] for each in self.stop_tokens)):
                 if message.text.rstrip().endswith(token):
@@ -225,7 +229,7 @@ def _named_templates(tokenizer: Tokenizer) -> dict[str, str]:
 
 
 def _require_apart(answers: list[range], context: list[range]) -> None:
-    """The last line of defence: no character of a user, system or tool may carry loss."""
+    """Refuse answers that overlap another turn: no user's, system's or tool's text has loss."""
     reached = 0
     for span in sorted(filter(None, answers + context), key=lambda each: each.start):
         if span.start < reached:

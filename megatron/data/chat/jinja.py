@@ -31,6 +31,8 @@ class TemplateRefuses(UserError):
 
 
 class JinjaTemplate:
+    """A compiled chat template."""
+
     def __init__(self, source: str, names: Mapping[str, JSON], today: datetime.datetime) -> None:
         """`names` are the special tokens, such as `bos_token`."""
         self._names = {**names, "raise_exception": _refuse, "strftime_now": today.strftime}
@@ -57,7 +59,7 @@ class JinjaTemplate:
 
 
 class _GenerationTag(Extension):
-    """It marks the answers for transformers. Most templates lack it, so we find them ourselves."""
+    """Accepts and ignores {% generation %}, by which a few templates mark their answers."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -78,7 +80,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 
 def _with_deadline(tree: nodes.Template) -> nodes.Template:
-    """Each round of a loop and each call of a macro looks at the clock."""
+    """The template with a check of the clock in each loop and macro."""
     repeats: list[Any] = list(tree.find_all((nodes.For, nodes.Macro)))
     for repeated in repeats:
         look = nodes.Filter(nodes.Name(_DEADLINE, "load"), "is_due", [], [], None, None)
@@ -92,7 +94,7 @@ def _is_due(deadline: float) -> None:
 
 
 def _to_json(value: JSON, ensure_ascii: bool = False, indent: int | None = None, **how: Any) -> str:
-    """Jinja's own escapes HTML, and sorts the keys."""
+    """The `tojson` filter. Jinja's own would escape HTML and sort the keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **how)
 
 

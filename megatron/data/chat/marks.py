@@ -13,18 +13,20 @@ from megatron.data.chat.jinja import TemplateRefuses
 from megatron.data.chat.messages import ASSISTANT, REASONING, Conversation, Message
 from megatron.data.chat.template import Template
 
-#: The start of a context turn's content, and the ends of an answer's pieces or of any content.
+#: The marks: where a context turn's content starts, where any ends, and where reasoning ends.
 START, CONTENT, THOUGHT = "start", "content", "thought"
 
 
 def call_mark(number: int) -> str:
-    """It follows the name of an answer's call."""
+    """The mark after the function's name in an answer's tool call."""
     return f"call{number}"
 
 
 class MarkedText(NamedTuple):
+    """A conversation's text, and where each mark stood in it."""
+
     text: str
-    #: By the message's number and the mark. A template may repeat a piece, or leave it out.
+    #: Offsets by (message number, mark). A template may repeat a piece, or leave it out.
     places: Mapping[tuple[int, str], list[int]]
 
     def place(self, number: int, mark: str) -> int | None:
@@ -41,7 +43,7 @@ class MarkedText(NamedTuple):
 
 
 def marked_text(template: Template, conversation: Conversation, is_open: bool) -> MarkedText:
-    """It refuses a conversation of which the template would drop a turn of context."""
+    """Render a conversation and find its marks. Refuses one of which a context turn is lost."""
     text, stem = template.text(conversation, is_open), "QXZ"
     while stem in text:
         stem = f"QX{stem[1:]}"
@@ -67,7 +69,7 @@ def marked_text(template: Template, conversation: Conversation, is_open: bool) -
 
 
 def _marked(message: Message, mark: Callable[[str], str]) -> Message:
-    """Marks go inside any white space, which a template may strip."""
+    """The message with marks, which go inside any white space that a template may strip."""
     is_text = isinstance(message.content, str)
     texts, fields = [message.text] if is_text else list(message.content), dict(message.fields)
     if message.role != ASSISTANT or texts[-1].strip():

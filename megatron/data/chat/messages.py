@@ -14,12 +14,14 @@ _NOTHING: Mapping[str, JSON] = MappingProxyType({})
 
 
 class Message(NamedTuple):
+    """One turn of a conversation."""
+
     role: str
     #: A text, or the texts of its parts.
     content: str | tuple[str, ...]
     #: Whatever else a template may read, such as `tool_calls`.
     fields: Mapping[str, JSON] = _NOTHING
-    #: Of an answer: whether it carries loss, or is only context.
+    #: Whether an answer carries loss, or is only context.
     is_trained: bool = True
 
     @property
@@ -32,12 +34,14 @@ class Message(NamedTuple):
 
     @property
     def calls(self) -> Sequence[JSON]:
-        """Each is like {"function": {"name": ..., "arguments": ...}}."""
+        """The tool calls, each like {"function": {"name": ..., "arguments": ...}}."""
         return self.fields.get("tool_calls", ())
 
 
 class Conversation(NamedTuple):
+    """Messages, with the tools on offer."""
+
     messages: Sequence[Message]
     tools: Sequence[JSON] | None = None
-    #: For the template, such as `enable_thinking`.
+    #: More variables for the template, such as `enable_thinking`.
     variables: Mapping[str, JSON] = _NOTHING

@@ -10,7 +10,7 @@ from megatron.data.chat.jinja import JinjaTemplate, TemplateRefuses
 from megatron.data.chat.messages import ASSISTANT, Conversation, Message
 from megatron.data.files import JSON
 
-# A template's habits show in what it makes of these. No template has their words.
+# Probe messages, whose rendering shows how a template behaves. No template has their words.
 QUESTION, SEQUEL = Message("user", "Qwuestion"), Message("user", "Sqequel")
 ANSWER, LAST_ANSWER = Message(ASSISTANT, "Aznswer"), Message(ASSISTANT, "Lzast")
 VALUE = "Vzalue"
@@ -24,10 +24,10 @@ _EMPTY_CONTENTS: tuple[JSON, ...] = "", None, []
 
 
 class Template:
-    """A message goes to the template as it is, unless that would lose or garble its text.
+    """A chat template that is given each message in the form that it can read.
 
-    Some read content only as a string, and others only in parts. Some take a call's arguments as
-    an object, and others as JSON text.
+    Some read content only as a string, and others only in parts. Some take a call's arguments as an
+    object, and others as JSON text. Rendering the probe messages tells which.
     """
 
     def __init__(self, jinja: JinjaTemplate) -> None:
@@ -47,13 +47,13 @@ class Template:
             raise UserError("the chat template does not show a user's message. Fix it.")
 
     def text(self, conversation: Conversation, is_open: bool = False) -> str:
-        """If it `is_open`, up to where the next answer starts."""
+        """The conversation's text. With `is_open`, it goes on to where the next answer starts."""
         messages, tools, variables = conversation
         turns = list(map(self._turn, messages))
         return self._jinja.render({**variables, **_variables(turns, tools, is_open)})
 
     def sample(self, *messages: Message, is_open: bool = False) -> str:
-        """Empty if the template refuses them."""
+        """The text of some probe messages, or nothing if the template refuses them."""
         with contextlib.suppress(TemplateRefuses):
             return self.text(Conversation(messages), is_open)
         return ""
@@ -67,13 +67,13 @@ class Template:
         if reasoning := message.reasoning:
             turn |= {"reasoning_content": reasoning, "thinking": reasoning}
         if message.calls:
-            empty, takes_object, takes_text = self._habits_of_calls
+            empty, takes_object, takes_text = self._call_forms
             turn["tool_calls"] = [_call(each, takes_object, takes_text) for each in message.calls]
             turn["content"] = content if message.text else empty
         return turn
 
     @cached_property
-    def _habits_of_calls(self) -> tuple[JSON, bool, bool]:
+    def _call_forms(self) -> tuple[JSON, bool, bool]:
         """The content beside a call that has none, and which forms of arguments it shows."""
         question = self._turn(QUESTION)
         for empty in _EMPTY_CONTENTS:

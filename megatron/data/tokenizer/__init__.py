@@ -15,7 +15,7 @@ from megatron.data.tokenizer.templates import read_template, with_template
 
 __all__ = ["FILE_NAMES", "NullTokenizer", "Tokenizer", "load_saved_tokenizer", "load_tokenizer"]
 
-#: Of all that any tokenizer saves.
+#: The names of all the files that a tokenizer may save.
 FILE_NAMES = DEFINITION_FILE, SETTINGS_FILE, MODEL_FILE, GENERATION_FILE
 
 

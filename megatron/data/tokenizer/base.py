@@ -25,19 +25,19 @@ class Tokenizer(ABC):
     kind: ClassVar[str]
     vocab_size: int
     eod: int
-    #: What transformers keeps beside a definition, such as a chat template.
+    #: The entries of tokenizer_config.json, such as the chat template.
     settings: Mapping[str, JSON] = MappingProxyType({})
-    #: The generation_config.json of the model that it came with. Checkpoints keep the two together.
+    #: The generation_config.json of the tokenizer's model. Checkpoints keep the two together.
     generation: Mapping[str, JSON] = MappingProxyType({})
 
     @property
     @abstractmethod
     def fingerprint(self) -> str:
-        """Equal for two tokenizers whose ids mean the same, however their files are written."""
+        """A hash of what each id means, which does not depend on how the files are written."""
 
     @abstractmethod
     def _encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        """Each text at once."""
+        """The ids of each text, encoded whole and not in windows."""
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
@@ -58,13 +58,13 @@ class Tokenizer(ABC):
         return np.concatenate(rows), list(map(len, rows))
 
     def encode_bare(self, text: str) -> list[int]:
-        """Without the tokens that it puts around every text."""
+        """A text's ids, without those that the tokenizer puts around every text."""
         (first, last), ids = self.marks, self.encode(text)
         return ids[len(first) : len(ids) - len(last)]
 
     @cached_property
     def marks(self) -> tuple[list[int], list[int]]:
-        """The ids that it puts before every text, and those after."""
+        """The ids that the tokenizer puts before every text, and those that it puts after."""
         both = self.encode("")
         probe = self.encode("0") if both else []
         cut = next((n for n, each in enumerate(both) if probe[n] != each), len(both))
@@ -86,11 +86,11 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def use_one_thread(self) -> None:
-        """For a worker process, whose siblings use the other cores."""
+        """Encode on one thread, for a worker process whose siblings use the other cores."""
 
     @abstractmethod
     def files(self) -> dict[str, bytes]:
-        """The contents of the files that define it, by name."""
+        """The contents of the files that define the tokenizer, by name."""
 
     def description(self) -> dict[str, JSON]:
         return {
@@ -102,7 +102,10 @@ class Tokenizer(ABC):
         }
 
     def agrees_with(self, other: dict[str, JSON]) -> bool:
-        """NullTokenizer gives ids no meaning, so it agrees with any of its size and end token."""
+        """Whether it can read the ids of the tokenizer that `other` describes.
+
+        NullTokenizer gives ids no meaning, so it agrees with any of its size and end token.
+        """
         same_shape = (other["vocab_size"], other["eod"]) == (self.vocab_size, self.eod)
         is_null = "null" in (self.kind, other["kind"])
         return other["fingerprint"] == self.fingerprint or (same_shape and is_null)

@@ -10,7 +10,7 @@ _MATCH_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def add_tokens(definition: JSON, tokens: Mapping[int, JSON]) -> None:
-    """Each is given by its id, with a `content` and any of the options for matching it."""
+    """Add tokens to a definition. Each id has a `content` and any options for matching it."""
     added = definition.setdefault("added_tokens", [])
     known = {token["content"] for token in added}
     for number, token in sorted(tokens.items()):
@@ -20,7 +20,7 @@ def add_tokens(definition: JSON, tokens: Mapping[int, JSON]) -> None:
 
 
 def make_special(definition: JSON, tokens: Iterable[str]) -> None:
-    """transformers reads a named token in a text as itself, listed as an added token or not."""
+    """Mark vocabulary tokens as special, as transformers does with those that settings name."""
     match definition:
         case {"model": {"vocab": dict(ids)}}:
             named = {
@@ -30,7 +30,7 @@ def make_special(definition: JSON, tokens: Iterable[str]) -> None:
 
 
 def split_as_llama(definition: JSON, settings: Mapping[str, JSON]) -> None:
-    """transformers' LlamaTokenizer decides where a space is put first, whatever the file says."""
+    """Prepend spaces as transformers' LlamaTokenizer does, whatever the definition says."""
     match definition:
         case {"model": {"type": "BPE", "byte_fallback": True}}:
             scheme = "always" if settings.get("legacy") else "first"
@@ -44,7 +44,7 @@ def split_as_llama(definition: JSON, settings: Mapping[str, JSON]) -> None:
 
 
 def from_sentencepiece(sentencepiece: bytes, add_bos: bool) -> JSON:
-    """A SentencePiece model's definition. transformers' conversion assumes Llama's settings."""
+    """Convert a SentencePiece model. transformers' own conversion assumes Llama's settings."""
     from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     proto = ModelProto.FromString(sentencepiece)
@@ -61,9 +61,8 @@ def from_sentencepiece(sentencepiece: bytes, add_bos: bool) -> JSON:
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     matching = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     bos, control = proto.trainer_spec.bos_id, (piece_types.CONTROL, piece_types.UNKNOWN)
-    is_bpe = (
-        proto.trainer_spec.model_type == proto.trainer_spec.BPE
-    )  # No merge makes a user's piece.
+    # No BPE merge makes a user-defined piece, so those must be added tokens.
+    is_bpe = proto.trainer_spec.model_type == proto.trainer_spec.BPE
     return {
         "version": "1.0",
         "added_tokens": [

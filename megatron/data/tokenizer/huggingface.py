@@ -23,9 +23,9 @@ _VERSION_1 = hasattr(tokenizers, "CompiledTokenizer")
 
 
 class HuggingFaceTokenizer(Tokenizer):
-    """`eod` is a token or its id. `extra_ids` are added on top, and keep the fingerprint.
+    """A tokenizer defined by the contents of a tokenizer.json.
 
-    `settings` are what transformers keeps beside the definition, such as a chat template.
+    `eod` is a token or its id. `extra_ids` are added on top, and leave the fingerprint as it is.
     """
 
     kind = "huggingface"
@@ -58,7 +58,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return digest([self._vocabulary, self.eod])
 
     def agrees_with(self, other: dict[str, JSON]) -> bool:
-        """It also reads the ids of a tokenizer that it grew from, or was converted from."""
+        """Also true of a tokenizer that this one grew from, or was converted from."""
         if super().agrees_with(other):
             return True
         if other["eod"] != self.eod or other.get("extra_ids"):
@@ -72,12 +72,12 @@ class HuggingFaceTokenizer(Tokenizer):
         return self._vocabulary.get(token)
 
     def token(self, number: int) -> str:
-        """As the vocabulary spells it."""
+        """An id's token, as the vocabulary spells it."""
         spellings = (token for token, each in self._vocabulary.items() if each == number)
         return next(spellings, None) or self.decode([number])
 
     def named_tokens(self) -> dict[str, str]:
-        """`eos_token`, and those of `bos_token` and the like that it has."""
+        """The special tokens by their names in transformers, such as `eos_token`."""
         names = {k: v for k, v in self.settings.items() if k != "chat_template" and v}
         return names | {"eos_token": self.token(self.eod)}
 
@@ -118,7 +118,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return {DEFINITION_FILE: self._definition.encode(), **settings}
 
     def full_definition(self) -> JSON:
-        """With the extra ids."""
+        """The contents of tokenizer.json, with the extra ids added."""
         engine = tokenizers.Tokenizer.from_str(self._definition)
         engine.add_special_tokens(_extra_tokens(self._extra_ids))
         return json.loads(engine.to_str() if self._extra_ids else self._definition)

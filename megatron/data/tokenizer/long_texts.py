@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from megatron.config.errors import UserError
 
-#: In characters. A text up to this length is encoded at once.
+#: A text of up to so many characters is encoded at once.
 WINDOW = 1 << 18
 _WIDEST_WINDOW = 1 << 21
 _OVERLAP = 1 << 11
-#: In a run of one character, the tokens agree only if the window starts where a token does.
+#: Starts to try for a window. In a run of one character, only a token's own start will do.
 _SHIFTS = 256
 
 Encode = Callable[[str], list[int]]
@@ -44,8 +44,7 @@ def encode_in_windows(encode: Encode, text: str) -> NDArray[np.int32]:
 def _find_seam(
     encode: Encode, text: str, end: int, ids: list[int]
 ) -> tuple[int, int, int, list[int]] | None:
-    """The next window's start, how many ids this one drops at its end and that one at its start,
-    and that one's ids."""
+    """The next window as (start, ids to drop from this one, ids to drop from it, its ids)."""
     for start in range(end - _OVERLAP, end - _OVERLAP + _SHIFTS):
         overlap = encode(text[start:end])
         half, quarter = len(overlap) // 2, len(overlap) // 4

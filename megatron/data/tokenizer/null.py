@@ -8,7 +8,7 @@ from megatron.data.tokenizer.base import Tokenizer
 
 
 class NullTokenizer(Tokenizer):
-    """Its text is ids with spaces between them. The last id ends a document."""
+    """A tokenizer whose text is ids with spaces between them. The last id ends a document."""
 
     kind = "null"
 
@@ -27,7 +27,7 @@ class NullTokenizer(Tokenizer):
         return " ".join(map(str, ids))
 
     def use_one_thread(self) -> None:
-        """It has only one."""
+        """Nothing to do: it starts no threads."""
 
     def files(self) -> dict[str, bytes]:
         return {}

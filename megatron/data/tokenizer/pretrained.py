@@ -15,19 +15,19 @@ from megatron.data.tokenizer.sentencepiece import MODEL_FILE
 TEMPLATE_FILE, _MORE_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
 _CONFIG, _TOKEN_NAMES, _ADDED = "config.json", "special_tokens_map.json", "added_tokens.json"
 _BPE_FILES = ("vocab.json", "merges.txt")
-#: What a folder may say of its tokenizer, beside the vocabulary.
+#: The files that may describe a tokenizer, beside its vocabulary.
 SIDE_FILES = SETTINGS_FILE, _TOKEN_NAMES, _ADDED, TEMPLATE_FILE
 _FILES = DEFINITION_FILE, MODEL_FILE, *_BPE_FILES, *SIDE_FILES, _CONFIG, f"{_MORE_TEMPLATES}/*"
 _TOKEN_LISTS = "additional_special_tokens", "extra_special_tokens"
 
 
 def load_pretrained(name: str, extra_ids: int = 0) -> HuggingFaceTokenizer:
-    """`name` is a folder, the tokenizer.json in one, or a repository on the Hub."""
+    """Open the tokenizer of a folder, of a tokenizer.json, or of a repository on the Hub."""
     return read_pretrained(locate_tokenizer(name), extra_ids)
 
 
 def locate_tokenizer(name: str, needed: Sequence[str] = (), optional: Sequence[str] = ()) -> Path:
-    """The folder with all the tokenizer's files, and those of these others that the model has."""
+    """The local folder with the tokenizer's files, and with the named others that the model has."""
 
     def is_whole(folder: Path) -> bool:
         definition = () if has_definition(folder) else (DEFINITION_FILE,)
@@ -89,7 +89,7 @@ def _read_settings(folder: Path) -> dict[str, JSON]:
 
 
 def _converted_by_transformers(folder: Path) -> tuple[JSON, dict[str, JSON]]:
-    """Without tokenizer.json, how a text is split is known only to the class that is named."""
+    """The definition and special tokens that transformers makes without a tokenizer.json."""
     from transformers import AutoTokenizer
 
     try:
@@ -104,14 +104,14 @@ def _converted_by_transformers(folder: Path) -> tuple[JSON, dict[str, JSON]]:
 
 
 def _listed_tokens(folder: Path, settings: Mapping[str, JSON]) -> dict[int, JSON]:
-    """The other files can list added tokens that tokenizer.json lacks."""
+    """The added tokens that the side files list, by id. tokenizer.json may lack them."""
     if "added_tokens_decoder" in settings or not (folder / _ADDED).exists():
         return {int(n): token for n, token in settings.get("added_tokens_decoder", {}).items()}
     return {int(n): {"content": token} for token, n in read_json_object(folder / _ADDED).items()}
 
 
 def _named_tokens(settings: Mapping[str, JSON]) -> dict[str, str]:
-    """Those that transformers hands to a chat template, such as `bos_token`."""
+    """The tokens that transformers hands to a chat template by name, such as `bos_token`."""
     named = {name: value for name, value in settings.items() if name.endswith("_token")}
     if isinstance(more := settings.get("extra_special_tokens"), dict):
         named |= more

@@ -19,7 +19,7 @@ _GIVES_ARRAYS = hasattr(SentencePieceProcessor, "encode_as_numpy")  # Version 0.
 
 
 class SentencePieceTokenizer(Tokenizer):
-    """Its end-of-sentence token ends a document. Llama also starts each with its own token."""
+    """A SentencePiece model. </s> ends a document, and with `add_bos` <s> starts each text."""
 
     kind = "sentencepiece"
 

@@ -26,6 +26,8 @@ _ROLE_TOKENS = "<|system|> <|user|> <|assistant|> <|tool|>"
 
 
 class Template(NamedTuple):
+    """A chat template, with the tokens that a tokenizer needs for it."""
+
     #: Jinja, or transformers' list of named templates.
     source: JSON
     #: The tokens that it writes, and whether each is a control token.
@@ -33,7 +35,7 @@ class Template(NamedTuple):
 
 
 def read_template(name: str) -> Template:
-    """`name` is a Jinja file, a Hugging Face folder or one of its JSON files, or on the Hub."""
+    """Read --chat-template: a Jinja file, a Hugging Face folder or JSON file, or a Hub name."""
     path = Path(name)
     try:
         if path.is_file() and path.suffix.lower() == ".json":
@@ -75,7 +77,7 @@ def template_of(model: Tokenizer, name: str) -> Template:
 
 
 def with_template(tokenizer: Tokenizer, template: Template) -> HuggingFaceTokenizer:
-    """Its ids keep their meaning, and the tokens that it lacks come after them."""
+    """A copy of the tokenizer with this template. New tokens get ids after the old ones."""
     if isinstance(tokenizer, NullTokenizer):
         raise UserError("--chat-template needs a tokenizer of text, but this one's text is ids.")
     plain = as_huggingface(tokenizer)

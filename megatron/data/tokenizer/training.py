@@ -32,7 +32,7 @@ _WORD = re.compile(r"'(?:[stmd]|re|ve|ll)| ?[^\W\d_]+| ?\d+| ?(?:[^\s\w]|_)+|\s+
 
 
 def train_tokenizer(config: TrainTokenizerConfig) -> tuple[list[Path], Counter[str]]:
-    """Returns the files written, and the counts of skipped records."""
+    """Train and write a tokenizer. Returns its files, and the counts of skipped records."""
     files = find_inputs(config.inputs)
     parser = DocumentParser(config.inputs)
     train, endings = {
@@ -91,7 +91,7 @@ def _train_sentencepiece(sample: list[str], vocab_size: int) -> dict[str, bytes]
 
 
 def _train_gpt2(sample: list[str], vocab_size: int) -> dict[str, bytes]:
-    """SentencePiece does the counting, since `tokenizers` has no trainers from version 1."""
+    """GPT-2's two files. SentencePiece trains them, since `tokenizers` 1.0 has no trainers."""
     alphabet = _byte_alphabet()
     words = Counter(word[:_LONGEST_WORD] for passage in sample for word in _WORD.findall(passage))
     spelt = {w.encode().decode("latin-1").translate(alphabet): count for w, count in words.items()}
@@ -128,7 +128,7 @@ def _byte_alphabet() -> dict[int, str]:
 
 
 def _recover_merges(pieces: list[str]) -> list[tuple[str, str]]:
-    """The merge that makes a piece joins the two parts that the earlier merges leave of it."""
+    """The BPE merges, in order. Each joins the two parts that earlier merges leave of a piece."""
     ranks: dict[tuple[str, str], int] = {}
     for piece in pieces:
         parts = list(piece)
