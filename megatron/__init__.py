@@ -34,6 +34,3 @@ def __getattr__(name: str) -> Any:
     if name != "UserError":
         _build.require_extension()
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-
-
-_build.yield_to_installed_copy()

@@ -180,10 +180,11 @@ def test_a_rewind_happens_once_and_supersedes_the_old_records(tmp_path):
     assert [json.loads(row)["loss"] for row in metrics.read_text().splitlines()] == expected
     stale = (tmp_path / "metrics.jsonl.superseded").read_text().splitlines()
     assert [json.loads(row)["iteration"] for row in stale] == [3, 4, 5, 6]
-    now, old = (EventAccumulator(str(path)).Reload() for path in (board, board / "superseded"))
+    assert [path.name for path in board.glob("restart-*")] == ["restart-1"]
+    old, now = (EventAccumulator(str(path)).Reload() for path in (board, board / "restart-1"))
     for tag in "lm-loss-training/lm loss", "lm-loss-training/lm loss vs samples":
-        assert [each.value for each in now.Scalars(tag)] == pytest.approx(expected)
-    assert [each.step for each in old.Scalars("lm-loss-training/lm loss")] == [3, 4, 5, 6]
+        assert [each.value for each in now.Scalars(tag)] == pytest.approx(expected[2:])
+    assert [each.step for each in old.Scalars("lm-loss-training/lm loss")] == [1, 2, 3, 4, 5, 6]
 
 
 def test_reading_an_earlier_checkpoint_moves_nothing(folder):

@@ -1,4 +1,4 @@
-"""A checkout without its extension, beside an installed package or alone."""
+"""A checkout without its extension, beside a copy that has one."""
 
 import shutil
 import subprocess
@@ -21,23 +21,21 @@ def checkout(tmp_path_factory):
 
 
 def python(checkout, words, **environ):
-    """-S hides this environment's own installation."""
-    command = [sys.executable, "-S", *words.split()]
+    command = [sys.executable, *words.split()]
     return subprocess.run(command, cwd=checkout, env=environ, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("start", STARTS)
-def test_it_runs_the_installed_package(start, checkout, tmp_path):
-    package = tmp_path / "megatron"
-    package.mkdir()
-    (package / "_native.py").touch()
-    (package / "__init__.py").touch()
-    (package / "cli.py").write_text("def main(argv=None): print('installed')")
-    shutil.copy(ROOT / "megatron/__main__.py", package)
-    assert python(checkout, start, PYTHONPATH=str(tmp_path)).stdout == "installed\n"
+def assert_refused(done, checkout):
+    (line,) = done.stderr.splitlines()
+    assert (done.returncode, done.stdout) == (1, "")
+    assert f"not built for this Python. In {checkout}," in line and "build_ext --inplace" in line
 
 
 @pytest.mark.parametrize("start", STARTS)
-def test_alone_it_says_how_to_build(start, checkout):
-    (line,) = python(checkout, start).stderr.splitlines()
-    assert "not built" in line and "build_ext --inplace" in line
+def test_it_says_how_to_build_and_runs_no_installed_copy(start, checkout):
+    assert_refused(python(checkout, f"-S {start}", PYTHONPATH=str(ROOT)), checkout)
+
+
+def test_it_borrows_no_extension_from_an_editable_install(checkout):
+    """`make install` puts an import hook in this environment, which offers ROOT's extension."""
+    assert_refused(python(checkout, STARTS[0]), checkout)

@@ -3,6 +3,7 @@
 import gzip
 import json
 import sys
+import tracemalloc
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -120,6 +121,7 @@ def test_files_come_in_the_order_given_and_globs_by_name(tmp_path):
     [
         ("cut.jsonl.gz", gzip.compress(CLEAN)[:-9]),
         ("cut.jsonl.zst", zstandard.compress(CLEAN)[:-3]),
+        ("tail.jsonl.zst", zstandard.compress(CLEAN) + b"more than a frame"),
         ("plain.jsonl.gz", CLEAN),
         ("plain.jsonl.zst", CLEAN),
     ],
@@ -131,9 +133,36 @@ def test_broken_archive_is_not_a_bad_line_to_skip(tmp_path, name, content):
         read_texts(saved(tmp_path / name, content), skip_bad_lines=True)
 
 
+def test_zstd_that_is_cut_anywhere_but_between_frames_is_refused(tmp_path):
+    first, second = (zstandard.compress(line + b"\n") for line in LINES[:2])
+    for size in {*range(1, len(first + second))} - {len(first)}:
+        with pytest.raises(UserError, match="is not whole zstd"):
+            read_texts(saved(tmp_path / "a.jsonl.zst", (first + second)[:size]))
+
+
+def test_zstd_with_the_longest_window(tmp_path):
+    """The header of `zstd --long=31` on a pipe asks for 2 GiB, and one raw block follows it."""
+    frame = b"\x28\xb5\x2f\xfd\x00" + bytes([(31 - 10) << 3])
+    frame += (len(CLEAN) << 3 | 1).to_bytes(3, "little") + CLEAN
+    assert read_texts(saved(tmp_path / "a.jsonl.zst", frame)) == TEXTS
+
+
+def test_zstd_is_expanded_only_as_far_as_it_is_read(tmp_path):
+    path = saved(tmp_path / "a.jsonl.zst", zstandard.compress(b'{"text": "a"}\n' * 2_000_000))
+    files = find_inputs(InputConfig(input=(str(path),)))
+    next(chunks.read_batches(files, ["text"]))  # This imports the library.
+    tracemalloc.start()
+    try:
+        next(chunks.read_batches(files, ["text"]))
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="Python has zstd")
 def test_missing_extra_is_named(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "zstandard", None)
-    with pytest.raises(UserError, match="pip install zstandard"):
+    monkeypatch.setitem(sys.modules, "backports.zstd", None)
+    with pytest.raises(UserError, match=r"pip install backports\.zstd"):
         read_texts(saved(tmp_path / "a.jsonl.zst", VARIANTS["frames.jsonl.zst"]))
 
 

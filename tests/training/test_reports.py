@@ -10,6 +10,7 @@ from collections import Counter
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.backend.event_processing.event_multiplexer import EventMultiplexer
 
 import megatron
 from megatron.config.flags.command_line import read_request
@@ -17,6 +18,7 @@ from megatron.optim.optimizer import StepStats
 from megatron.training.job import prepare
 from megatron.training.reports import Iteration
 from megatron.training.reports.log_lines import LogLines
+from megatron.training.reports.stale import folder_for_restart, noting_last_iteration
 from megatron.training.reports.throughput import megatron_flops_per_sample
 from tests.harness import ROOT, command, corpus, train
 
@@ -145,6 +147,29 @@ def test_tensorboard_has_the_references_tags(capsys, tmp_path):
     off = "--no-log-learnig-rate-to-tensorboard --no-log-loss-scale-to-tensorboard"
     few = events_of(capsys, tmp_path / "few", off).Tags()["scalars"]
     assert not [tag for tag in few if re.search("learning|scale|ppl|batch|second|zeros", tag)]
+
+
+def test_only_a_start_that_may_repeat_iterations_is_another_tensorboard_run(capsys, tmp_path):
+    board = tmp_path / "board"
+    flags = f"--tensorboard-dir {board} --save {tmp_path} --load {tmp_path} --exit-interval 1"
+    for start in range(4):
+        if start == 2:
+            (board / "last-iteration.txt").unlink()  # A kill leaves none.
+        told = any("restart-1" in line for line in pretrain(capsys, flags))
+        assert told == (start == 2)
+    runs = EventMultiplexer().AddRunsFromDirectory(str(board)).Reload()
+    for tag, unit in ("lm-loss-training/lm loss", 1), ("lm-loss-training/lm loss vs samples", 8):
+        shown = {run: [each.step / unit for each in runs.Scalars(run, tag)] for run in runs.Runs()}
+        assert shown == {".": [1, 2], "restart-1": [3, 4]}
+
+
+def test_a_start_that_is_killed_leaves_no_earlier_starts_last_iteration(tmp_path):
+    (tmp_path / "events.out.tfevents.1").touch()
+    with noting_last_iteration(tmp_path, 5):
+        pass
+    assert folder_for_restart(tmp_path, 5) == tmp_path
+    with noting_last_iteration(tmp_path, 5):
+        assert folder_for_restart(tmp_path, 5) == tmp_path / "restart-1"
 
 
 def test_named_groups_are_evaluated_each_on_its_own(capsys, tmp_path):

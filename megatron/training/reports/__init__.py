@@ -13,7 +13,11 @@ from megatron.training.reports.metrics_file import MetricsFile
 from megatron.training.reports.progress_bar import progress_bar
 from megatron.training.reports.records import Evaluation, Iteration, Report
 from megatron.training.reports.slow_ranks import SlowRanks
-from megatron.training.reports.stale import supersede_events, supersede_rows
+from megatron.training.reports.stale import (
+    folder_for_restart,
+    noting_last_iteration,
+    supersede_rows,
+)
 from megatron.training.reports.tensorboard import TensorBoardEvents
 
 __all__ = ["Evaluation", "Iteration", "Report", "open_reports"]
@@ -21,7 +25,9 @@ __all__ = ["Evaluation", "Iteration", "Report", "open_reports"]
 
 @contextlib.contextmanager
 def open_reports(job: Job) -> Iterator[list[Report]]:
+    """Open the log lines, the progress bar, and each file that the flags ask for."""
     config, trains = job.config.logging, not job.config.run.eval_only
+    start = job.resume.counters.iteration
     if config.log_path:
         lines = (f"{flag_name(name)} {value}\n" for name, value in sorted(job.config.flags()))
         path = config.log_path / time.strftime("args_%Y-%m-%dT%H-%M-%S.txt")
@@ -29,10 +35,7 @@ def open_reports(job: Job) -> Iterator[list[Report]]:
             file.append("".join(lines).encode(errors="backslashreplace"))
     if job.resume.repeats_itself and config.metrics_file:
         with despite_disk_faults(f"the superseded rows of {config.metrics_file}"):
-            supersede_rows(config.metrics_file, job.resume.counters.iteration)
-    if job.resume.repeats_itself and config.tensorboard_dir:
-        with despite_disk_faults(f"the superseded events of {config.tensorboard_dir}"):
-            supersede_events(config.tensorboard_dir, job.resume.counters.iteration)
+            supersede_rows(config.metrics_file, start)
     with contextlib.ExitStack() as stack:
         reports: list[Report] = [
             LogLines(job),
@@ -42,7 +45,12 @@ def open_reports(job: Job) -> Iterator[list[Report]]:
         if config.metrics_file and trains:
             file = stack.enter_context(contextlib.closing(LogFile(config.metrics_file)))
             reports.append(MetricsFile(file))
-        if config.tensorboard_dir:
-            events = stack.enter_context(contextlib.closing(EventFile(config.tensorboard_dir)))
+        if folder := config.tensorboard_dir:
+            if job.resume.repeats_itself:
+                with despite_disk_faults(folder):
+                    folder = folder_for_restart(folder, start)
+            if trains:
+                reports.append(stack.enter_context(noting_last_iteration(folder, start)))
+            events = stack.enter_context(contextlib.closing(EventFile(folder)))
             reports.append(TensorBoardEvents(job, events))
         yield reports

@@ -1,4 +1,4 @@
-"""TensorBoard's event file. A `SummaryWriter` would not do: one failed write kills its thread."""
+"""Writes TensorBoard's events. A `SummaryWriter` would not do: a failed write kills its thread."""
 
 import io
 import os
@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from megatron.training.log_files import LogFile
-from megatron.training.reports.stale import EVENTS_SUFFIX
 
 
 class EventFile:
+    """A new event file in `folder`, to which each `flush` appends all its events or none."""
+
     def __init__(self, folder: Path) -> None:
         # These are slow to import.
         from tensorboard.compat.proto.event_pb2 import Event
@@ -20,7 +21,7 @@ class EventFile:
 
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
         writer = f"{seconds:010}.{socket.gethostname()}.{os.getpid()}.{nanoseconds:09}"
-        self._file = LogFile(folder / f"events.out.tfevents.{writer}{EVENTS_SUFFIX}")
+        self._file = LogFile(folder / f"events.out.tfevents.{writer}")
         self._pending = io.BytesIO()
         self._event, self._records, self._summary = Event, RecordWriter(self._pending), summary
         self._add(file_version="brain.Event:2")
@@ -33,7 +34,7 @@ class EventFile:
         self._add(summary=self._summary.text(tag, text), step=step)
 
     def flush(self) -> None:
-        """If the disk is full the events are lost, but not the header that the file needs."""
+        """Write the pending events. A full disk loses them, but the header waits for room."""
         if self._file.append(self._pending.getvalue()):
             self._header_bytes = 0
         self._pending.seek(self._header_bytes)

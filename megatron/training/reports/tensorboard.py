@@ -32,7 +32,6 @@ class TensorBoardEvents(Report):
             return
         axes = self._axes(record.number, record.consumed_samples)
         for unit, count in ("samples", axes[_SAMPLES]), ("tokens", axes[_TOKENS]):
-            # An iteration's events must start with one that counts iterations: see `stale`.
             self._writer.add_scalar(f"steps-vs-{unit}/y={unit},x=steps", count, record.number)
             self._writer.add_scalar(f"steps-vs-{unit}/y=steps,x={unit}", record.number, count)
         self._write("lm-loss-training/lm loss", record.stats.loss, axes)
