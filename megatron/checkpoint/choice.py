@@ -13,15 +13,17 @@ from megatron.config.run import CheckpointConfig
 
 
 class Choice(NamedTuple):
-    #: None for a new run, in a folder that it also saves to.
+    """The checkpoint that a run starts from, and what follows from that choice."""
+
+    #: None if --load is also --save and is still empty.
     checkpoint: Checkpoint | None
-    #: The later ones, if they are in the way of the run's own saves.
+    #: Later checkpoints in --save, which must be set aside.
     superseded: tuple[Path, ...] = ()
     notices: tuple[str, ...] = ()
 
 
 def choose_checkpoint(config: CheckpointConfig, damage: Sequence[Damaged] = ()) -> Choice:
-    """`damage` is what loading has already found. Opening a checkpoint may find more."""
+    """Choose among --load's checkpoints, passing over the `damage` that loading has found."""
     load, wanted = config.load, config.load_iteration
     assert load
     if is_checkpoint(load):
@@ -74,7 +76,7 @@ def _open(path: Path, damage: Sequence[Damaged]) -> Checkpoint:
 
 
 def _has_rewound(latest: Checkpoint, iteration: int) -> bool:
-    """Every checkpoint stores its run's flags, so a requeued job knows its own."""
+    """Whether the latest checkpoint was saved by a run that had this --load-iteration."""
     return latest.manifest.run["flags"].get("load_iteration") == iteration
 
 

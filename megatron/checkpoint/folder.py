@@ -22,7 +22,7 @@ def checkpoint_path(folder: Path, iteration: int) -> Path:
 
 
 def is_checkpoint(path: Path) -> bool:
-    """One of ours, though maybe a damaged one."""
+    """Whether a path is one of our checkpoints, though maybe a damaged one."""
     if (path / MANIFEST).is_file() or any(path.glob("rank_*.safetensors")):
         return True
     is_named_so = bool(_ITERATION.fullmatch(path.name)) and path.is_dir()
@@ -30,7 +30,7 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def own_checkpoints(folder: Path) -> dict[int, Path]:
-    """By iteration, in rising order."""
+    """Our checkpoints in a folder, by iteration, in rising order."""
     named = ((_ITERATION.fullmatch(entry.name), entry) for entry in folder.iterdir())
     return dict(
         sorted((int(name[1]), path) for name, path in named if name and is_checkpoint(path))
@@ -46,7 +46,7 @@ def list_checkpoints(folder: Path, flag: str) -> dict[int, Path]:
     entries, ours = sorted(folder.iterdir()), own_checkpoints(folder)
     for entry in entries:
         # One of ours that a running job has just removed is nobody's.
-        if (maker := _maker(entry.name)) and not is_checkpoint(entry) and entry.exists():
+        if (maker := _framework(entry.name)) and not is_checkpoint(entry) and entry.exists():
             if maker == "Hugging Face" and flag != "--save" and (folder / "config.json").exists():
                 raise UserError(
                     f"{flag} {folder} holds a Hugging Face model, not a checkpoint of ours. Train "
@@ -61,7 +61,7 @@ def list_checkpoints(folder: Path, flag: str) -> dict[int, Path]:
 
 
 def check_can_save(folder: Path, resumed: Path | None, superseded: Collection[Path] = ()) -> None:
-    """A folder holds one history: it is empty, or the run goes on from its latest checkpoint."""
+    """Refuse a folder with checkpoints, unless the run continues its latest."""
     if is_checkpoint(folder):
         raise UserError(f"--save {folder} is itself a checkpoint. Use the folder above it.")
     leaving = {path.name for path in superseded}
@@ -73,5 +73,5 @@ def check_can_save(folder: Path, resumed: Path | None, superseded: Collection[Pa
         )
 
 
-def _maker(name: str) -> str | None:
+def _framework(name: str) -> str | None:
     return next((maker for maker, names in _FOREIGN.items() if re.fullmatch(names, name)), None)

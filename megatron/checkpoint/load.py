@@ -14,7 +14,7 @@ from megatron.parallel.weight import Shard
 
 
 class Checkpoint:
-    """Opening one checks its manifest, and that its files are there."""
+    """A checkpoint on disk. Opening it checks its manifest, and that its files are there."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -26,7 +26,7 @@ class Checkpoint:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the weights' checksums, so nothing more is read."""
+        """A hash of the weights' checksums, so no weight is read."""
         tensors = self.manifest.tensors.items()
         return digest({name: [s.crc32 for s in t.slices.get(WEIGHT, ())] for name, t in tensors})
 
@@ -36,13 +36,13 @@ class Checkpoint:
         return self.manifest.run.get("own_layers", [])
 
     def shapes(self, prefix: str = "") -> dict[str, Shape]:
-        """Of the run's model, or of another that is stored beside it as `PREFIX/NAME`."""
+        """The weights' shapes, of the run's model or of one stored beside it as `PREFIX/NAME`."""
         tensors = self.manifest.tensors.items()
         parts = ((name.rpartition("/"), t.shape) for name, t in tensors if BUFFER not in t.slices)
         return {name: shape for (owner, _, name), shape in parts if owner == prefix}
 
     def check_fits(self, shapes: Mapping[str, Shape], prefix: str = "") -> None:
-        """The model must have exactly the stored tensors."""
+        """Refuse a model that does not have exactly the stored tensors."""
         tensors = self.shapes(prefix)
         for name in sorted({*shapes, *tensors}):
             stored = tensors.get(name, "absent")
@@ -53,7 +53,7 @@ class Checkpoint:
                 )
 
     def check_values(self) -> None:
-        """Reads everything."""
+        """Read every slice, and compare it with its checksum."""
         for name, tensor in self.manifest.tensors.items():
             for kind, slices in tensor.slices.items():
                 for stored in slices:
@@ -62,7 +62,7 @@ class Checkpoint:
     def fill(
         self, shards: Iterable[tuple[str, Shard]], progress: Callable[[], None] = lambda: None
     ) -> None:
-        """Reads only the slices that overlap the shards, one at a time."""
+        """Copy the stored values into the shards, reading only the slices that overlap them."""
         for kind, (name, _, box, values) in shards:
             if (slices := self.manifest.tensors[name].slices.get(kind)) is None:
                 raise UserError(f"{self.path} has no {kind} for {name}. Add --no-load-optim.")

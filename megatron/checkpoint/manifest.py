@@ -16,12 +16,14 @@ from megatron.parallel.boxes import Box, Shape
 MANIFEST = "manifest.json"
 TOKENIZER_FOLDER = "tokenizer"
 VERSION = 2
-#: The kind of state of a tensor that is no weight.
+#: The kind of state under which a tensor that is no weight is stored.
 BUFFER = "buffer"
 _FORMAT = "megatron3d"
 
 
 class Damaged(UserError):
+    """A checkpoint's file is missing or corrupt, so loading may fall back to an earlier one."""
+
     def __init__(self, file: Path, how: str) -> None:
         super().__init__(file, how)
         self.file, self.finding = file, f"{file} is damaged: {how}"
@@ -31,7 +33,8 @@ class Damaged(UserError):
 
 
 class Slice(NamedTuple):
-    #: Which rank's file has it.
+    """A stored box of a global tensor, and the rank whose file has it."""
+
     rank: int
     box: Box
     crc32: int
@@ -39,6 +42,8 @@ class Slice(NamedTuple):
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """A global tensor's shape, and the slices that cover it."""
+
     shape: Shape
     #: By kind of state: the weight itself, and each of the optimizer's moments.
     slices: dict[str, list[Slice]]
@@ -46,12 +51,14 @@ class StoredTensor:
 
 @dataclass(frozen=True)
 class Manifest:
-    #: Settings and counters, which belong to the floor above.
+    """The contents of manifest.json."""
+
+    #: The run's settings and counters, which only the training layer interprets.
     run: JSON
     tensors: dict[str, StoredTensor]
 
     def ranks(self) -> set[int]:
-        """Those whose files it needs."""
+        """The ranks whose files hold a slice."""
         of_kinds = (slices for tensor in self.tensors.values() for slices in tensor.slices.values())
         return {each.rank for slices in of_kinds for each in slices}
 

@@ -14,7 +14,7 @@ _WRITTEN_BY_US = re.compile(r"manifest\.json|rank_\d+\.safetensors|tokenizer")
 
 
 def remove_old(folder: Path, keep_last: int, keep_every: int | None) -> None:
-    """Call it only after a commit. One that a user has added to, or linked in, stays."""
+    """Apply --keep-last, after a commit. A checkpoint that a user added to or linked in stays."""
     for iteration, path in list(own_checkpoints(folder).items())[:-keep_last]:
         is_milestone = keep_every and iteration % keep_every == 0
         if not is_milestone and _is_all_ours(path):

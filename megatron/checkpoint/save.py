@@ -1,4 +1,8 @@
-"""Every rank writes its own slices, and one rename commits them all."""
+"""Writes a checkpoint so that it is whole or absent, even if the job is killed.
+
+Each rank writes its shards to its own file in iter_N.partial. Rank 0 gathers their boxes and
+checksums into the manifest, flushes everything to disk, and renames the folder to iter_N.
+"""
 
 import contextlib
 import math
@@ -30,12 +34,9 @@ _Entry = tuple[str, Shape, str, Slice]
 
 @contextlib.contextmanager
 def claimed(folder: Path, ranks: Group) -> Iterator[bool]:
-    """Keeps other jobs from saving there. The lock ends with rank 0, however that dies.
-
-    Yields False if the file system has no locks.
-    """
+    """Lock a folder against other jobs' saves. Yields False if the file system has no locks."""
     with contextlib.ExitStack() as stack:
-        is_locked = True
+        is_locked = True  # The lock ends with rank 0, however that dies.
         with ranks.together():
             if ranks.rank == 0:
                 folder.mkdir(parents=True, exist_ok=True)
@@ -59,7 +60,7 @@ def first_claimed(folder: Path) -> float:
 
 
 def _check_all_can_write(folder: Path, ranks: Group) -> None:
-    """Before the first step, so that no work is lost at the first save."""
+    """Check before the first step that every rank can write, so that no work is lost."""
     probe = folder / "iter_0.partial"
     with ranks.together():
         if ranks.rank == 0:
@@ -84,7 +85,7 @@ def save_checkpoint(
     ranks: Group,
     read: Read | None = None,
 ) -> None:
-    """Every rank calls it. If any fails, all do, and nothing of it is left."""
+    """Write one checkpoint, on all ranks together. If any fails, all do, and nothing is left."""
     staging = path.with_name(f"{path.name}.partial")
     try:
         with ranks.together():

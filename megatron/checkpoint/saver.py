@@ -1,4 +1,4 @@
-"""Saves behind training's back: it stalls only while the state is copied."""
+"""Asynchronous saving: training waits only while the state is copied to host memory."""
 
 import time
 from concurrent.futures import Future
@@ -21,20 +21,22 @@ from megatron.data.tokenizer import Tokenizer
 from megatron.parallel.background import in_background
 from megatron.parallel.world import World
 
-#: Before each attempt. A shared file system's faults often pass.
+#: Seconds to wait before each attempt. A shared file system's faults often pass.
 _PAUSES = 0, 1, 5
-#: In bytes a second and rank, until a save has been timed. It is low on purpose.
+#: Bytes that a rank is taken to write a second, until a save has been timed. It is low on purpose.
 _ASSUMED_RATE = 100e6
 
 
 class Saved(NamedTuple):
+    """A finished save."""
+
     path: Path
     #: Why the attempts before the last one failed.
     failures: list[str]
 
 
 class Saver:
-    """One save is under way at a time. Every rank makes the same calls."""
+    """Writes checkpoints on a background thread, one at a time. Every rank makes the same calls."""
 
     def __init__(
         self, config: CheckpointConfig, tokenizer: Tokenizer, world: World, shards: Shards
@@ -42,17 +44,14 @@ class Saver:
         """`shards` are views of this rank's state, which each save reads anew."""
         assert config.save
         self._folder, self._config, self._tokenizer = config.save, config, tokenizer
-        self._ranks, self._heartbeat, self._shards = (
-            world.background_control(),
-            world.heartbeat,
-            shards,
-        )
+        self._ranks, self._heartbeat = world.background_control(), world.heartbeat
+        self._shards = shards
         self._sizes = [shard.box.volume for _, shard in shards]
         self._pending: Future[Saved] | None = None
         self._durations: list[float] = []
         self._staging: Future[Tensor] | None = None
         if (config.save_interval or config.keep_every) and not config.no_async_save:
-            self._staging = in_background(partial(_resident, sum(self._sizes)), "staging")
+            self._staging = in_background(partial(_host_buffer, sum(self._sizes)), "staging")
 
     @property
     def seconds(self) -> float:
@@ -70,7 +69,7 @@ class Saver:
     def start(
         self, iteration: int, run: JSON, buffers: Shards, *, overlap: bool, prune: bool
     ) -> None:
-        """`buffers` are copies. Without `overlap`, the rest must stay as it is until `finish`."""
+        """Start a save. `buffers` are copies, and without `overlap` shards must not change yet."""
         assert self._pending is None
         started = time.monotonic()
         shards = [*(self._copies() if overlap else self._shards), *buffers]
@@ -115,8 +114,8 @@ class Saver:
         return Saved(path, failures)
 
 
-def _resident(size: int) -> Tensor:
-    """Touched now, since page faults would make the first copy several times slower.
+def _host_buffer(size: int) -> Tensor:
+    """A buffer whose pages are touched, since page faults would slow the first copy severalfold.
 
     It is not pinned: torch rounds pinned memory up to a power of two.
     """

@@ -13,7 +13,7 @@ from megatron.parallel.boxes import Box
 from megatron.parallel.group import Group
 from megatron.parallel.weight import Shard
 
-#: Each with its kind of state: the weight itself, or one of the optimizer's moments.
+#: Shards, each with its kind of state: the weight itself, or one of the optimizer's moments.
 Shards = Sequence[tuple[str, Shard]]
 #: Gives the values of a named tensor within a box.
 Read = Callable[[str, Box], Tensor]
@@ -22,7 +22,7 @@ Read = Callable[[str, Box], Tensor]
 def write_slices(
     folder: Path, ranks: Group, shards: Shards, read: Read | None = None
 ) -> list[Slice]:
-    """With `read`, the shards say only where, and their values are fetched one at a time."""
+    """Write this rank's file. With `read`, each shard's values are fetched when they are due."""
     slices = []
 
     def values() -> Iterator[Tensor]:
@@ -47,7 +47,7 @@ def check_slice(folder: Path, kind: str, name: str, stored: Slice) -> None:
 
 
 def read_slice(folder: Path, kind: str, name: str, stored: Slice, part: Box) -> Tensor:
-    """Unchecked. The file is mapped for as long as the result lives."""
+    """A part of a stored slice, memory-mapped and not compared with its checksum."""
     path, key = rank_file(folder, stored.rank), slice_key(kind, name, stored.box)
     try:
         # safetensors calls any file that it may not open missing; Python gives the cause.

@@ -21,7 +21,7 @@ DTYPE_CODES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16
 def write_tensors(
     path: Path, shapes: Mapping[str, Shape], dtype: torch.dtype, values: Iterable[Tensor]
 ) -> None:
-    """`values` are the tensors' elements in order, cut anywhere, on the host and in `dtype`."""
+    """Write one file from `values`: all elements in order, cut anywhere, on the host in `dtype`."""
     try:
         with path.open("wb") as file:
             file.write(_header(shapes, dtype))

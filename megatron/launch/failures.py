@@ -21,12 +21,12 @@ _LOST_CONTACT = re.compile(
 
 
 class LostContact(UserError):
-    """It follows from another rank's end, which is the better news where that is known."""
+    """Another rank has ended. That rank's own error is the better report, where it is known."""
 
 
 @contextlib.contextmanager
 def reported_by_first(local_rank: int) -> Iterator[None]:
-    """For checks that fail alike on all ranks of a machine, so that only one of them speaks."""
+    """Let only local rank 0 report an error, for checks that fail alike on a whole machine."""
     try:
         yield
     except Exception:
@@ -52,7 +52,7 @@ def reported_once(rank: int, is_first_to_fail: Callable[[], bool]) -> Iterator[N
 
 
 def _await_launcher() -> None:
-    """If this rank ended first, the launcher would stop the one that is about to speak."""
+    """Wait to be stopped: exiting first would have the launcher kill the rank that reports."""
     end = time.monotonic() + _SECONDS_TO_BE_STOPPED
     while time.monotonic() < end:
         time.sleep(0.05)

@@ -1,4 +1,8 @@
-"""--nproc: ranks forked from one process that has imported torch, which the parent never does."""
+"""--nproc: starts a job's ranks on this machine, and restarts them after a failure.
+
+The ranks are forked from a server that has imported torch, so they share one import and the parent
+needs none. Each reports its outcome through a pipe, and the first failure kills the others.
+"""
 
 import contextlib
 import dataclasses
@@ -28,8 +32,8 @@ from megatron.training.log_files import forgiving_streams
 
 #: The exit status of a rank whose watchdog ends the job, as of `timeout`.
 HUNG = 124
-_SECONDS_FOR_THE_CAUSE = 3
-#: The last takes half a second, and torch imports it in the first backward pass.
+_ROOT_CAUSE_SECONDS = 3
+#: What the fork server imports. torch would take half a second for the last in the first backward.
 _PRELOADED = [
     "megatron.training.rank",
     "megatron.training.loop",
@@ -41,16 +45,16 @@ _Ranks = dict[Connection, BaseProcess]
 
 
 class RankDied(UserError):
-    """Unlike a user's mistake, it may not happen again."""
+    """A rank was killed or hung. Unlike a user's mistake, a restart may cure it."""
 
 
 def launch(request: Request, main: Callable[[Request], None]) -> None:
     """`start_ranks` for a training command."""
     config = request.config
-    start_ranks(config.launch, request.launch, partial(_placed, request, main), config.saves)
+    start_ranks(config.launch, request.launch, partial(_run_request, request, main), config.saves)
 
 
-def _placed(request: Request, main: Callable[[Request], None], place: Launch) -> None:
+def _run_request(request: Request, main: Callable[[Request], None], place: Launch) -> None:
     config = request.config
     # What a run without training prints is its result, and no log.
     with contextlib.nullcontext() if config.run.eval_only else forgiving_streams(config.saves):
@@ -92,7 +96,7 @@ def _run_with_restarts(first: Launch, main: Main, saves: bool, most: int) -> Non
 
 
 def _start_fork_server() -> None:
-    """It must import this package, and not a `megatron` in the working directory."""
+    """Start the server so that it imports this package, not one in the working directory."""
     paths = [str(Path(path).absolute()) for path in sys.path]
     before = os.environ.copy()
     os.environ.update(PYTHONSAFEPATH="1", PYTHONPATH=os.pathsep.join(paths))
@@ -127,32 +131,32 @@ def _run_ranks(first: Launch, main: Main, saves: bool) -> None:
 
 
 def _supervise(ranks: _Ranks) -> None:
-    """Each rank sends None or its failure. One that hangs up without a word has died."""
+    """Wait for the ranks, and raise the first failure. A closed pipe means a dead rank."""
     running, has_forwarded = list(ranks), False
-    symptom, patience = None, float("inf")
-    while running and time.monotonic() < patience:
+    lost_contact, deadline = None, float("inf")
+    while running and time.monotonic() < deadline:
         if signals.heard() and not has_forwarded:
             has_forwarded = True
             with contextlib.suppress(ProcessLookupError):  # one rank's vote is enough
                 os.kill(ranks[running[0]].pid or 0, signal.SIGUSR1)
         ready = wait(running, timeout=0.05)
-        for line in [line for line in running if line in ready]:
-            running.remove(line)
+        for pipe in [pipe for pipe in running if pipe in ready]:
+            running.remove(pipe)
             try:
-                failure = line.recv()
+                failure = pipe.recv()
             except EOFError:
-                failure = _death(ranks[line])
+                failure = _exit_error(ranks[pipe])
             if isinstance(failure, LostContact):
-                symptom, patience = failure, time.monotonic() + _SECONDS_FOR_THE_CAUSE
+                lost_contact, deadline = failure, time.monotonic() + _ROOT_CAUSE_SECONDS
             elif failure:
                 raise failure
-    if symptom:
-        raise symptom
+    if lost_contact:
+        raise lost_contact
     for process in ranks.values():
         process.join()
 
 
-def _death(process: BaseProcess) -> UserError:
+def _exit_error(process: BaseProcess) -> UserError:
     process.join()
     code = process.exitcode or 0
     if code == -signal.SIGKILL:
@@ -196,6 +200,6 @@ def _failure_of(main: Main, place: Launch) -> Exception | None:
 
 
 def _exit_with(parent: Connection) -> None:
-    """The parent never writes, so its end becomes readable only by its death."""
+    """Exit when the parent dies. It never writes, so only then does its pipe become readable."""
     wait([parent])
     os._exit(1)

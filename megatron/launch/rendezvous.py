@@ -15,7 +15,7 @@ from megatron.config.errors import UserError
 from megatron.config.launch import Launch
 from megatron.config.plural import name_ranks
 
-__all__ = ["OtherRankFailed", "Rendezvous", "Store", "sign", "signatures"]
+__all__ = ["OtherRankFailed", "Rendezvous", "Store", "append_line", "read_lines"]
 
 #: Ranks that have checked in may be ready far apart, when only some have indexes to build.
 _PREPARATION = timedelta(hours=2)
@@ -24,14 +24,14 @@ _SECONDS_OF_GRACE = 10
 
 
 class OtherRankFailed(RuntimeError):
-    """That rank says why."""
+    """Another rank failed during start-up, and reports why."""
 
 
 class Rendezvous:
-    """A key-value store, with a part of its own for this start of the job.
+    """The ranks' key-value store, under a prefix that is new at each start of the job.
 
-    torchrun keeps its store over restarts, and its nodes do not count those alike. So rank 0 makes
-    up the part's name, and tells it to each rank that asks.
+    torchrun keeps its store over restarts, and its nodes do not count those alike. So rank 0 draws
+    the prefix, and tells it to each rank that asks.
     """
 
     def __init__(self, place: Launch, timeout: timedelta) -> None:
@@ -40,15 +40,15 @@ class Rendezvous:
         # Under torchrun the launcher holds it.
         holds_store = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
         try:
-            with _quietly():
+            with _muted_stderr():
                 self._root = self._open(holds_store)
             if place.rank:
-                sign(self._root, "askers", self._name)
+                append_line(self._root, "askers", self._name)
                 self._name = self._root.get(f"answers/{self._name}").decode()
         except dist.DistError as error:
-            raise UserError(self._why_not_met(error, holds_store)) from None
+            raise UserError(self._connection_error(error, holds_store)) from None
         self._store = PrefixStore(self._name, self._root)
-        sign(self._store, "arrived", f"{place.rank} {place.world_size}")
+        append_line(self._store, "arrived", f"{place.rank} {place.world_size}")
 
     def await_arrivals(self, is_called_off: Callable[[], object] = lambda: False) -> None:
         """Rank 0 waits until every rank has passed its own checks. The others go on."""
@@ -56,7 +56,7 @@ class Rendezvous:
             return
         answered, reminded = 0, False
         for seconds in _polling(self._timeout):
-            askers = signatures(self._root, "askers")
+            askers = read_lines(self._root, "askers")
             for asker in askers[answered:]:
                 self._root.set(f"answers/{asker}", self._name)
             answered = len(askers)
@@ -76,7 +76,7 @@ class Rendezvous:
     def join(self) -> None:
         """Wait until all are ready, and make the default process group."""
         rank, size = self._place.rank, self._place.world_size
-        sign(self._store, "ready", f"{rank} {size}")
+        append_line(self._store, "ready", f"{rank} {size}")
         self._store.add("ready count", 1)
         for _ in _polling(_PREPARATION + self._timeout):
             if self._store.add("ready count", 0) >= size:
@@ -98,7 +98,7 @@ class Rendezvous:
 
     def is_first_to_fail(self, store: Store | None = None) -> bool:
         try:
-            with contextlib.nullcontext() if store else _quietly():
+            with contextlib.nullcontext() if store else _muted_stderr():
                 return (store or self._store).add("failures", 1) == 1
         except dist.DistError:  # the store has died with rank 0
             return self._place.rank == 1
@@ -118,10 +118,10 @@ class Rendezvous:
             wait_for_workers=False,
         )
 
-    def _missing(self, roll: str) -> set[int]:
+    def _missing(self, key: str) -> set[int]:
         size = self._place.world_size
         missing = set(range(size))
-        for line in signatures(self._store, roll):
+        for line in read_lines(self._store, key):
             rank, its_size = map(int, line.split())
             if its_size != size:
                 raise UserError(
@@ -136,7 +136,7 @@ class Rendezvous:
             missing.remove(rank)
         return missing
 
-    def _why_not_met(self, error: Exception, holds_store: bool) -> str:
+    def _connection_error(self, error: Exception, holds_store: bool) -> str:
         host, port = self._place.address or ("this machine", 0)
         if holds_store:
             cause = str(error).splitlines()[0].rpartition("message: ")[2]
@@ -147,17 +147,17 @@ class Rendezvous:
         )
 
 
-def sign(store: Store, roll: str, line: str) -> None:
-    store.append(roll, f"{line}\n")  # type: ignore[attr-defined]
+def append_line(store: Store, key: str, line: str) -> None:
+    store.append(key, f"{line}\n")  # type: ignore[attr-defined]
 
 
-def signatures(store: Store, roll: str) -> list[str]:
-    return store.get(roll).decode().splitlines() if store.check([roll]) else []
+def read_lines(store: Store, key: str) -> list[str]:
+    return store.get(key).decode().splitlines() if store.check([key]) else []
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """torch prints a C++ stack when the store is out of reach, and would on every rank."""
+def _muted_stderr() -> Iterator[None]:
+    """Mute stderr, where each rank would print a C++ stack if the store is out of reach."""
     kept, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, 2)
     try:
@@ -169,7 +169,7 @@ def _quietly() -> Iterator[None]:
 
 
 def _polling(limit: timedelta) -> Iterator[float]:
-    """Yields the seconds so far: often at first, since most waits are short, then at leisure."""
+    """Yield the seconds so far: often at first, since most waits are short, then less often."""
     start, seconds = time.monotonic(), 0.0
     while seconds <= limit.total_seconds():
         yield seconds

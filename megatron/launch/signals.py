@@ -1,4 +1,4 @@
-"""Signals that ask a run to save and stop. Like the signals, what is kept here is the process's."""
+"""Signals that ask a run to save and stop. Their state is global, as handlers are."""
 
 import atexit
 import contextlib
@@ -14,13 +14,13 @@ _heard: list[Signals] = []
 
 
 def heard() -> Signals | None:
-    """The first that came while `listening`."""
+    """The first signal that came while `listening`, if any."""
     return _heard[0] if _heard else None
 
 
 @contextlib.contextmanager
 def listening(at_terminal: bool = True) -> Iterator[None]:
-    """Notes the signals, which would otherwise end the process."""
+    """Record the stopping signals, which would otherwise end the process."""
 
     def note(number: int, _frame: object) -> None:
         if at_terminal and number == SIGINT:
@@ -45,7 +45,7 @@ def listening(at_terminal: bool = True) -> Iterator[None]:
 
 @contextlib.contextmanager
 def blocked() -> Iterator[None]:
-    """A process started in the block holds the signals back, and so do those that it forks."""
+    """Block the stopping signals. Processes started meanwhile inherit that, as do their forks."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOPPING)
     try:
         yield

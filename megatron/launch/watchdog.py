@@ -1,4 +1,9 @@
-"""Ends a job that has stopped making progress, and says which rank holds it up."""
+"""Ends a job that has stopped making progress, and says which rank holds it up.
+
+A thread on each rank watches that rank's heartbeat, and adds its progress to a counter in the
+rendezvous store. If neither moves for the time-out, the job has hung. The first rank to notice
+collects every rank's phase, stacks and message counts through the store, and names the culprit.
+"""
 
 import contextlib
 import json
@@ -19,29 +24,31 @@ import torch.distributed as dist
 from megatron.config.launch import Launch
 from megatron.config.plural import name_ranks
 from megatron.launch.local_ranks import HUNG
-from megatron.launch.rendezvous import Rendezvous, Store, sign, signatures
+from megatron.launch.rendezvous import Rendezvous, Store, append_line, read_lines
 from megatron.parallel.background import in_background
 from megatron.parallel.heartbeat import Heartbeat
 from megatron.parallel.ledger import Progress, find_laggards
 from megatron.parallel.nccl import write_flight_record
 
 _THREAD = "watchdog"
-_NEWS_A_TIMEOUT = 5
+_REPORTS_PER_TIMEOUT = 5
 _FRAMES_SHOWN, _STACKS_SHOWN, _PHASES_SHOWN = 12, 3, 8
 
 
-class Sighting(NamedTuple):
+class RankStatus(NamedTuple):
+    """What one rank is doing when the job hangs."""
+
     is_waiting: bool
     phases: int
     phase: str
-    #: The line that the training thread is at.
+    #: The source line that the training thread is at.
     place: str
     stacks: str
     progress: Progress
 
 
 class Watchdog:
-    """A thread on each rank. The job has hung when no rank at all has made progress."""
+    """One rank's watcher thread. The job has hung when no rank at all has made progress."""
 
     def __init__(
         self,
@@ -52,18 +59,14 @@ class Watchdog:
         folder: Path,
     ) -> None:
         """After a hang under NCCL, each rank's flight record goes to a new folder in `folder`."""
-        self._heartbeat, self._place, self._rendezvous, self._timeout = (
-            heartbeat,
-            place,
-            rendezvous,
-            timeout,
-        )
+        self._heartbeat, self._place, self._rendezvous = heartbeat, place, rendezvous
+        self._timeout = timeout
         self._records, self._is_recording = folder.absolute() / "flight-records", threading.Lock()
         self._tick = min(2, timeout / 10)
         self._seconds_to_answer = 2 + 3 * self._tick
         self._thread, self._has_answered = threading.get_ident(), False
         #: How often any rank has said that it is making progress.
-        self._news = 0
+        self._job_progress = 0
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -77,29 +80,30 @@ class Watchdog:
             thread.join()
 
     def _watch(self, done: threading.Event) -> None:
-        """It counts ticks and not time, so a job that was suspended has not hung."""
-        seen, told, quiet = (0, 0), 0, 0
+        """The thread's loop. It counts ticks and not time, so a suspended job has not hung."""
+        seen, reported, quiet = (0, 0), 0, 0
         call: Future[None] | None = None
-        ticks_between_news = max(1, int(self._timeout / self._tick / _NEWS_A_TIMEOUT))
+        ticks_per_report = max(1, int(self._timeout / self._tick / _REPORTS_PER_TIMEOUT))
         for tick, _ in enumerate(iter(lambda: done.wait(self._tick), True)):
             beats = self._heartbeat.beats
-            seen, quiet = (beats, self._news), quiet + 1 if seen == (beats, self._news) else 0
+            now = beats, self._job_progress
+            seen, quiet = now, quiet + 1 if seen == now else 0
             if quiet * self._tick >= self._timeout:
                 self._end_job()
-            has_news = beats != told and tick % ticks_between_news == 0
+            has_progress = beats != reported and tick % ticks_per_report == 0
             # A call to the store may hang too, so none is made on this thread.
-            if self._rendezvous and (has_news or quiet) and (call is None or call.done()):
-                told = beats if has_news else told
-                call = in_background(partial(self._swap_news, has_news), _THREAD)
+            if self._rendezvous and (has_progress or quiet) and (call is None or call.done()):
+                reported = beats if has_progress else reported
+                call = in_background(partial(self._sync_progress, has_progress), _THREAD)
 
-    def _swap_news(self, has_news: bool) -> None:
-        self._news = self._store.add("news", int(has_news))
+    def _sync_progress(self, has_progress: bool) -> None:
+        self._job_progress = self._store.add("news", int(has_progress))
         self._answer_if_asked()
 
     def _answer_if_asked(self) -> None:
         if not self._has_answered and self._store.check(["hung"]):
             self._has_answered = True
-            sign(self._store, "census", json.dumps([self._place.rank, *self._sighting()]))
+            append_line(self._store, "census", json.dumps([self._place.rank, *self._status()]))
             self._write_record()
 
     def _write_record(self) -> None:
@@ -123,8 +127,8 @@ class Watchdog:
         os._exit(HUNG)
 
     def _report(self) -> str | None:
-        """None if another rank reports."""
-        sightings, size = {self._place.rank: self._sighting()}, self._place.world_size
+        """The description of the hang, or None if another rank gives it."""
+        statuses, size = {self._place.rank: self._status()}, self._place.world_size
         if self._rendezvous and not self._rendezvous.is_first_to_fail(self._store):
             time.sleep(self._tick)
             self._answer_if_asked()
@@ -132,23 +136,23 @@ class Watchdog:
         if self._rendezvous:
             self._store.set("hung", "yes")
             time.sleep(self._seconds_to_answer)
-            answers = map(json.loads, signatures(self._store, "census"))
-            sightings |= {n: Sighting._make([*rest, Progress(*far)]) for n, *rest, far in answers}
-        return describe_hang(sightings, set(range(size)) - set(sightings), self._timeout)
+            answers = map(json.loads, read_lines(self._store, "census"))
+            statuses |= {n: RankStatus._make([*rest, Progress(*far)]) for n, *rest, far in answers}
+        return describe_hang(statuses, set(range(size)) - set(statuses), self._timeout)
 
     def _report_alone(self) -> str | None:
-        """The store is in rank 0's process, or in its launcher's."""
+        """The report when the store does not answer, which points to rank 0, where it lives."""
         if self._place.rank > 1:
             return None
         silent = {0} - {self._place.rank}
-        return describe_hang({self._place.rank: self._sighting()}, silent, self._timeout)
+        return describe_hang({self._place.rank: self._status()}, silent, self._timeout)
 
     @cached_property
     def _store(self) -> Store:
         assert self._rendezvous
         return self._rendezvous.connect()
 
-    def _sighting(self) -> Sighting:
+    def _status(self) -> RankStatus:
         frames, heartbeat = sys._current_frames(), self._heartbeat
         # Autograd runs a GPU's backward pass on a thread that `threading` does not list.
         names = dict.fromkeys(frames, "of autograd or another library")
@@ -160,12 +164,12 @@ class Watchdog:
         )
         place = "".join(traceback.format_stack(frames.get(self._thread), 1))
         progress = heartbeat.ledger.progress()
-        return Sighting(
+        return RankStatus(
             heartbeat.is_waiting, heartbeat.phases, heartbeat.phase, place, stacks, progress
         )
 
 
-class _Likeness(NamedTuple):
+class _GroupKey(NamedTuple):
     """What ranks that are listed together have in common. The likeliest culprit sorts first."""
 
     is_no_laggard: bool
@@ -176,16 +180,16 @@ class _Likeness(NamedTuple):
     detail: str
 
 
-def describe_hang(sightings: dict[int, Sighting], silent: set[int], seconds: float) -> str:
-    """A few stacks, what all the ranks are doing, and last the culprit."""
-    laggards = {} if silent else find_laggards({n: each.progress for n, each in sightings.items()})
-    alike: dict[_Likeness, list[int]] = defaultdict(list)
-    for rank, (is_waiting, phases, phase, place, *_) in sorted(sightings.items()):
+def describe_hang(statuses: dict[int, RankStatus], silent: set[int], seconds: float) -> str:
+    """The report of a hang: a few stacks, what all ranks are doing, and last the culprit."""
+    laggards = {} if silent else find_laggards({n: each.progress for n, each in statuses.items()})
+    alike: dict[_GroupKey, list[int]] = defaultdict(list)
+    for rank, (is_waiting, phases, phase, place, *_) in sorted(statuses.items()):
         detail = laggards.get(rank, "" if is_waiting else place)
-        alike[_Likeness(rank not in laggards, is_waiting, phases, phase, detail)].append(rank)
+        alike[_GroupKey(rank not in laggards, is_waiting, phases, phase, detail)].append(rank)
     # If the messages tell nothing, the culprit waits for no other, is behind, and stands out.
     groups = sorted(alike.items(), key=lambda each: (*each[0][:3], len(each[1])))
-    lines = [f"Stacks of rank {n}:\n{sightings[n].stacks}" for _, (n, *_) in groups[:_STACKS_SHOWN]]
+    lines = [f"Stacks of rank {n}:\n{statuses[n].stacks}" for _, (n, *_) in groups[:_STACKS_SHOWN]]
     lines += [
         f"{name_ranks(ranks)}: {each.phase}{', waiting for another rank' * each.is_waiting}"
         for each, ranks in groups[:_PHASES_SHOWN]
@@ -194,7 +198,7 @@ def describe_hang(sightings: dict[int, Sighting], silent: set[int], seconds: flo
     if silent:
         cause = f"No answer from {name_ranks(silent)} in {phase}: stopped, dead or cut off"
     elif laggards:
-        who = "Its GPU" if sightings[ranks[0]].progress.unreached else "It"
+        who = "Its GPU" if statuses[ranks[0]].progress.unreached else "It"
         who = who if len(laggards) == 1 else f"Rank {ranks[0]}"
         cause = f"Stuck: {name_ranks(laggards)} in {phase}. {who} never entered {detail}"
     elif is_waiting:

@@ -14,7 +14,7 @@ from megatron.parallel.world import World
 
 _REPEATS = 10
 
-#: Each with the number of times that it takes the buffer round a ring of the ranks.
+#: Each collective, with the number of times that it takes the buffer round a ring of the ranks.
 _COLLECTIVES: dict[str, tuple[Callable[[Group, Tensor], Wait], int]] = {
     "all-reduce": (Group.start_all_reduce, 2),
     "reduce-scatter": (Group.start_reduce_scatter, 1),
@@ -34,7 +34,7 @@ class Bandwidth(NamedTuple):
 
 
 def measure(world: World, size_in_bytes: int) -> Iterator[Bandwidth]:
-    """Every rank must run it, and all get the same figures."""
+    """Time each group's collectives. Every rank must call it, and all get the same figures."""
     groups = {"TP": world.tp_group, "PP": world.pp_group, "DP": world.dp_group}
     if all(group.size < world.topology.size for group in groups.values()):
         groups["all"] = world.everyone

@@ -10,6 +10,8 @@ _ELEMENTS_A_BAND = 1 << 22
 
 
 class Box(NamedTuple):
+    """A rectangular part of a global tensor: its first index and its size in each dimension."""
+
     offset: Shape
     shape: Shape
 
@@ -35,7 +37,7 @@ class Box(NamedTuple):
         return tuple(slice(a, a + size) for a, size in zip(starts, self.shape, strict=True))
 
     def bands(self) -> Iterator["Box"]:
-        """Runs of whole rows, each small enough to be copied without a thought."""
+        """This box as runs of whole rows, each small enough to copy."""
         if self.volume <= _ELEMENTS_A_BAND:
             yield self
             return

@@ -1,4 +1,8 @@
-"""What takes a group's messages while CUDA graphs are made, so that no rank waits for another."""
+"""Stand-ins for a group's collectives while CUDA graphs are warmed up and captured.
+
+A rank captures alone, so it must not wait for another, and NCCL is never captured. `Echo` fakes the
+peers in the warm-up. `BetweenGraphs` splits the capture, so that replays send between graphs.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +16,7 @@ from megatron.parallel.transport import Collectives
 
 
 class Echo(Collectives):
-    """Answers as if all ranks had sent what this one has, and sums were means."""
+    """Collectives that send nothing: as if all ranks had this one's tensor, and sums were means."""
 
     def __init__(self, group: Group) -> None:
         self._size = group.size
@@ -30,7 +34,7 @@ class Echo(Collectives):
 
 
 class BetweenGraphs(Collectives):
-    """Cuts a capture where a message starts and where it is waited for. Each replay sends it."""
+    """Collectives that cut a capture where they start and are awaited. Each replay runs them."""
 
     def __init__(self, group: Group, capturer: GraphCapturer) -> None:
         self._group, self._capturer = group, capturer

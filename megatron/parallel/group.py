@@ -24,23 +24,23 @@ def no_wait() -> None:
 
 
 class Link(NamedTuple):
-    """The way to a neighbour in the pipeline."""
+    """The connection to a neighbour in the pipeline."""
 
     transport: Nccl | Gloo
-    #: The neighbour's number there.
+    #: The neighbour's rank in the transport's process group.
     peer: int
     channel: Channel
 
 
 @dataclass(frozen=True)
 class Group:
-    """Ranks are numbered within the group. Every reduction is a sum."""
+    """A process group and its collectives. Ranks count within it, and every reduction is a sum."""
 
     rank: int = 0
     size: int = 1
     process_group: dist.ProcessGroup | None = None
     transport: Collectives | None = None
-    #: By the neighbour's rank. Only a pipeline has them.
+    #: The links to pipeline neighbours, by their rank. Other groups have none.
     links: Mapping[int, Link] = field(default_factory=dict, compare=False)
     channel: Channel = field(default_factory=lambda: Ledger().channel("no group"), compare=False)
     heartbeat: Heartbeat = field(default_factory=Heartbeat, compare=False)
@@ -130,13 +130,13 @@ class Group:
         return self._carrier("all-gather").start_all_gather(flat, own)
 
     def start_reduce_scatters(self, flats: Sequence[Tensor], owns: Sequence[Tensor]) -> Wait:
-        """As one message: a second would hold up a GPU's later kernels until the first is done."""
+        """Several reduce-scatters as one message. A second would hold up a GPU's later kernels."""
         if len(flats) == 1:
             return self.start_reduce_scatter(flats[0], owns[0])
         return self._carrier("reduce-scatter").start_reduce_scatters(flats, owns)
 
     def start_all_gathers(self, flats: Sequence[Tensor], owns: Sequence[Tensor]) -> Wait:
-        """Likewise."""
+        """Several all-gathers as one message."""
         if len(flats) == 1:
             return self.start_all_gather(flats[0], owns[0])
         return self._carrier("all-gather").start_all_gathers(flats, owns)
@@ -152,7 +152,7 @@ class Group:
         return link.transport.start_receive(tensor, link.peer)
 
     def _carrier(self, kind: str) -> Collectives:
-        """For one collective, which the ledger counts unless it takes a detour."""
+        """The transport or detour for one collective, which the ledger counts unless diverted."""
         if self._detours:
             return self._detours[-1]
         assert self.transport is not None

@@ -18,16 +18,16 @@ _MOST_STALLS = 1 << 16
 
 
 class Heartbeat:
-    """The training thread writes it, and the watchdog reads it."""
+    """A rank's phase and progress, which the training thread writes and the watchdog reads."""
 
     def __init__(self) -> None:
         self.phase = "starting"
-        #: All ranks pass through the same phases, so the one with the fewest is behind.
+        #: Phases entered. All ranks pass through the same, so the one with the fewest is behind.
         self.phases = 0
         self.beats = 0
         self.is_waiting = False
         self.ledger = Ledger()
-        #: Under NCCL the GPU stalls in the host's place. Timing that is dear, so few steps do.
+        #: Under NCCL the GPU stalls in the host's place. Timing that is slow, so few steps do.
         self.waits_on_gpu, self.times_stalls = False, False
         self._waited = 0.0
         self._stalls: deque[tuple[torch.cuda.Event, torch.cuda.Event]] = deque(maxlen=_MOST_STALLS)
@@ -64,7 +64,7 @@ class Heartbeat:
         self._stalls.append((start, end))
 
     def take_seconds_waited(self) -> float:
-        """Since the last call, or NaN if the GPU's stalls were not timed. It never waits."""
+        """The time spent waiting since the last call, or NaN if a GPU's stalls were not timed."""
         stalled = sum(start.elapsed_time(end) for start, end in self._stalls if end.query())
         is_known = self.times_stalls or not self.waits_on_gpu
         seconds, self._waited, self.times_stalls = self._waited + stalled / 1000, 0.0, False

@@ -36,7 +36,7 @@ class Ledger:
         self._recent: deque[_Message] = deque(maxlen=_REMEMBERED)
 
     def channel(self, name: str, stream: torch.cuda.Stream | None = None) -> "Channel":
-        """All its ranks must give it the same name. Its messages follow the work on `stream`."""
+        """The channel of this name, on which its ranks must agree. Its events go on `stream`."""
         return self._channels.setdefault(name, Channel(name, self._recent, stream))
 
     def progress(self) -> Progress:

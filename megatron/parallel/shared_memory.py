@@ -32,7 +32,7 @@ Finish = Callable[[], None]
 
 
 class SharedMemory(Collectives):
-    """A message goes in rounds of one slot a rank, and its last round is left to its `wait`.
+    """Collectives in rounds of one slot a rank. A message's last round is left to its `wait`.
 
     Rounds alternate between two sets of slots. A rank starts a round only when it has heard from
     all in the one before, so by then all have read the set that it overwrites.
@@ -55,7 +55,7 @@ class SharedMemory(Collectives):
     def connect(
         cls, rank: int, size: int, exchange: Exchange, timeout: timedelta, heartbeat: Heartbeat
     ) -> Self | None:
-        """Every rank of the group calls it. None unless they all reach the same memory."""
+        """Connect all ranks of a group, or give None unless they all reach the same memory."""
         if size > _MOST_RANKS:
             return None
         with contextlib.ExitStack() as stack:
@@ -140,7 +140,7 @@ class SharedMemory(Collectives):
 
 
 def _create(stack: contextlib.ExitStack, size: int) -> Path:
-    """The names go as soon as all have opened them, so a killed job leaves nothing behind."""
+    """A folder of slots and pipes. It goes once all have opened them, so a kill leaves nothing."""
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="megatron-", dir=_HOME)))
     (folder / "slots").write_bytes(bytes(2 * size * _SLOT_BYTES))
     for rank in range(size):

@@ -24,6 +24,8 @@ _COALESCED = (
 
 
 class Collectives(ABC):
+    """The collectives that a transport starts. Each returns the call that waits for it."""
+
     @abstractmethod
     def start_all_reduce(self, tensor: Tensor) -> Wait: ...
 
@@ -80,7 +82,7 @@ class Nccl(Collectives):
         return self._start_batch(self._backend.recv, tensor, peer)
 
     def _start_batch(self, post: Callable[..., object], tensor: Tensor, peer: int) -> Wait:
-        """A batch of one. Outside a batch, torch would make another communicator, and warn."""
+        """Post one transfer as a batch, or torch would make another communicator, and warn."""
         self._backend._start_coalescing()
         post([tensor], peer, 0)
         return self._wait_for(self._backend._end_coalescing())
@@ -94,7 +96,7 @@ class Nccl(Collectives):
 
 
 class Gloo(Collectives):
-    """Works on the host, so a GPU's tensors are copied there and back."""
+    """Messages over Gloo. It works on the host, so a GPU's tensors are copied there and back."""
 
     def __init__(self, group: dist.ProcessGroup, heartbeat: Heartbeat) -> None:
         self._group, self._heartbeat = group, heartbeat
@@ -115,7 +117,7 @@ class Gloo(Collectives):
         return self._start(partial(dist.irecv, group_src=peer), tensor)
 
     def _start(self, post: Callable[..., Any], *tensors: Tensor, writes: bool = True) -> Wait:
-        """The first tensor is the one that the message `writes`."""
+        """Post a message on host copies. If it `writes`, the first tensor gets the result."""
         assert all(map(Tensor.is_contiguous, tensors)), "Gloo would silently use the wrong elements"
         flats = [each.detach().view(-1) for each in tensors]
         buffers = [each.cpu() if each.is_cuda else each for each in flats]

@@ -1,4 +1,4 @@
-"""The words that schedules are written in."""
+"""The instructions of a pipeline rank's program."""
 
 from typing import Literal, NamedTuple
 
@@ -7,6 +7,8 @@ Pass = Literal["F", "B", "W"]
 
 
 class Action(NamedTuple):
+    """One pass of one micro-batch through one stage."""
+
     kind: Pass
     #: Stages are numbered along the model. A rank may hold several.
     stage: int

@@ -9,7 +9,7 @@ from megatron.pipeline.actions import Action
 from megatron.pipeline.schedules import Schedule
 from megatron.pipeline.timeline import Timeline
 
-#: For a rank's even and odd chunks.
+#: Each pass's colours, for a rank's even and odd chunks.
 _COLOURS = {"F": ("#8fbcf0", "#d2e4fa"), "B": ("#7fcf9f", "#cdeeda"), "W": ("#f2c064", "#fae6bd")}
 _LARGEST_IMAGE_INCHES = 200
 
@@ -24,7 +24,7 @@ def caption(timeline: Timeline) -> str:
 
 
 def as_text(timeline: Timeline, width: int) -> Text:
-    """Wrapped into bands of at most `width` columns. Lower case is a rank's odd chunks."""
+    """The timeline in bands of at most `width` columns. Lower case is a rank's odd chunks."""
     schedule = timeline.schedule
     unit = 2 + len(str(max(slot.action.micro_batch for slot in timeline.slots[0])))
     rows = []

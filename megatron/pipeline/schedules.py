@@ -15,6 +15,8 @@ _Pattern = list[tuple[Pass, int]]
 
 @dataclass(frozen=True)
 class Schedule:
+    """A pipeline schedule for a given number of ranks and chunks."""
+
     name: ScheduleName
     ranks: int
     #: Stages on each rank.
@@ -41,12 +43,12 @@ class Schedule:
         return [stage for stage in range(self.stages) if self.rank_of(stage) == rank]
 
     def actions(self, micro_batches: int, training: bool = True) -> list[list[Action]]:
-        """For each rank. Evaluation keeps only the forward passes."""
+        """Each rank's actions, in order. Evaluation keeps only the forward passes."""
         of_ranks = (_numbered(self.order(rank, micro_batches)) for rank in range(self.ranks))
         return [[each for each in own if training or each.kind == "F"] for own in of_ranks]
 
     def order(self, rank: int, micro_batches: int) -> _Pattern:
-        """A pattern may be laid out for more micro-batches than there are. Those are dropped."""
+        """A rank's (pass, stage) pairs, without those of micro-batches that do not exist."""
         turns: defaultdict[tuple[Pass, int], Iterator[int]] = defaultdict(itertools.count)
         pattern = _PATTERNS[self.name](self, rank, micro_batches)
         return [work for work in pattern if next(turns[work]) < micro_batches]

@@ -10,6 +10,8 @@ from megatron.pipeline.schedules import Schedule
 
 
 class Slot(NamedTuple):
+    """An action and the time in which it runs."""
+
     action: Action
     start: int
     end: int
@@ -21,8 +23,9 @@ class Deadlock(AssertionError):
 
 @dataclass(frozen=True)
 class Timeline:
+    """A simulated step: each rank's slots, in order."""
+
     schedule: Schedule
-    #: For each rank, in order.
     slots: list[list[Slot]]
 
     @classmethod
@@ -44,7 +47,7 @@ class Timeline:
         return (self.length - self.useful) / self.useful
 
     def idle_within(self, rank: int) -> int:
-        """Between a rank's first action and its last."""
+        """A rank's idle time between its first action and its last."""
         return self.slots[rank][-1].end - self.slots[rank][0].start - self.useful
 
     def held(self, rank: int) -> float:

@@ -13,7 +13,7 @@ FORMAT, VERSION = "megatron doctor", 1
 _LARGEST_FILE = 1 << 20
 _LONGEST_NAME = 100
 _REMEDY = "Write a new one with `megatron doctor --report FILE` on the card."
-#: A hundred times beyond any card, either way.
+#: The limits of each figure in a report: a hundred times beyond any card, either way.
 _LIMITS = {
     "device.memory_gib": (0.1, 1e5),
     "rates.matrix_tflops": (0.01, 1e6),
@@ -23,7 +23,7 @@ _LIMITS = {
 
 
 def calibrated_card(path: Path) -> Card:
-    """What one card cannot measure, such as its links, stays that of its data sheet."""
+    """The card of a report. What it cannot measure alone, such as links, is the data sheet's."""
     report = _read(path)
     if report.get("format") != FORMAT:
         raise UserError(f"{path} is no report of megatron doctor. {_REMEDY}")

@@ -9,12 +9,14 @@ GIB = 1 << 30
 
 
 class Card(NamedTuple):
+    """A GPU's memory, speed and links."""
+
     name: str
-    #: In GiB, as the driver reports it.
+    #: Memory in GiB, as the driver reports it.
     memory: float
-    #: Dense, in 16 bits.
+    #: The dense 16-bit peak.
     tflops: float
-    #: In GB/s: of its memory, and one way to the GPUs of its own node and of others.
+    #: GB/s of its memory, and one way to a GPU of the same node and of another.
     bandwidth: float
     link: float
     network: float
@@ -28,13 +30,13 @@ class Card(NamedTuple):
     measured_block_seconds: float | None = None
 
     def slowdown(self, precision: str, tf32: bool) -> float:
-        """Of products in that precision, against `tflops`."""
+        """How many times slower than `tflops` a matrix product is in that precision."""
         if precision == "fp16" or (precision == "bf16" and self.has_tf32_and_bf16):
             return 1
         return 2 if tf32 and self.has_tf32_and_bf16 else self.fp32_slowdown
 
 
-#: By a part of the name that the driver gives. The first match counts.
+#: The known cards, by a part of the name that the driver gives. The first match counts.
 CARDS = {
     "H100 PCIe": Card("h100-pcie", 79, 756, 2000, 64, 25),
     "H100 NVL": Card("h100-nvl", 93, 835, 3900, 64, 25),

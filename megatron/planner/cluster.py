@@ -12,7 +12,7 @@ from megatron.planner.calibration import calibrated_card
 from megatron.planner.cards import GIB, Card, card_named, recognize
 from megatron.planner.host_memory import host_memory
 
-#: The rest is left to the allocator's gaps, the CUDA context and NCCL's buffers.
+#: The share of a GPU for tensors. The allocator's gaps, the CUDA context and NCCL take the rest.
 USABLE_SHARE = 0.85
 
 
@@ -42,7 +42,7 @@ class Cluster:
 
     @classmethod
     def here(cls, device: torch.device, ranks_per_node: int) -> Self:
-        """The rates of a CPU or an unknown card are guesses, good only for ranking layouts."""
+        """This rank's machine. A CPU's or an unknown card's rates are good only for ranking."""
         if device.type == "cpu":
             cpu = Card("CPU", host_memory() / GIB, 0.2, 20, 5, 1, 1, has_tf32_and_bf16=False)
             return cls(cpu, 1, ranks_per_node)
@@ -57,7 +57,7 @@ class Cluster:
 
     @property
     def capacity(self) -> float:
-        """Of one device, in bytes."""
+        """One device's memory, in bytes."""
         return self.card.memory * GIB
 
     @property
@@ -65,7 +65,7 @@ class Cluster:
         return USABLE_SHARE * self.capacity
 
     def fullest_device(self, by_pipe_rank: Sequence[int], topology: Topology) -> int:
-        """The bytes on it, given those that each rank of a pipeline holds."""
+        """The bytes on the fullest device, given those that each rank of a pipeline holds."""
         if self.ranks_per_node <= self.devices_per_node:
             return max(by_pipe_rank)
         return max(

@@ -13,14 +13,14 @@ _LIMIT_FILES = {
 
 
 def host_memory(root: Path = Path("/")) -> int:
-    """In bytes: the machine's, or less under a limit of SLURM or a container, and swap."""
+    """The bytes of RAM, or less under a limit of SLURM or a container, plus swap."""
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     swap = re.search(r"SwapTotal:\s*(\d+) kB", _read(root / "proc/meminfo"))
     return min([physical, *_cgroup_limits(root)]) + (1024 * int(swap[1]) if swap else 0)
 
 
 def _cgroup_limits(root: Path) -> Iterator[int]:
-    """A group is also bound by the limits of those above it."""
+    """The memory limits of this process's cgroups, and of all those above them."""
     for controller, path in re.findall(
         r"(?m)^\d+:(|memory):/(.*)", _read(root / "proc/self/cgroup")
     ):

@@ -10,7 +10,7 @@ from megatron.pipeline.timeline import Timeline
 
 
 def to_steady_state(schedule: Schedule, micro_batches: int) -> int:
-    """Beyond these, each round of micro-batches repeats the one before."""
+    """The fewest micro-batches to simulate: each further round repeats the one before."""
     uneven = micro_batches % schedule.ranks if schedule.name == "interleaved" else 0
     rounds = 1 if schedule.name in ("gpipe", "1f1b") else 2
     return min(micro_batches, rounds * schedule.ranks + uneven)
@@ -24,13 +24,13 @@ def order_of_passes(schedule: Schedule, micro_batches: int) -> NDArray[np.int64]
 
 
 def bubble(schedule: Schedule, micro_batches: int, training: bool = True) -> float:
-    """Idle time over useful time. The steady state adds only to the second."""
+    """Idle time over useful time. More rounds of the steady state add only useful time."""
     played = to_steady_state(schedule, micro_batches)
     return _played_bubble(schedule, played, training) * played / micro_batches
 
 
 def least_bubble(schedule: Schedule, micro_batches: int, training: bool = True) -> float:
-    """The last rank waits for the first forward pass; if backward is whole, the first for that."""
+    """A lower bound on `bubble` that needs no simulation: the time to fill and drain."""
     waits = 1 / 3 if training and schedule.splits_backward else 1
     return waits * (schedule.ranks - 1) / (schedule.chunks * micro_batches)
 

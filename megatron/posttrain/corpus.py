@@ -20,23 +20,24 @@ from megatron.data.tokenizer import Tokenizer
 from megatron.posttrain.forms import PLAIN, TOO_LONG, USELESS, Conversations, Form
 from megatron.posttrain.history import Bookmark, MixHistory, RecordHistory
 from megatron.posttrain.showing import excerpt
-from megatron.posttrain.splits import Stage, bounds, examples_of
+from megatron.posttrain.splits import StageSplitPart, bounds, examples_of
 from megatron.posttrain.streams import Mix, Source, pack
 from megatron.posttrain.tokenized import Reading, Tokenized, tokenized, training_chat
 from megatron.training.resume import ResumePoint
 
-#: The stream of text that PPO mixes in.
+#: The name of the stream of plain text that PPO mixes in.
 TEXT = "unsup"
-#: A share of a file. Real preference data has a few pairs with equal answers.
+#: The share of a file that may have nothing to train on. Real data has a few equal pairs.
 _MOST_USELESS = 0.25
 _STORED_ORDER = "seed", "seq_length", "split"
 
 
 class RecordCorpus(Corpus):
+    """A post-training run's streams. `mixes` are those that training reads."""
+
     def __init__(
         self, streams: Streams, summary: list[str], past: RecordHistory, mixes: dict[str, Mix]
     ) -> None:
-        """`mixes` are the streams that training reads."""
         super().__init__(streams, summary)
         self._record_history, self._mixes, self.text = past, mixes, mixes.get(TEXT)
 
@@ -49,6 +50,8 @@ class RecordCorpus(Corpus):
 
 @dataclass(frozen=True)
 class Records:
+    """Opens a post-training command's files as a corpus, encoding each record by `form`."""
+
     config: PostTrainConfig
     tokenizer: Tokenizer
     form: Form
@@ -93,13 +96,13 @@ class Records:
             mixes[TEXT] = text._mix(sources, targets.train * self.width, past.mixes.get(TEXT))
             summary += mixes[TEXT].describe(TEXT, told)
         if mixes:
-            self._tell_changes(mixes.values())
+            self._report_changes(mixes.values())
             row = mixes["train"].some_row()
             summary.append(f"a row, with loss in [[ ]]: {excerpt(row, self.tokenizer)}")
         return RecordCorpus(streams, summary, past, mixes)
 
     def samples_an_epoch(self, resume: ResumePoint) -> float:
-        """Of the training stream. Weights decide how often each file comes up in so many."""
+        """The samples in one pass over the training files, whatever their weights."""
         groups = self._groups("train", self._past(resume).by_place)
         return sum(len(each) for _, sources in groups for each in sources) / self.width
 
@@ -134,7 +137,7 @@ class Records:
         return RecordHistory(self._order, by_place=True)
 
     def _groups(self, split: Split, by_place: bool) -> Iterator[tuple[str, list[Source]]]:
-        """Without those that have no record."""
+        """A split's groups of sources by name, without those that have no record."""
         for name, ingredients in self.config.data.groups(split).items():
             is_weighted = any(each.weight is not None for each in ingredients)
             sources = [
@@ -153,17 +156,17 @@ class Records:
         return Mix(sources, *sizes, self.config.run.seed, cache, past or MixHistory())
 
     def _source(self, part: Ingredient | Path, weight: float | None, by_place: bool) -> Source:
-        """A bare path is taken whole, whatever the splits."""
+        """Tokenize a file, and select its examples. A bare path is taken whole."""
         config, form, wishes = self.config, self.form, self.config.records
         stage = None
         if isinstance(part, Ingredient) and wishes.stage_split:
-            stage = Stage(parse_split(wishes.stage_split), config.stage, by_place)
+            stage = StageSplitPart(parse_split(wishes.stage_split), config.stage, by_place)
         path, portion = (
             (part, Interval()) if isinstance(part, Path) else (part.prefix, part.portion)
         )
         reading = Reading(path, form, stage, wishes.skip_bad_lines, (*wishes.meanings().items(),))
         found = tokenized(reading, self._chat, IndexCache(config.data.data_cache_path).folder)
-        self._require_sense(path, found)
+        self._check_dropped(path, found)
         examples = examples_of(found.lots, portion, by_place)
         is_packed = isinstance(form, Conversations)
         rows = pack(found.dataset.lengths[examples], form.longest) if is_packed else None
@@ -180,12 +183,10 @@ class Records:
             rows,
         )
 
-    def _require_sense(self, path: Path, found: Tokenized) -> None:
-        """No large loss goes by, and no flag is idle, unless the user has chosen that."""
-        wishes, of_file = (
-            self.config.records,
-            f"of the {counted(found.records, 'record')} in {path}",
-        )
+    def _check_dropped(self, path: Path, found: Tokenized) -> None:
+        """Refuse a file that loses many records or leaves --chat-template idle, unless allowed."""
+        wishes = self.config.records
+        of_file = f"of the {counted(found.records, 'record')} in {path}"
         too_long, useless = (
             {note: count for note, count in found.notes.items() if note.startswith(start)}
             for start in (TOO_LONG, USELESS)
@@ -214,7 +215,7 @@ class Records:
                     f"--columns names the field {name!r}, which no record has. Correct it."
                 )
 
-    def _tell_changes(self, mixes: Iterable[Mix]) -> None:
+    def _report_changes(self, mixes: Iterable[Mix]) -> None:
         for change in filter(None, map(Mix.change, mixes)):
             if self.config.records.epochs:
                 raise UserError(

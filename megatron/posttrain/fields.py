@@ -22,8 +22,9 @@ _RIVALS = {
 
 
 class Fields:
+    """A record's fields by meaning. `columns` gives the meanings of those with unusual names."""
+
     def __init__(self, record: dict[str, JSON], columns: Mapping[str, str]) -> None:
-        """`columns` gives the meanings of fields that have other names than the usual ones."""
         given = lowered(record)
         self._values = {name: given[name] for name in given if columns.get(name) != IGNORED}
         #: By meaning, the names that --columns has given and this record has.
@@ -40,13 +41,13 @@ class Fields:
         # Other fields, such as a row's number or source, must not move a record.
         known = {n: v for n, v in self._values.items() if n in _KNOWN or n in columns}
         texts = sorted(_encoded(text, name) for name in known for text in _texts(known[name]))
-        #: Of its texts alone, however they are arranged. It deals the record to a split.
+        #: A hash of the record's texts, however they are arranged. It decides the record's split.
         self.digest = _digest(b"\0".join(filter(None, texts)))
-        #: Of all that decides what is trained of it.
+        #: A hash of all the fields that decide what is trained.
         self.fingerprint = _digest(json.dumps(known, sort_keys=True).encode())
 
     def names(self, meaning: str) -> list[str]:
-        """Of all its fields that have this meaning. Most readers take only the first."""
+        """The names of all the fields that have this meaning. Most readers take only the first."""
         return self._names[meaning]
 
     def has(self, meaning: str) -> bool:
@@ -69,7 +70,7 @@ class Fields:
         return self._values[name]
 
     def put_back(self, name: str) -> None:
-        """It was read, but has turned out not to be used."""
+        """Count a field as unused again, though it was read."""
         self._used.discard(name)
 
     def unused(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""What each step makes of a record: documents of coded tokens."""
+"""How SFT, reward modelling, DPO and PPO each turn a record into documents of coded tokens."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -12,33 +12,35 @@ from megatron.data.text.documents import BadRecordError
 from megatron.posttrain.records import Chats, Dropped, Record, Texts
 from megatron.posttrain.rows import Codes, coded, has_targets
 
-#: How the notes start on records that were too long, or had nothing to train on.
+#: The first words of the notes on records that were too long, or had nothing to train on.
 TOO_LONG, USELESS = "too long", "dropped"
 PLAIN = "with a prompt that stands as it is, without the chat format"
 
 
 @dataclass(frozen=True)
 class Form(ABC):
-    """Its fields say all that the codes depend on, beside the file and the tokenizer."""
+    """A way to encode records. Its fields are part of the key under which the result is cached."""
 
     #: How many documents make one example.
     documents: ClassVar[int] = 1
     #: The flag that sets `longest`.
     limit: ClassVar[str] = "--seq-length"
-    #: Of a document.
+    #: The most tokens in a document.
     longest: int
 
     @abstractmethod
     def encode(self, record: Record, chat: Chat, notes: Counter[str]) -> list[Codes]:
-        """Any number of examples. `notes` counts what was cut, dropped or left out."""
+        """A record's documents. `notes` counts what was cut, dropped or left out."""
 
     def _cut(self, ids: list[int], targets: list[range]) -> Codes:
-        """What follows the last target would teach nothing."""
+        """A document's codes, cut after its last target or at the length limit."""
         return coded(ids[: min(self.longest, targets[-1].stop)], targets)
 
 
 @dataclass(frozen=True)
 class Conversations(Form):
+    """SFT's form: one document a record, with loss on its answers."""
+
     trains_on_prompts: bool = False
 
     def encode(self, record: Record, chat: Chat, notes: Counter[str]) -> list[Codes]:
@@ -64,7 +66,7 @@ class Conversations(Form):
         return [codes]
 
     def _parts(self, ids: list[int], notes: Counter[str]) -> list[Codes]:
-        """Each starts with the last token of the one before, so that all are predicted."""
+        """A text cut into documents that overlap by one token, so that every token is predicted."""
         notes[f"{USELESS}, as empty"] += len(ids) < 2
         parts = (ids[n : n + self.longest] for n in range(0, len(ids) - 1, self.longest - 1))
         return [coded(part, [range(len(part))]) for part in parts]
@@ -72,6 +74,8 @@ class Conversations(Form):
 
 @dataclass(frozen=True)
 class Pairs(Form):
+    """The form of reward modelling and DPO: a chosen and a rejected document a record."""
+
     documents = 2
 
     def encode(self, record: Record, chat: Chat, notes: Counter[str]) -> list[Codes]:
@@ -89,7 +93,7 @@ class Pairs(Form):
 
 @dataclass(frozen=True)
 class Prompts(Form):
-    """All of a prompt counts as a target, which tells its length."""
+    """PPO's form: a prompt alone. All of it is coded as targets, which tells its length."""
 
     limit = "--max-prompt-seq-len"
 

@@ -14,7 +14,7 @@ _VERSION = 1
 
 @dataclass(frozen=True)
 class Bookmark:
-    """A source is known by its records' fingerprint, and the part of them that it takes."""
+    """A source's position. Its records' fingerprint and the part of them taken identify it."""
 
     fingerprint: str
     start: float
@@ -25,7 +25,7 @@ class Bookmark:
 
 @dataclass(frozen=True)
 class MixHistory:
-    """Of one stream. It counts in samples."""
+    """The saved state of one stream, counted in samples."""
 
     consumed: int = 0
     sources: list[Bookmark] = field(default_factory=list)
@@ -34,14 +34,14 @@ class MixHistory:
     def continued(
         self, wanted: Sequence[tuple[str, Bookmark]], shares: list[float]
     ) -> tuple[Self, list[int]]:
-        """With a last phase that mixes these named sources, and their numbers."""
+        """This history with a last phase that mixes the named sources, and their numbers."""
         sources, numbers = list(self.sources), list[int]()
         for name, bookmark in wanted:
             same = (n for n, each in enumerate(sources) if _is_same(each, bookmark, name))
             # A mix may name a file twice, and each mention has a position of its own.
             numbers.append(next((n for n in same if n not in numbers), len(sources)))
             sources += [bookmark] * (numbers[-1] == len(sources))
-        if self.phases and _mixes(self.phases[-1], dict(zip(numbers, shares, strict=True))):
+        if self.phases and _is_same_mix(self.phases[-1], dict(zip(numbers, shares, strict=True))):
             return self, numbers
         start = self.consumed
         phase = Phase(start, numbers, shares, [sources[number].position for number in numbers])
@@ -51,6 +51,8 @@ class MixHistory:
 
 @dataclass(frozen=True)
 class RecordHistory:
+    """The state of post-training's data that a checkpoint stores."""
+
     #: The flags that decide the order, with their values.
     order: dict[str, JSON]
     #: Whether records are dealt to the splits by their places, as the first release did.
@@ -91,7 +93,7 @@ def cannot_continue(cause: str, fix: str) -> UserError:
 
 
 def _is_same(before: Bookmark, now: Bookmark, name: str) -> bool:
-    """It refuses another part of the same records, unless the two are apart."""
+    """Whether two bookmarks are of one source. Refuses overlapping parts of the same records."""
     if before.fingerprint != now.fingerprint:
         return False
     if math.isclose(before.start, now.start) and math.isclose(before.end, now.end):
@@ -105,8 +107,8 @@ def _is_same(before: Bookmark, now: Bookmark, name: str) -> bool:
     return False
 
 
-def _mixes(phase: Phase, shares: dict[int, float]) -> bool:
-    """Whatever the order of the sources, and whether weights are 3 and 7 or 0.3 and 0.7."""
+def _is_same_mix(phase: Phase, shares: dict[int, float]) -> bool:
+    """Whether a phase has these sources and shares, in any order."""
     before = dict(zip(phase.sources, phase.shares, strict=True))
     return before.keys() == shares.keys() and all(
         math.isclose(before[number], share) for number, share in shares.items()

@@ -11,12 +11,12 @@ from megatron.config.posttrain import PolicyConfig
 
 
 def ranking_loss(margins: Tensor) -> Tensor:
-    """Bradley and Terry's, by how far the chosen answer is ahead."""
+    """The Bradley-Terry loss, from how far the chosen answer's score is ahead."""
     return -F.logsigmoid(margins)
 
 
 def tokenwise_ranking_loss(scores: Tensor, tokens: Tensor, last: Tensor) -> Tensor:
-    """[pair]: the mean from where a pair's rows part to where the longer ends.
+    """Each pair's mean ranking loss, from where its rows part to where the longer ends.
 
     Past its end the shorter keeps its last score, so padding plays no part.
     """
@@ -29,7 +29,7 @@ def tokenwise_ranking_loss(scores: Tensor, tokens: Tensor, last: Tensor) -> Tens
 
 
 def shaped_rewards(kl: Tensor, scores: Tensor, mask: Tensor, config: PolicyConfig) -> Tensor:
-    """Each token pays for leaving the reference, and an answer's last gets its score [row]."""
+    """PPO's rewards: a KL penalty at each token, plus the row's clipped score at its last."""
     is_last = mask * (1 - _next(mask))
     clipped = scores.clamp(-config.clip_reward, config.clip_reward)
     return -config.kl_coef * kl * mask + clipped[:, None] * is_last

@@ -1,4 +1,9 @@
-"""What a record says, whichever of the usual shapes it has."""
+"""Reads a record's prompt and answers, whichever of the usual shapes it has.
+
+A string `prompt` with string answers is `Texts`, and is trained as it stands. Whatever has
+messages, an instruction, a system turn or tools is `Chats`, and goes through the chat template.
+Answers may repeat the prompt or be all there is, and then the prompt is their common start.
+"""
 
 import operator
 from collections.abc import Iterator, Sequence
@@ -12,7 +17,7 @@ from megatron.data.text.documents import BadRecordError
 from megatron.posttrain.fields import Fields
 from megatron.posttrain.turns import is_on, parsed, read_messages, text_of
 
-#: Open the turns in Anthropic's pairs, whose two texts each repeat the prompt.
+#: These open the turns in Anthropic's pairs, whose two texts each repeat the prompt.
 _HUMAN_MARK, _ASSISTANT_MARK = "\n\nHuman:", "\n\nAssistant:"
 
 
@@ -36,11 +41,13 @@ class Chats(NamedTuple):
 
 
 class Record(Fields):
-    #: Whether its `prompt` is a string that other fields have made the question of a chat.
+    """One record, read as a chat, as a prompt with answers, or as plain text."""
+
+    #: Whether other fields, such as `system`, have made its string `prompt` a chat's question.
     has_promoted_prompt = False
 
     def require_weight(self) -> None:
-        """KTO's records call a bad answer so by their `label`."""
+        """Drop a record that its `weight` or `label` rules out, as KTO's does a bad answer."""
         weight, label = self.take("weight"), self.take("label")
         if label == 0 and label is not False and "completion" in self.names("completion"):
             fix = f"--columns weight=label if it marks a bad answer, and else {IGNORED}=label"
@@ -88,7 +95,7 @@ class Record(Fields):
         return Chats(conversations, shared + len(conversations[0].messages) - len(wholes[0]))
 
     def question(self) -> str | Conversation:
-        """All that training on its answers would have before the last one."""
+        """The prompt for generation: everything before the last answer."""
         answer = next(filter(self.has, ("chosen", "completion")), None)
         if self.is_whole_chat():
             conversation = self.chat()
@@ -108,7 +115,7 @@ class Record(Fields):
         return conversation._replace(messages=messages[: -1 if _is_answered(messages) else None])
 
     def _prompt(self) -> str | list[Message] | None:
-        """A string stands as it is."""
+        """The prompt as a chat's turns, or as a string that is trained as it stands."""
         turns = self._turns("messages") if self.has("messages") else []
         opening = [] if _is_answered(turns) else turns
         if opening:
@@ -153,7 +160,7 @@ class Record(Fields):
         return turns if repeats else prompt + turns
 
     def _put_back_lost_turns(self, conversations: list[list[Message]]) -> None:
-        """A prompt that the answers' own questions have replaced is not used."""
+        """Count as unused a prompt that the answers' own questions have replaced."""
         kept = [turn.text for turns in conversations for turn in turns]
         names = self.names("instruction") + self.names("input")
         said = {name: [str(self.peek_named(name))] for name in names}
@@ -165,7 +172,7 @@ class Record(Fields):
                 self.put_back(name)
 
     def _implicit(self, texts: list[str]) -> Texts:
-        """The prompt is what the texts start with. It ends before a word, or before an answer."""
+        """Split texts into their common start, as the prompt, and answers, at a word or a turn."""
         other = self.peek("rejected") if len(texts) == 1 else None
         both = [*texts, other] if isinstance(other, str) else texts
         shared = _common_start(both)
@@ -185,7 +192,7 @@ class Record(Fields):
             raise BadRecordError("no prompt", f"it has {name!r}; add {fix}")
 
     def _conversation(self, messages: list[Message]) -> Conversation:
-        """With the fields that stand beside the messages."""
+        """The messages joined with the record's system turn, history, tools and variables."""
         start = 1 if messages and messages[0].role == "system" else 0
         messages = [*messages[:start], *self._history(), *messages[start:]]
         if not start and (system := text_of(self.take("system") or "", self.name("system"))):
@@ -199,7 +206,7 @@ class Record(Fields):
         return Conversation(messages, tools, variables)
 
     def _history(self) -> Iterator[Message]:
-        """Alpaca's earlier rounds."""
+        """The earlier turns in Alpaca's `history` field."""
         rounds, name = self.take("history") or [], self.name("history")
         if not (isinstance(rounds, list) and all(_is_pair(each) for each in rounds)):
             raise BadRecordError("not a history", f"{name!r} must be a list of [question, answer]")

@@ -1,4 +1,4 @@
-"""Rows of tokens, each coded as one number with what the loss needs to know of it."""
+"""Rows of coded tokens. A code is a token's id with two more bits: is a target, and is first."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ def targets_of(batch: MicroBatch) -> Tensor:
 
 
 def coded(ids: Sequence[int], targets: Iterable[range]) -> Codes:
-    """One document. Its first token cannot be a target, since nothing predicts it."""
+    """One document's codes. Its first token cannot be a target, since nothing predicts it."""
     codes = np.array(ids, np.int32) << _FLAG_BITS
     for span in targets:
         codes[max(1, span.start) : span.stop] |= _IS_TARGET
@@ -43,13 +43,14 @@ def coded(ids: Sequence[int], targets: Iterable[range]) -> Codes:
 
 
 class Document(NamedTuple):
+    """A document's ids, and for each whether it carries loss."""
+
     ids: list[int]
-    #: Whether each is a target.
     loss: list[bool]
 
 
 def decoded(row: NDArray[np.integer]) -> Iterator[Document]:
-    """Without its padding."""
+    """A row's documents, without its padding."""
     for codes in np.split(row, np.flatnonzero(row & _IS_FIRST)[1:]):
         if len(codes) > 1 or codes[0] != PAD:
             ids, targets = codes >> _FLAG_BITS, (codes & _IS_TARGET).astype(bool)
@@ -70,7 +71,7 @@ def padded(rows: Sequence[NDArray[np.integer]], length: int) -> NDArray[np.int64
 def micro_batch(
     codes: Tensor, first_sample: int, device: torch.device, *, is_packed: bool, multiple: int = 1
 ) -> MicroBatch:
-    """From [row, position] on the host, cut to a `multiple` that holds the longest row."""
+    """A micro-batch of host codes [row, position], cut to a `multiple` that holds every row."""
     used = int((codes != PAD).any(0).nonzero()[-1:].sum()) + 1
     codes = codes[:, : round_up(used, multiple)].contiguous()
     targets = _upload(_nonzero((codes & _IS_TARGET).roll(-1, dims=1)), device)
@@ -98,18 +99,18 @@ def _nonzero(mask: Tensor) -> Tensor:
 
 
 def _upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """A copy from pageable memory may wait for all that the GPU has yet to do."""
+    """Copy to the device through pinned memory, since a pageable copy may wait for the GPU."""
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def last_positions(batch: MicroBatch) -> Tensor:
-    """Of rows with one document that ends in a target: where each has its last token."""
+    """Each row's last position, for rows of one document that ends in a target."""
     columns = torch.arange(1, batch.tokens.shape[1] + 1, device=batch.tokens.device)
     return (columns * batch.loss_mask.bool()).amax(dim=1)
 
 
 class RowReader(BatchReader):
-    """A sample is one packed row, or several rows of one document each, such as a pair."""
+    """Reads samples of coded rows: one packed row, or several of one document, such as a pair."""
 
     is_packed = False
 
@@ -133,4 +134,6 @@ class RowReader(BatchReader):
 
 
 class PackedRowReader(RowReader):
+    """Reads rows that hold several documents, which must not attend to each other."""
+
     is_packed = True

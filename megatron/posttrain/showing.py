@@ -10,7 +10,7 @@ from megatron.config.printable import printable
 from megatron.data.tokenizer import Tokenizer
 from megatron.posttrain.rows import Document, decoded
 
-#: Of each run of tokens in an excerpt, and of the whole, in characters.
+#: The most characters of one run of tokens in an excerpt, and of the whole excerpt.
 _LONGEST_RUN, _LONGEST_EXCERPT = 120, 600
 
 
@@ -19,7 +19,7 @@ def marked(document: Document, tokenizer: Tokenizer) -> str:
 
 
 def excerpt(row: NDArray[np.integer], tokenizer: Tokenizer) -> str:
-    """Of the row's first document, on one line."""
+    """The row's first document, shortened to one line."""
     text = "".join(_runs(next(decoded(row)), tokenizer, _LONGEST_RUN))
     return printable(_abridged(text, _LONGEST_EXCERPT).replace("\n", "\\n"))
 

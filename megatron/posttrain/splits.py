@@ -1,8 +1,8 @@
-"""Which records go to which stage and which split.
+"""Which records go to which command under --stage-split, and to which split under --split.
 
-A record draws lots by a digest of its texts, so its place does not depend on the other records, and
-its copies cannot be both trained on and held out. A run that the first release began dealt them by
-their places in the file, and goes on `by_place`.
+A hash of a record's texts gives it a number from 0 to 1, its lot, and each part takes a range of
+lots. So its part does not depend on other records, and its copies cannot be both trained on and
+held out. A run begun by the first release goes on `by_place`, by the records' places in the file.
 """
 
 from collections.abc import Iterator
@@ -20,15 +20,18 @@ _LOTS = 2**32
 _ORDER_SEED = 0
 
 
-class Stage(NamedTuple):
+class StageSplitPart(NamedTuple):
     """One of the parts of --stage-split."""
 
     shares: tuple[float, ...]
     number: int
     by_place: bool = False
 
+    def __repr__(self) -> str:  # The keys of cached records hold this spelling.
+        return f"Stage(shares={self.shares}, number={self.number}, by_place={self.by_place})"
+
     def places(self) -> Iterator[float] | None:
-        """If it goes `by_place`, each record's lot in turn: every ten are spread evenly."""
+        """Under `by_place`, each record's lot in turn. Every ten are spread evenly."""
         order = np.random.RandomState(0)
         tens = iter(lambda: (order.permutation(10) + order.rand()).tolist(), None)
         return (lot / 10 for ten in tens for lot in ten) if self.by_place else None
@@ -40,7 +43,7 @@ class Stage(NamedTuple):
 
 
 def bounds(portion: SplitShare | Interval) -> tuple[float, float]:
-    """The lots that it takes, between 0 and 1."""
+    """The range of lots that a portion takes, between 0 and 1."""
     if isinstance(portion, Interval):
         return portion.start, portion.end
     return _part(portion.shares, SPLITS.index(portion.split))
@@ -49,7 +52,7 @@ def bounds(portion: SplitShare | Interval) -> tuple[float, float]:
 def examples_of(
     lots: NDArray[np.uint32], portion: SplitShare | Interval, by_place: bool
 ) -> Numbers:
-    """Shuffled, so that the rows that they are packed into are mixed."""
+    """The numbers of a portion's examples, shuffled so that packed rows are mixed."""
     examples = shuffled(len(lots), _ORDER_SEED)
     if by_place:
         own = portion.documents(len(lots))

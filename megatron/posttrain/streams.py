@@ -21,7 +21,7 @@ Numbers = NDArray[np.int64]
 
 @functools.lru_cache(maxsize=64)
 def shuffled(count: int, *seeds: int) -> Numbers:
-    """NumPy keeps the results of RandomState the same in every version."""
+    """A permutation that is the same in every version of NumPy, as RandomState's are."""
     return np.random.RandomState(seeds).permutation(count)
 
 
@@ -31,15 +31,15 @@ class Source:
 
     path: Path
     bookmark: Bookmark
-    #: In a mix. None stands for its size.
+    #: Its weight in a mix. None weights it by its size.
     weight: float | None
-    #: What happened to the file's records, with how many.
+    #: How many of the file's records were cut, dropped or skipped, by the reason.
     notes: Mapping[str, int]
     #: The names in --columns that some record has.
     mapped: Sequence[str]
     dataset: IndexedDataset
     examples: Numbers
-    #: In one example.
+    #: The documents in one example.
     documents: int
     #: If packed: where in `examples` each row starts, and where the last ends.
     bounds: Numbers | None = None
@@ -58,7 +58,7 @@ class Source:
 
 
 def pack(lengths: NDArray[np.integer], room: int) -> Numbers:
-    """Fills each row with the next documents, for as long as they fit whole."""
+    """Where each row starts, if it takes the next documents for as long as they fit whole."""
     ends, bounds = np.cumsum(lengths, dtype=np.int64), [0]
     while (first := bounds[-1]) < len(ends):
         bounds.append(int(ends.searchsorted(ends[first] - lengths[first] + room, side="right")))
@@ -66,7 +66,7 @@ def pack(lengths: NDArray[np.integer], room: int) -> Numbers:
 
 
 class Mix:
-    """An item is `width` samples in a row, and is read as all their rows end to end.
+    """A stream that blends sources. An item is `width` samples, read as their rows end to end.
 
     Other files or weights than the `past` had start a new phase, in which each source goes on from
     its position. Earlier items stay what they were.
@@ -113,7 +113,7 @@ class Mix:
         return padded(in_order, self._seq_length).reshape(len(items), -1)
 
     def some_row(self) -> NDArray[np.integer]:
-        """The first that its first source gives from here on."""
+        """A row to show the user: the next of the first source."""
         return self._sources[self._phase.sources[0]].rows(self._phase.offsets[0], self._seed)[0]
 
     def history(self, samples: int) -> MixHistory:
@@ -134,7 +134,7 @@ class Mix:
                 yield from (f"  {count:,} {what}" for what, count in source.notes.items())
 
     def change(self) -> str | None:
-        """Says so if it is not the mix of the checkpoint, since a changed file counts as new."""
+        """A notice if the mix is not the checkpoint's. A changed file counts as new."""
         if not self._past.phases or self._phase == self._past.phases[-1]:
             return None
         new = [each.path.name for n, each in self._sources.items() if n >= len(self._past.sources)]
@@ -142,7 +142,7 @@ class Mix:
         return text + f" New or changed, and so read from the start: {', '.join(new)}." * bool(new)
 
     def _positions(self, samples: int) -> Iterator[tuple[int, int]]:
-        """Of each source by its number, once so many samples are read."""
+        """Each source's number and position, once so many samples are read."""
         phase, samples = self._phase, min(samples, self._items * self.width)
         taken = self._blend(len(self._history.phases) - 1).taken(max(0, samples - phase.start))
         for number, offset, count in zip(phase.sources, phase.offsets, taken, strict=True):

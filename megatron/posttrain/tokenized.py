@@ -26,27 +26,31 @@ from megatron.data.tokenizer import Tokenizer
 from megatron.posttrain.forms import PLAIN, Form
 from megatron.posttrain.records import Dropped, Record
 from megatron.posttrain.rows import Codes
-from megatron.posttrain.splits import Stage
+from megatron.posttrain.splits import StageSplitPart
 
 _VERSION = 2
 _PREFIX, _LOTS = "codes", "lots"
 _MOST_NOTES = 20
-#: For the templates that state the date: a run's ids must not depend on when they are made.
+#: The date for templates that state one: a run's ids must not depend on when they are made.
 _DAY = datetime.datetime(2025, 1, 1)
 
 
 class Reading(NamedTuple):
+    """A file, and all the settings that decide how its records are read."""
+
     path: Path
     form: Form
-    stage: Stage | None = None
+    stage: StageSplitPart | None = None
     skips_bad_lines: bool = False
     #: What --columns says, as pairs of a field's name and its meaning.
     columns: tuple[tuple[str, str], ...] = ()
 
 
 class Tokenized(NamedTuple):
+    """A tokenized file, with the counts that were taken while reading it."""
+
     dataset: IndexedDataset
-    #: For each example, the number that its record draws for --split.
+    #: For each example, the hash by which --split places its record.
     lots: NDArray[np.uint32]
     #: How many records were read, and a digest of their texts.
     records: int

@@ -28,7 +28,7 @@ def read_messages(turns: JSON, name: str) -> list[Message]:
 
 
 def lowered(fields: Object) -> Object:
-    """Keys are read in any letter case, and one in lower case wins. Null stands for none."""
+    """The fields with lower-case keys and without nulls. Of equal keys, the lower-case wins."""
     given = {key: value for key, value in fields.items() if value is not None}
     return {key.strip().lower(): given[key] for key in sorted(given, key=str.islower)}
 
@@ -47,7 +47,7 @@ def is_on(value: JSON, name: str) -> bool:
 
 
 def parsed(value: JSON, name: str) -> JSON:
-    """Tables often hold a nested value as JSON text."""
+    """A value, parsed if it is JSON text, as nested values in tables often are."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
@@ -89,7 +89,7 @@ def _content(content: JSON) -> str | tuple[str, ...]:
 
 
 def _call(call: JSON) -> Object:
-    """In the shape that templates read: {"type": "function", "function": {"name": ...}}."""
+    """A tool call as templates read it: {"type": "function", "function": {"name": ...}}."""
     call = lowered(call) if isinstance(call, dict) else {}
     if "function" not in call:
         call = {"function": call} | ({"id": call.pop("id")} if "id" in call else {})

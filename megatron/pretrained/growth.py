@@ -1,4 +1,4 @@
-"""A pretrained model whose tokenizer has gained tokens, and its word tables a row for each."""
+"""Gives a pretrained model's embedding and head a row for each token that its tokenizer gains."""
 
 import dataclasses
 from functools import cached_property
@@ -61,15 +61,15 @@ class Grown(Pretrained):
         if (old := box.overlap(Box.whole(self.source.shapes[name]))).volume:
             values[old.within(box)] = read(name, old)
         for token in range(max(first, self._new.start), min(first + rows, self._new.stop)):
-            boxes = [Box((each, column), (1, columns)) for each in self._models[token]]
+            boxes = [Box((each, column), (1, columns)) for each in self._initial_tokens[token]]
             # Row by row, so that the sum has the same bits in a box of any width.
             total = sum(read(name, each)[0].float() for each in boxes)
             values[token - first] = total / len(boxes)
         return values
 
     @cached_property
-    def _models(self) -> dict[int, list[int]]:
-        """For each new token, the old ones that it starts from."""
+    def _initial_tokens(self) -> dict[int, list[int]]:
+        """For each new token, the old ones whose rows are averaged to start it."""
         ends, eod = stop_tokens(self._after), [self._before.eod]
         return {
             new: eod if new in ends else self._before.encode_bare(self._after.token(new)) or eod

@@ -15,7 +15,7 @@ class BatchSpan(NamedTuple):
     iterations: int
     samples: int
     batch_size: int
-    #: Of those samples, how many were skipped, and the end of the last range that skipped any.
+    #: How many of those samples were skipped, and the last iteration of the last skipped range.
     dropped: int
     skipped_through: int
     #: The cyclic order depends on these.
@@ -25,6 +25,8 @@ class BatchSpan(NamedTuple):
 
 @dataclass(frozen=True)
 class BatchSchedule:
+    """The positions in the sample stream that each iteration covers, past and future."""
+
     spans: tuple[BatchSpan, ...] = ()
     last_iteration: int = 0
 
@@ -33,7 +35,7 @@ class BatchSchedule:
         return self.spans[number - 1]
 
     def samples(self, iteration: int) -> range:
-        """Positions in the stream. Iterations count from 1."""
+        """An iteration's positions in the stream. Iterations count from 1."""
         span = self.span(iteration)
         end = span.samples + (iteration - span.iterations) * span.batch_size
         return range(end - span.batch_size, end)
@@ -83,7 +85,7 @@ class BatchSchedule:
 
 
 def _iterations_left(batch: BatchConfig, done: int, trained: int, size: int) -> int:
-    """Skipped samples do not shorten the run."""
+    """How many batches of this size the run has left. Skipped samples do not shorten it."""
     limits = [] if batch.train_iters is None else [batch.train_iters - done]
     if batch.train_samples is not None:
         limits.append((batch.train_samples - trained) // size)

@@ -33,7 +33,7 @@ class Input:
 
     #: Where it was last seen.
     name: str
-    #: Checkpoints of format 1 hold none.
+    #: None in checkpoints of format 1.
     fingerprint: str | None = None
 
     def is_same_as(self, other: "Input") -> bool:
@@ -44,17 +44,19 @@ class Input:
 
 @dataclass(frozen=True)
 class Identity:
+    """The command, settings, data and models that decide a run's maths."""
+
     command: str
     #: The values of the flags that decide the maths, and name no file or model.
     settings: dict[str, JSON]
     #: The tokenizer, the training data, and by their flags any other files of data.
     inputs: dict[str, Input]
-    #: By their flags: the source of the first weights, the reference and the scorer.
+    #: The starting, reference and reward models, by their flags.
     models: dict[str, Input]
 
     @classmethod
     def of(cls, config: TrainConfig, tokenizer: Tokenizer) -> Self:
-        """Without its models, which depend on where the run starts."""
+        """A config's identity without its models, which depend on where the run starts."""
         flags = maths_flags(config)
         inputs = {TOKENIZER: Input(tokenizer.kind, tokenizer.fingerprint)}
         if name := _data_name(flags):
@@ -65,7 +67,7 @@ class Identity:
 
     @classmethod
     def stored_in(cls, run: JSON, config: TrainConfig) -> Self:
-        """That of a manifest's run, in the terms of this release and of `config`'s command."""
+        """A manifest's identity, in the terms of this release and of `config`'s command."""
         flags, stored = run["flags"], run.get("identity")
         known = as_json(maths_defaults(config)) | (stored["settings"] if stored else flags)
         settings = {name: known.get(name, now) for name, now in _settings(config).items()}
@@ -124,7 +126,7 @@ def _names_files(flag: str) -> bool:
 
 
 def _file_flags(config: TrainConfig) -> list[str]:
-    """Those that a command has beside pretraining's."""
+    """The flags that name files and that a command has beside pretraining's."""
     common = dict(config.data.flags())
     return [flag for flag in maths_flags(config) if _names_files(flag) and flag not in common]
 

@@ -17,20 +17,24 @@ from megatron.data.outputs import publish_file
 from megatron.parallel.heartbeat import Heartbeat
 from megatron.training.log_files import tell_failure
 
-#: Counted from the start of this run: the first two compile kernels and fill caches.
+#: The iteration of this job that --profile traces: the first two compile kernels and fill caches.
 _TRACED_ITERATION = 3
-#: In iterations: how often a GPU's waits for other ranks are timed.
+#: Iterations between those in which a GPU's waits for other ranks are timed.
 _STALL_INTERVAL = 20
 
 
 class Lap(NamedTuple):
+    """The time of one iteration, and of its named parts."""
+
     seconds: float
-    #: Those in which this rank did not wait for another. NaN if that was not timed.
+    #: The seconds in which this rank did not wait for another. NaN if that was not timed.
     busy_seconds: float
     parts: dict[str, float]
 
 
 class Stopwatch:
+    """Times the parts of each iteration, and names them to the heartbeat and the profiler."""
+
     def __init__(self, heartbeat: Heartbeat) -> None:
         self._heartbeat = heartbeat
         self._parts: dict[str, float] = {}

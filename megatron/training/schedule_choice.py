@@ -34,7 +34,7 @@ def choose_learning_rate(
 
 
 def _was_made_from_these_flags(config: TrainConfig, resume: ResumePoint) -> bool:
-    """Then the run stays on its curve, however the release that saved it read them."""
+    """Whether the saved schedule came from the same flags. If so it stays, in any release."""
     assert resume.checkpoint
     deciding = dict(config.learning_rate.flags()) | dict(config.batch.flags())
     was_kept = resume.checkpoint.manifest.run["flags"]["use_checkpoint_lr_scheduler"]

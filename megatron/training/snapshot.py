@@ -16,12 +16,14 @@ from megatron.training.identity import as_json
 
 @dataclass
 class Counters:
+    """How far a run has come."""
+
     iteration: int = 0
     #: Samples that led to an update. The learning rate follows these.
     applied_samples: int = 0
-    #: Of each validation group.
+    #: Samples read from each validation group.
     validated_samples: int = 0
-    #: Since the optimizer's moments were zero.
+    #: Updates since the optimizer's moments were zero.
     updates: int = 0
     overflows_in_a_row: int = 0
     #: The iteration after which the learning rate last started again.
@@ -39,9 +41,9 @@ class Snapshot:
     batch_schedule: BatchSchedule
     data: JSON
     learning_rate: LearningRateSchedule
-    #: If it is dynamic.
+    #: None unless the loss scale is dynamic.
     loss_scale: LossScale | None
-    #: An import has none, nor has format 1.
+    #: The run's `Identity` as JSON. An import has none, nor has format 1.
     identity: JSON = None
     #: The fingerprint of the checkpoint that the command's --load gave, if that is not --save.
     loaded: str | None = None
@@ -50,7 +52,7 @@ class Snapshot:
 
     @classmethod
     def of_import(cls, source: Pretrained, tokenizer: Tokenizer) -> Self:
-        """A run that has yet to start."""
+        """The snapshot of an imported model, as of a run that has yet to start."""
         flags = stored_flags(source.model) | {"imported_dtype": source.dtype}
         model = flags, source.model.architecture(), tokenizer.description()
         return cls(*model, Counters(), BatchSchedule(), None, LearningRateSchedule(0, 0), None)

@@ -1,4 +1,4 @@
-"""The trained models that a run names: its source, its reference and its scorer.
+"""Pins down the trained models that a run names: its starting, reference and reward models.
 
 A folder of checkpoints means its latest only when a run starts. From then on it means that one.
 """
@@ -42,7 +42,7 @@ def with_exact_models(config: TrainConfig, resume: ResumePoint) -> TrainConfig:
 def identify_models(
     typed: TrainConfig, exact: TrainConfig, resume: ResumePoint, companions: Sequence[Pretrained]
 ) -> dict[str, Input]:
-    """Refuses other models than a resumed run had. `companions` are those that it keeps reading."""
+    """The run's models, which must be a resumed run's. It keeps reading the `companions`."""
     stored, in_use = _stored_models(typed, resume), {each.name: each for each in companions}
     models = dict(stored)
     for flag, name in model_flags(exact).items():
@@ -63,7 +63,7 @@ def _stored_models(config: TrainConfig, resume: ResumePoint) -> dict[str, Input]
 
 
 def _names_another_source(config: TrainConfig, given: str, before: Input) -> bool:
-    """The run no longer reads its source, so that may have moved on under the same name."""
+    """Whether the starting model's name is new. Under its old name it may have changed."""
     known = before.name, Path(before.name).parent, config.checkpoint.load, config.checkpoint.save
     return not (config.run.eval_only or any(_is_same_place(given, each) for each in known if each))
 
@@ -89,7 +89,7 @@ def _require_same(flag: str, given: str, now: Input, before: Input, resume: Resu
 
 
 def _has_grown_since(folder: str, resumed: Path) -> bool:
-    """Format 1 holds no fingerprints, so only the files' times can tell."""
+    """Whether a folder has gained a checkpoint since the run began, by the files' times."""
     held = [path / MANIFEST for path in _checkpoints_in(folder) if (path / MANIFEST).exists()]
     started = min((resumed / MANIFEST).stat().st_mtime, first_claimed(resumed.parent))
     return len(held) > 1 and held[-1].stat().st_mtime > started

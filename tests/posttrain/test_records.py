@@ -15,7 +15,7 @@ from megatron.data.chat import Message, chat_format
 from megatron.data.tokenizer import NullTokenizer, load_tokenizer
 from megatron.posttrain.forms import Conversations, Pairs, Prompts
 from megatron.posttrain.records import Dropped, Record
-from megatron.posttrain.splits import Stage
+from megatron.posttrain.splits import StageSplitPart
 from megatron.posttrain.streams import pack
 from megatron.posttrain.tokenized import Reading, tokenized
 from megatron.pretrained.hf.tokenizer_files import read_tokenizer, write_tokenizer
@@ -155,7 +155,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch):
 def test_the_stages_get_disjoint_shares(tmp_path):
     path = write_jsonl(tmp_path / "data.jsonl", ({"text": str(n)} for n in range(100)))
     shares = [
-        (codes(path, tmp_path, stage=Stage((2, 4, 4), n)).tokens[::2] >> 2).tolist()
+        (codes(path, tmp_path, stage=StageSplitPart((2, 4, 4), n)).tokens[::2] >> 2).tolist()
         for n in range(3)
     ]
     assert list(map(len, shares)) == pytest.approx([20, 40, 40], abs=10)

@@ -13,7 +13,7 @@ import pytest
 from megatron import UserError
 from megatron.checkpoint import slices
 from megatron.config.errors import RankCrashed
-from megatron.launch.watchdog import Sighting, describe_hang
+from megatron.launch.watchdog import RankStatus, describe_hang
 from megatron.parallel.ledger import Progress
 from megatron.training import loop
 from megatron.training.reports import Report
@@ -153,8 +153,8 @@ def test_a_slow_save_that_makes_progress_is_no_hang(tmp_path, monkeypatch):
 
 def test_where_no_rank_seems_to_wait_the_odd_one_is_named():
     """As under NCCL, where a host waits in whatever call next needs its GPU."""
-    sightings = {
-        n: Sighting(False, 7, "a step", "backward" if n == 5 else "tolist", "", Progress({}))
+    statuses = {
+        n: RankStatus(False, 7, "a step", "backward" if n == 5 else "tolist", "", Progress({}))
         for n in range(8)
     }
-    assert "Stuck: rank 5 in a step" in describe_hang(sightings, set(), 10)
+    assert "Stuck: rank 5 in a step" in describe_hang(statuses, set(), 10)

@@ -11,7 +11,7 @@ import torch
 
 from megatron.config.launch import Launch
 from megatron.config.topology import Topology
-from megatron.launch.watchdog import Sighting, Watchdog, describe_hang
+from megatron.launch.watchdog import RankStatus, Watchdog, describe_hang
 from megatron.parallel import ledger
 from megatron.parallel.heartbeat import Heartbeat
 from megatron.parallel.ledger import Ledger, find_laggards
@@ -76,11 +76,11 @@ def test_a_hung_gpu_is_named_and_not_the_ranks_that_it_holds_up(seed):
 def test_the_verdict_names_the_message_even_after_the_events_were_reused(monkeypatch):
     monkeypatch.setattr(ledger, "_REMEMBERED", 8)
     progress = progress_after_a_hang([[0, 1, 2]] * 30, 3, culprit=1, reached=25)
-    sightings = {n: Sighting(False, 7, "a step", "tolist", "", progress[n]) for n in range(3)}
+    statuses = {n: RankStatus(False, 7, "a step", "tolist", "", progress[n]) for n in range(3)}
     assert (
         "Stuck: rank 1 in a step. Its GPU never entered the all-gather that is number 26 in "
         "group [0, 1, 2]."
-    ) in describe_hang(sightings, set(), 10)
+    ) in describe_hang(statuses, set(), 10)
 
 
 def test_a_thread_that_threading_does_not_list_has_its_stack_shown():
@@ -92,7 +92,7 @@ def test_a_thread_that_threading_does_not_list_has_its_stack_shown():
 
     _thread.start_new_thread(backward_pass, ())
     started.wait()
-    stacks = Watchdog(Heartbeat(), Launch(), None, 1, Path())._sighting().stacks
+    stacks = Watchdog(Heartbeat(), Launch(), None, 1, Path())._status().stacks
     done.set()
     assert "in backward_pass" in stacks and "Thread MainThread" in stacks
 

@@ -54,7 +54,7 @@ def choose_family(source: Pretrained, wanted: str | None) -> Family:
 def export(
     source: OwnCheckpoint, family: Family, folder: Path, dtype_name: str, *, overwrite: bool = False
 ) -> None:
-    """The folder appears only when it is whole."""
+    """Write the model, its tokenizer and its configs. The folder appears only when it is whole."""
     tokenizer, is_reward = source.tokenizer(), SCORE in source.shapes
     amended = _amended_tokenizer(source, tokenizer)
     model = Grown(source, tokenizer, amended) if amended else source
@@ -75,7 +75,7 @@ def export(
 
 
 def _amended_tokenizer(source: OwnCheckpoint, tokenizer: Tokenizer) -> HuggingFaceTokenizer | None:
-    """A post-trained model's, with what transformers needs to use the model as we do."""
+    """A post-trained model's tokenizer, with what transformers needs to use it as we do."""
     assert source.checkpoint
     command = source.checkpoint.manifest.run["flags"].get("command", "pretrain")
     if isinstance(tokenizer, NullTokenizer):
@@ -86,7 +86,7 @@ def _amended_tokenizer(source: OwnCheckpoint, tokenizer: Tokenizer) -> HuggingFa
 
 
 def _classifier(tokenizer: Tokenizer) -> dict[str, JSON]:
-    """Every scored row ends in an end token, so where text is ids, any other can pad."""
+    """A reward model's entries in config.json. Where text is ids, any but the end id can pad."""
     is_text = isinstance(tokenizer, HuggingFaceTokenizer)
     pad = tokenizer.encode_bare(tokenizer.settings["pad_token"])[-1] if is_text else 0
     return {"id2label": {"0": "reward"}, "pad_token_id": pad}

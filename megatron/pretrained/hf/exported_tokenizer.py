@@ -25,7 +25,7 @@ _THROUGH_LAST_END = """{%- set scored = namespace(length=0) %}
 
 
 def with_trained_format(tokenizer: Tokenizer) -> HuggingFaceTokenizer:
-    """Without a template, post-training used the built-in format."""
+    """The tokenizer with the template that post-training used: its own, or the built-in one."""
     theirs = as_huggingface(tokenizer)
     if theirs.settings.get("chat_template"):
         return theirs
@@ -34,8 +34,11 @@ def with_trained_format(tokenizer: Tokenizer) -> HuggingFaceTokenizer:
 
 
 def for_scoring(tokenizer: HuggingFaceTokenizer) -> HuggingFaceTokenizer:
-    """A reward is read at the answer's end token, and transformers reads it at the last token that
-    is no padding. So the template must stop there, and the padding must be another token."""
+    """A reward model's tokenizer, with which transformers scores the answer's end token.
+
+    transformers scores the last token that is no padding. So the template must stop at the end
+    token, and the padding must be another token.
+    """
     names, ends = tokenizer.named_tokens(), stop_tokens(tokenizer)
     choices = (names[key] for key in ("pad_token", "unk_token") if key in names)
     pad = next((each for each in choices if tokenizer.token_id(each) not in ends), _NEW_PAD)
@@ -48,7 +51,7 @@ def for_scoring(tokenizer: HuggingFaceTokenizer) -> HuggingFaceTokenizer:
 
 
 def _ending_at(ends: list[str], names: dict[str, str], template: str) -> str:
-    """The first of `ends` is the usual one, which training adds if the template writes none."""
+    """The template, cut after its last end token. If it writes none, `ends[0]` is added."""
     if template.startswith(_OPENING):
         return template
     if _writes_end(template, names, ends[0]):

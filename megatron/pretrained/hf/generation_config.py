@@ -15,12 +15,12 @@ from megatron.data.tokenizer.huggingface import HuggingFaceTokenizer
 from megatron.data.tokenizer.sentencepiece import SentencePieceTokenizer
 
 TOKEN_KEYS = "bos_token_id", "eos_token_id", "pad_token_id"
-#: They describe the file, not the model.
+#: These keys describe the file, not the model.
 _DROPPED = "transformers_version", "_from_model_config", "_commit_hash"
 
 
 def read_generation(folder: Path, config: Mapping[str, JSON], rows: int) -> dict[str, JSON]:
-    """Without the file, transformers takes the tokens from config.json."""
+    """A folder's generation settings. Without the file, the token ids come from config.json."""
     path = folder / GENERATION_FILE
     stored = read_json_object(path) if path.exists() else {k: config.get(k) for k in TOKEN_KEYS}
     kept = {k: v for k, v in stored.items() if v is not None and k not in (*_DROPPED, *TOKEN_KEYS)}
@@ -36,7 +36,7 @@ def read_generation(folder: Path, config: Mapping[str, JSON], rows: int) -> dict
 
 
 def keep_generation(tokenizer: Tokenizer, loaded: Checkpoint) -> None:
-    """A run that names its tokenizer by flags passes on the habits of the checkpoint it loads."""
+    """Give a tokenizer named by flags the BOS and generation settings of a loaded checkpoint."""
     if isinstance(tokenizer, SentencePieceTokenizer):
         tokenizer.add_bos = loaded.manifest.run["tokenizer"].get("add_bos", False)
     if (path := loaded.path / TOKENIZER_FOLDER / GENERATION_FILE).exists():
@@ -44,7 +44,7 @@ def keep_generation(tokenizer: Tokenizer, loaded: Checkpoint) -> None:
 
 
 def stop_tokens(tokenizer: Tokenizer, *, ends_turns: bool = True) -> list[int]:
-    """The end of a chat's turn, the tokens that the model's file lists, and a document's end."""
+    """The ids that stop generation: a turn's end, those the model lists, and a document's end."""
     listed = tokenizer.generation.get("eos_token_id", [])
     turn = []
     if ends_turns and tokenizer.settings.get("chat_template"):
@@ -56,7 +56,7 @@ def stop_tokens(tokenizer: Tokenizer, *, ends_turns: bool = True) -> list[int]:
 
 
 def exported_generation(tokenizer: Tokenizer) -> dict[str, JSON]:
-    """The source's file, with every token that ends our own generation."""
+    """The generation_config.json to export: the source's, with all our stop tokens."""
     stops = stop_tokens(tokenizer)
     tokens: dict[str, JSON] = {}
     if not isinstance(tokenizer, NullTokenizer):

@@ -14,7 +14,7 @@ from megatron.data.tokenizer.huggingface import (
 from megatron.data.tokenizer.pretrained import SIDE_FILES, has_definition, read_pretrained
 from megatron.data.tokenizer.sentencepiece import MODEL_FILE, SentencePieceTokenizer
 
-#: Brings a tokenizer back as the kind that it was, if nobody has changed it since.
+#: The file by which an exported tokenizer is read back as its own kind, unless it was changed.
 DESCRIPTION = "megatron3d_tokenizer.json"
 _SETTINGS = {
     "tokenizer_class": "PreTrainedTokenizerFast",
@@ -24,7 +24,7 @@ _SETTINGS = {
 
 
 def read_tokenizer(folder: Path) -> Tokenizer | None:
-    """What transformers would load there. Its files count for more than our own description."""
+    """The tokenizer that transformers would load there. Its files beat our own description."""
     description = read_json_object(folder / DESCRIPTION) if (folder / DESCRIPTION).exists() else {}
     if not has_definition(folder):
         is_null = description.get("kind") == NullTokenizer.kind
@@ -43,7 +43,7 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
 def write_tokenizer(
     folder: Path, tokenizer: Tokenizer, amended: HuggingFaceTokenizer | None = None
 ) -> None:
-    """`amended` is what transformers should load, if that is more than `tokenizer`."""
+    """Write a tokenizer's files. If `amended` is given, transformers will load that."""
     folder.mkdir(parents=True, exist_ok=True)
     if not isinstance(tokenizer, HuggingFaceTokenizer):
         write_json(folder / DESCRIPTION, tokenizer.description())
