@@ -62,7 +62,7 @@ def progress_after_a_hang(messages, size, culprit, reached):
 @pytest.mark.parametrize("seed", range(20))
 def test_a_hung_gpu_is_named_and_not_the_ranks_that_it_holds_up(seed):
     rng, topology = random.Random(seed), Topology(pp=2, dp=3, tp=2)
-    groups = [ranks for axis in ("pipe", "data", "tensor") for ranks in topology.groups(axis)]
+    groups = [ranks for axis in ("pp", "dp", "tp") for ranks in topology.groups(axis)]
     messages = [*rng.choices(groups, k=100), list(range(12))]
     culprit = rng.randrange(12)
     own = [ranks for ranks in messages if culprit in ranks]
