@@ -28,7 +28,7 @@ def attention_forward(
     lse: tl.tensor,
     slopes: tl.tensor,
     starts: tl.tensor,
-    window: int,
+    window: tl.tensor,
     positions: int,
     scale: float,
     first_head: int,

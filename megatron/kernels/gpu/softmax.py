@@ -54,7 +54,7 @@ def _softmax_forward(
     slopes: tl.tensor,
     starts: tl.tensor,
     start_stride: int,
-    window: int,
+    window: tl.tensor,
     rows: int,
     heads: int,
     queries: int,
