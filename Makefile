@@ -7,8 +7,8 @@ EXTENSION := megatron/_native$(shell $(PYTHON) -c 'import sysconfig as s; print(
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
 FORMATTED := $(NATIVE) $(wildcard tests/null_gpu/library/*)
 
-.PHONY: install demo test test-sweep test-soak test-cluster test-gpu test-null-gpu test-asan
-.PHONY: bench bench-gpu bench-host docs lint format
+.PHONY: install demo test test-slow test-versions test-sweep test-soak test-cluster test-gpu
+.PHONY: test-null-gpu test-plain-install test-asan bench bench-gpu bench-host docs lint format
 
 install: $(VENV)/.extras
 
@@ -28,6 +28,20 @@ demo: $(VENV)/.built
 
 test: install
 	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
+
+test-slow: install
+	$(BIN)/pytest --quiet --numprocesses 2 -m slow
+
+# transformers holds `tokenizers` below 1.0, so that version gets a folder of its own.
+$(VENV)/tokenizers-1/.installed: $(VENV)/.built
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $(@D) 'tokenizers>=1'
+	touch $@
+
+# These tests need no transformers, which refuses to load beside that version.
+test-versions: install $(VENV)/tokenizers-1/.installed test-plain-install
+	PYTHONPATH=$(abspath $(VENV))/tokenizers-1 $(BIN)/pytest --quiet \
+		tests/data/test_tokenizer.py tests/data/test_long_texts.py \
+		tests/cli/test_train_tokenizer.py tests/cli/test_preprocess.py
 
 test-sweep: install
 	$(BIN)/python -m tests.training.sweep
@@ -57,11 +71,17 @@ test-null-gpu: $(CUDA_VENV)/.installed $(EXTENSION)
 	$(CUDA_VENV)/bin/python -m tests.null_gpu pytest --quiet --numprocesses 2 --dist worksteal \
 		tests/null_gpu
 
+# That environment is what a plain `pip install` gets: the newest torch, and none of our extras.
+test-plain-install: $(CUDA_VENV)/.installed $(EXTENSION)
+	$(CUDA_VENV)/bin/python -m pytest --quiet --numprocesses 2 --dist worksteal \
+		tests/data --ignore tests/data/test_text.py tests/hf \
+		tests/checkpoint/test_files.py tests/training/test_reports.py
+
 bench-host: $(CUDA_VENV)/.installed $(EXTENSION)
 	$(CUDA_VENV)/bin/python -m benchmarks.host_time $(if $(BASELINE),--baseline $(BASELINE))
 else
-test-null-gpu bench-host:
-	@echo "Skipping $@: the null GPU needs torch's CUDA build for x86-64 Linux."
+test-null-gpu test-plain-install bench-host:
+	@echo "Skipping $@: it needs torch's CUDA build for x86-64 Linux."
 endif
 
 # The two targets for a real GPU install nothing: they use $(PYTHON) and its build of torch.

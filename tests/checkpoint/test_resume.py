@@ -43,7 +43,7 @@ def stream_of(*runs):
 @pytest.mark.parametrize(
     "flags",
     [
-        f"{layout(dp=2)} --micro-batch-size 1",
+        f"{layout(dp=2)} --micro-batch-size 2",
         f"{layout(2, 2, 2)} --bf16 --micro-batch-size 4",
         f"{layout(dp=2)} --zero-stage 3 --optimizer sgd --dataloader-type cyclic",
         "--fp16 --initial-loss-scale 2e6 --loss-scale-window 3",
@@ -52,7 +52,7 @@ def stream_of(*runs):
 )
 def test_twelve_steps_equal_five_four_and_three_bit_for_bit(flags, tmp_path):
     """Pitfall: inexact resume. The training split is so small that the run crosses epochs."""
-    run = f"{RUN} {flags} --train-iters 12 --split 5,50,45"
+    run = f"{RUN} {flags} --train-iters 12 --split 5,50,45 --num-layers 2 --eval-interval 3"
     whole = train(run)
     parts = [train(run, chain(tmp_path), f"--exit-interval {stop}") for stop in (5, 9, 100)]
     assert [len(part.iterations) for part in parts] == [5, 4, 3]
@@ -66,7 +66,7 @@ def test_twelve_steps_equal_five_four_and_three_bit_for_bit(flags, tmp_path):
 def test_a_run_moves_through_every_setting_and_back(tmp_path):
     """Pitfall: wrong resharding. Each loads one other's checkpoint going, and one coming back."""
     route = [*SETTINGS, *reversed(list(SETTINGS)[:-1])]
-    run = f"{RUN} --train-iters {len(route)}"
+    run = f"{RUN} --train-iters {len(route)} --eval-iters 0"
     expected, before = train(run), None
     for number, name in enumerate(route):
         part = train(run, SETTINGS[name], chain(tmp_path), "--exit-interval 1")
@@ -79,8 +79,10 @@ def test_a_run_moves_through_every_setting_and_back(tmp_path):
 
 
 def test_a_checkpoint_holds_each_real_element_once(tmp_path):
-    run = train(RUN, LLAMA, layout(2, 2, 2), f"--pad-vocab-size-to 256 --save {tmp_path}")
-    checkpoint = Checkpoint(tmp_path / "iter_0000006")
+    run = train(
+        "--train-iters 2", LLAMA, layout(2, 2, 2), f"--pad-vocab-size-to 256 --save {tmp_path}"
+    )
+    checkpoint = Checkpoint(tmp_path / "iter_0000002")
     shapes = {name: tensor.shape for name, tensor in checkpoint.manifest.tensors.items()}
     stored = {kind: {name: torch.zeros(shapes[name]) for name in shapes} for kind in run.final}
     checkpoint.fill(

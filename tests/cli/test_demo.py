@@ -12,6 +12,7 @@ import sysconfig
 import pytest
 
 from megatron import _native
+from tests.cli.test_launchers import heed_signals
 from tests.harness import ROOT
 
 
@@ -33,6 +34,7 @@ def installed(tmp_path_factory):
     return os.environ | {"PATH": str(folder / "site/bin"), "PYTHONPATH": str(folder / "site")}
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_the_demo_runs_from_a_wheel_and_survives_an_interruption(installed, tmp_path):
     where = [sys.executable, "-c", "import megatron._native as n; print(n.__file__)"]
@@ -40,7 +42,9 @@ def test_the_demo_runs_from_a_wheel_and_survives_an_interruption(installed, tmp_
     assert subprocess.check_output(where, **options).startswith(installed["PYTHONPATH"])
 
     demo = ["megatron", "demo", "--train-iters", "8"]
-    with subprocess.Popen(demo, stdout=subprocess.PIPE, **options) as interrupted:
+    with subprocess.Popen(
+        demo, stdout=subprocess.PIPE, preexec_fn=heed_signals, **options
+    ) as interrupted:
         assert any(line.startswith("Saved") for line in interrupted.stdout)
         interrupted.send_signal(signal.SIGINT)
         interrupted.communicate()

@@ -1,5 +1,6 @@
 """Real commands, started the ways that users start them."""
 
+import importlib.util
 import json
 import os
 import re
@@ -9,7 +10,6 @@ import socket
 import subprocess
 import sys
 import time
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -66,6 +66,12 @@ def free_port():
         return server.getsockname()[1]
 
 
+def heed_signals():
+    """A `preexec_fn`, since a job inherits the signals that nohup or a background shell ignores."""
+    for number in signal.SIGHUP, signal.SIGINT:
+        signal.signal(number, signal.SIG_DFL)
+
+
 def run(words, cwd=None, **environ):
     environ = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)} | environ
     return subprocess.run(words, cwd=cwd, env=environ, capture_output=True, text=True, timeout=200)
@@ -90,10 +96,7 @@ def test_the_reference_command_is_accepted_as_it_stands(tmp_path, monkeypatch):
     ids=["torchrun", "launch", "deepspeed"],
 )
 def test_made_smaller_it_trains_on_two_cpu_ranks(launcher, tmp_path):
-    if (
-        launcher.startswith("deepspeed")
-        and run([sys.executable, "-c", "import deepspeed"]).returncode
-    ):
+    if launcher.startswith("deepspeed") and not importlib.util.find_spec("deepspeed"):
         pytest.skip("DeepSpeed is not installed")
     write_gpt2(tmp_path)
     write_dataset(tmp_path / "merged_german_only", [range(n % 50, 200) for n in range(2000)])
@@ -120,7 +123,8 @@ def test_every_example_script_parses_with_no_flag_to_spare(script, tmp_path):
 
 
 def test_the_python_example_runs_on_two_stages():
-    done = run([sys.executable, ROOT / "examples/own_layers.py", *layout(pp=2).split()])
+    flags = f"{layout(pp=2)} --train-iters 2 --eval-iters 1"
+    done = run([sys.executable, ROOT / "examples/own_layers.py", *flags.split()])
     assert (done.returncode, done.stderr) == (0, "")
     assert "1: blocks.1 to head" in done.stdout and "test loss at" in done.stdout
 
@@ -189,9 +193,9 @@ def is_running(pid):
 def test_no_rank_outlives_the_job(victim, number, status, message):
     flags = command("--train-iters 100000 --log-interval 1", layout(pp=2))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    # A shell makes its background jobs ignore SIGINT, and their children inherit that.
-    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    with subprocess.Popen([sys.executable, SCRIPT, *flags], preexec_fn=heed, **pipes) as job:
+    with subprocess.Popen(
+        [sys.executable, SCRIPT, *flags], preexec_fn=heed_signals, **pipes
+    ) as job:
         assert job.stdout.readline().startswith(" iteration"), shlex.join(flags)
         family = descendants(job.pid)
         os.kill(max(family) if victim == "rank" else job.pid, number)

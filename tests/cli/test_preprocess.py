@@ -173,23 +173,25 @@ def test_failed_rerun_keeps_the_earlier_output(command, tmp_path, output):
 # A process inherits its parent's peak memory, so a small one stands between pytest and the job.
 MEASURE = """
 import resource, subprocess, sys
-subprocess.run([sys.executable, "-m", "megatron", *sys.argv[1:]], check=True, stdout=sys.stderr)
+job = "import megatron.cli as m, megatron.data.text.chunks as c; c.CHUNK_BYTES = 1 << 14; m.main()"
+subprocess.run([sys.executable, "-c", job, *sys.argv[1:]], check=True, stdout=sys.stderr)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
 
 
 def test_memory_is_flat_and_bytes_do_not_depend_on_workers(command, tmp_path, output):
-    """Pitfall: unbounded memory."""
+    """Pitfall: unbounded memory. Small chunks let a small input fill every queue."""
 
     def peak(corpus, workers):
         words = "-c", MEASURE, *command, corpus, "--workers", workers, "--overwrite"
         with start_python(*words, stdout=subprocess.PIPE) as job:
             return int(job.stdout.read())
 
-    small, large = (write_megabytes(tmp_path / f"{size}.jsonl", size) for size in (5, 50))
+    small, large = (write_megabytes(tmp_path / f"{size}.jsonl", size) for size in (0.5, 4.5))
     written = []
     for workers in (1, 2):
-        assert 1.2 * peak(small, workers) > peak(large, workers)
+        before, after = peak(small, workers), peak(large, workers)
+        assert after - before < 1500  # In KiB. The input grows by 4,000, and its tokens by more.
         written.append(hash(tuple(files_of(output))))
     assert written[0] == written[1]
 

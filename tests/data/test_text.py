@@ -135,7 +135,7 @@ def test_broken_archive_is_not_a_bad_line_to_skip(tmp_path, name, content):
 
 def test_zstd_that_is_cut_anywhere_but_between_frames_is_refused(tmp_path):
     first, second = (zstandard.compress(line + b"\n") for line in LINES[:2])
-    for size in {*range(1, len(first + second))} - {len(first)}:
+    for size in {*range(len(first + second))} - {len(first)}:
         with pytest.raises(UserError, match="is not whole zstd"):
             read_texts(saved(tmp_path / "a.jsonl.zst", (first + second)[:size]))
 

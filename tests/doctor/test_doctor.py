@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import sys
+import timeit
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,7 +17,8 @@ import torch
 from megatron.cli import main
 from megatron.config.launch import Launch
 from megatron.config.notices import log
-from megatron.doctor import examination, kernels
+from megatron.doctor import examination, kernels, training
+from megatron.doctor.bench import Bench
 from megatron.doctor.examination import Findings, Setup
 from megatron.doctor.report import Report, without_private
 from megatron.kernels import AdamStep, cpu, dispatch
@@ -26,15 +28,20 @@ SETUP = Setup("cpu", Launch())
 run_part = examination._run_part
 
 
-def on_one_thread(*arguments):
+def briefly_on_one_thread(*arguments):
     """Beside other tests, threads that wait for each other would take minutes."""
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+    # The rates need only exist, so the cases are small and each is timed once.
+    Bench.seconds = lambda self, work, calls: timeit.timeit(work, number=1)
+    kernels._WIDTHS_ON_CPU = "--hidden-size 64 --num-attention-heads 1 --vocab-size 200"
+    training._ON_CPU += " --global-batch-size 4"
+    training._WARM_UP, training._MOST_TIMED = 1, 2
     run_part(*arguments)
 
 
 def test_a_whole_examination(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(examination, "_run_part", on_one_thread)
+    monkeypatch.setattr(examination, "_run_part", briefly_on_one_thread)
     main(["doctor", "--device", "cpu", "--report", str(tmp_path / "report.json")])
     printed, text = capsys.readouterr().out, (tmp_path / "report.json").read_text()
     report = json.loads(text)

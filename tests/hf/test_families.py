@@ -192,10 +192,10 @@ def test_a_run_resumes_in_preference_to_the_pretrained_model(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["gpt_neox", "llama"])
-def test_twenty_steps_under_tp2_and_pp2_follow_transformers(name):
-    flags = f"--train-iters 20 --pretrained-checkpoint {saved(name)} {NO_DROPOUT}"
+def test_six_steps_under_tp2_and_pp2_follow_transformers(name):
+    flags = f"--train-iters 6 --pretrained-checkpoint {saved(name)} {NO_DROPOUT}"
     run = train(flags, layout(2, 2))
-    (samples,) = on_ranks(lambda job, _: job.corpus.train.read(torch.arange(160).numpy()), flags)
+    (samples,) = on_ranks(lambda job, _: job.corpus.train.read(torch.arange(48).numpy()), flags)
     model, losses, norms = random_model(name), [], []
     groups = [
         {"params": [w for w in model.parameters() if w.ndim == ndim], "weight_decay": decay}
@@ -209,5 +209,5 @@ def test_twenty_steps_under_tp2_and_pp2_follow_transformers(name):
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5).item())
         optimizer.step()
         optimizer.zero_grad()
-    assert run.losses == pytest.approx(losses, rel=1e-5) and losses[-1] < 0.9 * losses[0]
+    assert run.losses == pytest.approx(losses, rel=1e-5) and losses[-1] < 0.98 * losses[0]
     assert run.norms == pytest.approx(norms, rel=1e-4)

@@ -12,6 +12,8 @@ from megatron.cli import main
 from megatron.pretrained.hf.source import HuggingFaceModel
 from tests.hf.models import transformers
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = ["The capital of France is", "import os\n\ndef"]
 
 

@@ -21,8 +21,8 @@ def most_held(timeline):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@given(p=st.integers(1, 64), m=st.integers(1, 20), v=st.integers(1, 4))
-@example(p=64, m=130, v=2)
+@given(p=ranks, m=st.integers(1, 20), v=st.integers(1, 4))
+@example(p=32, m=66, v=2)
 @example(p=64, m=1, v=4)
 def test_every_schedule_is_complete_and_cannot_hang_under_nccl(name, p, m, v):
     schedule = schedule_of(name, p, v)

@@ -134,7 +134,7 @@ def test_an_id_beyond_the_vocabulary_gets_one_refusal_on_every_layout(stray, tmp
 class SlowToIndex(job_module.Recipe):
     def open_data(self, job, targets):
         if job.launch.rank == 0:
-            time.sleep(6)
+            time.sleep(3)
         return super().open_data(job, targets)
 
 
@@ -144,7 +144,7 @@ def with_a_slow_index_builder(request):
 
 def test_a_slow_index_build_outlasts_the_collective_time_out(tmp_path):
     """Pitfall: start-up time-out."""
-    flags = f"--train-iters 1 {layout(dp=2)} --distributed-timeout-minutes 0.05 --save {tmp_path}"
+    flags = f"--train-iters 1 {layout(dp=2)} --distributed-timeout-minutes 0.04 --save {tmp_path}"
     launch(read_request(command(flags), {}), with_a_slow_index_builder)
     assert (tmp_path / "iter_0000001").is_dir()
 

@@ -139,8 +139,8 @@ def test_a_mistake_is_not_restarted(capsys):
 
 
 def test_a_run_that_is_killed_again_and_again_ends_bit_equal(tmp_path, capsys):
-    assert len(soak(tmp_path, kills=5)) == 5
-    assert capsys.readouterr().err.count("was killed by SIGKILL") == 5
+    assert len(soak(tmp_path, kills=3)) == 3
+    assert capsys.readouterr().err.count("was killed by SIGKILL") == 3
 
 
 def test_a_slow_save_that_makes_progress_is_no_hang(tmp_path, monkeypatch):

@@ -16,6 +16,7 @@ import megatron
 from megatron.launch import signals
 from megatron.training import loop
 from megatron.training.log_files import LogFile
+from tests.cli.test_launchers import heed_signals
 from tests.data.helpers import refusal
 from tests.harness import ROOT, command, on_ranks, train_once
 
@@ -67,7 +68,9 @@ def test_a_terminal_that_closes_leaves_a_checkpoint(tmp_path, ranks):
     flags = command(f"--train-iters 99999 --log-interval 1 --save {tmp_path} --nproc {ranks}")
     ours, theirs = pty.openpty()
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
-    with subprocess.Popen(["setsid", "--wait", "--ctty", *SCRIPT, *flags], **streams) as job:
+    with subprocess.Popen(
+        ["setsid", "--wait", "--ctty", *SCRIPT, *flags], preexec_fn=heed_signals, **streams
+    ) as job:
         os.close(theirs)
         with os.fdopen(ours, "rb") as terminal:
             assert any(b"lm loss" in line for line in terminal)

@@ -12,10 +12,10 @@ import pytest
 
 from megatron.training import loop, stop_vote
 from megatron.training.loop import Trainer
-from tests.cli.test_launchers import SCRIPT, free_port
+from tests.cli.test_launchers import SCRIPT, free_port, heed_signals
 from tests.harness import assert_same_tensors, command, layout, on_ranks, record, train, train_once
 
-RUN = "--train-iters 6 --eval-interval 2 --eval-iters 3"
+RUN = "--train-iters 6 --eval-interval 2 --eval-iters 3 --num-layers 2 --global-batch-size 4"
 TWO = f"{RUN} {layout(pp=2)}"
 
 
@@ -75,7 +75,9 @@ def test_a_signal_to_the_whole_group(launcher, flags, number, tmp_path):
     )
     words = [*launcher.replace("PORT", str(free_port())).split(), SCRIPT, *command(flags)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, *words], start_new_session=True, **pipes) as job:
+    with subprocess.Popen(
+        [sys.executable, *words], start_new_session=True, preexec_fn=heed_signals, **pipes
+    ) as job:
         assert job.stdout.readline().startswith(" iteration")
         os.killpg(job.pid, number)
         _, errors = job.communicate(timeout=60)

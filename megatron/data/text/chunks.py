@@ -21,13 +21,15 @@ Row = tuple[bytes | None, ...]
 
 @dataclass(frozen=True)
 class Chunk:
+    """A run of whole records from one file: unparsed bytes, or rows of Parquet."""
+
     file: InputFile
     content: bytes | list[Row]
     size: int
-    disk_bytes: int  # how much of the file it used up, for progress
+    disk_bytes: int  # the bytes of the file that it came from, for the progress bar
     first_record: int = 1
-    lines_from: int = 0  # the offset at which counting began, as a shard starts inside a file
-    is_of_array: bool = False  # its lines are the elements of one JSON array
+    lines_from: int = 0  # the byte at which line numbers start, if a shard starts inside the file
+    is_of_array: bool = False  # whether its lines are the elements of one JSON array
 
     def locate(self, record: int) -> str:
         """Where a record of this chunk is, for a message. This may read much of the file."""
@@ -66,7 +68,7 @@ def read_batches(files: Iterable[InputFile], keys: Sequence[str]) -> Iterator[li
 def _read_bytes(file: InputFile) -> Iterator[Chunk]:
     with file.path.open("rb") as raw, decompressed(file, raw) as stream:
         if file.format == "jsonl" and starts_an_array(stream):
-            # It cannot be entered midway, so the shard that has its start takes it all.
+            # An array cannot be read from its middle, so the shard with its start takes it all.
             yield from () if file.span.start else _read_array(file, raw, stream)
             return
         if file.by_line:
@@ -154,19 +156,19 @@ def _as_json(rows: list[Any]) -> bytes:
 
 
 def _without_nulls(value: Any) -> Any:
-    """A column has the fields of all its rows, with null for those that one lacks."""
+    """Drop the nulls that Parquet puts where a row lacks a field that other rows have."""
     if isinstance(value, dict):
         return {key: _without_nulls(each) for key, each in value.items() if each is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _as_text(value: object) -> str:
-    """A record with bytes that are not UTF-8 is then refused for its lone surrogates."""
+    """A cell as text. Bytes that are not UTF-8 become lone surrogates, which the parser refuses."""
     return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
 
 
 def find_key(names: Iterable[str], key: str) -> str | None:
-    """The key itself, or else its one spelling in other letter case."""
+    """The name that is `key`, or else the only name that differs from it in letter case alone."""
     spellings = [name for name in names if name.lower() == key.lower()]
     if key in spellings:
         return key

@@ -1,4 +1,4 @@
-"""Parses chunks into documents, and says what is wrong with the records that are none."""
+"""Parses chunks into documents, and says what is wrong with each bad record."""
 
 import io
 import json
@@ -15,13 +15,15 @@ Texts = list[str]  # one for each of --json-keys
 
 
 class BadRecordError(Exception):
-    """`reason` is what skipped records are counted by, and `detail` helps to mend one."""
+    """A record that is no document. Skips are counted by `reason`; `detail` helps to mend it."""
 
     def __init__(self, reason: str, detail: str) -> None:
         self.reason, self.detail = reason, detail
 
 
 class DocumentParser:
+    """Turns chunks into documents. It refuses a bad record, or counts it in `skipped`."""
+
     def __init__(self, config: InputConfig) -> None:
         self._config = config
         self.skipped: Counter[str] = Counter()
@@ -58,7 +60,7 @@ class DocumentParser:
         return chunk.content.splitlines(), parse
 
     def _refuse_json_lines(self, chunk: Chunk, content: bytes) -> None:
-        """Megatron reads a file of any name as JSON lines, so its users have such .txt files."""
+        """Refuse a .txt file of JSON lines. Megatron reads any file as those, so they exist."""
         if chunk.first_record > 1 or chunk.lines_from:
             return
         with suppress(BadRecordError, UnicodeDecodeError):
@@ -80,7 +82,7 @@ class DocumentParser:
 
 
 def json_object(line: bytes) -> dict[str, Any] | None:
-    """None for a blank line."""
+    """The JSON object on a line, or None if the line is blank."""
     source = _decode_line(line)
     if not source or source.isspace():
         return None
@@ -112,7 +114,7 @@ def _json_text(record: dict[str, Any], key: str) -> str:
 
 
 def _decode_line(line: bytes) -> str:
-    """Any line can start with a byte-order mark, since people join files with `cat`."""
+    """A line as text. Any line may have a byte-order mark, since people join files with `cat`."""
     return line.decode().removeprefix("\ufeff")
 
 

@@ -35,7 +35,7 @@ class InputFile:
 
 
 def expand_glob(pattern: str) -> list[Path]:
-    """The matches in order of name, which does not depend on the file system or the locale."""
+    """A glob's matches by name, in an order that depends on no file system or locale."""
     return [Path(match) for match in sorted(glob.glob(pattern, recursive=True))]  # noqa: PTH207
 
 
@@ -44,7 +44,7 @@ def find_inputs(config: InputConfig) -> list[InputFile]:
 
 
 def records_file(path: Path) -> InputFile:
-    """Parquet if it is named so, and else JSON."""
+    """A file of post-training records: Parquet if it is named so, and otherwise JSON."""
     format: InputFormat = "parquet" if _named_format(path) == "parquet" else "jsonl"
     return _inspect(path, InputConfig(input=(str(path),), input_format=format))
 
@@ -56,7 +56,7 @@ def unused_input_flags(config: InputConfig) -> list[str]:
 
 
 def take_shard(files: list[InputFile], shard: InputPart) -> Iterator[InputFile]:
-    """An equal part of the files laid end to end. A file read whole goes where it starts."""
+    """The shard's equal part of all bytes. A file that cannot be cut goes where it starts."""
     if pipe := next((file.path for file in files if not file.path.is_file()), None):
         raise UserError(f"--shard cannot divide {pipe}, which has no size. Save it to a file.")
     if not (total := sum(file.size for file in files)):

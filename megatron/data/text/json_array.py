@@ -12,17 +12,17 @@ _DECODER = json.JSONDecoder()
 
 
 class ArrayFault(Exception):
-    """Its message goes on from "at this record"."""
+    """A malformed array. The message completes the sentence "At record N, ..."."""
 
 
 def starts_an_array(stream: io.BufferedIOBase) -> bool:
-    """Of objects. It consumes nothing."""
+    """Whether the stream starts with a JSON array of objects. This consumes no bytes."""
     return bool(_START.match(stream.peek(64)))  # type: ignore[attr-defined]
 
 
 def array_elements(stream: io.BufferedIOBase, step: int, longest: int) -> Iterator[list[bytes]]:
-    """The elements of about `step` bytes at a time, each as one line."""
-    # Bytes that are not UTF-8 pass, and are named with their record.
+    """Yield the array's elements, each as one line, in lists of about `step` bytes."""
+    # Bytes that are not UTF-8 pass here, so that the parser can name their record.
     with io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape") as source:  # type: ignore[type-var]
         yield from _elements(source, step, longest)
 
@@ -47,7 +47,10 @@ def _elements(source: TextIO, step: int, longest: int) -> Iterator[list[bytes]]:
 
 
 def _whole_elements(text: str) -> tuple[list[bytes], int, bool, str]:
-    """Those at its start, where they end, whether the array ends there, and what stops the next."""
+    """The whole elements at the start of `text`.
+
+    Also returns where they end, whether the array ends there, and why the next is not whole.
+    """
     elements: list[bytes] = []
     used = 0
     while not text.startswith("]", start := _after_space(text, used)):
@@ -57,7 +60,7 @@ def _whole_elements(text: str) -> tuple[list[bytes], int, bool, str]:
             return elements, used, False, f"the JSON is invalid ({getattr(error, 'msg', 'depth')})"
         if not text.startswith((",", "]"), after := _after_space(text, end)):
             return elements, used, False, "a comma or the closing bracket is missing"
-        # Outside its strings, where no line may end, JSON's line ends are mere space.
+        # A JSON string cannot hold a line end, so every line end is mere space.
         elements.append(text[start:end].replace("\n", " ").encode(errors="surrogateescape"))
         used = after + text.startswith(",", after)
     return elements, start + 1, True, ""
