@@ -95,25 +95,34 @@ def attention_cases(model: Model) -> Iterator[Case]:
     qkv = torch.randn(1, model.tokens, 3 * model.hidden)
     plain = kernels.Heads(model.hidden // HEAD_SIZE, 1, HEAD_SIZE)
     turned = plain._replace(rotary=kernels.Rotary(HEAD_SIZE, 10000.0))
-    variants = {"": (plain, None), ", dropout": (plain, DROPOUT), ", rotary": (turned, None)}
+    causal = kernels.AttentionOptions(HEAD_SIZE**-0.5)
+    variants = {
+        "": (plain, causal),
+        ", dropout": (plain, causal._replace(dropout=DROPOUT)),
+        ", rotary": (turned, causal),
+        ", window": (plain, causal._replace(window=model.tokens // 8)),
+    }
     for backend in "auto", "softmax":
-        for name, (heads, dropout) in variants.items():
-            options = kernels.AttentionOptions(HEAD_SIZE**-0.5, dropout)
+        for name, (heads, options) in variants.items():
             yield both_passes(
                 f"attention ({backend}){name}",
                 partial(kernels.self_attention, heads=heads, options=options, choice=backend),
-                partial(plain_attention, heads=heads, rate=dropout.probability if dropout else 0.0),
+                partial(plain_attention, heads=heads, options=options),
                 qkv,
             )
 
 
-def plain_attention(qkv: Tensor, heads: kernels.Heads, rate: float) -> Tensor:
+def plain_attention(qkv: Tensor, heads: kernels.Heads, options: kernels.AttentionOptions) -> Tensor:
     query, key, value = qkv.unflatten(2, (-1, 3, HEAD_SIZE)).transpose(1, 2).unbind(3)
     if heads.rotary:
         tables = kernels.rotary_tables(heads.rotary, qkv.shape[1], qkv.device)
         cos, sin = (table[: qkv.shape[1]] for table in tables)
         query, key = plain_rotary(query, cos, sin), plain_rotary(key, cos, sin)
-    out = F.scaled_dot_product_attention(query, key, value, dropout_p=rate, is_causal=True)
+    rate, mask = options.dropout.probability if options.dropout else 0.0, None
+    if options.window:
+        mask = torch.ones(qkv.shape[1], qkv.shape[1], dtype=torch.bool)
+        mask = mask.tril().triu(1 - options.window)
+    out = F.scaled_dot_product_attention(query, key, value, mask, rate, is_causal=mask is None)
     return out.transpose(1, 2).flatten(2)
 
 

@@ -22,7 +22,7 @@ def backend(request):
 
 
 @pytest.fixture
-def triton_backend(request):
+def triton_backend(request, monkeypatch):
     """The Triton bodies on the GPU, or without one, in Triton's interpreter."""
     pytest.importorskip("triton")
     gpu = importlib.import_module("megatron.kernels.gpu")
@@ -31,6 +31,10 @@ def triton_backend(request):
         return
     if "dtype" in request.fixturenames and request.getfixturevalue("dtype") == torch.bfloat16:
         pytest.skip("Triton's interpreter rounds to bf16 wrongly")
+    from tests.kernels import interpreter
+
+    interpreter.use_few_programs(monkeypatch)
+    interpreter.skip_idle_work(monkeypatch)
     with np.errstate(all="ignore"):  # The interpreter computes in numpy, which warns of infinities.
         yield gpu, torch.device("cpu")
 

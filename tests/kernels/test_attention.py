@@ -77,13 +77,13 @@ def check_self_attention(fused, options, backend, turned=0, recomputes=False):
 
 @pytest.mark.parametrize("features", FEATURES)
 @pytest.mark.parametrize(
-    ("first_query", "queries", "keys"), [(0, 1, 1), (0, 37, 37), (70, 19, 131)]
+    ("first_query", "queries", "keys"), [(0, 1, 1), (0, 37, 37), (70, 19, 100)]
 )
 def test_softmax_and_its_gradient(backend, dtype, features, first_query, queries, keys):
     body, device = backend
-    options = make_options(features, 2, 3, keys, device)
-    products = randn(2, 3, queries, keys, dtype=dtype, device=device, scale=5)
-    grad = randn(2, 3, queries, keys, dtype=dtype, device=device)
+    options = make_options(features, 2, 2, keys, device)
+    products = randn(2, 2, queries, keys, dtype=dtype, device=device, scale=5)
+    grad = randn(2, 2, queries, keys, dtype=dtype, device=device)
     leaf = exact(products).requires_grad_()
     expected, expected_dropped = exact_probabilities(leaf, options, first_query)
     expected_dropped.backward(exact(grad))

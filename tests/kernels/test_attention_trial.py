@@ -17,6 +17,7 @@ from tests.harness import layout, on_ranks
 CUDNN, FLASH, TRITON, OTHER_TILES = choice.NAMES
 PLAIN = Problem(torch.device("cpu"), torch.float32, Heads(2, 2, 8, Rotary(8, 1e4)), 3, 330)
 MASKED = PLAIN._replace(dropout=0.1, has_documents=True, has_alibi=True)
+WINDOWED = PLAIN._replace(window=4096)
 
 
 class Planted(TiledAttention):
@@ -48,7 +49,7 @@ def chosen(problems, kernels, sum_over_ranks=lambda counts: counts):
         return [[each.name for each in choice.rankings[p.variant]] for p in problems], notices
 
 
-@pytest.mark.parametrize("problem", [PLAIN, MASKED], ids=["plain", "masked"])
+@pytest.mark.parametrize("problem", [PLAIN, MASKED, WINDOWED], ids=["plain", "masked", "window"])
 @pytest.mark.parametrize("backend", ["reference"], indirect=True)
 def test_right_kernels_pass_with_room_to_spare(backend, dtype, problem, monkeypatch):
     """The softmax rounds its probabilities and their gradients, as a card's kernels do."""
@@ -80,6 +81,35 @@ def test_a_wrong_kernel_is_dropped_even_in_bf16(fault):
     (ranking,), (notice,) = chosen([problem], [Planted(FLASH, **fault), Planted(TRITON, 50)])
     assert ranking == [TRITON]
     assert notice.startswith("The attention kernel 'FlashAttention' differs from PyTorch's by")
+
+
+def without_window(options):
+    return options._replace(window=None)
+
+
+def one_key_more(options):
+    return options._replace(window=options.window and options.window + 1)
+
+
+@pytest.mark.parametrize("fault", [without_window, one_key_more])
+@pytest.mark.parametrize("window", [30, 329, 4096])
+def test_a_window_is_a_variant_that_is_checked_however_long_it_is(fault, window):
+    problem = PLAIN._replace(dtype=torch.bfloat16)
+    kernels = [Planted(FLASH, options=fault), Planted(TRITON, 50)]
+    rankings, _ = chosen([problem, problem._replace(window=window)], kernels)
+    assert rankings == [[FLASH, TRITON], [TRITON]]
+
+
+def test_a_window_that_never_hides_a_key_may_be_ignored():
+    problem = PLAIN._replace(is_fixed=True, window=PLAIN.positions)
+    assert chosen([problem], [Planted(CUDNN, options=without_window)]) == ([[CUDNN]], [])
+
+
+def test_a_window_is_timed_at_its_own_length():
+    windows = []
+    kernel = Planted(FLASH, options=lambda options: windows.append(options.window) or options)
+    trial.Case(WINDOWED).run(kernel)
+    assert windows == [4096, 4096]
 
 
 def test_a_kernel_is_named_once_and_the_softmax_is_the_last_resort():

@@ -23,12 +23,25 @@ def attend(query, keys, values, scale, slope):
     return (keys @ query * scale - slope * distance).softmax(0) @ values
 
 
-def check(backend, dtype, starts, groups, sharing, channels, length, pairs=0, alibi=False, size=1):
-    """NaN fills all of the cache that the token may not see."""
+def check(
+    backend,
+    dtype,
+    starts,
+    groups,
+    sharing,
+    channels,
+    length,
+    pairs=0,
+    alibi=False,
+    size=1,
+    window=None,
+):
+    """NaN fills the cache from the token on, and before its window."""
     (body, device), samples, room = backend, len(starts), length + 3
     heads = randn(samples, groups, sharing + 2, channels, dtype=dtype, scale=size)
     before = randn(2, samples, groups, room, channels, dtype=dtype, scale=size)
-    before[:, :, :, length:] = math.nan
+    edge = max(0, length + 1 - window) if window else 0
+    before[:, :, :, :edge] = before[:, :, :, length:] = math.nan
     angles, slopes = randn(room, pairs).double(), torch.rand(groups, sharing) * alibi
     tables = [f(angles).float().to(device) if pairs else None for f in (torch.cos, torch.sin)]
     padding = torch.tensor(starts, dtype=torch.int32, device=device)[:, None]
@@ -36,6 +49,7 @@ def check(backend, dtype, starts, groups, sharing, channels, length, pairs=0, al
         channels**-0.5,
         document_start=padding if any(starts) else None,
         alibi_slopes=slopes.flatten().to(device) if alibi else None,
+        window=window,
     )
     qkv, cache = heads.view(samples, 1, -1).to(device, copy=True), before.to(device, copy=True)
 
@@ -48,7 +62,7 @@ def check(backend, dtype, starts, groups, sharing, channels, length, pairs=0, al
     queries = turned[:, :, :-1].to(dtype).double()
     expected = [
         attend(query, *exact(before[:, row, group, start : length + 1]), options.scale, slope)
-        for row, start in enumerate(starts)
+        for row, start in enumerate(max(start, edge) for start in starts)
         for group in range(groups)
         for query, slope in zip(queries[row, group], slopes[group].double(), strict=True)
     ]
@@ -57,7 +71,7 @@ def check(backend, dtype, starts, groups, sharing, channels, length, pairs=0, al
 
 @pytest.fixture
 def few_programs(monkeypatch):
-    """The interpreter is slow, and a split should take several steps."""
+    """A split should take several steps, on a card too."""
     pytest.importorskip("triton")
     module = importlib.import_module("megatron.kernels.gpu.decode_attention")
     monkeypatch.setattr(module, "_PROGRAMS", 9)
@@ -76,6 +90,13 @@ def test_matches_float64(
     backend, dtype, few_programs, starts, groups, sharing, channels, pairs, alibi
 ):
     check(backend, dtype, starts, groups, sharing, channels, 300, pairs, alibi)
+
+
+@pytest.mark.parametrize(
+    ("starts", "window"), [([0], 1), ([3, 120], 70), ([0], 150), ([0], 151), ([3], 2**40)]
+)
+def test_only_the_window_is_read(backend, few_programs, starts, window):
+    check(backend, torch.float32, starts, 1, 2, 8, 150, pairs=2, alibi=True, window=window)
 
 
 def test_products_beyond_the_range_of_fp16(backend):

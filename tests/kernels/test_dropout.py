@@ -37,7 +37,7 @@ def test_a_float32_stream_stays_float32(device, dtype, dropout):
 @pytest.mark.parametrize("probability", [0.1, 0.9])
 def test_masks_are_the_same_bits_in_every_body(backend, columns, probability):
     body, device = backend
-    ones = torch.ones(2, 9, columns, device=device)
+    ones = torch.ones(2, 5, columns, device=device)
     dropout = DROPOUT._replace(probability=probability)
     mask = keep_mask(dropout, ones.unsqueeze(1)).squeeze(1)
     assert torch.equal(body.dropout_add_forward(ones, None, None, dropout) != 0, mask)

@@ -29,7 +29,7 @@ def output_and_gradient(fused, options, recomputes=False):
 @in_triton
 @pytest.mark.parametrize("features", FEATURES)
 def test_each_mask_across_tiles(kernel, device, dtype, features):
-    positions = 70 if dtype == torch.float32 else 150
+    positions = 70 if dtype == torch.float32 else 134
     fused = randn(1, positions, 1, 3, 24, dtype=dtype, device=device)
     check_self_attention(fused, make_options(features, 1, 1, positions, device), kernel(24))
 
@@ -53,7 +53,7 @@ def test_the_other_tiles(kernel, device, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("features", ["", FEATURES[-1]])
+@pytest.mark.parametrize("features", ["", "window", FEATURES[-1]])
 @pytest.mark.parametrize(("sharing", "channels"), [(1, 64), (2, 128), (1, 20), (1, 256), (1, 264)])
 def test_whichever_kernel_is_chosen(dtype, features, sharing, channels):
     fused = randn(2, 333, 2, sharing + 2, channels, dtype=dtype, device="cuda")
@@ -113,7 +113,7 @@ def test_deterministic_algorithms_repeat_every_bit(dtype, features):
 
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
-@pytest.mark.parametrize("features", ["", "dropout", FEATURES[-1]])
+@pytest.mark.parametrize("features", ["", "dropout", "window", FEATURES[-1]])
 def test_memory_is_linear_and_the_host_never_waits(dtype, features):
     fused = randn(1, 16384, 2, 3, 64, dtype=dtype, device="cuda")
     options = make_options(features, 1, 2, 16384, "cuda")

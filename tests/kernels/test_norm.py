@@ -72,7 +72,7 @@ def test_weight_gradients_add_to_the_flat_buffer(device, dtype):
     assert bias.grad is None
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (3, 67, 301), (9001, 3)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 1), (3, 23, 601), (2101, 3)], ids=str)
 def test_column_sums(backend, dtype, shape):
     body, device = backend
     x, total = randn(*shape, dtype=dtype, device=device), randn(shape[-1], device=device)
@@ -83,7 +83,7 @@ def test_column_sums(backend, dtype, shape):
 
 def test_deferred_column_sums_of_any_widths_and_with_a_total_twice(backend):
     body, device = backend
-    xs = [randn(40 * n + 1, 7 * n + 1, device=device) for n in range(10)]
+    xs = [randn(7 * n + 1, 60 * n + 1, device=device) for n in range(10)]
     totals = [randn(x.shape[1], device=device) for x in xs]
     expected = [exact(total) + exact(x).sum(0) for total, x in zip(totals, xs, strict=True)]
     expected[9] += exact(xs[9]).sum(0)

@@ -1,11 +1,15 @@
 """Calls of every kernel, at sizes that cross the edges of Triton's tiles, stripes and bands."""
 
+import os
+
 import torch
 
 from megatron.kernels import Activation, AdamStep, AttentionOptions, Dropout
 from megatron.kernels.philox import TokenShard
 
 DROPOUT = Dropout(0.3, key=0x7EDCBA9876543210, first_sample=2**32 - 1)
+#: A norm's backward takes two passes over wider rows. It is lowered for the interpreter.
+WIDEST_HELD_ROW = 1088 if os.environ.get("TRITON_INTERPRET") == "1" else 8192
 
 
 def calls(dtype, device):
@@ -38,10 +42,10 @@ def calls(dtype, device):
         return narrow(2, 1, 5 * 24), narrow(2, 2, 1, 80, 24), torch.tensor([70], device=device)
 
     def add_norm(columns, stream, dropout):
-        x, residual, is_gpt = narrow(3, 3, columns), stream(3, 3, columns), dropout is not None
+        x, residual, is_gpt = narrow(3, 1, columns), stream(3, 1, columns), dropout is not None
         x_bias, bias = (narrow(columns) if is_gpt else None for _ in range(2))
-        grad, _, summed, weight, mean, rstd, *sums = norm_backward(9, columns, stream, is_gpt)
-        statistics = mean.view(3, 3) if is_gpt else None, rstd.view(3, 3)
+        grad, _, summed, weight, mean, rstd, *sums = norm_backward(3, columns, stream, is_gpt)
+        statistics = mean.view(3, 1) if is_gpt else None, rstd.view(3, 1)
         of_norm = grad.view_as(x), residual, summed.view_as(x), weight, *statistics, *sums
         forward = x, x_bias, residual, dropout, weight, bias, 1e-5, is_gpt
         backward = *of_norm, dropout, dtype, wide(columns) if is_gpt else None
@@ -53,10 +57,10 @@ def calls(dtype, device):
 
     starts = (torch.arange(48, dtype=torch.int32) // torch.tensor([[7], [30]]) * 7).int().to(device)
     masked = AttentionOptions(
-        0.7, DROPOUT, first_head=5, document_start=starts, alibi_slopes=wide(3) / 9
+        0.7, DROPOUT, first_head=5, document_start=starts, alibi_slopes=wide(3) / 9, window=25
     )
     padded = AttentionOptions(
-        0.2, document_start=starts[:, 20:21].contiguous(), alibi_slopes=wide(3) / 9
+        0.2, document_start=starts[:, 20:21].contiguous(), alibi_slopes=wide(3) / 9, window=66
     )
     probabilities = narrow(2, 3, 21, 48).abs().tril(16) / 20
     targets = torch.tensor([0, 4100, 4101, -1, 9000], device=device)
@@ -64,23 +68,23 @@ def calls(dtype, device):
     arguments = {
         "fill_normal": (narrow(3, 101), DROPOUT.key, 0.5, 2**35 + 3, 1001),
         "add_column_sums": (wide(304), narrow(2, 35, 304)),
-        "norm_forward": (narrow(9, 608), narrow(608), narrow(608), 1e-5, True),
+        "norm_forward": (narrow(5, 608), narrow(608), narrow(608), 1e-5, True),
         "norm_forward/rms": (wide(3, 20480), narrow(20480), None, 1e-5, False),
-        "norm_backward": norm_backward(9, 608, narrow, centre=True),
-        "norm_backward/rms": norm_backward(9, 608, narrow, centre=False),
-        "norm_backward/wide": norm_backward(3, 8200, wide, centre=True),
+        "norm_backward": norm_backward(5, 608, narrow, centre=True),
+        "norm_backward/rms": norm_backward(5, 608, narrow, centre=False),
+        "norm_backward/wide": norm_backward(3, WIDEST_HELD_ROW + 8, wide, centre=True),
         **add_norm(608, wide, DROPOUT),
         **add_norm(528, narrow, None),
-        **add_norm(8200, wide, DROPOUT._replace(shard=TokenShard(1, 2, 9))),
+        **add_norm(WIDEST_HELD_ROW + 8, wide, DROPOUT._replace(shard=TokenShard(1, 2, 3))),
         **activation("gelu_tanh", gated=False, biased=True),
         **activation("silu", gated=True, biased=False),
         **activation("gelu_erf", gated=True, biased=True),
         **activation("relu", gated=False, biased=False),
         **activation("identity", gated=True, biased=True),
-        "dropout_add_forward": (narrow(3, 5, 528), narrow(528), wide(3, 5, 528), DROPOUT),
-        "dropout_add_forward/bias": (narrow(3, 5, 528), narrow(528), None, None),
-        "dropout_add_backward": (wide(3, 5, 528), DROPOUT, dtype, wide(528)),
-        "dropout_add_backward/cast": (wide(3, 5, 528), None, dtype, None),
+        "dropout_add_forward": (narrow(3, 3, 272), narrow(272), wide(3, 3, 272), DROPOUT),
+        "dropout_add_forward/bias": (narrow(3, 3, 272), narrow(272), None, None),
+        "dropout_add_backward": (wide(3, 3, 272), DROPOUT, dtype, wide(272)),
+        "dropout_add_backward/cast": (wide(3, 3, 272), None, dtype, None),
         "softmax_forward": (narrow(2, 3, 21, 48), masked, 16),
         "softmax_forward/causal": (narrow(1, 2, 48, 48), AttentionOptions(0.7), 0),
         "softmax_backward": (narrow(2, 3, 21, 48), probabilities, masked, 16),

@@ -1,4 +1,5 @@
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -176,9 +177,12 @@ def test_no_queries_give_keys_no_gradient():
     assert not any(grad.any() for grad in grads)
 
 
-def test_traced_tensors_get_their_outputs_without_a_launch():
-    with FakeTensorMode():
-        inputs, options = make_inputs(2, 9, 9, 4, 2, 8), make_options(FEATURES[-1], 2, 4, 9, "cpu")
+@pytest.mark.parametrize(("mode", "device"), [(FakeTensorMode, "cpu"), (nullcontext, "meta")])
+def test_traced_tensors_get_their_outputs_without_a_launch(mode, device):
+    with mode():
+        inputs = [x.to(device) for x in make_inputs(2, 9, 9, 4, 2, 8)]
+        options = make_options(FEATURES[-1], 2, 4, 9, device)
+        assert kernel_for(inputs, options, "auto").name == "C++"
         _, *grads = results(inputs, options, inputs[0])
     assert [grad.shape for grad in grads] == [x.shape for x in inputs]
 
