@@ -74,7 +74,8 @@ struct Attention {
   int64_t samples, queries, keys, heads, groups, channels, first_head;
   float scale;
   Dropout dropout;
-  Buffer document_start, alibi_slopes;
+  Buffer document_start;  // Each query's first visible key, which a sliding window moves too.
+  Buffer alibi_slopes;
 };
 
 // As in megatron/kernels/specs.py.

@@ -22,15 +22,15 @@ inline void log_sum_exp(Buffer out, Buffer logits, int64_t rows, int64_t width, 
   });
 }
 
-inline void cross_entropy_backward(Buffer logits, Buffer log_totals, Buffer targets, Buffer grad,
+inline void cross_entropy_backward(Buffer logits, Buffer lse, Buffer targets, Buffer grad,
                                    int64_t rows, int64_t width, int64_t columns) {
   parallel_for(rows, width, [=](int64_t row) {
     const Buffer values = logits + row * width;
-    const float log_total = log_totals.as<float>()[row], weight = grad.as<float>()[row];
+    const float row_lse = lse.as<float>()[row], weight = grad.as<float>()[row];
     const int32_t target = std::clamp<int64_t>(targets.as<int64_t>()[row], -1, columns);
     Ints column = lane_numbers<Ints>();
     for_each_span(0, columns, [&](Span span) {
-      const Floats probability = exp(load(values, span) - log_total);
+      const Floats probability = exp(load(values, span) - row_lse);
       store(values, span, (column == target ? probability - 1.f : probability) * weight);
       column += kLanes;
     });

@@ -1,5 +1,9 @@
 // The matrix products of linear layers, blocked for the caches (Goto and van de Geijn, 2008).
 //
+// A product does little arithmetic for each number that it reads from memory, unless it uses the
+// number again while it is in a cache. So a piece of b is packed into contiguous panels that fit a
+// cache, and strips of a's rows pass over it. Each small tile of the result is summed in registers.
+//
 // Each thread has a rectangle of the result to itself. The depth is cut by its size alone, so
 // neither the thread count nor the other rows change a bit of a row.
 

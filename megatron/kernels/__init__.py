@@ -1,4 +1,4 @@
-"""Fused operations. Each is one differentiable function with a body for every kind of device."""
+"""Fused operations. Each is one differentiable function that calls its device's backend."""
 
 from megatron.kernels.activation import bias_activation
 from megatron.kernels.attention.function import attend, self_attention, split_heads

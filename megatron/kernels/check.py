@@ -1,8 +1,12 @@
-"""Compares kernels with their PyTorch bodies, on calls that were recorded from real code.
+"""Checks a device's kernels against the reference, on calls that were recorded from real code.
 
-While calls are recorded, the PyTorch bodies answer them, so a broken kernel harms nothing. Each
-call is then made twice, on copies of its arguments that keep their strides, alignment and overlaps.
-Triton specialises on those, so the binary that is checked is the one that the real code will get.
+A Triton kernel is compiled for its arguments' sizes, strides and alignment, so a test on made-up
+inputs might check another binary than the run gets. Instead, a small piece of the real model runs
+while its kernel calls are recorded. The reference answers those, so a broken kernel harms nothing.
+
+Each call is then repeated with the device's backend and with the reference, on copies of its
+arguments that keep their strides, alignment and overlaps. The results are compared element by
+element, and so are the arguments, since a kernel may write to them.
 """
 
 import contextlib
@@ -41,14 +45,14 @@ class Call(NamedTuple):
     def copied(self) -> "Call":
         return copy.deepcopy(tree_map_only(Tensor, Tensor.detach, self))
 
-    def run(self, bodies: Any) -> Any:
-        return getattr(bodies, self.name)(*self.args, **self.kwargs)
+    def run(self, backend: Any) -> Any:
+        return getattr(backend, self.name)(*self.args, **self.kwargs)
 
 
 class Verdict(NamedTuple):
     """How a kernel fared in its worst call."""
 
-    #: Of the worst element, relative to its own size plus the mean size in its tensor.
+    #: The error of the worst element, relative to its own size plus the mean size in its tensor.
     error: float
     #: What is wrong with the kernel, as the end of a sentence. None if it passed.
     fault: str | None
@@ -75,7 +79,7 @@ class _Recorder:
         return record
 
     def fill_normal(self, out: Tensor, key: int, std: float, *place: int) -> None:
-        """The PyTorch body would take seconds over a large weight, so a few rows stand for it."""
+        """Record a few rows for the whole weight, over which the reference would take seconds."""
         rows = torch.zeros_like(out[:_ROWS_DRAWN])
         self.calls.append(Call("fill_normal", (rows, key, std, *place), {}))
         out.normal_(0, std, generator=torch.Generator(out.device).manual_seed(key))
@@ -102,6 +106,7 @@ def compare(calls: Iterable[Call], device: torch.device) -> dict[str, Verdict]:
 
 
 def worse(a: Verdict, b: Verdict) -> Verdict:
+    """The verdict with a fault, or else the one with the larger error."""
     return max(a, b, key=lambda each: (each.fault is not None, each.error))
 
 
@@ -117,16 +122,16 @@ def relative_error(actual: Tensor, expected: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _errors(call: Call, bodies: Any) -> Iterator[tuple[float, Tensor]]:
+def _errors(call: Call, backend: Any) -> Iterator[tuple[float, Tensor]]:
     """The tolerance and the error of each result, and of each argument afterwards."""
-    call.copied().run(bodies)  # A first launch builds, and later ones take a shorter path.
+    call.copied().run(backend)  # A first launch builds, and later ones take a shorter path.
     ours, theirs = call.copied(), call.copied()
     with deferred_sums:  # As in a block, one launch then finishes several sums.
-        results = tensors_in(ours.run(bodies))
+        results = tensors_in(ours.run(backend))
     with without_tf32():
         pairs = list(zip(results, tensors_in(theirs.run(reference)), strict=True))
     for actual, expected in zip(tensors_in(ours), tensors_in(theirs), strict=True):
-        # A kernel may overwrite an argument with its result, where PyTorch's body makes a new one.
+        # A kernel may overwrite an argument with its result, where the reference makes a new one.
         if all(actual.data_ptr() != result.data_ptr() for result in results):
             pairs.append((actual, expected))
     coarsest = max(_spacing(expected) for _, expected in pairs)
@@ -141,7 +146,7 @@ def _errors(call: Call, bodies: Any) -> Iterator[tuple[float, Tensor]]:
 
 @contextlib.contextmanager
 def without_tf32() -> Iterator[None]:
-    """Under --tf32 a PyTorch body would be less exact than the kernel that it is to judge."""
+    """Multiply in full float32. Under --tf32 the reference would be less exact than a kernel."""
     precision = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("highest")
     try:
@@ -163,7 +168,7 @@ def _form(tensor: Tensor) -> str:
 
 
 def cause_of(error: Exception) -> str:
-    """One line. A compiler's message starts with the source, and ends with what is wrong."""
+    """The error in one line. A long one keeps its end, where a compiler says what is wrong."""
     words = " ".join(str(error).split())
     shown = words if len(words) <= _LONGEST_CAUSE else f"...{words[-_LONGEST_CAUSE:]}"
     return f"{type(error).__name__}: {shown}"

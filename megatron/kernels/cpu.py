@@ -1,4 +1,7 @@
-"""The C++ bodies, which `reference` defines. Here they are checked, given memory and launched."""
+"""The CPU's backend: each function checks its tensors, allocates the results and calls C++.
+
+`reference` defines what each of them computes.
+"""
 
 import math
 from collections.abc import Sequence

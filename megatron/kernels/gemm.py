@@ -1,4 +1,13 @@
-"""Matrix products in C++, summed in float32 whatever the operands' dtypes."""
+"""Matrix products on a CPU in C++, summed in float32 whatever the operands' dtypes.
+
+torch's float32 products on x86 are MKL's, which is slow on CPUs that are not Intel's. `gemm` is
+the classic blocked product instead (csrc/kernels/gemm.h): it packs a piece of one operand to fit a
+cache, and passes the other over it. It widens 16-bit operands as it packs them, and can add to its
+output, so a weight's gradient needs no copy. For a few rows, as in decoding, packing would take
+longer than the product, so `project_few_rows` reads the weight where it lies.
+
+This file only describes the operands to C++. `matmul` decides when to use them.
+"""
 
 import math
 
@@ -55,7 +64,7 @@ def project_few_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _with_runs(x: Tensor) -> Tensor:
-    """The kernel reads along contiguous rows or contiguous columns."""
+    """x, or a copy if neither its rows nor its columns are contiguous, as C++ needs."""
     return x if x.is_contiguous() or (x.dim() == 2 and 1 in x.stride()) else x.contiguous()
 
 

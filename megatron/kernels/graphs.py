@@ -1,5 +1,9 @@
 """CUDA graphs: launches that are recorded once, and then issued again by one call.
 
+The host takes microseconds to launch a kernel, which is longer than a small kernel runs. So some
+work is captured: it goes through Python once while CUDA records its launches instead of running
+them. A replay then issues them all without Python.
+
 A graph has the addresses and the scalar arguments of its capture baked in. So whatever changes from
 one replay to the next must be copied into the tensors that the capture read. What must not lie
 inside a graph, such as a message, cuts it in two, and runs between the pieces at each replay.
@@ -70,7 +74,7 @@ class GraphCapturer:
         return graph, result
 
     def cut(self, call: Callable[[], object]) -> None:
-        """From within `work`: each replay is to make this call here, outside any CUDA graph."""
+        """Cut the capture that is under way. Each replay makes `call` here, outside any graph."""
         self._end_piece()
         self._graph.steps.append(call)
         self._begin_piece()
@@ -89,7 +93,7 @@ class GraphCapturer:
             self._graph.steps.append(piece.replay)
 
     def _abandon_piece(self) -> None:
-        """After an invalid capture, torch 2.11 frees no memory and draws no random numbers."""
+        """Clean up a failed capture, or torch 2.11 would free no memory and draw no numbers."""
         device, piece = self._stream.device, self._graph.pieces[-1]
         if torch.cuda.is_current_stream_capturing():
             with contextlib.suppress(RuntimeError):  # It would hide the cause.
@@ -106,7 +110,7 @@ class GraphCapturer:
 
 @contextlib.contextmanager
 def _no_collection() -> Iterator[None]:
-    """To destroy an older graph would spoil a capture."""
+    """Pause the garbage collector, since destroying an older graph would spoil a capture."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -117,7 +121,7 @@ def _no_collection() -> Iterator[None]:
 
 
 def borrowed(x: Tensor) -> Tensor:
-    """x, without a hold on its memory. The pool keeps that, and the capture may use it again."""
+    """A view of x that does not own its memory, so the capture's pool may use that again."""
     storage = x.untyped_storage()
     unowned = torch._C._construct_storage_from_data_pointer(
         storage.data_ptr(), x.device, storage.nbytes()

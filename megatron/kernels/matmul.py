@@ -30,6 +30,7 @@ def project(
 
 
 def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+    """a @ b, by the library that is fastest for this device and dtype."""
     if not a.is_cpu:
         return a @ b if out is None else torch.matmul(a, b, out=out)
     if _suits_gemm(a, b, None):
@@ -55,7 +56,10 @@ def add_weight_gradient(total: Tensor, grad: Tensor, x: Tensor) -> None:
 
 
 def is_emulated(x: Tensor) -> bool:
-    """Without 16-bit instructions a CPU is 5 (bf16) to 200 (fp16) times faster in float32."""
+    """Whether x is in 16 bits on a CPU without instructions for them.
+
+    Such a CPU is 5 (bf16) to 200 (fp16) times faster in float32.
+    """
     return x.is_cpu and x.dtype != torch.float32 and not _has_instructions(x.dtype)
 
 
@@ -67,7 +71,7 @@ def _has_instructions(dtype: torch.dtype) -> bool:
 
 @functools.cache
 def _gemm_is_faster() -> bool:
-    """On x86, torch's float32 products are MKL's, whose best kernels run only on Intel's CPUs."""
+    """Whether our product beats torch's. On x86 that is MKL's, which is best only on Intel's."""
     return "avx2" in native.instruction_sets() and not native.extension().cpu_is_intel
 
 
@@ -96,7 +100,7 @@ def _needs_autograd(*operands: Tensor | None) -> bool:
 
 
 def _as(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Even a `to` that does nothing takes tens of microseconds when its code has left the cache."""
+    """`x.to(dtype)`, which even as a no-op takes tens of microseconds once its code is cold."""
     return x if x.dtype == dtype else x.to(dtype)
 
 

@@ -29,7 +29,7 @@ _chosen_set: str | None = None
 
 
 def instruction_sets() -> list[str]:
-    """Those that both this build and this CPU have. Kernels use the first, which is the fastest."""
+    """The instruction sets that this build and this CPU have. Kernels use the first and fastest."""
     return list(extension().instruction_sets)
 
 
@@ -94,6 +94,7 @@ def _kernel(name: str, instruction_set: str | None) -> Callable[..., None]:
 
 @functools.cache
 def extension() -> ModuleType:
+    """The compiled module, or an error that says how to build it."""
     try:
         # After torch, so that both use the OpenMP runtime that torch has loaded.
         from megatron import _native

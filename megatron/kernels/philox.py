@@ -1,7 +1,12 @@
 """Random numbers as a pure function of a key and a counter: Philox4x32-10 (Salmon et al., 2011).
 
-A counter names an element of the global, unsharded run. Each rank draws only the elements that it
-holds, every layout draws the same values, and there is no generator state to track or save.
+An ordinary generator has a state, so what a rank draws depends on all that it drew before, and so
+on the layout. Philox has none: ten rounds of multiplying and mixing turn a key and a counter into
+four random words. Here the key names a weight or a dropout site, and the counter names an element's
+place in the global, unsharded run. Each rank draws only the elements that it holds, every layout
+draws the same values, backward draws a mask again instead of keeping it, and nothing is saved.
+
+This file defines the counters. The C++ and Triton backends draw the same words from them.
 """
 
 import hashlib

@@ -1,4 +1,4 @@
-"""Every kernel in plain PyTorch: the definition that the C++ and Triton bodies must match.
+"""The reference: every kernel in plain PyTorch, which the C++ and Triton backends must match.
 
 Tensors are contiguous unless noted, and maths is in float32 whatever their dtype. An argument named
 `*_sum` is a float32 gradient buffer that the kernel adds to. Results repeat bit for bit, or
@@ -89,12 +89,14 @@ def norm_backward(
 
 
 def activation_forward(x: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
+    """activation(x + bias). A gated one has half as many columns as x."""
     return _activate(_biased(x, bias), activation).to(x.dtype)
 
 
 def activation_backward(
     grad: Tensor, x: Tensor, bias: Tensor | None, activation: Activation, bias_sum: Tensor | None
 ) -> Tensor:
+    """The gradient of x, whose rows are also added to `bias_sum`."""
     biased, grad, derivative = _biased(x, bias), grad.float(), _DERIVATIVES[activation.function]
     if activation.gated:
         gate, up = biased[..., 0::2], biased[..., 1::2]
@@ -225,7 +227,8 @@ def decode_attention(
 
     `qkv` is the fused projection's [sample, 1, column]. `cache` is [key or value, sample, group,
     position, channel], and may hold anything from position `length` on, which is an int64 [1].
-    The tables are those of `unpack_heads`. Gives [sample, 1, head * channel].
+    What lies before the window is not read. The tables are those of `unpack_heads`.
+    Gives [sample, 1, head * channel].
     """
     _, samples, groups, room, channels = cache.shape
     if cos is not None and sin is not None:
@@ -247,7 +250,7 @@ def decode_attention(
 
 
 def log_sum_exp(logits: Tensor, columns: int) -> Tensor:
-    """float32 [row], over the first `columns` of logits [row, column]; -inf if there are none."""
+    """Each row's log-sum-exp over its first `columns`, in float32; -inf if there are none."""
     return logits[:, :columns].float().logsumexp(-1)
 
 
@@ -264,7 +267,7 @@ def cross_entropy_backward(
 
 
 def sum_of_squares(*flats: Tensor) -> Tensor:
-    """A float64 scalar for one or more flat tensors; not finite if any element is not."""
+    """The float64 sum of the squares of flat tensors; not finite if any element is not."""
     return torch.stack([x.float().square().sum(dtype=torch.float64) for x in flats]).sum()
 
 

@@ -11,7 +11,7 @@ QKV = tuple[Tensor, Tensor, Tensor]
 
 
 class Activation(NamedTuple):
-    """`function(x)`, or if gated, `function(gate) * up` over alternating gate and up columns."""
+    """An MLP's nonlinearity. If gated, it is `function(gate) * up`, over alternating columns."""
 
     function: Literal["gelu_tanh", "gelu_erf", "relu", "silu", "identity"]
     gated: bool = False
@@ -28,7 +28,7 @@ class Rotary(NamedTuple):
 
 
 class Heads(NamedTuple):
-    """A rank's fused projection. It runs group by group: the query heads, a key, a value."""
+    """The heads in a rank's fused QKV projection: group by group, the queries, a key, a value."""
 
     groups: int
     #: The query heads in a group.
@@ -69,7 +69,7 @@ class AttentionOptions(NamedTuple):
 
 
 class AdamStep(NamedTuple):
-    """The scalars of update `number`, counted from 1."""
+    """The hyperparameters of one AdamW update, whose `number` counts from 1."""
 
     number: int
     lr: float

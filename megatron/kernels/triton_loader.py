@@ -1,4 +1,4 @@
-"""Imports the Triton bodies on first use, so that a CPU run needs no Triton."""
+"""Imports the Triton backend on first use, so that a CPU run needs no Triton."""
 
 import importlib
 import os
@@ -8,7 +8,7 @@ from typing import Any
 
 
 class TritonBodies:
-    """Has the functions of `megatron.kernels.gpu`, each of which may be replaced."""
+    """The GPU's backend: the functions of `megatron.kernels.gpu`, each of which may be replaced."""
 
     def __getattr__(self, name: str) -> Any:
         # Python comes here only once for each name.
@@ -19,7 +19,7 @@ class TritonBodies:
 
 
 def keep_cache_on_node() -> None:
-    """Triton's default is the home directory, where a cluster's ranks would race over NFS."""
+    """Put Triton's cache in a temporary folder. In the home folder, ranks would race over NFS."""
     if "TRITON_CACHE_DIR" in os.environ or "TRITON_HOME" in os.environ:
         return
     cache = Path(tempfile.gettempdir(), f"megatron-triton-{os.getuid()}")

@@ -11,7 +11,7 @@ TRITON = pytest.param("triton", marks=pytest.mark.gpu) if torch.cuda.is_availabl
 
 @pytest.fixture(params=["reference", *native.instruction_sets(), TRITON])
 def backend(request):
-    """Each kernel body that this machine can run, and the device of its tensors."""
+    """Each backend that this machine can run, and the device of its tensors."""
     if request.param == "reference":
         yield reference, torch.device("cpu")
     elif request.param == "triton":
@@ -23,7 +23,7 @@ def backend(request):
 
 @pytest.fixture
 def triton_backend(request, monkeypatch):
-    """The Triton bodies on the GPU, or without one, in Triton's interpreter."""
+    """The Triton backend on the GPU, or without one, in Triton's interpreter."""
     pytest.importorskip("triton")
     gpu = importlib.import_module("megatron.kernels.gpu")
     if torch.cuda.is_available():
@@ -41,11 +41,11 @@ def triton_backend(request, monkeypatch):
 
 @pytest.fixture
 def device(backend, monkeypatch):
-    """The backend's device, with the differentiable functions switched over to its body."""
-    body, device = backend
+    """The backend's device, with the differentiable functions switched over to it."""
+    kernels, device = backend
     for name in "activation", "dropout", "norm", "attention.function", "attention.softmax":
         module = importlib.import_module(f"megatron.kernels.{name}")
-        monkeypatch.setattr(module, "backend", lambda tensor: body)
+        monkeypatch.setattr(module, "backend", lambda tensor: kernels)
     return device
 
 

@@ -45,8 +45,8 @@ def test_small_and_large_inputs(device, function, reach):
 
 @pytest.mark.parametrize("function", FORMULAS)
 def test_overflow_stays_visible(backend, dtype, function):
-    body, device = backend
+    kernels, device = backend
     bad = torch.tensor([[math.nan, math.inf]], dtype=dtype, device=device)
     activation, ones = Activation(function), torch.ones_like(bad)
-    assert not body.activation_forward(bad, None, activation).isfinite().any()
-    assert not body.activation_backward(bad, ones, None, activation, None).isfinite().any()
+    assert not kernels.activation_forward(bad, None, activation).isfinite().any()
+    assert not kernels.activation_backward(bad, ones, None, activation, None).isfinite().any()

@@ -80,7 +80,7 @@ def check_self_attention(fused, options, backend, turned=0, recomputes=False):
     ("first_query", "queries", "keys"), [(0, 1, 1), (0, 37, 37), (70, 19, 100)]
 )
 def test_softmax_and_its_gradient(backend, dtype, features, first_query, queries, keys):
-    body, device = backend
+    kernels, device = backend
     options = make_options(features, 2, 2, keys, device)
     products = randn(2, 2, queries, keys, dtype=dtype, device=device, scale=5)
     grad = randn(2, 2, queries, keys, dtype=dtype, device=device)
@@ -88,30 +88,30 @@ def test_softmax_and_its_gradient(backend, dtype, features, first_query, queries
     expected, expected_dropped = exact_probabilities(leaf, options, first_query)
     expected_dropped.backward(exact(grad))
 
-    probabilities, after_dropout = body.softmax_forward(products, options, first_query)
+    probabilities, after_dropout = kernels.softmax_forward(products, options, first_query)
     assert_rounded(probabilities, expected)
     assert_rounded(after_dropout, expected_dropped)
     assert not probabilities.cpu()[expected == 0].any()
 
-    grad_products, drawn_again = body.softmax_backward(grad, probabilities, options, first_query)
+    grad_products, drawn_again = kernels.softmax_backward(grad, probabilities, options, first_query)
     assert_rounded(grad_products, leaf.grad, roundings=4)
     assert_rounded(drawn_again, expected_dropped, roundings=2)
 
 
 def test_softmax_takes_huge_products_and_ignores_hidden_ones(backend):
-    body, device = backend
+    kernels, device = backend
     products, options = randn(1, 2, 21, 21, scale=1e4), AttentionOptions(scale=0.25)
     expected, _ = exact_probabilities(exact(products), options)
     products += torch.full((21, 21), math.nan).triu(1)
-    assert_rounded(body.softmax_forward(products.to(device), options, 0)[0], expected)
+    assert_rounded(kernels.softmax_forward(products.to(device), options, 0)[0], expected)
 
 
 @pytest.mark.parametrize("bad", [math.inf, math.nan])
 def test_softmax_keeps_overflow_visible(backend, dtype, bad):
-    body, device = backend
+    kernels, device = backend
     products = randn(1, 1, 20, 20, dtype=dtype, device=device)
     products[0, 0, 18, 17] = bad
-    probabilities, _ = body.softmax_forward(products, AttentionOptions(scale=1), 0)
+    probabilities, _ = kernels.softmax_forward(products, AttentionOptions(scale=1), 0)
     assert probabilities[0, 0].isnan().any(-1).tolist() == [row == 18 for row in range(20)]
 
 

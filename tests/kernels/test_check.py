@@ -1,4 +1,4 @@
-"""The comparison of a kernel with its PyTorch body."""
+"""The comparison of a kernel with the reference."""
 
 import math
 from types import SimpleNamespace
@@ -24,8 +24,8 @@ def faults(verdicts):
 
 
 def test_sound_kernels_pass(backend, dtype):
-    bodies, device = backend
-    with dispatch.substituted(device, bodies):
+    kernels, device = backend
+    with dispatch.substituted(device, kernels):
         verdicts = compare(examples(dtype, device), device)
     assert "adamw" in verdicts and not faults(verdicts)
 

@@ -8,7 +8,7 @@ from tests.kernels.compare import assert_rounded, exact, randn
 
 @pytest.mark.parametrize(("width", "columns"), [(3, 2), (64, 64), (131, 101), (5003, 5001)])
 def test_cross_entropy_and_its_gradient(backend, dtype, width, columns):
-    body, device = backend
+    kernels, device = backend
     logits, grad = randn(7, width, dtype=dtype, device=device, scale=3), randn(7, device=device)
     logits[:, columns:] = math.nan
     # The last four belong to other ranks.
@@ -18,33 +18,33 @@ def test_cross_entropy_and_its_gradient(backend, dtype, width, columns):
     picked = [leaf[row, t] if 0 <= t < columns else 0 for row, t in enumerate(targets)]
     sum(g * (e - p) for g, e, p in zip(exact(grad), expected, picked, strict=True)).backward()
 
-    lse = body.log_sum_exp(logits, columns)
+    lse = kernels.log_sum_exp(logits, columns)
     assert lse.dtype == torch.float32
     assert_rounded(lse, expected)
     targets = torch.tensor(targets, device=device)
-    body.cross_entropy_backward(logits, columns, lse, targets, grad)
+    kernels.cross_entropy_backward(logits, columns, lse, targets, grad)
     assert_rounded(logits, leaf.grad)
 
 
 def test_a_shard_of_nothing_but_padding(backend):
-    body, device = backend
+    kernels, device = backend
     logits, ones = randn(3, 8, device=device), torch.ones(3, device=device)
-    assert body.log_sum_exp(logits, 0).tolist() == [-math.inf] * 3
-    body.cross_entropy_backward(logits, 0, ones, ones.long(), ones)
+    assert kernels.log_sum_exp(logits, 0).tolist() == [-math.inf] * 3
+    kernels.cross_entropy_backward(logits, 0, ones, ones.long(), ones)
     assert not logits.any()
 
 
 def test_extreme_logits(backend):
-    body, device = backend
+    kernels, device = backend
     rows = [[1e4, 1e4], [-1e4, -1e4], [-math.inf, 2], [math.inf, 0], [math.nan, 0]]
-    totals = body.log_sum_exp(torch.tensor(rows, device=device), 2).tolist()
+    totals = kernels.log_sum_exp(torch.tensor(rows, device=device), 2).tolist()
     assert totals[:3] == pytest.approx([1e4 + math.log(2), -1e4 + math.log(2), 2], rel=2e-7)
     assert not any(map(math.isfinite, totals[3:]))
 
 
 def test_many_unlikely_tokens_still_count(backend):
-    body, device = backend
+    kernels, device = backend
     logits = torch.full((1, 50_000), -17.0, device=device)
     logits[0, 0] = 0
     expected = math.log1p(49_999 * math.exp(-17))
-    assert body.log_sum_exp(logits, 50_000).item() == pytest.approx(expected, abs=3e-6)
+    assert kernels.log_sum_exp(logits, 50_000).item() == pytest.approx(expected, abs=3e-6)

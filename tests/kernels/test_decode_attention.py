@@ -37,7 +37,7 @@ def check(
     window=None,
 ):
     """NaN fills the cache from the token on, and before its window."""
-    (body, device), samples, room = backend, len(starts), length + 3
+    (kernels, device), samples, room = backend, len(starts), length + 3
     heads = randn(samples, groups, sharing + 2, channels, dtype=dtype, scale=size)
     before = randn(2, samples, groups, room, channels, dtype=dtype, scale=size)
     edge = max(0, length + 1 - window) if window else 0
@@ -53,7 +53,9 @@ def check(
     )
     qkv, cache = heads.view(samples, 1, -1).to(device, copy=True), before.to(device, copy=True)
 
-    out = body.decode_attention(qkv, cache, torch.tensor([length], device=device), *tables, options)
+    out = kernels.decode_attention(
+        qkv, cache, torch.tensor([length], device=device), *tables, options
+    )
 
     turned = turn(exact(heads[:, :, :-1]), angles[length])
     assert_rounded(cache[0, :, :, length], turned[:, :, -1])

@@ -35,23 +35,23 @@ def test_a_float32_stream_stays_float32(device, dtype, dropout):
 
 @pytest.mark.parametrize("columns", [1, 3, 64, 65, 1027])
 @pytest.mark.parametrize("probability", [0.1, 0.9])
-def test_masks_are_the_same_bits_in_every_body(backend, columns, probability):
-    body, device = backend
+def test_masks_are_the_same_bits_in_every_backend(backend, columns, probability):
+    kernels, device = backend
     ones = torch.ones(2, 5, columns, device=device)
     dropout = DROPOUT._replace(probability=probability)
     mask = keep_mask(dropout, ones.unsqueeze(1)).squeeze(1)
-    assert torch.equal(body.dropout_add_forward(ones, None, None, dropout) != 0, mask)
-    assert torch.equal(body.dropout_add_backward(ones, dropout, ones.dtype, None) != 0, mask)
+    assert torch.equal(kernels.dropout_add_forward(ones, None, None, dropout) != 0, mask)
+    assert torch.equal(kernels.dropout_add_backward(ones, dropout, ones.dtype, None) != 0, mask)
 
 
 @pytest.mark.parametrize(("ranks", "run"), [(2, 12), (2, 6), (4, 3)])
 def test_a_ranks_tokens_get_the_masks_that_they_have_in_the_whole(backend, ranks, run):
-    body, device = backend
-    whole = body.dropout_add_forward(torch.ones(3, 8, 20, device=device), None, None, DROPOUT)
+    kernels, device = backend
+    whole = kernels.dropout_add_forward(torch.ones(3, 8, 20, device=device), None, None, DROPOUT)
     ones = torch.ones(3, 8 // ranks, 20, device=device)
     for rank in range(ranks):
         own = [token for token in range(24) if token // run % ranks == rank]
         expected = whole.view(24, 20)[own].view_as(ones)
         dropout = DROPOUT._replace(shard=TokenShard(rank, ranks, run))
-        assert torch.equal(body.dropout_add_forward(ones, None, None, dropout), expected)
-        assert torch.equal(body.dropout_add_backward(ones, dropout, ones.dtype, None), expected)
+        assert torch.equal(kernels.dropout_add_forward(ones, None, None, dropout), expected)
+        assert torch.equal(kernels.dropout_add_backward(ones, dropout, ones.dtype, None), expected)

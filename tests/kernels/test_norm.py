@@ -53,9 +53,9 @@ def test_the_residual_sum_and_the_norm_in_one_pass(device, dtype, dropout, is_gp
 
 
 def test_a_large_mean_does_not_swamp_the_variance(backend):
-    body, device = backend
+    kernels, device = backend
     x = randn(4, 100, device=device) + 1000
-    _, _, rstd = body.norm_forward(x, torch.ones(100, device=device), None, EPS, True)
+    _, _, rstd = kernels.norm_forward(x, torch.ones(100, device=device), None, EPS, True)
     assert_rounded(rstd, (exact(x).var(-1, correction=0) + EPS).rsqrt())
 
 
@@ -74,21 +74,21 @@ def test_weight_gradients_add_to_the_flat_buffer(device, dtype):
 
 @pytest.mark.parametrize("shape", [(1, 1), (3, 23, 601), (2101, 3)], ids=str)
 def test_column_sums(backend, dtype, shape):
-    body, device = backend
+    kernels, device = backend
     x, total = randn(*shape, dtype=dtype, device=device), randn(shape[-1], device=device)
     expected = exact(total) + exact(x).flatten(0, -2).sum(0)
-    body.add_column_sums(total, x)
+    kernels.add_column_sums(total, x)
     assert_rounded(total, expected)
 
 
 def test_deferred_column_sums_of_any_widths_and_with_a_total_twice(backend):
-    body, device = backend
+    kernels, device = backend
     xs = [randn(7 * n + 1, 60 * n + 1, device=device) for n in range(10)]
     totals = [randn(x.shape[1], device=device) for x in xs]
     expected = [exact(total) + exact(x).sum(0) for total, x in zip(totals, xs, strict=True)]
     expected[9] += exact(xs[9]).sum(0)
     with deferred_sums:
         for n in *range(10), 9:
-            body.add_column_sums(totals[n], xs[n])
+            kernels.add_column_sums(totals[n], xs[n])
     for total, expectation in zip(totals, expected, strict=True):
         assert_rounded(total, expectation)

@@ -22,9 +22,9 @@ KNOWN_ANSWERS = [
 
 
 def normals(backend, rows, columns, first_index, row_stride, dtype=torch.float32):
-    body, device = backend
+    kernels, device = backend
     out = torch.empty(rows, columns, dtype=dtype, device=device)
-    body.fill_normal(out, KEY, 0.5, first_index, row_stride)
+    kernels.fill_normal(out, KEY, 0.5, first_index, row_stride)
     return out
 
 

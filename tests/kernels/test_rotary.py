@@ -24,16 +24,16 @@ LAYOUTS = {
 def test_unpacking_is_a_complex_product_and_packing_its_gradient(
     backend, dtype, channels, turned, layout
 ):
-    body, device = backend
+    kernels, device = backend
     fused = randn(2, 37, 2, 5, channels, dtype=dtype, device=device)
     rotary = heads_of(fused, turned).rotary
     tables = rotary_tables(rotary, 37, device) if rotary else (None, None)
     leaf = exact(fused).requires_grad_()
     expected = split(leaf, turned)
-    apart = body.unpack_heads(fused.flatten(2), 2, channels, *tables)
+    apart = kernels.unpack_heads(fused.flatten(2), 2, channels, *tables)
     for actual, wanted in zip(apart, expected, strict=True):
         assert_rounded(actual, wanted)
 
     grads = [LAYOUTS[layout](randn(*x.shape, dtype=dtype, device=device)) for x in apart]
     torch.autograd.backward(expected, list(map(exact, grads)))
-    assert_rounded(body.pack_heads(*grads, *tables), leaf.grad.flatten(2))
+    assert_rounded(kernels.pack_heads(*grads, *tables), leaf.grad.flatten(2))

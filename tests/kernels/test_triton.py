@@ -1,4 +1,4 @@
-"""What is particular to the Triton bodies. Without a GPU they run in Triton's interpreter."""
+"""What is particular to the Triton backend. Without a GPU it runs in Triton's interpreter."""
 
 import os
 import subprocess
@@ -19,9 +19,9 @@ TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 pytestmark = pytest.mark.parametrize("backend", [TRITON], indirect=True)
 
 
-def results(body, name, arguments):
+def results(kernels, name, arguments):
     """What a kernel returns, then its arguments afterwards. Softmax may overwrite its first."""
-    returned = getattr(body, name)(*arguments)
+    returned = getattr(kernels, name)(*arguments)
     returned = returned if isinstance(returned, tuple) else (returned,)
     kept = arguments[1:] if name.startswith("softmax") else arguments
     return [value for value in (*returned, *kept) if isinstance(value, torch.Tensor)]
@@ -50,7 +50,7 @@ def test_every_kernel_compiles(backend, capability):
     assert {"_adamw", "key_value_gradients"} <= set(run.stdout.split())
 
 
-def test_every_function_of_the_reference_has_a_body_and_a_call(backend):
+def test_every_function_of_the_reference_has_a_kernel_and_a_call(backend):
     functions = set(KERNELS)
     assert functions <= set(backend[0].__all__)
     assert functions == {name for name, _ in calls(torch.half, "cpu").values()}

@@ -35,8 +35,8 @@ class AttentionBackward {
   }
 
   void add_band(const Band& band, Matrix grad_query, Matrix grad, Matrix out, Matrix query,
-                const float* log_totals) {
-    load_band(band.size, grad, out, query, log_totals);
+                const float* lse) {
+    load_band(band.size, grad, out, query, lse);
     const bool own_queries = owns(band.first);
     band.for_each_tile([&](Tile tile) { add_tile(band, tile, own_queries, owns(tile.first_key)); });
     if (own_queries) copy(grad_query, grad_query_t_.transposed(), band.size, channels_);
@@ -54,13 +54,13 @@ class AttentionBackward {
  private:
   bool owns(int64_t first) const { return part_of(first, parts_) == part_; }
 
-  void load_band(int64_t size, Matrix grad, Matrix out, Matrix query, const float* log_totals) {
+  void load_band(int64_t size, Matrix grad, Matrix out, Matrix query, const float* lse) {
     copy(query_, query, size, channels_);
     copy(grad_, grad, size, channels_);
     copy(query_t_, query_.transposed(), channels_, size);
     copy(grad_t_, grad_.transposed(), channels_, size);
     clear(grad_query_t_, channels_);
-    std::copy_n(log_totals, size, log_totals_);
+    std::copy_n(lse, size, lse_);
     for (int64_t i = 0; i < size; ++i) {
       const Buffer row = out.at(i, 0).data;
       Floats dot = {};
@@ -93,14 +93,14 @@ class AttentionBackward {
   // into that of the products.
   void weigh(const Band& band, Tile tile, int64_t lane) {
     const Block weights = weights_.at(0, lane), grads = grad_scores_.at(0, lane);
-    const Floats log_total = load(log_totals_ + lane), mean_grad = load(mean_grads_ + lane);
+    const Floats query_lse = load(lse_ + lane), mean_grad = load(mean_grads_ + lane);
     const float scale = attention_.scale;
     const bool drops = static_cast<bool>(attention_.dropout);
     Floats gains[kBand];
     if (drops) band.draw_gains(gains, tile, lane);
     auto next_logit = band.logits(tile, lane);
     for (int64_t key = 0; key < tile.keys; ++key) {
-      const Floats weight = exp(next_logit(load(weights[key])) - log_total, kLeastLogWeight);
+      const Floats weight = exp(next_logit(load(weights[key])) - query_lse, kLeastLogWeight);
       const Floats gain = drops ? gains[key] : splat(1);
       store(weights[key], weight * gain);
       store(grads[key], fma(load(grads[key]), gain, -mean_grad) * scale * weight);
@@ -113,12 +113,12 @@ class AttentionBackward {
   Block query_, grad_;                         // [query, channel]
   Block query_t_, grad_t_, grad_query_t_;      // [channel, query]
   Block weights_, grad_scores_;                // [key, query]
-  float log_totals_[kBand] = {};
+  float lse_[kBand] = {};
   float mean_grads_[kBand] = {};  // The weighted mean of a query's weights' gradients: grad . out.
 };
 
 inline void attention_backward(Heads grad_query, Heads grad_key, Heads grad_value, Heads grad,
-                               Heads out, Buffer log_totals, Heads query, Heads key, Heads value,
+                               Heads out, Buffer lse, Heads query, Heads key, Heads value,
                                Attention attention) {
   const int64_t sharing = attention.heads / attention.groups;
   const int64_t parts = best_parts(attention, 2.0 / 5);  // The scores are two products in five.
@@ -129,7 +129,7 @@ inline void attention_backward(Heads grad_query, Heads grad_key, Heads grad_valu
       for (int64_t first = 0; first < attention.queries; first += kBand) {
         const Band band(attention, sample, head, first);
         backward.add_band(band, band.of(grad_query), band.of(grad), band.of(out), band.of(query),
-                          band.of(log_totals));
+                          band.of(lse));
       }
     }
     backward.write_key_gradients(grad_key.matrix(sample, group), grad_value.matrix(sample, group));

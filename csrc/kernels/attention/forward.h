@@ -22,7 +22,7 @@ class AttentionForward {
     copy(value_, value, keys, channels_);
   }
 
-  void attend(const Band& band, Matrix out, float* log_totals, Matrix query) {
+  void attend(const Band& band, Matrix out, float* lse, Matrix query) {
     copy(query_t_, query.transposed(), channels_, band.size);
     clear(out_t_, channels_);
     // A finite start, since a query's first tiles may be all hidden.
@@ -42,7 +42,7 @@ class AttentionForward {
     for (int64_t lane = 0; lane < band.size; lane += kLanes) {
       const Floats total = load(totals_ + lane);
       rescale(lane, 1.f / total);
-      store(log_totals, span_from(lane, band.size), load(peaks_ + lane) + log(total));
+      store(lse, span_from(lane, band.size), load(peaks_ + lane) + log(total));
     }
     copy(out, out_t_.transposed(), band.size, channels_);
   }
@@ -90,13 +90,13 @@ class AttentionForward {
   float peaks_[kBand], totals_[kBand];
 };
 
-// `log_totals` gets the logarithm of each query's softmax denominator.
-inline void attention_forward(Heads out, Buffer log_totals, Heads query, Heads key, Heads value,
+// `lse` gets each query's log-sum-exp: the logarithm of its softmax's denominator.
+inline void attention_forward(Heads out, Buffer lse, Heads query, Heads key, Heads value,
                               Attention attention) {
   if (attention.queries == 1 && !attention.dropout) {
     const int64_t items = attention.samples * attention.heads;
     return parallel_for(items, attention.keys * attention.channels, [&](int64_t item) {
-      attend_with_last_query(out, log_totals, query, key, value, attention, item);
+      attend_with_last_query(out, lse, query, key, value, attention, item);
     });
   }
   const int64_t sharing = attention.heads / attention.groups;
@@ -107,7 +107,7 @@ inline void attention_forward(Heads out, Buffer log_totals, Heads query, Heads k
       for (int64_t first = 0; first < attention.queries; first += kBand) {
         if (part_of(first, parts) != part) continue;
         const Band band(attention, sample, head, first);
-        forward.attend(band, band.of(out), band.of(log_totals), band.of(query));
+        forward.attend(band, band.of(out), band.of(lse), band.of(query));
       }
     }
   });

@@ -7,8 +7,8 @@
 
 namespace megatron::TARGET {
 
-inline void attend_with_last_query(Heads out, Buffer log_totals, Heads query, Heads key,
-                                   Heads value, const Attention& attention, int64_t item) {
+inline void attend_with_last_query(Heads out, Buffer lse, Heads query, Heads key, Heads value,
+                                   const Attention& attention, int64_t item) {
   const int64_t sample = item / attention.heads, head = item % attention.heads;
   const int64_t group = head / (attention.heads / attention.groups), channels = attention.channels;
   const Buffer starts = attention.document_start, own = query.matrix(sample, head).data;
@@ -36,7 +36,7 @@ inline void attend_with_last_query(Heads out, Buffer log_totals, Heads query, He
     sum.add(weight);
   });
   const float total = static_cast<float>(sum.value());
-  log_totals.as<float>()[item] = peak + std::log(total);
+  lse.as<float>()[item] = peak + std::log(total);
   for_each_span(0, channels, [&](Span span) {
     Floats mixed = {};
     for (int64_t k = 0; k < count; ++k) {

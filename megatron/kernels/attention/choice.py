@@ -1,8 +1,9 @@
-"""Which kernel takes a call.
+"""Chooses the attention kernel for a call.
 
-On a GPU, each variant of attention has a ranking of the kernels that can compute it. A call goes to
-the first that serves it, or else to the softmax. `trial` makes the rankings at the start of a run.
-A variant that it has not seen has its candidates in their usual order.
+CPU and meta tensors get the tiled C++ kernel. On a GPU, each variant of attention has a ranking of
+the kernels that can compute it. A call goes to the first that serves it, or else to the softmax.
+`trial` makes the rankings at the start of a run. A variant that it has not seen has its candidates
+in their usual order.
 """
 
 from typing import Literal, NamedTuple
@@ -17,16 +18,17 @@ from megatron.kernels.dispatch import uses_triton
 from megatron.kernels.specs import QKV, AttentionOptions
 from megatron.kernels.triton_loader import keep_cache_on_node
 
+#: The values of `--attention-backend`.
 Backend = Literal["auto", "softmax"]
 
-#: Of all candidates on any card, the likeliest winner first.
+#: The names of all candidates on any card, the likeliest winner first.
 NAMES = "cuDNN", "FlashAttention", *TRITON_NAMES
 
 SOFTMAX, _TILED = SoftmaxAttention(), TiledAttention()
 
 
 class Variant(NamedTuple):
-    """What decides a call's kernel, but for the numbers of samples and positions."""
+    """A kind of attention call: all that decides its kernel but its samples and positions."""
 
     device: torch.device
     dtype: torch.dtype
@@ -57,17 +59,18 @@ class Variant(NamedTuple):
         )
 
 
-#: Best first. Like a library's cache of plans, these are facts about the process's card.
+#: Each variant's kernels, best first. They are global, as facts about the process's card.
 rankings: dict[Variant, list[AttentionKernel]] = {}
 #: The names of the kernels that have failed a trial.
 dropped: set[str] = set()
 
 
-def kernel_for(inputs: QKV, options: AttentionOptions, backend: Backend) -> AttentionKernel:
+def kernel_for(inputs: QKV, options: AttentionOptions, choice: Backend) -> AttentionKernel:
+    """The best kernel that can take this call."""
     query = inputs[0]
-    if backend == "auto" and (query.is_cpu or query.is_meta):
+    if choice == "auto" and (query.is_cpu or query.is_meta):
         return _TILED
-    if backend == "auto" and query.is_cuda:
+    if choice == "auto" and query.is_cuda:
         variant = Variant.of(inputs, options)
         if variant not in rankings:
             rankings[variant] = candidates(variant)
@@ -80,7 +83,7 @@ def kernel_for(inputs: QKV, options: AttentionOptions, backend: Backend) -> Atte
 def candidates(
     variant: Variant, fixed_shape: tuple[int, int] | None = None
 ) -> list[AttentionKernel]:
-    """The kernels that can compute it without storing the scores, the likeliest winner first.
+    """The kernels that compute a variant without storing the scores, the likeliest winner first.
 
     `fixed_shape` is the samples and positions of a run in which they never change.
     """

@@ -25,7 +25,7 @@ def self_attention(
     choice: Backend | AttentionKernel = "auto",
     recomputes: bool = False,
 ) -> Tensor:
-    """From the fused projection to the mixed values, [sample, position, head * channel].
+    """Causal self-attention from the fused QKV projection, as [sample, position, head * channel].
 
     If it `recomputes`, it keeps only the queries, keys and values for backward.
     """
@@ -33,7 +33,7 @@ def self_attention(
 
 
 def attend(inputs: QKV, options: AttentionOptions, choice: Backend = "auto") -> Tensor:
-    """The same without gradients, from the results of `split_heads`."""
+    """`self_attention` without gradients, from the results of `split_heads`."""
     return kernel_for(inputs, options, choice).forward(inputs, options)[0].flatten(2)
 
 

@@ -9,7 +9,7 @@ from megatron.kernels.specs import QKV, AttentionOptions
 
 #: The tiles of a wider head would not fit in a GPU's shared memory.
 WIDEST_HEAD = 256
-#: Of our GPU kernel with each of its tilings.
+#: The names of our GPU kernel with each of its tilings.
 TRITON_NAMES = "Triton", "Triton with other tiles"
 
 
@@ -25,7 +25,7 @@ class AttentionKernel(ABC):
     writes_in_place = False
 
     def serves(self, query: Tensor, options: AttentionOptions) -> bool:
-        """Whether it can take this call, of a kind that it is a candidate for."""
+        """Whether the kernel can take this call, whose variant it is a candidate for."""
         return True
 
     @abstractmethod

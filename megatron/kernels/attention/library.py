@@ -30,7 +30,7 @@ def library_kernels(
     channels: int,
     fixed_shape: tuple[int, int] | None,
 ) -> list[AttentionKernel]:
-    """Those that torch offers on this card, for training such heads."""
+    """The kernels that torch offers on this card for training such heads."""
     if channels % 8:
         return []
     samples, positions = fixed_shape or (1, 128)
@@ -47,9 +47,10 @@ def library_kernels(
 
 
 def documents_of(is_first: Tensor, device: torch.device) -> Documents | None:
-    """From the host's bool [sample, position], true where a document starts. It does not wait.
+    """A micro-batch's documents in FlashAttention's form, sent to the device without waiting.
 
-    None where FlashAttention is not to take them: on a CPU, or if they are a swarm of tiny ones.
+    `is_first` is a bool [sample, position] on the host, true where a document starts. The result
+    is None on a CPU, and for so many tiny documents that their padding would fill the memory.
     """
     if device.type != "cuda":
         return None
@@ -62,14 +63,14 @@ def documents_of(is_first: Tensor, device: torch.device) -> Documents | None:
 
 
 def cumulative_lengths(is_first: Tensor) -> Tensor:
-    """`cu_seqlens`. Each sample starts a document, whatever `is_first` says."""
+    """The documents' bounds, `cu_seqlens`. Each sample starts one, whatever `is_first` says."""
     is_bound = np.append(is_first.numpy(), True)
     is_bound[:: is_first.shape[1]] = True
     return torch.from_numpy(is_bound.nonzero()[0].astype(np.int32))
 
 
 class CudnnAttention(AttentionKernel):
-    """cuDNN takes about a second to plan for a new shape, so it is given only one."""
+    """cuDNN's causal attention, for one shape only: it takes about a second to plan for each."""
 
     name = "cuDNN"
 
@@ -102,7 +103,7 @@ class CudnnAttention(AttentionKernel):
 
 
 class FlashAttention(AttentionKernel):
-    """It takes any shape, and documents in its variable-length form: all samples end to end."""
+    """FlashAttention, for any shape and window. With documents, all samples lie end to end."""
 
     name = "FlashAttention"
 

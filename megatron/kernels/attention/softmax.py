@@ -12,7 +12,10 @@ from megatron.kernels.specs import QKV, AttentionOptions
 
 
 class SoftmaxAttention(AttentionKernel):
-    """A group's query heads are stacked as one matrix, so its keys are not repeated for each."""
+    """The kernel of last resort: it takes any call, in memory quadratic in the sequence.
+
+    A group's query heads are stacked as one matrix, so its keys are not repeated for each.
+    """
 
     name = "softmax"
 
@@ -56,14 +59,14 @@ class SoftmaxAttention(AttentionKernel):
 
 
 def _float32_product(a: Tensor, b: Tensor) -> Tensor:
-    """In 16 bits a trained model's q.k overflows, or loses the differences that softmax needs."""
+    """a @ b in float32. In 16 bits a trained model's q.k overflows, or loses its differences."""
     if a.is_cuda and a.dtype != torch.float32:
         return torch.bmm(a, b, out_dtype=torch.float32)
     return torch.bmm(a.float(), b.float())
 
 
 def _stacked(x: Tensor, groups: int) -> Tensor:
-    """[sample * group, head in the group * position, channel]"""
+    """The heads as [sample * group, head in the group * position, channel]."""
     samples, positions, heads, channels = x.shape
     return x.transpose(1, 2).reshape(samples * groups, heads // groups * positions, channels)
 

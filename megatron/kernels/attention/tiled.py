@@ -14,6 +14,8 @@ from megatron.kernels.specs import QKV, AttentionOptions
 
 
 class TiledAttention(AttentionKernel):
+    """The CPU's kernel. It takes every mask, and fewer queries than keys as the last positions."""
+
     name = "C++"
     writes_in_place = True
 
@@ -47,9 +49,9 @@ class TiledAttention(AttentionKernel):
 def first_visible_keys(
     options: AttentionOptions, samples: int, queries: range, device: torch.device
 ) -> Tensor | None:
-    """int32 [sample, query]: the later of the starts of each query's document and its window.
+    """Each query's first visible key: the later of its document's start and its window's.
 
-    C++ knows only these, and skips what lies before them. None if every query sees from key 0.
+    They are int32 [sample, query], or None if all are 0. C++ skips the tiles before them.
     """
     starts, window = options.document_start, options.window
     if starts is not None:

@@ -1,9 +1,14 @@
-"""Chooses a run's attention kernels on the card: each is checked, and then timed.
+"""Chooses a run's attention kernels on the card: each candidate is checked, and then timed.
 
-A candidate runs on random inputs of the run's own shape, so the binary or plan that is checked is
-the one that the run gets. Attention is causal, and so the first positions of the first samples are
-a small problem of their own, if the output's gradient is zero elsewhere. The plain PyTorch body
-solves only that.
+Which kernel is fastest depends on the card, and any of them might be wrong on a new one. So at the
+start of a run each candidate gets random inputs of the run's own shape, which makes the binary or
+plan that is checked the one that the run gets.
+
+The reference would need too much memory for that shape. But attention is causal, so the first
+positions of the first samples are a small problem of their own, if the output's gradient is zero
+elsewhere. The reference solves only that, and the rest of a candidate's results must be finite.
+
+The ranks then sum their failures and times, so that all of them rank the candidates alike.
 """
 
 import math
@@ -124,7 +129,7 @@ def _try_all(problem: Problem) -> Iterator[_Result]:
 
 
 class Case:
-    """Random inputs for a problem."""
+    """Random inputs for a problem, with the reference's results to judge a kernel by."""
 
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
@@ -141,12 +146,14 @@ class Case:
         if problem.window and not (problem.is_fixed and problem.window >= positions):
             window = min(problem.window, _CHECKED_WINDOW)
             self._checked_options = self._options._replace(window=window)
-        self._expected = self._plain_results()
+        self._expected = self._reference_results()
 
     def run(self, kernel: AttentionKernel) -> list[Tensor]:
+        """Run the kernel as training would, which is what is timed."""
         return self._results(self._qkv, self._grad, self._options, kernel)
 
     def verdict(self, kernel: AttentionKernel) -> Verdict:
+        """Whether the kernel runs, and how far it is from the reference."""
         dtype, is_exact = self._problem.dtype, torch.get_float32_matmul_precision() == "highest"
         tolerance = _TOLERANCES[dtype if is_exact or dtype != torch.float32 else torch.float16]
         try:
@@ -159,7 +166,7 @@ class Case:
         fault = f"differs from PyTorch's by {error:.1e}" if error > tolerance else None
         return Verdict(error, fault)
 
-    def _plain_results(self) -> list[Tensor]:
+    def _reference_results(self) -> list[Tensor]:
         qkv, grad = (x[:_SAMPLES, :_POSITIONS].float() for x in (self._qkv, self._grad))
         options = self._checked_options
         if options.document_start is not None:
@@ -197,9 +204,9 @@ def _options(problem: Problem) -> AttentionOptions:
 
 
 def _error(actual: list[Tensor], expected: list[Tensor], channels: int) -> float:
-    """Of the worst head of a token, relative to its own size plus the mean size. NaN gives inf.
+    """The error of the worst head of any token, relative to its own size plus the mean size.
 
-    Beyond the part that is compared, it looks only for NaN and infinity.
+    NaN gives inf. Beyond the part that is compared, it looks only for NaN and infinity.
     """
     errors = []
     for ours, theirs in zip(actual, expected, strict=True):
@@ -211,7 +218,7 @@ def _error(actual: list[Tensor], expected: list[Tensor], channels: int) -> float
 
 
 def _microseconds(case: Case, kernel: AttentionKernel) -> int:
-    """The device waits until the host has issued all passes, so that only its own time counts."""
+    """The device's time for a pass. It first waits until the host has issued them all."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     torch.cuda._sleep(_HEAD_START)
     start.record()

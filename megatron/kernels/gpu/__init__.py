@@ -1,4 +1,4 @@
-"""The kernels of `reference` in Triton, and tiled attention, on the current device and stream.
+"""The GPU's backend: the kernels of `reference` in Triton, on the current device and stream.
 
 A model's widths are compile-time constants, so loads are 16 bytes wide and needless masks vanish.
 Numbers that change from step to step are never specialised on, so nothing compiles after step one.

@@ -108,7 +108,10 @@ def _activation_backward(
 
 @triton.jit
 def _value_and_slope(z: tl.tensor, FUNCTION: tl.constexpr) -> Any:
-    """Every function here is z times a share between 0 and 1. An unused slope is compiled away."""
+    """The function and its derivative, which is compiled away if unused.
+
+    Every function here is z times a share between 0 and 1.
+    """
     if FUNCTION == "gelu_tanh":
         # (1 + tanh(u)) / 2 = sigmoid(2u), with 2u = sqrt(8 / pi) * (z + 0.044715 z^3).
         share = tl.sigmoid(z * (1.5957691216057308 + 0.07135481627260025 * z * z))

@@ -1,7 +1,16 @@
-"""Attention in our own tiled kernels: every mask and dtype, in memory linear in the sequence.
+"""Attention in our own Triton kernels: every mask and dtype, in memory linear in the sequence.
 
-Its dropout is the same on any layout, and its gradients repeat bit for bit. The tiles below were
-chosen from the compiler's count of registers, spills and shared memory, and never timed.
+The matrix of scores is never stored (Dao et al., 2022). A program holds a tile of one head's
+queries and walks over the keys, a step at a time. For each query it keeps the highest score so far,
+the sum of the weights and the weighted sum of the values, and it rescales both sums when the
+highest score rises. Only each query's log-sum-exp (`lse`) is saved, from which backward makes any
+probability again. Backward has two kernels: one holds queries, and one holds keys.
+
+A walk covers only what its tile can see: from the start of the document or the sliding window to
+the diagonal. With a window, the time of all three kernels so grows with window times length.
+
+Dropout is the same on any layout, and gradients repeat bit for bit. The tiles below were chosen
+from the compiler's count of registers, spills and shared memory, and never timed.
 """
 
 from collections.abc import Sequence
@@ -21,6 +30,8 @@ from megatron.kernels.specs import QKV, AttentionOptions
 
 
 class Walk(NamedTuple):
+    """How one kernel's programs cover the scores: each holds a `tile`, and moves by a `step`."""
+
     #: Positions that a program holds: a multiple of `step`.
     tile: int
     step: int
@@ -62,7 +73,7 @@ _WITHOUT_TENSOR_CORES = {64: Walk(32, 16, 4, 1), 128: Walk(16, 16, 8, 1), 256: W
 
 
 def triton_kernels(major: int, dtype: torch.dtype, channels: int) -> list[AttentionKernel]:
-    """One for each tiling that suits a card of this compute capability, the likelier first."""
+    """A kernel for each tiling that suits a card of this compute capability, the likelier first."""
     width = max(64, power_of_two(channels))
     if major >= 8 and dtype != torch.float32:
         tilings = (_HOPPER if major == 9 and not torch.version.hip else _AMPERE_AND_LATER)[width]
@@ -73,7 +84,7 @@ def triton_kernels(major: int, dtype: torch.dtype, channels: int) -> list[Attent
 
 
 class TritonAttention(AttentionKernel):
-    """The inputs must be views of one fused projection, or all contiguous."""
+    """Our GPU kernel with one tiling. Inputs are views of one fused projection, or contiguous."""
 
     writes_in_place = True
 

@@ -56,7 +56,10 @@ def query_gradient(
     TILE: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """It also fills `baselines`: the mean of a row's probability gradients under its softmax."""
+    """The gradient of a tile of queries.
+
+    It also fills `baselines`: the mean of a row's probability gradients under its softmax.
+    """
     sample, head, first = locate(positions, L.heads, TILE, REVERSE=True)
     keys = key_rows(key, sample, head // L.sharing, positions, L)
     values = key_rows(value, sample, head // L.sharing, positions, L)
@@ -121,6 +124,7 @@ def key_value_gradients(
     TILE: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
+    """The gradients of a tile of keys and values, summed over the query heads that share them."""
     sample, group, first = locate(positions, L.groups, TILE, REVERSE=False)
     order = keys_by_row(TILE, DROPS)
     k = load_rows(key_rows(key, sample, group, positions, L), first, order, L)
@@ -174,7 +178,7 @@ def _add_queries(
     L: tl.constexpr,
     STEP: tl.constexpr,
 ) -> Any:
-    """One step. Scores are [key, query], so they enter each product from the left, in registers."""
+    """Add a step of queries. Scores are [key, query], so they enter each product in registers."""
     k, v, first_key, key_at = held
     queries, grads, lse, baselines, positions = rows
     row = tl.arange(0, STEP)

@@ -19,7 +19,7 @@ from megatron.kernels.gpu.philox import random_words
 
 @triton.jit
 def keys_by_column(KEYS: tl.constexpr, DROPS: tl.constexpr) -> tl.tensor:
-    """With dropout: 0 1 4 5 8 9 12 13 2 3 6 7 10 11 14 15, and so on."""
+    """The keys' order. With dropout: 0 1 4 5 8 9 12 13 2 3 6 7 10 11 14 15, and so on."""
     at = tl.arange(0, KEYS)
     return (at & ~14) | (at & 6) << 1 | (at & 8) >> 2 if DROPS else at
 
@@ -28,7 +28,7 @@ def keys_by_column(KEYS: tl.constexpr, DROPS: tl.constexpr) -> tl.tensor:
 def drop_by_column(
     weights: tl.tensor, site: tl.tuple, query_at: tl.tensor, first_key: tl.tensor
 ) -> tl.tensor:
-    """Of [query, key in the order of `keys_by_column`]. A thread has all four keys of a call."""
+    """Dropout of [query, key in `keys_by_column`'s order]. A thread has a call's four keys."""
     QUERIES: tl.constexpr = weights.shape[0]
     KEYS: tl.constexpr = weights.shape[1]
     fours = weights.reshape(QUERIES, KEYS // 16, 2, 4, 2).permute(0, 1, 3, 2, 4)
@@ -41,7 +41,7 @@ def drop_by_column(
 
 @triton.jit
 def keys_by_row(KEYS: tl.constexpr, DROPS: tl.constexpr) -> tl.tensor:
-    """With dropout: 0 2 4 6 8 10 12 14 1 3 5 7 9 11 13 15, and so on."""
+    """The keys' order. With dropout: 0 2 4 6 8 10 12 14 1 3 5 7 9 11 13 15, and so on."""
     at = tl.arange(0, KEYS)
     return (at & ~15) | (at & 7) << 1 | (at & 8) >> 3 if DROPS else at
 
@@ -50,7 +50,7 @@ def keys_by_row(KEYS: tl.constexpr, DROPS: tl.constexpr) -> tl.tensor:
 def drop_by_row(
     weights: tl.tensor, site: tl.tuple, first_query: tl.tensor, first_key: tl.tensor
 ) -> tl.tensor:
-    """Of [key in the order of `keys_by_row`, query].
+    """Dropout of [key in the order of `keys_by_row`, query].
 
     A pair of threads has four keys of two queries. Each draws for one query, and they swap halves.
     """
@@ -98,5 +98,5 @@ def _kept(x: tl.tuple, words: tl.tuple, site: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def _swapped(words: tl.tensor) -> tl.tensor:
-    """Along an axis 1 of length two. It compiles to one shuffle."""
+    """The words, swapped along an axis 1 of length two. It compiles to one shuffle."""
     return tl.sub(tl.sum(words, 1, keep_dims=True), words, sanitize_overflow=False)

@@ -41,7 +41,7 @@ def attention_forward(
     TILE: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """`lse` gets log2 of each softmax's denominator, as [sample, head, position]."""
+    """Attention for a tile of queries. `lse` [sample, head, position] is in base 2."""
     sample, head, first = locate(positions, L.heads, TILE, REVERSE=True)
     keys = key_rows(key, sample, head // L.sharing, positions, L)
     values = key_rows(value, sample, head // L.sharing, positions, L)

@@ -18,7 +18,7 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class Layout(NamedTuple):
-    """What is compiled in. Strides are in elements, and a gradient has those of its tensor."""
+    """The sizes and strides that are compiled in. A gradient has the strides of its tensor."""
 
     heads: int
     groups: int
@@ -26,11 +26,11 @@ class Layout(NamedTuple):
     channels: int
     #: `channels`, rounded up to a power of two.
     width: int
-    #: From one token to the next, through all samples. Values lie as keys do.
+    #: In elements, from one token to the next, through all samples. Values lie as keys do.
     query_stride: int
     key_stride: int
     head_stride: int
-    #: Of products in float32.
+    #: How float32 is multiplied: "ieee" or "tf32".
     precision: str
 
 
@@ -112,7 +112,7 @@ def masked(
     start: tl.tensor,
     DIAGONAL: tl.constexpr,
 ) -> tl.tensor:
-    """Biased and masked. The positions broadcast to the products, either way round.
+    """The products with ALiBi and the masks. The positions broadcast to them either way round.
 
     The scale is left for the multiply-add before the exponential, so `slope` is divided by it.
     """

@@ -36,7 +36,7 @@ def add_band_sums(column_sum: Tensor | None, band_sums: Tensor | None) -> None:
 
 
 def _add_all_band_sums(sums: list[tuple[Tensor, Tensor]]) -> None:
-    """One binary serves any list: it always gets the same number, of which the spares are empty."""
+    """Finish sums, a fixed number a launch so that one binary serves. The spares are empty."""
     for first in range(0, len(sums), _SUMS_A_LAUNCH):
         totals, band_sums = zip(*sums[first : first + _SUMS_A_LAUNCH], strict=True)
         # Triton would specialise on the integers in a tuple, but it does not on floats.

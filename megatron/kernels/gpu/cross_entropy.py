@@ -46,7 +46,7 @@ def _log_sum_exp(
     LANES: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
-    """Each lane keeps its own running peak, so threads meet only once, after the last load."""
+    """A row's log-sum-exp. Each lane keeps its own peak, so threads meet only after the loads."""
     logits += tl.program_id(0).to(tl.int64) * WIDTH
     offset = tl.arange(0, LANES)[:, None] * RUN + tl.arange(0, RUN)[None, :]
     peak = tl.full((LANES,), -1e38, tl.float32)  # Finite, for lanes that never see a logit.

@@ -7,8 +7,8 @@ leaves an unfinished softmax, and a second kernel joins them in a fixed order.
 The new key never makes the trip through memory. The first split starts its softmax with it, and
 stores it in a place that this launch does not read.
 
-The splits are cut on the device, from a length that is read there. So every token has the same
-grid and arguments, as a CUDA graph needs.
+The splits are cut on the device, from a length that is read there, and cover only the keys in the
+sliding window. So every token has the same grid and arguments, as a CUDA graph needs.
 """
 
 import torch
@@ -27,7 +27,7 @@ _PROGRAMS = 512
 _MOST_SPLITS = 32
 #: Query heads in one program: the rows of a tensor core's product.
 _HEADS_AT_ONCE = 16
-#: Of the keys in one step. A few such tiles must fit in the 64 KB of shared memory of sm_75.
+#: The size of a step's keys. A few such tiles must fit in the 64 KB of shared memory of sm_75.
 _STEP_BYTES = 8192
 _WIDEST_HEAD = 256
 

@@ -102,7 +102,7 @@ def _move(
     WIDTH: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> None:
-    """One head of each token. The pointers are [token, 1]."""
+    """Move one head of each token. The pointers are [token, 1]."""
     source, target = apart if PACKS else fused, fused if PACKS else apart
     if PAIRS > 0:
         pair = tl.arange(0, cos.shape[1])[None, :]

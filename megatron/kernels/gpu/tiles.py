@@ -14,6 +14,8 @@ from megatron.kernels.gpu.launch import launcher
 
 
 class Tile(NamedTuple):
+    """The block of a matrix that a program holds at a time, and the warps that share it."""
+
     rows: int
     columns: int
     warps: int

@@ -1,4 +1,4 @@
-"""What only the C++ bodies have: threads, conversions, checks and the build."""
+"""What only the C++ backend has: threads, conversions, checks and the build."""
 
 import inspect
 import sys
