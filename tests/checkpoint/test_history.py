@@ -17,7 +17,7 @@ from megatron.training import loop
 from megatron.training.reports import Report
 from tests.harness import assert_same_tensors, command, layout, on_ranks, record, train, train_once
 
-RUN = "--train-iters 8"
+RUN = "--train-iters 8 --micro-batch-size 4"
 TWO = f"{RUN} {layout(dp=2)} --zero-stage 1"
 
 

@@ -16,7 +16,7 @@ import pytest
 
 from megatron.config.flags.command_line import read_request
 from megatron.data.indexed import write_dataset
-from tests.data.helpers import write_gpt2
+from tests.data.helpers import refusal, write_gpt2
 from tests.harness import ROOT, command, layout
 
 SCRIPT = str(ROOT / "pretrain_gpt.py")
@@ -130,12 +130,11 @@ def test_the_python_example_runs_on_two_stages():
 
 
 @pytest.mark.parametrize("flags", ["--data-path nowhere", "--vocab-file none --merge-file none"])
-def test_a_missing_file_is_refused_before_any_rendezvous(flags):
+def test_a_missing_file_is_refused_before_any_rendezvous(flags, monkeypatch):
     """The other ranks never start, and nothing listens at the address."""
-    environ = ranks(4) | {"RANK": "2", "MASTER_PORT": str(free_port())}
-    done = run([sys.executable, SCRIPT, *command("--train-iters 1", flags)], **environ)
-    assert done.returncode == 1
-    assert re.fullmatch(r"megatron: error: .*(nowhere|none).*\n", done.stderr)
+    for name, value in (ranks(4) | {"RANK": "2", "MASTER_PORT": str(free_port())}).items():
+        monkeypatch.setenv(name, value)
+    assert re.search("nowhere|none", refusal("pretrain", *command("--train-iters 1", flags)))
 
 
 @pytest.mark.parametrize(
