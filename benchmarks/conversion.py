@@ -27,14 +27,13 @@ def write_model(folder: Path) -> None:
     import torch
 
     from megatron.checkpoint.tensor_file import write_tensors
-    from megatron.model.build import weight_shapes
     from megatron.model.gpt import gpt
+    from megatron.model.sketch import weight_shapes
     from megatron.pretrained.hf.families import LLAMA
 
     model, shapes = LLAMA.read_config(CONFIG), {}
-    for layer in weight_shapes(gpt(model, 1, 1)):
-        for name, shape in layer.items():
-            shapes |= LLAMA.counterpart(name, model).shapes(shape)
+    for name, shape in weight_shapes(gpt(model, 1), model).items():
+        shapes |= LLAMA.counterpart(name, model).shapes(shape)
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(CONFIG))
     values = (torch.rand(shape, dtype=torch.bfloat16) for shape in shapes.values())

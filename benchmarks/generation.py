@@ -23,8 +23,8 @@ def ours(driver: Connection) -> None:
     from megatron.config.flags.model_commands import read_model_request
     from megatron.config.inference import GenerateConfig
     from megatron.inference.generation import Generator, Prompt
+    from megatron.inference.job import run_model
     from megatron.pretrained.inheritance import inherit
-    from megatron.training.running import run_model
 
     flags = ["--load", NAME, "--greedy", "--log-level", "error", "--device", "cpu"]
     request, config = read_model_request("generate", GenerateConfig, flags, {}, inherit)

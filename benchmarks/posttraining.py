@@ -49,33 +49,33 @@ def answer_turns(step: Callable[[], tuple[float, float]], driver: Connection) ->
 
 
 def run_ours(kind: type, flags: list[str], use: Callable) -> None:
-    from megatron.config.flags.posttrain_commands import posttrain_parser, settle_step
+    from megatron.config.flags.posttrain_commands import posttrain_parser, step_request
     from megatron.posttrain.entry import STEPS
     from megatron.pretrained.inheritance import inherit
+    from megatron.training.job import run_job
     from megatron.training.loop import Trainer
-    from megatron.training.rank import run_rank
 
-    request = settle_step(kind, posttrain_parser(kind).given(flags), os.environ, inherit)
+    request = step_request(kind, posttrain_parser(kind).given(flags), os.environ, inherit)
     step = STEPS[request.config.command]
-    run_rank(request, lambda *at: use(Trainer(*at, step.engine, step.reader)), recipe=step)
+    run_job(request, lambda *at: use(Trainer(*at)), recipe=step)
 
 
 def our_sft(records: Path, driver: Connection) -> None:
     from megatron.config.posttrain import SftConfig
 
     def use(trainer) -> None:
-        iterations, train_on, counts = trainer.iterations(), trainer.engine.train_on, []
+        iterations, train, counts = trainer.iterations(), trainer.algorithm.step, []
 
         def counting(batches, *rest):
             counts.append(sum(batch.tokens.numel() for batch in batches))  # one row has no padding
-            return train_on(batches, *rest)
+            return train(batches, *rest)
 
         def step() -> tuple[float, float]:
             start = time.perf_counter()
             next(iterations)
             return counts.pop(), time.perf_counter() - start
 
-        trainer.engine.train_on = counting
+        trainer.algorithm.step = counting
         answer_turns(step, driver)
 
     sizes = f"--seq-length {LENGTH} --micro-batch-size 1 --global-batch-size {BATCH}"

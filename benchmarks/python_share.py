@@ -49,8 +49,8 @@ def contend(checkout: Path, scenario: Scenario, driver: Connection) -> None:
 
     from megatron.config.flags.command_line import read_request
     from megatron.kernels import native
+    from megatron.training.job import run_job
     from megatron.training.loop import Trainer
-    from megatron.training.rank import run_rank
 
     gaps, ours = Gaps(), next(iter(native.extension().instruction_sets.values()))
     kernels = [(ours, name) for name in dir(ours) if not name.startswith("_")]
@@ -66,7 +66,7 @@ def contend(checkout: Path, scenario: Scenario, driver: Connection) -> None:
             gaps.around("end", lambda _: None)(next(iterations))
             driver.send((time.perf_counter() - start, gaps.seconds))
 
-    run_rank(read_request(flags_of(scenario), os.environ), work)
+    run_job(read_request(flags_of(scenario), os.environ), work)
 
 
 def main() -> None:

@@ -12,9 +12,8 @@ import torch
 
 from megatron.config.flags.command_line import read_request
 from megatron.parallel.world import World
-from megatron.training.job import Job
+from megatron.training.job import TrainingJob, run_job
 from megatron.training.loop import Trainer
-from megatron.training.rank import run_rank
 
 GPT2 = """
     --num-layers 12 --hidden-size 768 --num-attention-heads 12 --max-position-embeddings 1024
@@ -30,7 +29,7 @@ def torch_save(state: object, path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def compare(job: Job, world: World, folder: Path, rounds: int) -> None:
+def compare(job: TrainingJob, world: World, folder: Path, rounds: int) -> None:
     trainer = Trainer(job, world)
     state = [master.tensors() for master in trainer.engine.optimizer.masters]
     iterations, times = trainer.iterations(), {}
@@ -64,7 +63,7 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         request = read_request([*GPT2.split(), "--save", f"{folder}/run"], {})
-        run_rank(request, lambda job, world: compare(job, world, Path(folder), options.rounds))
+        run_job(request, lambda job, world: compare(job, world, Path(folder), options.rounds))
 
 
 if __name__ == "__main__":

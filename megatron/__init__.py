@@ -9,23 +9,36 @@ from typing import TYPE_CHECKING, Any
 from megatron import _build
 
 if TYPE_CHECKING:
-    from megatron.config.errors import UserError
-    from megatron.model.batch import MicroBatch
-    from megatron.model.spec import LayerContext, LayerSpec, PipeModel
-    from megatron.training.entry import pretrain
+    from megatron.config.errors import UserError as UserError
+    from megatron.model.batch import MicroBatch as MicroBatch
+    from megatron.model.branches import Attention as Attention
+    from megatron.model.branches import Mlp as Mlp
+    from megatron.model.context import LayerContext as LayerContext
+    from megatron.model.core_attention import CoreAttention as CoreAttention
+    from megatron.model.linear import ColumnParallelLinear as ColumnParallelLinear
+    from megatron.model.linear import RowParallelLinear as RowParallelLinear
+    from megatron.model.spec import LayerSpec as LayerSpec
+    from megatron.model.spec import PipeModel as PipeModel
+    from megatron.optim.rules import ParamGroup as ParamGroup
+    from megatron.optim.rules import UpdateRule as UpdateRule
+    from megatron.optim.rules import UpdateStep as UpdateStep
+    from megatron.training.entry import pretrain as pretrain
 
 __version__ = "0.1.0"
-__all__ = ["LayerContext", "LayerSpec", "MicroBatch", "PipeModel", "UserError", "pretrain"]
 
-#: Imported on first use, so that `megatron --help` does not wait for torch.
+#: Each name's module is imported on first use, so that `megatron --help` does not wait for torch.
 _HOMES = {
-    "LayerContext": "model.spec",
-    "LayerSpec": "model.spec",
-    "MicroBatch": "model.batch",
-    "PipeModel": "model.spec",
     "UserError": "config.errors",
+    "MicroBatch": "model.batch",
+    **dict.fromkeys(("Attention", "Mlp"), "model.branches"),
+    "LayerContext": "model.context",
+    "CoreAttention": "model.core_attention",
+    **dict.fromkeys(("ColumnParallelLinear", "RowParallelLinear"), "model.linear"),
+    **dict.fromkeys(("LayerSpec", "PipeModel"), "model.spec"),
+    **dict.fromkeys(("ParamGroup", "UpdateRule", "UpdateStep"), "optim.rules"),
     "pretrain": "training.entry",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

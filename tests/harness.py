@@ -24,12 +24,12 @@ from megatron.launch import local_ranks
 from megatron.launch.local_ranks import launch
 from megatron.parallel.boxes import Box
 from megatron.pretrained.inheritance import inherit
+from megatron.training.job import run_job
 from megatron.training.loop import Trainer
-from megatron.training.rank import run_rank
 from megatron.training.reports import Report
 
 # Each rank of each test would import these anew.
-local_ranks._PRELOADED += ["hypothesis.strategies", "tests.harness", "torch._dynamo"]
+local_ranks._PRELOADED += ["hypothesis.strategies", "tests.harness", "torch._dynamo", "numpy.ma"]
 
 ROOT = Path(__file__).parents[1]
 VOCAB_SIZE, EOD = 101, 100
@@ -88,7 +88,7 @@ def _rank(request, work, customize, folder):
     torch.set_num_threads(1)
     try:
         with warnings.catch_warnings(action="error"):
-            run_rank(request, keep_result, customize)
+            run_job(request, keep_result, customize)
     finally:
         torch.set_num_threads(threads)
 

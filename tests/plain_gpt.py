@@ -48,7 +48,7 @@ class PlainGpt:
             x = F.layer_norm(x, x.shape[-1:], w["embedding.norm.weight"], w["embedding.norm.bias"])
         if "embedding.positions" in w:
             x = x + w["embedding.positions"][index - start if self.reset_positions else index]
-        for number in range(sum(name.endswith("qkv.weight") for name in w)):
+        for number in range(sum(name.endswith("mlp_norm.weight") for name in w)):
             block = f"blocks.{number}"
             normed = self.norm(x, f"{block}.attention_norm")
             x = (normed if self.skip_from_norm else x) + self.attention(normed, block, visible)

@@ -60,7 +60,7 @@ def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.host_time", description=__doc__)
     parser.add_argument("cases", nargs="*", default=names, help=f"of {', '.join(names)}")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--baseline", type=Path, help="another built checkout, to run in turns")
+    parser.add_argument("--baseline", type=Path, help="a built checkout before a small change")
     parser.add_argument("--cpu-time", action="store_true", help="for a machine that is busy")
     parser.add_argument("--profile", action="store_true", help="show where our time goes instead")
     options = parser.parse_args()

@@ -134,7 +134,7 @@ def _decoding(setup: Setup) -> Take:
     from megatron.inference.generation import Generator, Prompt
 
     job, world = _rank_zero(setup, "--eval-only", "--eval-iters", "1")
-    generator = Generator(Engine(job, world), SamplingConfig(), seed=1, end_tokens=())
+    generator = Generator(Engine(job.engines[0], world), SamplingConfig(), seed=1, end_tokens=())
 
     def take(tokens: int) -> Turn:
         """The prompts' pass is not counted."""
@@ -159,13 +159,12 @@ def _rank_zero(setup: Setup, *more_flags: str) -> tuple[Any, Any]:
     import torch.testing._internal.distributed.fake_pg  # noqa: F401
 
     from megatron.config.flags.command_line import read_request
-    from megatron.config.parallel import ComputeConfig
     from megatron.parallel.device import activate
     from megatron.parallel.world import World
     from megatron.training.job import prepare
 
     case, words = setup.case, [*setup.case.words(setup.data), *more_flags]
-    if not case.allows_graphs and hasattr(ComputeConfig, "cuda_graph_impl"):
+    if not case.allows_graphs:
         words += ["--cuda-graph-impl", "none"]
     sizes = {"WORLD_SIZE": str(case.ranks), "LOCAL_WORLD_SIZE": str(min(8, case.ranks))}
     job = prepare(read_request(words, {**os.environ, **sizes}))

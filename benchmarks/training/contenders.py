@@ -67,16 +67,20 @@ def _ours(scenario: Scenario, driver: Connection) -> None:
     """The loop of `pretrain_gpt.py`, one iteration at a time."""
     from megatron.config.flags.command_line import read_request
     from megatron.parallel.world import World
-    from megatron.training.job import Job
+    from megatron.training.job import TrainingJob, run_job
     from megatron.training.loop import Trainer
-    from megatron.training.rank import run_rank
 
-    def work(job: Job, world: World) -> None:
+    def work(job: TrainingJob, world: World) -> None:
         trainer = Trainer(job, world)
         iterations = trainer.iterations()
-        _serve(lambda: next(iterations).stats.loss, scenario, driver, trainer.engine.state.settle)
+        _serve(
+            lambda: next(iterations).stats.loss,
+            scenario,
+            driver,
+            trainer.algorithm.finish_param_sync,
+        )
 
-    run_rank(read_request(flags_of(scenario), os.environ), work)
+    run_job(read_request(flags_of(scenario), os.environ), work)
 
 
 def _gemm(scenario: Scenario) -> Callable[[], float]:

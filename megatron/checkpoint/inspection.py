@@ -5,11 +5,12 @@ import textwrap
 from collections.abc import Iterator
 
 from megatron.checkpoint.load import Checkpoint
-from megatron.checkpoint.manifest import BUFFER, TOKENIZER_FOLDER
+from megatron.checkpoint.manifest import TOKENIZER_FOLDER
 from megatron.config.fields import flag_name
 from megatron.config.plural import counted
 from megatron.data.files import printable
 from megatron.data.tokenizer import load_saved_tokenizer
+from megatron.optim.rules import BUFFER
 
 
 def describe_checkpoint(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:

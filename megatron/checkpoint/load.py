@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 
-from megatron.checkpoint.manifest import BUFFER, MANIFEST, Damaged, Manifest, Slice, rank_file
+from megatron.checkpoint.manifest import MANIFEST, Damaged, Manifest, Slice, rank_file
 from megatron.checkpoint.slices import check_slice, read_slice
 from megatron.config.errors import UserError
 from megatron.data.files import digest
-from megatron.optim.master import WEIGHT
+from megatron.optim.rules import BUFFER, WEIGHT
 from megatron.parallel.boxes import Shape
-from megatron.parallel.weight import Shard
+from megatron.parallel.placement import Shard
 
 
 class Checkpoint:

@@ -16,8 +16,6 @@ from megatron.parallel.boxes import Box, Shape
 MANIFEST = "manifest.json"
 TOKENIZER_FOLDER = "tokenizer"
 VERSION = 2
-#: The kind of state under which a tensor that is no weight is stored.
-BUFFER = "buffer"
 _FORMAT = "megatron3d"
 
 

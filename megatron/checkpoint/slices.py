@@ -11,7 +11,7 @@ from megatron.checkpoint.manifest import Damaged, Slice, checksum, rank_file, sl
 from megatron.checkpoint.tensor_file import write_tensors
 from megatron.parallel.boxes import Box
 from megatron.parallel.group import Group
-from megatron.parallel.weight import Shard
+from megatron.parallel.placement import Shard
 
 #: Shards, each with its kind of state: the weight itself, or one of the optimizer's moments.
 Shards = Sequence[tuple[str, Shard]]

@@ -21,7 +21,7 @@ def run(argv: Sequence[str]) -> None:
 def _import(name: str, folder: Path) -> None:
     from megatron.data.tokenizer import NullTokenizer
     from megatron.pretrained.hf.source import HuggingFaceModel
-    from megatron.training.resume import Snapshot
+    from megatron.training.snapshot import Snapshot
 
     source = HuggingFaceModel(name)
     if (tokenizer := source.tokenizer()) is None:

@@ -8,9 +8,9 @@ from functools import partial
 from typing import TYPE_CHECKING, TextIO
 
 from megatron.config.errors import UserError
-from megatron.config.flags.command_line import Request
 from megatron.config.flags.model_commands import read_model_request
-from megatron.config.inference import EvaluateConfig, SamplingConfig
+from megatron.config.inference import EvaluateConfig, InferenceConfig, SamplingConfig
+from megatron.config.job import Request
 from megatron.config.launch import is_first_on_machine
 from megatron.launch.failures import reported_by_first
 from megatron.launch.local_ranks import launch
@@ -18,7 +18,7 @@ from megatron.pretrained.inheritance import inherit
 
 if TYPE_CHECKING:
     from megatron.engine.engine import Engine
-    from megatron.training.job import Job
+    from megatron.inference.job import InferenceJob
 
 
 def run(argv: Sequence[str]) -> None:
@@ -31,16 +31,15 @@ def run(argv: Sequence[str]) -> None:
     launch(request, partial(_evaluate, config=config))
 
 
-def _evaluate(request: Request, config: EvaluateConfig) -> None:
-    from megatron.training.running import run_model
+def _evaluate(request: Request[InferenceConfig], config: EvaluateConfig) -> None:
+    from megatron.inference.job import run_model
 
-    run_model(request, partial(_report, config), decodes=bool(config.tasks))
+    run_model(request, partial(_report, config))
 
 
-def _report(config: EvaluateConfig, job: "Job", engine: "Engine", out: TextIO) -> None:
+def _report(config: EvaluateConfig, job: "InferenceJob", engine: "Engine", out: TextIO) -> None:
     from megatron.inference.perplexity import measure, read_ids
     from megatron.inference.scoring import Scorer
-    from megatron.training.running import writer
 
     scorer, length = Scorer(engine, config.micro_batch_size), job.config.batch.seq_length
     if config.tasks:
@@ -48,7 +47,7 @@ def _report(config: EvaluateConfig, job: "Job", engine: "Engine", out: TextIO) -
         from megatron.inference.harness import HarnessModel, run_tasks
 
         sampling = sampling_defaults(SamplingConfig(greedy=True), job.tokenizer.generation)
-        greedy = writer(job, engine, sampling, config.micro_batch_size)
+        greedy = job.writer(engine, sampling, config.micro_batch_size)
         length = config.seq_length or job.config.model.max_position_embeddings or length
         results, text = run_tasks(HarnessModel(scorer, greedy, length, config.chat), config)
     else:

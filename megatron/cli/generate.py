@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, TextIO
 
-from megatron.config.flags.command_line import Request
 from megatron.config.flags.model_commands import read_model_request
-from megatron.config.inference import GenerateConfig
+from megatron.config.inference import GenerateConfig, InferenceConfig
+from megatron.config.job import Request
 from megatron.config.launch import is_first_on_machine
 from megatron.launch.failures import reported_by_first
 from megatron.launch.local_ranks import launch
@@ -15,7 +15,7 @@ from megatron.pretrained.inheritance import inherit
 
 if TYPE_CHECKING:
     from megatron.engine.engine import Engine
-    from megatron.training.job import Job
+    from megatron.inference.job import InferenceJob
 
 
 def run(argv: Sequence[str]) -> None:
@@ -28,19 +28,24 @@ def run(argv: Sequence[str]) -> None:
     launch(request, partial(_generate, config=config, texts=texts or from_nothing))
 
 
-def _generate(request: Request, config: GenerateConfig, texts: list[str] | None) -> None:
-    from megatron.training.running import run_model
+def _generate(
+    request: Request[InferenceConfig], config: GenerateConfig, texts: list[str] | None
+) -> None:
+    from megatron.inference.job import run_model
 
     run_model(request, partial(_converse, config, texts))
 
 
 def _converse(
-    typed: GenerateConfig, texts: list[str] | None, job: "Job", engine: "Engine", out: TextIO
+    typed: GenerateConfig,
+    texts: list[str] | None,
+    job: "InferenceJob",
+    engine: "Engine",
+    out: TextIO,
 ) -> None:
     from megatron.inference.console import Console
     from megatron.inference.defaults import generate_defaults
-    from megatron.training.running import writer
 
     config = generate_defaults(typed, job.tokenizer.generation)
     settings = config.sampling, config.micro_batch_size, config.chat
-    Console(writer(job, engine, *settings), config, out).run(texts)
+    Console(job.writer(engine, *settings), config, out).run(texts)

@@ -1,21 +1,24 @@
 """What `megatron plan` prints: the planner's estimates, and the run's length and learning rates."""
 
 import json
+import sys
 
 import torch
 
 from megatron.config.errors import UserError
-from megatron.config.flags.command_line import Request
+from megatron.config.job import Request
 from megatron.config.plan import PlanConfig
 from megatron.config.plural import counted
-from megatron.model.gpt import gpt
+from megatron.config.printable import printable
+from megatron.config.training import TrainConfig
+from megatron.engine.spec import chosen_customize, customized_gpt
 from megatron.optim.learning_rate import LearningRateSchedule
 from megatron.pipeline.layout import PipelineLayout
 from megatron.planner.advice import more_ranks
 from megatron.planner.cluster import Cluster
 from megatron.planner.search import search
 from megatron.planner.tables import Facts, layout_facts, plan_text, search_text
-from megatron.planner.wording import leftovers, size
+from megatron.planner.wording import leftovers, size, untraced
 from megatron.planner.workload import Workload
 from megatron.pretrained.inheritance import choose_tokenizer
 from megatron.training.batch_schedule import BatchSchedule
@@ -24,17 +27,19 @@ from megatron.training.reports.throughput import megatron_flops_per_sample
 _LISTED = 10
 
 
-def report(request: Request, plan: PlanConfig) -> str:
+def report(request: Request[TrainConfig], plan: PlanConfig) -> str:
     config, world_size = request.config, plan.world_size or request.topology.size
     vocab_size = _vocab_size(request)
     config.model.padded_vocab_size(vocab_size, request.topology.tp)
-    model = gpt(config.model, vocab_size, config.batch.seq_length)
-    layout = PipelineLayout.of(model, config.parallel, config.model.num_layers)
+    model, _ = customized_gpt(config.model, vocab_size, chosen_customize(config.own_code))
+    layout = PipelineLayout.of(model, config.engine)
     on_cpu = config.launch.device == "cpu"
     cluster = Cluster.here(torch.device("cpu"), world_size) if on_cpu else Cluster.described(plan)
-    work = Workload.of(config, request.topology, layout, cluster)
+    work = Workload(config.engine, request.topology, layout, cluster)
+    for notice in untraced(work):
+        print(printable(notice), file=sys.stderr)
     if not plan.search:
-        facts = _facts(work, vocab_size)
+        facts = _facts(config, work, vocab_size)
         return json.dumps(facts) if plan.json else plan_text(work, facts)
 
     found = search(work, world_size, cluster.usable, _LISTED)
@@ -43,23 +48,23 @@ def report(request: Request, plan: PlanConfig) -> str:
             f"no layout of {counted(world_size, 'rank')} both divides the model and the batch, and "
             f"fits in {size(cluster.capacity)}. {more_ranks(work, world_size, cluster.usable)}"
         )
-    ranked = [_facts(candidate.work, vocab_size) for candidate in found]
+    ranked = [_facts(config, candidate.work, vocab_size) for candidate in found]
     if plan.json:
         return json.dumps({**ranked[0], "layouts": ranked})
-    return search_text(cluster, ranked, leftovers(config, found[0].work))
+    return search_text(cluster, ranked, leftovers(work.config, found[0].work))
 
 
-def _vocab_size(request: Request) -> int:
+def _vocab_size(request: Request[TrainConfig]) -> int:
     try:
         return choose_tokenizer(request.config).vocab_size
     except UserError as error:
         raise UserError(f"{error} For a plan, --vocab-size can stand for it.") from None
 
 
-def _facts(work: Workload, vocab_size: int) -> Facts:
-    config, batch = work.config, work.config.batch
+def _facts(config: TrainConfig, work: Workload, vocab_size: int) -> Facts:
+    batch = work.config.batch
     batch_schedule, rates = BatchSchedule(), []
-    if work.trains:
+    if work.config.trains:
         batch_schedule = batch_schedule.continued(batch, work.topology.dp)
         schedule = LearningRateSchedule.of(config.learning_rate, batch)
         first = range(1, min(_LISTED, batch_schedule.last_iteration) + 1)
@@ -68,7 +73,7 @@ def _facts(work: Workload, vocab_size: int) -> Facts:
         "train_iters": batch_schedule.last_iteration,
         "padded_vocab_size": config.model.padded_vocab_size(vocab_size, work.topology.tp),
         "first_learning_rates": rates,
-        "flops_per_iteration": megatron_flops_per_sample(config, vocab_size) * batch.full_size,
+        "flops_per_iteration": megatron_flops_per_sample(work.config, vocab_size) * batch.full_size,
         **layout_facts(work, _trained(batch_schedule, batch_schedule.last_iteration)),
     }
 

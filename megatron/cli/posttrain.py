@@ -13,7 +13,7 @@ def run_command(kind: type[PostTrainConfig], argv: Sequence[str]) -> None:
     with reported_by_first(not is_first_on_machine(os.environ)):
         given = posttrain_parser(kind).given(argv)
         from megatron.posttrain.entry import run_step
-        from megatron.posttrain.settings import settle_run
+        from megatron.posttrain.settings import read_step
 
-        request = settle_run(kind, given, os.environ)
+        request = read_step(kind, given, os.environ)
     run_step(request)

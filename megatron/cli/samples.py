@@ -5,11 +5,13 @@ import sys
 from collections.abc import Sequence
 
 from megatron.config.commands import SamplesConfig
-from megatron.config.flags.command_line import Request, read_request_with
+from megatron.config.flags.command_line import read_request_with
 from megatron.config.flags.parser import build_config
 from megatron.config.flags.posttrain_commands import posttrain_parser
+from megatron.config.job import Request
 from megatron.config.posttrain import KINDS, PostTrainConfig
 from megatron.config.printable import printable
+from megatron.config.training import TrainConfig
 from megatron.pretrained.inheritance import inherit
 
 
@@ -38,15 +40,13 @@ def _show_rows(kind: type[PostTrainConfig], argv: Sequence[str]) -> None:
     config = build_config(SamplesConfig, given)
     from megatron.posttrain.entry import STEPS
     from megatron.posttrain.rows import decoded
-    from megatron.posttrain.settings import settle_run
+    from megatron.posttrain.settings import read_step
     from megatron.posttrain.showing import marked
     from megatron.training.replay import Replay
 
-    # It runs outside the job, so its size comes from flags or is the smallest.
-    tensor, pipe = (given.get(f"{axis}_model_parallel_size", 1) for axis in ("tensor", "pipeline"))
-    request = settle_run(kind, given, {}, config.world_size or given.get("nproc") or tensor * pipe)
+    request = read_step(kind, given, None)
     _say_notices(request)
-    replay = Replay.open(request, STEPS[kind.command].replayed_data)
+    replay = Replay.open(request, STEPS[kind.command])
     print(*map(printable, replay.corpus.describe()), sep="\n", file=sys.stderr)
     samples = [list(decoded(sample)) for sample in replay.batch(config.iteration)]
     if config.json:
@@ -60,6 +60,6 @@ def _show_rows(kind: type[PostTrainConfig], argv: Sequence[str]) -> None:
             print(marked(document, replay.tokenizer))
 
 
-def _say_notices(request: Request) -> None:
+def _say_notices(request: Request[TrainConfig]) -> None:
     for notice in request.notices:
         print(printable(notice), file=sys.stderr)

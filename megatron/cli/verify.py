@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from functools import partial
 
 from megatron.config.commands import VerifyConfig
-from megatron.config.flags.command_line import Request, read_request_with
+from megatron.config.flags.command_line import read_request_with
+from megatron.config.job import Request
 from megatron.config.launch import is_first_on_machine
+from megatron.config.training import TrainConfig
 from megatron.launch.failures import reported_by_first
 from megatron.launch.local_ranks import launch
 from megatron.pretrained.inheritance import inherit
@@ -18,8 +20,8 @@ def run(argv: Sequence[str]) -> None:
     launch(request, partial(_verify, config=config))
 
 
-def _verify(request: Request, config: VerifyConfig) -> None:
-    from megatron.training.rank import run_rank
+def _verify(request: Request[TrainConfig], config: VerifyConfig) -> None:
+    from megatron.training.job import run_job
     from megatron.training.verify import comparable, verify
 
-    run_rank(comparable(request, config), partial(verify, steps=config.steps))
+    run_job(comparable(request, config), partial(verify, steps=config.steps))

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
+from megatron.config.engine import EngineConfig
 from megatron.config.errors import UserError
 from megatron.config.fields import Config, flag
+from megatron.config.job import JobConfig
 from megatron.config.outputs import OVERWRITE
 
 _DEFAULT_NEW_TOKENS = 128
@@ -71,6 +73,32 @@ class SamplingConfig(Config):
     def unused_flags(self) -> list[str]:
         names = ["top_k", "top_p"] + ["temperature"] * self.greedy
         return self.set_flags(*names) if self.is_greedy else []
+
+
+@dataclass(frozen=True, kw_only=True)
+class InferenceConfig(JobConfig):
+    """A trained model and its layout, for a command that scores texts with it."""
+
+    decodes: ClassVar[bool] = False
+
+    pretrained_checkpoint: str = flag("The model to run.")
+    seed: int = flag("Fixes the tokens that sampling draws.", 1234, above=0, below=2**32)
+
+    @property
+    def engine(self) -> EngineConfig:
+        # A prompt's padding is a document.
+        return self._engine(seed=self.seed, decodes=self.decodes, document_masks=(self.decodes,))
+
+    @property
+    def pretrained(self) -> str:
+        return self.pretrained_checkpoint
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodingConfig(InferenceConfig):
+    """A trained model and its layout, for a command that generates."""
+
+    decodes = True
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,7 +18,7 @@ _GATE_FUNCTIONS: dict[str, Nonlinearity] = {
     "swiglu": "silu",
 }
 _POSITION_SYNONYMS = {"learned_absolute": "absolute", "rope": "rotary"}
-#: Other spellings, and what trained weights do not depend on.
+#: Flags that `canonical` omits: second spellings, and what trained weights do not depend on.
 _NOT_CANONICAL = (
     "swiglu",
     "openai_gelu",
@@ -45,10 +45,12 @@ class ModelConfig(Config):
         "Size of a head. Unset: hidden / heads.", None, at_least=1, at_most=1 << 16
     )
     group_query_attention: bool = flag("Let query heads share key and value heads.", False)
-    num_query_groups: int = flag("Key and value heads, with the flag above.", 1, at_least=1)
+    num_query_groups: int = flag(
+        "Key and value heads, with --group-query-attention.", 1, at_least=1
+    )
     position_embedding_type: Literal[
         "absolute", "learned_absolute", "rotary", "rope", "alibi", "none"
-    ] = flag("How the model learns of positions.", "absolute")
+    ] = flag("How positions are encoded.", "absolute")
     max_position_embeddings: int | None = flag(
         "The longest sequence. Required for absolute positions.", None, at_least=1, at_most=1 << 24
     )
@@ -59,9 +61,9 @@ class ModelConfig(Config):
         at_most=1024,
     )
     rotary_base: float = flag("Base of the rotary frequencies.", 10_000, above=0)
-    rotary_percent: float = flag("Share of each head that rotates.", 1.0, above=0, at_most=1)
+    rotary_percent: float = flag("Share of each head that RoPE turns.", 1.0, above=0, at_most=1)
     use_rope_scaling: bool = flag("Slow the low rotary frequencies, as Llama 3.1 does.", False)
-    rope_scaling_factor: float = flag("By this much.", 8.0, at_least=1)
+    rope_scaling_factor: float = flag("Slowdown under --use-rope-scaling.", 8.0, at_least=1)
     model_vocab_size: int | None = flag(
         "Ids that the model has, if more than its tokenizer. Unlike padding, they are trained.",
         None,
@@ -75,18 +77,18 @@ class ModelConfig(Config):
         at_most=1 << 24,
     )
     pad_vocab_size_to: int | None = flag(
-        "Pad the vocabulary to exactly this.", None, at_least=1, at_most=1 << 31
+        "Pad the vocabulary to exactly this size.", None, at_least=1, at_most=1 << 31
     )
-    activation: Literal["gelu", "relu", "silu"] = flag("Of an MLP without a gate.", "gelu")
+    activation: Literal["gelu", "relu", "silu"] = flag("An ungated MLP's activation.", "gelu")
     glu_activation: Literal["geglu", "liglu", "reglu", "swiglu"] | None = flag(
-        "Use a gated MLP.", None
+        "Use a gated MLP of this kind.", None
     )
     swiglu: bool = flag("A SwiGLU MLP of Llama's default width.", False)
     no_bias_gelu_fusion: bool = flag("Use the erf form of GELU, not the tanh form.", False)
-    openai_gelu: bool = flag("Keep the tanh form in spite of the flag above.", False)
+    openai_gelu: bool = flag("Keep GELU's tanh form under --no-bias-gelu-fusion.", False)
     normalization: Literal["LayerNorm", "RMSNorm"] = flag("Kind of norm.", "LayerNorm")
     layernorm_epsilon: float = flag(
-        "Added to the variance.", 1e-5, aliases=("--norm-epsilon",), above=0
+        "Added to a norm's variance.", 1e-5, aliases=("--norm-epsilon",), above=0
     )
     embed_layernorm: bool = flag("Normalise the word embeddings.", False)
     apply_residual_connection_post_layernorm: bool = flag(
@@ -96,15 +98,15 @@ class ModelConfig(Config):
         "Give the MLP the block's input, not attention's output, as GPT-NeoX does.", False
     )
     disable_bias_linear: bool = flag("Give linear layers no biases.", False)
-    add_qkv_bias: bool = flag("Keep the QKV bias in spite of the flag above.", False)
+    add_qkv_bias: bool = flag("Keep the QKV bias under --disable-bias-linear.", False)
     untie_embeddings_and_output_weights: bool = flag("Give the head its own weight.", False)
-    attention_dropout: float = flag("On attention probabilities.", 0.1, at_least=0, below=1)
-    hidden_dropout: float = flag("On embeddings and both branches.", 0.1, at_least=0, below=1)
+    attention_dropout: float = flag("Dropout of attention weights.", 0.1, at_least=0, below=1)
+    hidden_dropout: float = flag("Dropout of embeddings and branches.", 0.1, at_least=0, below=1)
     init_method_std: float = flag("Standard deviation of initial weights.", 0.02, above=0)
 
     @classmethod
     def from_stored(cls, flags: Mapping[str, Any]) -> Self:
-        """Flags of other sections are passed over, and those that are newer take their defaults."""
+        """The model that a checkpoint's flags describe. Flags that it lacks take their defaults."""
         return cls(**{each.name: flags[each.name] for each in fields(cls) if each.name in flags})
 
     @property
@@ -151,19 +153,8 @@ class ModelConfig(Config):
 
     @property
     def output_std(self) -> float:
-        """For the two linears of each block that write to the residual stream."""
+        """The initial standard deviation of the linears that write to the residual stream."""
         return self.init_method_std / math.sqrt(2 * self.num_layers)
-
-    def block_flops(self, seq_length: int) -> int:
-        """Of one token's forward pass."""
-        queries = self.num_attention_heads * self.head_size
-        keys = self.query_groups * self.head_size
-        rows = 2 * queries + 2 * keys + (3 if self.gate else 2) * self.ffn_size
-        return 2 * self.hidden_size * rows + self.attention_flops(seq_length)
-
-    def attention_flops(self, seq_length: int) -> int:
-        """Without the projections. Causal attention looks at half the sequence on average."""
-        return 2 * self.num_attention_heads * self.head_size * seq_length
 
     def canonical(self) -> dict[str, Any]:
         """The flags that make this model, in one spelling, without those that it ignores."""

@@ -25,6 +25,12 @@ class OptimizerConfig(Config):
     adam_beta2: float = flag("Decay of Adam's second moment.", 0.999, at_least=0, below=1)
     adam_eps: float = flag("Added to the denominator of Adam's update.", 1e-8, above=0)
     sgd_momentum: float = flag("Momentum of SGD.", 0.9, at_least=0, below=1)
+    param_groups: str | None = flag(
+        "A dict from the roles of weights to their own update rule, rate and decay. docs/api.md "
+        "explains it.",
+        None,
+        metavar="FILE.py:NAME",
+    )
     weight_decay: float = flag("Weight decay, on all but biases and norms.", 0.01, at_least=0)
     clip_grad: float = flag("Largest global gradient norm; 0 turns clipping off.", 1.0, at_least=0)
 
@@ -115,6 +121,11 @@ class PrecisionConfig(Config):
     @property
     def name(self) -> str:
         return "fp16" if self.fp16 else "bf16" if self.bf16 else "fp32"
+
+    @property
+    def has_narrow_gradients(self) -> bool:
+        """Whether the matrices' gradients are summed in float16."""
+        return self.fp16 and not self.accumulate_allreduce_grads_in_fp32
 
     @property
     def has_dynamic_scale(self) -> bool:

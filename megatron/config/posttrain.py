@@ -57,6 +57,9 @@ class PostTrainConfig(TrainConfig):
     records: RecordsConfig
     lora: LoraConfig
 
+    def _work(self) -> dict[str, Any]:
+        return {"rows_a_sample": 2}
+
     def check(self) -> None:
         super().check()
         if self.checkpoint.pretrained_checkpoint is None:
@@ -95,6 +98,9 @@ class SftConfig(PostTrainConfig):
     } | {"lr": 9.65e-6}
 
     supervision: SupervisionConfig
+
+    def _work(self) -> dict[str, Any]:
+        return {"document_masks": (True,)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -195,9 +201,10 @@ class PpoConfig(PostTrainConfig):
 
     policy: PolicyConfig
 
-    @property
-    def ema_decay(self) -> float | None:
-        return self.policy.ema_decay if self.policy.enable_ema else None
+    def _work(self) -> dict[str, Any]:
+        ema_decay = self.policy.ema_decay if self.policy.enable_ema else None
+        # Padded prompts and the pretraining mix have document masks.
+        return {"decodes": True, "document_masks": (False, True), "ema_decay": ema_decay}
 
     def check(self) -> None:
         super().check()
@@ -206,10 +213,6 @@ class PpoConfig(PostTrainConfig):
             raise UserError(
                 f"--max-prompt-seq-len {prompt} and --max-answer-seq-len {answer} must be positive "
                 f"and fit into --seq-length {length}. Change one of the three."
-            )
-        if self.parallel.splits_sequence:
-            raise UserError(
-                "generation has one position, which --sequence-parallel cannot share. Drop it."
             )
         if dropout := [
             name for name in ("hidden", "attention") if getattr(self.model, f"{name}_dropout")

@@ -1,13 +1,16 @@
-"""Which rank sits where."""
+"""The mesh of ranks: its named axes, and which rank sits where."""
 
-import itertools
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 Axis = Literal["pp", "dp", "tp"]
+#: From the slowest to the fastest, so that TP neighbours are adjacent and share a node's links.
+AXES: tuple[Axis, ...] = ("pp", "dp", "tp")
 
 
 class Coordinates(NamedTuple):
+    """A rank's number along each axis."""
+
     pp: int
     dp: int
     tp: int
@@ -15,7 +18,7 @@ class Coordinates(NamedTuple):
 
 @dataclass(frozen=True)
 class Topology:
-    """A grid of ranks. Tensor neighbours are adjacent, so that they share a node's fast links."""
+    """The number of ranks along each axis."""
 
     pp: int = 1
     dp: int = 1
@@ -32,13 +35,13 @@ class Topology:
         replica, tp = divmod(rank, self.tp)
         return Coordinates(*divmod(replica, self.dp), tp)
 
-    def groups(self, axis: Axis) -> list[list[int]]:
-        """The lines of the grid along one axis."""
-        lines: dict[Coordinates, list[int]] = {}
-        for place in itertools.product(range(self.pp), range(self.dp), range(self.tp)):
-            start = Coordinates(*place)._replace(**{axis: 0})
-            lines.setdefault(start, []).append(self.rank(*place))
-        return list(lines.values())
+    def groups(self, *axes: Axis) -> list[list[int]]:
+        """The sets of ranks that differ only along these axes."""
+        groups: dict[Coordinates, list[int]] = {}
+        for rank in range(self.size):
+            corner = self.coordinates(rank)._replace(**dict.fromkeys(axes, 0))
+            groups.setdefault(corner, []).append(rank)
+        return list(groups.values())
 
     def __str__(self) -> str:
         return f"TP {self.tp} x PP {self.pp} x DP {self.dp}"

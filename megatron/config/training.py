@@ -1,79 +1,55 @@
 """All the settings of a training run, and the checks that span their sections."""
 
-import dataclasses
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Any
 
-from megatron.config.batch import BatchConfig, DefaultSize
 from megatron.config.data import DataConfig
-from megatron.config.divisors import round_up
+from megatron.config.engine import EngineConfig
 from megatron.config.errors import UserError
-from megatron.config.fields import Config
-from megatron.config.launch import LaunchConfig
-from megatron.config.model import ModelConfig
-from megatron.config.optimizer import LearningRateConfig, OptimizerConfig, PrecisionConfig
-from megatron.config.parallel import ComputeConfig, ParallelConfig
-from megatron.config.plan import MemoryCheckConfig
-from megatron.config.run import CheckpointConfig, DeepSpeedConfig, LoggingConfig, RunConfig
-from megatron.config.tokenizer import TokenizerConfig
-from megatron.config.topology import Topology
+from megatron.config.job import JobConfig
+from megatron.config.optimizer import LearningRateConfig, OptimizerConfig
+from megatron.config.run import CheckpointConfig, DeepSpeedConfig, RunConfig
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainConfig(Config):
+class TrainConfig(JobConfig):
     """Train a GPT. Run it alone, under srun or torchrun, or with --nproc."""
 
-    command: ClassVar[str] = "pretrain"
+    command = "pretrain"
 
-    model: ModelConfig
-    batch: BatchConfig
     data: DataConfig
-    tokenizer: TokenizerConfig
-    parallel: ParallelConfig
-    compute: ComputeConfig
-    memory_check: MemoryCheckConfig
-    launch: LaunchConfig
     optimizer: OptimizerConfig
     learning_rate: LearningRateConfig
-    precision: PrecisionConfig
     run: RunConfig
     checkpoint: CheckpointConfig
-    logging: LoggingConfig
     deepspeed: DeepSpeedConfig
+
+    @property
+    def engine(self) -> EngineConfig:
+        return self._engine(
+            seed=self.run.seed,
+            optimizer=None if self.run.eval_only else self.optimizer,
+            validates=self.run.eval_iters > 0,
+            logs_zeros=self.logging.log_num_zeros_in_grad,
+            logs_weight_norm=self.logging.log_params_norm,
+            deepspeed_config=self.deepspeed.deepspeed_config if self.deepspeed.deepspeed else None,
+            **self._work(),
+        )
+
+    def _work(self) -> dict[str, Any]:
+        """The fields of `engine` that describe this command's batches."""
+        return {"has_fixed_shape": True, "document_masks": (self.data.reset_attention_mask,)}
+
+    @property
+    def pretrained(self) -> str | None:
+        return self.checkpoint.pretrained_checkpoint
 
     @property
     def saves(self) -> bool:
         return self.checkpoint.save is not None and not self.run.eval_only
 
-    @property
-    def ema_decay(self) -> float | None:
-        """The decay of the weights' moving average, or None if the run keeps none."""
-        return None
-
-    def on(self, topology: Topology) -> Self:
-        """These settings checked against a layout, with the default batch size filled in."""
-        size = self.batch.global_batch_size or DefaultSize(
-            self.batch.micro_batch_size * topology.dp
-        )
-        batch = dataclasses.replace(self.batch, global_batch_size=size)
-        batch.check_split(topology.dp)
-        return dataclasses.replace(self, batch=batch)
-
     def check(self) -> None:
-        self.model.check_split(self.parallel.tensor_model_parallel_size)
-        self.parallel.chunks(self.model.num_layers)
-        longest, length = self.model.max_position_embeddings, self.batch.seq_length
-        if longest is not None and longest < length:
-            raise UserError(
-                f"--seq-length {length} is above --max-position-embeddings {longest}. "
-                f"Use --max-position-embeddings {length}."
-            )
-        tensor = self.parallel.tensor_model_parallel_size
-        if self.parallel.splits_sequence and length % tensor:
-            raise UserError(
-                f"--sequence-parallel cannot share --seq-length {length} among {tensor} TP ranks. "
-                f"Drop the flag, or use --seq-length {round_up(length, tensor)}."
-            )
+        super().check()
         if self.run.eval_only:
             return
         if not self.batch.set_flags("train_iters", "train_samples", "train_tokens"):
@@ -92,8 +68,7 @@ class TrainConfig(Config):
             )
 
     def unused_flags(self) -> list[str]:
-        sections: list[Config] = [getattr(self, field.name) for field in dataclasses.fields(self)]
-        unused = [name for section in sections for name in section.unused_flags()]
+        unused = super().unused_flags()
         if self.checkpoint.no_load_optim and "--deepspeed" in unused:
             unused.remove("--deepspeed")  # it keeps the learning rate's progress
         if self.model.positions != "absolute":

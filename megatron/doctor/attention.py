@@ -3,12 +3,13 @@
 from functools import partial
 
 from megatron.config.notices import log
-from megatron.doctor.bench import DTYPES, Bench
+from megatron.doctor.bench import Bench
 from megatron.doctor.examination import Facts, Setup
 from megatron.kernels import Heads
 from megatron.kernels.attention import choice
 from megatron.kernels.attention.tiled import TiledAttention
 from megatron.kernels.attention.trial import Case, Problem
+from megatron.model.context import DTYPES
 
 _HEADS = Heads(groups=8, sharing=1, channels=128)
 #: Samples and positions. On a GPU they are enough for the launches not to count.

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import torch
 
-from megatron.config.flags.command_line import Request, read_request
+from megatron.config.flags.command_line import read_request
+from megatron.config.job import Request
 from megatron.config.launch import LaunchConfig
 from megatron.config.parallel import ComputeConfig
+from megatron.config.training import TrainConfig
 from megatron.doctor.examination import Setup
 from megatron.parallel.device import activate, choose_hardware
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 _COMMON = "--mock-data --lr 1e-4 --eval-iters 0"
 #: At the usual first loss scale, a short run would skip most of its updates.
@@ -40,13 +40,13 @@ class Bench:
     def gpu_gib(self) -> float:
         return torch.cuda.get_device_properties(self.device).total_memory / 2**30
 
-    def request(self, flags: str) -> Request:
-        """For a run of these training flags on mock data."""
+    def request(self, flags: str) -> Request[TrainConfig]:
+        """The request for a run of these training flags on mock data."""
         usual = f"{_COMMON} {_PRECISION_FLAGS[self.precision]} --device {self.device.type}"
         return replace(read_request(f"{usual} {flags}".split(), {}), launch=self._place)
 
     def seconds(self, work: Callable[[], object], calls: int) -> float:
-        """Of one call: the best of three rounds, after a call that compiles and allocates."""
+        """One call's time: the best of three rounds, after a call that compiles and allocates."""
         work()
         rounds = []
         for _ in range(3):

@@ -35,7 +35,7 @@ class Setup(NamedTuple):
 
 
 class Findings(NamedTuple):
-    """Of one part. It logs a problem as a warning, and a note at a lower level."""
+    """What one part has found, with its problems, which it logs as warnings, and its notes."""
 
     part: str
     #: None if the part failed.

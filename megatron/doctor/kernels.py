@@ -1,4 +1,4 @@
-"""Each kernel's error against its PyTorch body, and the rate at which it moves memory.
+"""Each kernel's error against its PyTorch reference, and the rate at which it moves memory.
 
 The calls are those of one wide block, with its embedding, head and optimizer, on enough tokens that
 neither a launch nor a cache decides the time.
@@ -11,11 +11,13 @@ from functools import partial
 import torch
 
 from megatron.config.notices import log
-from megatron.doctor.bench import DTYPES, Bench
+from megatron.doctor.bench import Bench
 from megatron.doctor.examination import Facts, Setup
+from megatron.engine.decoding_call import decoding_calls
 from megatron.engine.dry_run import BatchShape, DryRun
 from megatron.kernels import dispatch, reference
 from megatron.kernels.check import KERNELS, Call, Verdict, compare, tensors_in, worse
+from megatron.model.context import DTYPES
 from megatron.parallel.world import World
 from megatron.training.job import prepare
 
@@ -46,7 +48,7 @@ def examine(setup: Setup) -> Facts:
             rates.pop(name, None)
         elif size > largest.get(name, 0):
             largest[name], moved = size, bytes_moved(call)
-            work = partial(call.run, dispatch.bodies_of(bench.device))
+            work = partial(call.run, dispatch.backend_of(bench.device))
             rates[name] = moved / bench.seconds(work, calls=10 if bench.on_gpu else 1) / 1e9
     return {
         name: {
@@ -74,11 +76,11 @@ def bytes_moved(call: Call) -> int:
 
 def _calls(bench: Bench) -> Iterator[Call]:
     job = prepare(bench.request(f"{_MODEL} {_WIDTHS_ON_GPU if bench.on_gpu else _WIDTHS_ON_CPU}"))
-    # A sample takes about a quarter of a GiB, with the copies and the PyTorch bodies' temporaries.
+    # A sample takes about a quarter of a GiB, with the copies and the references' temporaries.
     samples = min(64, 2 ** int(math.log2(max(2, bench.gpu_gib)))) if bench.on_gpu else 16
-    dry_run = DryRun(job, World(job.topology, bench.device), BatchShape(samples, _LENGTH))
-    yield from dry_run.calls()
-    yield dry_run.decoding_call()
+    (spec,), world = job.engines, World(job.topology, bench.device)
+    yield from DryRun(spec, world, BatchShape(samples, _LENGTH)).calls()
+    yield from decoding_calls(spec, world)
     # The dry run draws only a few rows of each weight.
     rows, columns = samples * _LENGTH, job.config.model.hidden_size
     weight = torch.zeros(rows, columns, dtype=DTYPES[bench.precision], device=bench.device)

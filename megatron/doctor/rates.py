@@ -2,9 +2,10 @@
 
 import torch
 
-from megatron.doctor.bench import DTYPES, Bench
+from megatron.doctor.bench import Bench
 from megatron.doctor.examination import Facts, Setup
 from megatron.kernels.matmul import project
+from megatron.model.context import DTYPES
 from megatron.planner.cards import recognize
 
 

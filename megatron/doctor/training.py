@@ -9,13 +9,10 @@ from megatron.config.notices import log
 from megatron.doctor.bench import Bench
 from megatron.doctor.examination import Facts, Setup
 from megatron.parallel.world import World
-from megatron.planner.cluster import Cluster
 from megatron.planner.memory import peak_on_device
-from megatron.planner.workload import Workload
-from megatron.training.job import Job
+from megatron.training.job import TrainingJob, run_job
 from megatron.training.loop import Trainer
 from megatron.training.meters import peak_memory_bytes
-from megatron.training.rank import run_rank
 from megatron.training.reports import Iteration
 from megatron.training.reports.throughput import peak_flops
 
@@ -28,7 +25,9 @@ _WARM_UP, _LEAST_TIMED, _MOST_TIMED = 3, 3, 30
 
 
 class Run(NamedTuple):
-    job: Job
+    """A short run and its timed iterations."""
+
+    job: TrainingJob
     #: Those after the warm-up.
     iterations: list[Iteration]
 
@@ -45,7 +44,6 @@ def examine(setup: Setup) -> Facts:
         log.warning("The loss or the gradients are not finite.")
     tokens_per_second = statistics.median(each.tokens_per_second for each in iterations)
     flops, peak = tokens_per_second * job.layout.flops_per_token, peak_flops(job)
-    work = Workload.of(job.config, job.topology, job.layout, Cluster.here(bench.device, 1))
     return {
         "flags": " ".join(flags.split()),
         "parameters": job.layout.parameters,
@@ -54,7 +52,7 @@ def examine(setup: Setup) -> Facts:
         "tflops": flops / 1e12,
         "mfu": peak and flops / peak,
         "peak_bytes": iterations[-1].peak_memory_bytes - before,
-        "planned_peak_bytes": peak_on_device(work),
+        "planned_peak_bytes": peak_on_device(job.workloads()[0]),
         "notices": job.notices,
     }
 
@@ -63,7 +61,7 @@ def train(bench: Bench, flags: str, seconds: float) -> Run:
     """Trains as `megatron pretrain` does, for about that long after the warm-up."""
     runs = []
 
-    def work(job: Job, world: World) -> None:
+    def work(job: TrainingJob, world: World) -> None:
         trainer = Trainer(job, world)
         iterations = trainer.iterations()
         for _ in range(_WARM_UP):
@@ -73,8 +71,8 @@ def train(bench: Bench, flags: str, seconds: float) -> Run:
             timed.append(iteration)
             if len(timed) >= _LEAST_TIMED and time.monotonic() > end:
                 break
-        trainer.engine.finish_param_sync()
+        trainer.algorithm.finish_param_sync()
         runs.append(Run(job, timed))
 
-    run_rank(bench.request(f"{flags} --train-iters {_WARM_UP + _MOST_TIMED}"), work)
+    run_job(bench.request(f"{flags} --train-iters {_WARM_UP + _MOST_TIMED}"), work)
     return runs[0]

@@ -1,4 +1,4 @@
-"""The buffers of a user's own layers, on their way to and from a checkpoint.
+"""The state that layers own beside their weights, as torch's buffers, to and from a checkpoint.
 
 A checkpoint holds float32. So a buffer of a type that float32 cannot hold is stored byte by byte.
 """
@@ -9,20 +9,20 @@ import torch
 from torch import Tensor
 
 from megatron.checkpoint.load import Checkpoint
-from megatron.checkpoint.manifest import BUFFER
 from megatron.config.errors import UserError
+from megatron.optim.rules import BUFFER
 from megatron.parallel.boxes import Box
-from megatron.parallel.weight import Shard
+from megatron.parallel.placement import Shard
 from megatron.pipeline.segment import BuiltLayer
 
 
-def copied_buffers(layers: Sequence[BuiltLayer]) -> list[tuple[str, Shard]]:
-    return [(BUFFER, _shard(name, buffer)) for name, buffer in _buffers(layers)]
+def copied_buffers(layers: Sequence[BuiltLayer], prefix: str) -> list[tuple[str, Shard]]:
+    return [(BUFFER, _shard(name, buffer)) for name, buffer in _buffers(layers, prefix)]
 
 
-def load_buffers(layers: Sequence[BuiltLayer], checkpoint: Checkpoint) -> None:
-    """One that the checkpoint lacks stays as its layer made it."""
-    for name, buffer in _buffers(layers):
+def load_buffers(layers: Sequence[BuiltLayer], checkpoint: Checkpoint, prefix: str = "") -> None:
+    """Loads the buffers that the checkpoint has. The others stay as their layers made them."""
+    for name, buffer in _buffers(layers, prefix):
         stored = checkpoint.manifest.tensors.get(name)
         if stored is None or BUFFER not in stored.slices:
             continue
@@ -39,13 +39,13 @@ def load_buffers(layers: Sequence[BuiltLayer], checkpoint: Checkpoint) -> None:
         buffer.detach().copy_(values.view(buffer.shape))
 
 
-def _buffers(layers: Sequence[BuiltLayer]) -> Iterator[tuple[str, Tensor]]:
+def _buffers(layers: Sequence[BuiltLayer], prefix: str) -> Iterator[tuple[str, Tensor]]:
     """Those that torch's `state_dict` holds."""
     for layer in layers:
         if buffers := dict(layer.module.named_buffers()):
             kept = layer.module.state_dict(keep_vars=True)
             for path in (path for path in buffers if path in kept and buffers[path].numel()):
-                yield f"{layer.spec.name}.{path}", buffers[path]
+                yield f"{prefix}{layer.spec.name}.{path}", buffers[path]
 
 
 def _shard(name: str, buffer: Tensor) -> Shard:

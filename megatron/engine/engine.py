@@ -1,123 +1,127 @@
-"""One rank's part of the model, and what it does with a global batch."""
+"""One sharded model: this rank's layers, buckets and optimizer, and what they do with a batch.
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+An engine knows no algorithm. It computes gradients, applies an update, evaluates, or runs forward,
+and pretraining, DPO, PPO and generation are all made of those.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from megatron.checkpoint.load import Checkpoint
+from megatron.config.errors import UserError
 from megatron.engine.buffers import copied_buffers, load_buffers
+from megatron.engine.decode_graphs import DecodeGraphs
+from megatron.engine.gradient_check import GradientCheck
 from megatron.engine.graphs import start_graphs
-from megatron.inference.graphs import DecodeGraphs
-from megatron.model.batch import MicroBatch
+from megatron.engine.spec import EngineSpec
+from megatron.model.batch import MicroBatch, unmasked_tokens
 from megatron.model.build import build_layer
-from megatron.model.spec import LayerContext
-from megatron.optim.master import WEIGHT
+from megatron.model.context import LayerContext
+from megatron.model.metrics import MetricTable
 from megatron.optim.model_state import ModelState
 from megatron.optim.optimizer import Optimizer, StepStats
-from megatron.parallel.residual import ResidualStream
-from megatron.parallel.weight import Shard, Weight
+from megatron.optim.rules import WEIGHT
+from megatron.parallel.placement import Shard
+from megatron.parallel.weight import Weight
 from megatron.parallel.world import World
 from megatron.pipeline.executor import Executor
 from megatron.pipeline.loss import LossLayer, Readout
 from megatron.pipeline.segment import BuiltLayer
 from megatron.pipeline.stage import Stage
-from megatron.training.job import Job
-
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-#: Times a named part of an iteration.
-Timing = Callable[[str], AbstractContextManager[None]]
 
 
 class Engine:
-    """Starts with the weights and the optimizer state of the job's resume."""
+    """One rank's part of a model. All ranks build it together, and make the same calls."""
 
-    def __init__(self, job: Job, world: World, prefix: str = "") -> None:
-        """With a `prefix`, checkpoints hold its tensors beside those of the run's own model."""
-        self._prefix = f"{prefix}/" if prefix else ""
-        config, precision = job.config, job.config.precision
-        self.job, self.world = job, world
-        self._dtype = _DTYPES[precision.name]
-        self._residual_dtype = torch.float32 if precision.fp32_residual_connection else self._dtype
-        self._stream = ResidualStream(world.tp_group, config.parallel.splits_sequence)
+    def __init__(self, spec: EngineSpec, world: World) -> None:
+        self.spec, self.world, config = spec, world, spec.config
+        self.metrics = MetricTable(spec.layout.metrics.rows, world.device)
+        context = LayerContext.of(config, world.tp_group, world.device)
+        self._context = context.replace(metrics=self.metrics)
 
-        tied = job.layout.tied_weights()
+        tied = spec.layout.tied_weights()
         groups = {ranks: world.across_stages(ranks) for ranks in sorted(set(tied.values()))}
         ties = {name: groups[ranks] for name, ranks in tied.items()}
-        self.state = ModelState(world, config.parallel.zero_stage, precision, ties)
-        self.decode_graphs = DecodeGraphs(world, self.state, config.compute)
+        self.state = ModelState(world, config.parallel.zero_stage, config.precision, ties)
+        allows_graphs = config.compute.allows_graphs and spec.layout.is_built_in
+        self.decode_graphs = DecodeGraphs(world, self.state, allows_graphs)
         world.heartbeat.enter("building the model")
         self.layers: list[BuiltLayer] = []
         self._executor = self._build_pipeline()
         self.optimizer = Optimizer(
-            self.state, world, config.optimizer, precision, None if prefix else config.ema_decay
+            self.state, world, config.optimizer, config.precision, config.ema_decay
         )
-        self._restore()
+        self._gradient_check = GradientCheck(self.layers, self.state, world.tp_group)
+        self._load()
         #: None until the first step has tried to capture them.
         self._has_graphs: bool | None = None if world.device.type == "cuda" else False
 
-    def train_on(self, batches: Sequence[MicroBatch], lr: float, timing: Timing) -> StepStats:
-        """One iteration, on this rank's share of a global batch."""
-        with timing("forward-backward"):
-            stats = self.compute_gradients(batches)
-        with timing("optimizer"):
-            self.optimizer.step(stats, lr)
-        return stats
-
-    def take_metrics(self) -> dict[str, float]:
-        """What it has to report beside the loss, since the last call. Every rank calls it."""
-        return {}
-
-    def saved_shards(self) -> Iterator[tuple[str, Shard]]:
-        return self._prefixed(self.optimizer.counted_shards())
-
-    def saved_buffers(self) -> list[tuple[str, Shard]]:
-        """Copies, from the first of the ranks that hold each layer."""
-        is_first = self.world.dp_group.rank == self.world.tp_group.rank == 0
-        return copied_buffers(self.layers) if is_first else []
-
-    def finish_param_sync(self) -> None:
-        """Wait until no weights are under way."""
-        self.state.finish_param_sync()
-
     def compute_gradients(self, batches: Sequence[MicroBatch]) -> StepStats:
         """Forward and backward over this rank's share of a global batch."""
-        # Not over the DP group: there it would queue behind the gathers of the new weights.
-        denominator = self.world.everyone.all_reduce(self._denominator(batches).view(1))[0]
-        denominator = torch.where(denominator > 0, denominator, 1)
-        scale = self.optimizer.loss_scale.value * self.state.headroom
-        self._set_training(True)
+        denominator, grad_scale = self._scale_losses(batches)
+        self._set_mode(training=True, records=True)
         if self._has_graphs is None:
             self.state.finish_param_sync()
-            self._has_graphs = start_graphs(self.job, self.world, self._executor, batches[0])
+            self._has_graphs = start_graphs(self.spec, self.world, self._executor, batches[0])
+            self.metrics.discard()
         # A graph writes to the gradients where they lay at its capture.
-        late = self.job.layout.schedule.is_one_round_trip(len(batches)) and not self._has_graphs
+        late = self.spec.layout.schedule.is_one_round_trip(len(batches)) and not self._has_graphs
         self.state.begin_gradients(len(batches), late)
-        losses = self._executor.run(batches, (scale / denominator).float())
+        losses = self._executor.run(batches, grad_scale)
         self.state.unshard([])
         self.state.finish_gradients()
-        counts_zeros = self.job.config.logging.log_num_zeros_in_grad
-        return self.optimizer.measure(self._counted(losses) / denominator, counts_zeros)
+        self._gradient_check()
+        loss = self._counted(losses) / denominator
+        return self.optimizer.measure(loss, self.metrics, self.spec.config.logs_zeros)
+
+    def update(self, stats: StepStats, lr: float) -> None:
+        """Applies the gradients, unless they have overflowed."""
+        self.optimizer.step(stats, lr)
+        if not stats.overflowed:
+            self.metrics.after_update()
 
     def evaluate(self, global_batches: Iterable[Sequence[MicroBatch]]) -> float:
         """The loss over all of them, without dropout."""
-        self._set_training(False)
         totals = torch.zeros(2, dtype=torch.float64, device=self.world.device)
         for batches in global_batches:
+            self._set_mode(training=False, records=True)
             totals[0] += self._counted(self._executor.run(batches, None))
             totals[1] += self._denominator(batches)
         self.state.unshard([])
-        loss, denominator = self.world.everyone.all_reduce(totals).tolist()
+        loss, denominator = self.metrics.reduce(self.world.everyone, totals)
         return loss / (denominator or 1)
 
     def outputs(self, batches: Sequence[MicroBatch], readout: Readout) -> list[Tensor]:
         """Forward, without dropout. Ranks that do not hold the last layer get an empty list."""
-        self._set_training(False)
+        self._set_mode(training=False, records=False)
         outputs = self._executor.run(batches, None, readout)
         self.state.unshard([])
         return outputs
+
+    def saved_shards(self) -> Iterator[tuple[str, Shard]]:
+        """Views of what this rank puts into a checkpoint, each with its kind of state."""
+        return self._prefixed(self.optimizer.counted_shards())
+
+    def saved_buffers(self) -> list[tuple[str, Shard]]:
+        """Copies of the layers' buffers, from the first of the ranks that hold each layer."""
+        is_first = self.world.dp_group.rank == self.world.tp_group.rank == 0
+        return copied_buffers(self.layers, self._prefix) if is_first else []
+
+    def _scale_losses(self, batches: Sequence[MicroBatch]) -> tuple[Tensor, Tensor]:
+        """The global batch's denominator, and the gradient of each micro-batch's summed loss."""
+        counts = self._denominator(batches).view(1)
+        if has_losses := self.spec.layout.metrics.has_losses:
+            tokens = list(map(unmasked_tokens, batches)) if self._executor.loss else []
+            counts = torch.cat([counts, self._counted(tokens).view(1)])
+        # Not over the DP group: there it would queue behind the gathers of the new weights.
+        counts = self.world.everyone.all_reduce(counts)
+        counts = torch.where(counts > 0, counts, 1)
+        scales = (self.optimizer.loss_scale.value * self.state.headroom / counts).float()
+        if has_losses:
+            self.metrics.grad_scale.copy_(scales[1])
+        return counts[0], scales[0]
 
     def _denominator(self, batches: Sequence[MicroBatch]) -> Tensor:
         loss = self._executor.loss
@@ -129,70 +133,67 @@ class Engine:
             return torch.stack(terms).sum(dtype=torch.float64)
         return torch.zeros((), dtype=torch.float64, device=self.world.device)
 
-    def _set_training(self, training: bool) -> None:
+    def _set_mode(self, training: bool, records: bool) -> None:
+        self.metrics.is_recording = records
         for layer in self.layers:
             if layer.module.training != training:
                 layer.module.train(training)
 
     def _build_pipeline(self) -> Executor:
-        layout, pipe = self.job.layout, self.world.pp_group
+        layout, context = self.spec.layout, self._context
+        schedule, residual = layout.schedule, context.residual
         weights: dict[str, Weight] = {}
         stages, loss = {}, None
-        for stage in layout.schedule.stages_of(pipe.rank):
-            layers = [self._build_layer(number, weights) for number in layout.stages[stage]]
-            if stage == layout.schedule.stages - 1:
-                loss = LossLayer(layers.pop(), self.state, self._stream)
+        for stage in schedule.stages_of(self.world.pp_group.rank):
+            layers = [self._build_layer(index, weights) for index in layout.stages[stage]]
+            if stage == schedule.stages - 1:
+                loss = LossLayer(layers.pop(), self.state, residual)
             stages[stage] = Stage(
-                layers,
-                self.state,
-                self._stream,
-                self.job.config.compute,
-                layout.schedule.splits_backward,
+                layers, self.state, residual, context.compute, schedule.splits_backward
             )
-        self.state.pool_vectors()
-        hidden = layout.model.hidden_size
-        return Executor(
-            layout.schedule, pipe, stages, loss, self._stream, hidden, self._residual_dtype
-        )
+        self.state.close_pools()
+        passing = residual, layout.model.hidden_size, context.residual_dtype
+        return Executor(schedule, self.world.pp_group, stages, loss, *passing)
 
-    def _build_layer(self, number: int, weights: dict[str, Weight]) -> BuiltLayer:
-        config, spec = self.job.config, self.job.layout.model.layers[number]
-        stream = self._stream if spec.splits_sequence else ResidualStream(self.world.tp_group)
-        context = LayerContext(
-            spec.name,
-            config.run.seed,
-            stream,
-            self.world.device,
-            self._dtype,
-            self._residual_dtype,
-            config.compute,
-        )
-        module = build_layer(spec, context, weights, self.job.layout.first_users)
-        model = self.job.layout.model
-        width = None if number == len(model.layers) - 1 else model.hidden_size
-        layer = BuiltLayer(number, spec, context, module, width)
-        if config.run.eval_only:
-            layer.module.requires_grad_(False)
-        self.state.add_layer(number, layer.weights, sees_own_positions=stream.split)
+    def _build_layer(self, index: int, weights: dict[str, Weight]) -> BuiltLayer:
+        layout, spec = self.spec.layout, self.spec.layout.model.layers[index]
+        module = build_layer(spec, self._context, weights, layout.first_users)
+        width = None if index == len(layout.declared) - 1 else layout.model.hidden_size
+        layer = BuiltLayer(index, spec, spec.context(self._context), module, width)
+        for weight in layer.weights:
+            if weight.placement.shape != layout.declared[index].shapes.get(weight.global_name):
+                raise UserError(
+                    f"the shape of {weight.global_name} depends on the layout. Declare it with "
+                    "context.weight, by its whole shape and with shard_dim."
+                )
+        if not self.spec.config.trains:
+            module.requires_grad_(False)
+        self.state.add_layer(index, layer.weights)
         self.layers.append(layer)
         self.world.heartbeat.beat()
         return layer
 
+    @property
+    def _prefix(self) -> str:
+        return f"{self.spec.prefix}/" if self.spec.prefix else ""
+
     def _prefixed(self, shards: Iterable[tuple[str, Shard]]) -> Iterator[tuple[str, Shard]]:
         return ((kind, shard._replace(name=self._prefix + shard.name)) for kind, shard in shards)
 
-    def _restore(self) -> None:
-        resume, optimizer = self.job.resume, self.optimizer
-        if (source := resume.checkpoint or resume.pretrained) is None:
+    def _load(self) -> None:
+        source, updates, optimizer = self.spec.source, self.spec.updates, self.optimizer
+        if source is None:
             return
         self.world.heartbeat.enter("loading the weights")
         with self.world.together():
-            shards = (p for p in optimizer.owned_shards() if resume.loads_moments or p[0] == WEIGHT)
-            source.fill(
-                self._prefixed(shards) if resume.checkpoint else shards, self.world.heartbeat.beat
-            )
-            if checkpoint := source if isinstance(source, Checkpoint) else source.checkpoint:
-                load_buffers(self.layers, checkpoint)
-        optimizer.adopt_weights(restarts_average=not resume.loads_moments)
-        optimizer.updates = resume.counters.updates
-        optimizer.loss_scale = resume.loss_scale or optimizer.loss_scale
+            shards = (s for s in optimizer.owned_shards() if updates is not None or s[0] == WEIGHT)
+            if isinstance(source, Checkpoint):
+                source.fill(self._prefixed(shards), self.world.heartbeat.beat)
+                load_buffers(self.layers, source, self._prefix)
+            else:
+                source.fill(shards, self.world.heartbeat.beat)
+                if source.checkpoint:
+                    load_buffers(self.layers, source.checkpoint)
+        optimizer.adopt_weights(restarts_average=updates is None)
+        optimizer.updates = updates or 0
+        optimizer.loss_scale = self.spec.loss_scale or optimizer.loss_scale

@@ -5,24 +5,24 @@ import gc
 import torch
 
 from megatron.config.notices import log
+from megatron.engine.spec import EngineSpec
 from megatron.model.batch import MicroBatch
 from megatron.parallel.world import World
 from megatron.pipeline.capture import capture_graphs, drop_graphs
 from megatron.pipeline.executor import Executor
-from megatron.training.job import Job
 
 #: Of a card's memory, for NCCL and validation. The planner cannot see other processes there.
 _LEAST_FREE_SHARE = 0.08
 
 
-def start_graphs(job: Job, world: World, executor: Executor, batch: MicroBatch) -> bool:
-    """Every rank calls it, even one whose card has no room for graphs. Says whether they are on."""
-    wanted = job.graph_obstacle is None
-    fault = _capture(job, world, executor, batch) if wanted else None
+def start_graphs(spec: EngineSpec, world: World, executor: Executor, batch: MicroBatch) -> bool:
+    """Says whether graphs are on. Every rank calls it, even one whose card has no room for them."""
+    wanted = spec.graph_obstacle is None
+    fault = _capture(spec, world, executor, batch) if wanted else None
     own = torch.tensor([bool(fault), not wanted], dtype=torch.int32)
     faults, without = world.control.all_reduce(own).tolist()
     if faults or 0 < without < world.control.size:
-        causes = world.control.exchange(fault or job.graph_obstacle)
+        causes = world.control.exchange(fault or spec.graph_obstacle)
         rank, first = next(each for each in enumerate(causes) if each[1])
         where = f" on rank {rank}" * (world.topology.size > 1)
         if world.is_last:
@@ -34,9 +34,9 @@ def start_graphs(job: Job, world: World, executor: Executor, batch: MicroBatch) 
     return not (faults or without)
 
 
-def _capture(job: Job, world: World, executor: Executor, batch: MicroBatch) -> str | None:
+def _capture(spec: EngineSpec, world: World, executor: Executor, batch: MicroBatch) -> str | None:
     """Returns what went wrong, if anything did."""
-    sizes = job.config.batch
+    sizes = spec.config.batch
     micro_batches = sizes.full_size // sizes.micro_batch_size // world.dp_group.size
     try:
         capture_graphs(executor, batch, micro_batches)

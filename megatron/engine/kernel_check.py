@@ -1,34 +1,35 @@
 """The check before a run on GPUs: a kernel that is wrong on any rank is replaced on all."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
 from megatron.config.notices import log
+from megatron.engine.decoding_call import decoding_calls
 from megatron.engine.dry_run import DryRun
+from megatron.engine.spec import EngineSpec
 from megatron.kernels import dispatch
 from megatron.kernels.check import KERNELS, Call, compare
 from megatron.parallel.world import World
-from megatron.training.job import Job
 
 
-def calls_of(job: Job, world: World) -> Iterator[Call]:
-    """What this rank will ask of the kernels, for all the job's models, on small inputs."""
-    for each in job, *job.recipe.companions(job):
-        for call in DryRun(each, world).calls():
+def calls_of(specs: Sequence[EngineSpec], world: World) -> Iterator[Call]:
+    """What this rank will ask of the kernels for all these models, on small inputs."""
+    for spec in specs:
+        for call in DryRun(spec, world).calls():
             world.heartbeat.beat()
             yield call
-    if job.recipe.decodes:
-        yield DryRun(job, world).decoding_call()
+        if spec.config.decodes:
+            yield from decoding_calls(spec, world)
 
 
 def check_kernels(calls: Iterable[Call], world: World) -> None:
-    """Every rank must call it, with any calls or none."""
+    """Replaces the kernels that fail on any rank. Every rank must call it, even without calls."""
     world.heartbeat.enter("checking the kernels")
     device = world.device
-    unsettled = (call for call in calls if not dispatch.has_fallen_back(device, call.name))
-    faults = {name: each.fault for name, each in compare(unsettled, device).items() if each.fault}
+    unchecked = (call for call in calls if not dispatch.has_fallen_back(device, call.name))
+    faults = {name: each.fault for name, each in compare(unchecked, device).items() if each.fault}
     if device.type == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
@@ -45,7 +46,7 @@ def check_kernels(calls: Iterable[Call], world: World) -> None:
 
 
 def _notice(names_by_finding: dict[tuple[int, str], list[str]], ranks: int) -> str:
-    lines = ["These kernels failed their check, so their slower PyTorch bodies will run instead:"]
+    lines = ["These kernels failed their check, so slower PyTorch code will run instead:"]
     for (rank, fault), names in names_by_finding.items():
         lines.append(f"  {', '.join(names)}: {fault}" + f", on rank {rank}" * (ranks > 1))
     lines.append(

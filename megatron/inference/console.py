@@ -42,9 +42,11 @@ def _prompt_of(line: str, place: str) -> str:
 
 
 class Console:
+    """Reads prompts, prints the samples, and writes them to --genfile."""
+
     def __init__(self, writer: Writer, config: GenerateConfig, out: TextIO) -> None:
         self._writer, self._config, self._out = writer, config, out
-        self._world = writer.generator.runner.world
+        self._world = writer.generator.engine.world
         self._file: TextIO | None = None
         self._count = 0
         self._chat = chat_format(writer.tokenizer) if config.chat else None
@@ -53,7 +55,7 @@ class Console:
         self._is_checked, self._has_samples = config.overwrite, False
 
     def run(self, texts: list[str] | None) -> None:
-        """Without `texts`, it answers the lines of standard input."""
+        """Answers `texts`, or else the lines of standard input."""
         with contextlib.ExitStack() as stack:
             with self._world.together():
                 if (path := self._config.genfile) and self._world.rank == 0:

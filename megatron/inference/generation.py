@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron.config.inference import SamplingConfig
-from megatron.inference.runner import Runner, shared
+from megatron.engine.engine import Engine
 from megatron.inference.sampling import choose, draws, penalize
 from megatron.model.batch import MicroBatch
 from megatron.model.cache import KVCache
@@ -17,6 +17,8 @@ from megatron.model.gpt import Head
 
 
 class Prompt(NamedTuple):
+    """The ids to continue, and by how many."""
+
     ids: Sequence[int]
     #: Fixes its random draws, whichever batch or rank it lands in.
     number: int
@@ -25,6 +27,8 @@ class Prompt(NamedTuple):
 
 @dataclass
 class Completion:
+    """The ids that have been drawn after a prompt."""
+
     #: With the end token, if one came.
     ids: list[int] = field(default_factory=list)
     has_ended: bool = False
@@ -32,9 +36,9 @@ class Completion:
 
 @dataclass(frozen=True)
 class Generator:
-    """All ranks of a replica make the same calls, and get the same results."""
+    """Draws tokens from a model. All ranks of a replica make the same calls, with one result."""
 
-    runner: Runner
+    engine: Engine
     sampling: SamplingConfig
     seed: int
     end_tokens: Collection[int]
@@ -44,7 +48,7 @@ class Generator:
         prompts: Sequence[Prompt],
         is_enough: Callable[[int, Completion], bool] = lambda row, completion: False,
     ) -> list[Completion]:
-        """`is_enough` sees each row after each of its tokens, and may end it early."""
+        """Continues the prompts. `is_enough` sees a row after each token, and may end it early."""
         completions = [Completion() for _ in prompts]
         open_rows = [row for row, prompt in enumerate(prompts) if prompt.most_new_tokens > 0]
         if not open_rows:
@@ -63,34 +67,64 @@ class Generator:
 
     def _tokens(self, prompts: Sequence[Prompt]) -> Iterator[list[int]]:
         """Every row's next token, step after step."""
-        world, numbers = self.runner.world, [prompt.number for prompt in prompts]
-        width = max(len(prompt.ids) for prompt in prompts)
-        longest = width + max(prompt.most_new_tokens for prompt in prompts) - 1
-        cache = KVCache(width, longest, world.device)
-        prefill, decode = _batches(prompts, cache, world.device)
-        # A row that is done must not run off a table of positions.
-        last = decode.positions.new_tensor([[max(p.most_new_tokens - 1, 0)] for p in prompts])
-        last += decode.positions
-        tokens = decode.tokens[:, 0]
+        world, numbers = self.engine.world, [prompt.number for prompt in prompts]
+        tokens = torch.zeros(len(prompts), 1, dtype=torch.int64, device=world.device)
         penalty = self.sampling.repetition_penalty or 1
         seen = _unpadded(prompts, world.device) if penalty != 1 else None
-        for step, logits in enumerate(self._passes(prefill, decode, cache)):
+        caches = all(layer.tokenwise for layer in self.engine.spec.layout.model.layers[:-1])
+        passes = self._cached_passes if caches else self._whole_passes
+        for step, logits in enumerate(passes(prompts, tokens)):
             if seen is not None:
-                seen = torch.cat([seen, tokens[:, None]], 1) if step else seen
+                seen = torch.cat([seen, tokens], 1) if step else seen
                 logits = [penalize(each, seen, penalty) for each in logits]
-            chosen = [self._choose(each, numbers, step) for each in logits]
-            shared(chosen, tokens.zero_(), world)
-            decode.positions.add_(1).clamp_(max=last)
-            cache.advance(1 if step else width)
-            yield tokens.tolist()
+            chosen, own = (
+                [self._choose(each, numbers, step) for each in logits],
+                tokens[:, 0].zero_(),
+            )
+            # One rank of the last stage tells all the ranks of its replica.
+            if chosen and world.tp_group.rank == 0:
+                own.copy_(chosen[0])
+            yield world.pp_group.all_reduce(world.tp_group.all_reduce(own)).tolist()
 
-    def _passes(
-        self, prefill: MicroBatch, decode: MicroBatch, cache: KVCache
-    ) -> Iterator[list[Tensor]]:
-        yield self.runner.outputs([prefill], _last_logits)
-        forward = partial(self.runner.outputs, [decode], _last_logits)
+    def _cached_passes(self, prompts: Sequence[Prompt], tokens: Tensor) -> Iterator[list[Tensor]]:
+        """The logits of each step. In between, the caller puts the new ids into `tokens`."""
+        width = max(len(prompt.ids) for prompt in prompts)
+        longest = width + max(prompt.most_new_tokens for prompt in prompts) - 1
+        cache = KVCache(width, longest, tokens.device)
+        prefill, decode = _batches(prompts, tokens, cache)
+        # A row that is done must not run off a table of positions.
+        last = decode.positions + tokens.new_tensor(
+            [[max(p.most_new_tokens - 1, 0)] for p in prompts]
+        )
+        forward = partial(self.engine.outputs, [decode], _last_logits)
+
+        def advanced(logits: list[Tensor], positions: int) -> list[Tensor]:
+            decode.positions.add_(1).clamp_(max=last)
+            cache.advance(positions)
+            return logits
+
+        yield advanced(self.engine.outputs([prefill], _last_logits), width)
         while passes := cache.reserve():
-            yield from self.runner.decode_graphs.repeat(forward, passes)
+            yield from (
+                advanced(each, 1) for each in self.engine.decode_graphs.repeat(forward, passes)
+            )
+
+    def _whole_passes(self, prompts: Sequence[Prompt], tokens: Tensor) -> Iterator[list[Tensor]]:
+        """The logits of each step without a cache, for layers that may mix positions.
+
+        The texts are padded on the right, where no causal layer looks.
+        """
+        texts = [list(prompt.ids) for prompt in prompts]
+        while True:
+            width, ends = max(map(len, texts)), tokens.new_tensor([len(text) - 1 for text in texts])
+            ids = tokens.new_tensor([text + [0] * (width - len(text)) for text in texts])
+            positions = torch.arange(width, device=ids.device).expand_as(ids)
+            batch = MicroBatch(
+                ids, ids, torch.zeros_like(ids, dtype=torch.float32), positions, None, 0
+            )
+            yield self.engine.outputs([batch], partial(_last_logits, ends=ends))
+            for text, prompt, (token,) in zip(texts, prompts, tokens.tolist(), strict=True):
+                text += [token] * (len(text) + 1 < len(prompt.ids) + prompt.most_new_tokens)
 
     def _choose(self, logits: Tensor, numbers: list[int], step: int) -> Tensor:
         if self.sampling.is_greedy:
@@ -99,14 +133,14 @@ class Generator:
 
 
 def _batches(
-    prompts: Sequence[Prompt], cache: KVCache, device: torch.device
+    prompts: Sequence[Prompt], next_tokens: Tensor, cache: KVCache
 ) -> tuple[MicroBatch, MicroBatch]:
-    """That of the prompts, and one of their last column, which each step changes in place.
+    """The batch of the prompts, and one of their last column, which each step changes in place.
 
     They are padded on the left, so that all rows go on in the same column. The padding is a
     document of its own, which the prompt cannot see.
     """
-    width = max(len(prompt.ids) for prompt in prompts)
+    width, device = max(len(prompt.ids) for prompt in prompts), next_tokens.device
     padding = [width - len(prompt.ids) for prompt in prompts]
     rows = [[0] * pad + list(prompt.ids) for pad, prompt in zip(padding, prompts, strict=True)]
     tokens, pads = torch.tensor(rows, device=device), torch.tensor(padding, device=device)[:, None]
@@ -118,7 +152,7 @@ def _batches(
         return MicroBatch(tokens, tokens, unused, positions, starts, 0, cache)
 
     prefill = batch(tokens, positions, starts if any(padding) else None)
-    return prefill, batch(torch.zeros_like(pads), width - 1 - pads, pads.int())
+    return prefill, batch(next_tokens, width - 1 - pads, pads.int())
 
 
 def _unpadded(prompts: Sequence[Prompt], device: torch.device) -> Tensor:
@@ -128,6 +162,7 @@ def _unpadded(prompts: Sequence[Prompt], device: torch.device) -> Tensor:
     return torch.tensor(rows, device=device)
 
 
-def _last_logits(head: nn.Module, x: Tensor, _: MicroBatch) -> Tensor:
+def _last_logits(head: nn.Module, x: Tensor, _: MicroBatch, ends: Tensor | None = None) -> Tensor:
     assert isinstance(head, Head)
-    return head.whole_logits(x[:, -1:])[:, 0]
+    last = x[:, -1:] if ends is None else x.take_along_dim(ends[:, None, None], dim=1)
+    return head.whole_logits(last)[:, 0]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from megatron.config.divisors import round_up
-from megatron.inference.runner import Runner
+from megatron.engine.engine import Engine
 from megatron.model.batch import MicroBatch
 from megatron.model.gpt import Head
 
@@ -23,13 +23,15 @@ _MICRO_BATCHES_A_STAGE = 4
 
 
 class Span(NamedTuple):
-    """Its last `scored` tokens are predicted, each from all that are before it."""
+    """A text whose last `scored` tokens are predicted, each from all that are before it."""
 
     ids: Ids
     scored: int
 
 
 class Score(NamedTuple):
+    """How likely the model finds a span's scored tokens."""
+
     log_probability: float
     #: Whether greedy generation would have given just these tokens.
     is_greedy: bool
@@ -46,13 +48,13 @@ def windows(ids: Ids, length: int, stride: int) -> Iterator[Span]:
 
 @dataclass(frozen=True)
 class Scorer:
-    """All ranks make the same calls, and get the same results."""
+    """Scores spans with a model. All ranks make the same calls, and get the same results."""
 
-    runner: Runner
+    engine: Engine
     micro_batch_size: int
 
     def scores(self, spans: Iterable[Span]) -> Iterator[Score]:
-        world, spans = self.runner.world, iter(spans)
+        world, spans = self.engine.world, iter(spans)
         row = self.micro_batch_size * world.dp_group.size
         while taken := list(
             itertools.islice(spans, row * world.pp_group.size * _MICRO_BATCHES_A_STAGE)
@@ -63,14 +65,14 @@ class Scorer:
             own = places[:, world.dp_group.rank]
             batches = [self._batch([filled[n] for n in each]) for each in own.tolist()]
             results = torch.zeros(len(filled), 2, dtype=torch.float64)
-            if (outputs := self.runner.outputs(batches, _sums)) and world.tp_group.rank == 0:
+            if (outputs := self.engine.outputs(batches, _sums)) and world.tp_group.rank == 0:
                 results[own.flatten()] = torch.cat(outputs).cpu()
             for total, misses in world.control.all_reduce(results)[: len(taken)].tolist():
                 yield Score(total, not misses)
 
     def _batch(self, spans: list[Span]) -> MicroBatch:
         """Padded on the right, which causal attention never looks at."""
-        world = self.runner.world
+        world = self.engine.world
         length = round_up(max(len(span.ids) for span in spans) - 1, world.tp_group.size)
         text = np.zeros((len(spans), length + 1), np.int64)
         mask, positions = np.zeros_like(text[:, 1:], np.float32), np.zeros_like(text[:, 1:])

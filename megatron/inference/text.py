@@ -10,6 +10,8 @@ from megatron.inference.generation import Completion, Generator, Prompt
 
 
 class Sample(NamedTuple):
+    """One generated text."""
+
     #: What follows the prompt, without the end token.
     text: str
     ids: list[int]
@@ -18,14 +20,16 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class Writer:
+    """A generator with its tokenizer, which takes any number of prompts and gives texts."""
+
     generator: Generator
     tokenizer: Tokenizer
-    #: Of a prompt and its completion, if the model has a table of positions.
+    #: The most tokens of a prompt and its completion, if the model has a table of positions.
     longest: int | None
     batch_size: int
 
     def prompt(self, ids: Sequence[int], number: int, most_new_tokens: int) -> Prompt:
-        """An empty one starts a new document."""
+        """A prompt that fits the model. An empty one starts a new document."""
         ids = ids or [self.tokenizer.eod]
         if self.longest is None:
             return Prompt(ids, number, most_new_tokens)
@@ -38,7 +42,7 @@ class Writer:
 
     def write(self, prompts: Sequence[Prompt], stops: Sequence[str] = ()) -> list[Sample]:
         """The replicas share the prompts, and all ranks get all the samples."""
-        replicas = self.generator.runner.world.dp_group
+        replicas = self.generator.engine.world.dp_group
         by_length = sorted(range(len(prompts)), key=lambda place: len(prompts[place].ids))
         own = by_length[replicas.rank :: replicas.size]
         samples: dict[int, Sample] = {}
@@ -46,8 +50,8 @@ class Writer:
             places = own[first : first + self.batch_size]
             batch = [prompts[place] for place in places]
             samples |= dict(zip(places, self._write_batch(batch, stops), strict=True))
-        self.generator.runner.decode_graphs.agree()
-        for theirs in self.generator.runner.world.control.exchange(samples):
+        self.generator.engine.decode_graphs.agree()
+        for theirs in self.generator.engine.world.control.exchange(samples):
             samples |= theirs
         return [samples[place] for place in range(len(prompts))]
 
@@ -65,7 +69,7 @@ class Writer:
         (completion,) = self.generator.complete([prompt], show_news)
         text = self._text(prompt, completion)
         show(text[shown:])
-        self.generator.runner.decode_graphs.agree()
+        self.generator.engine.decode_graphs.agree()
         return Sample(text, completion.ids, completion.has_ended)
 
     def _write_batch(self, batch: list[Prompt], stops: Sequence[str]) -> list[Sample]:

@@ -1,12 +1,13 @@
 """The MLP's bias and nonlinearity in one pass."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from megatron.kernels.dispatch import backend
 from megatron.kernels.function import Function
-from megatron.kernels.gradients import gradient_sum, hand_over
+from megatron.kernels.gradients import accumulate
 from megatron.kernels.specs import Activation
 
 
@@ -25,8 +26,7 @@ class _BiasActivation(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         (x,) = ctx.saved_tensors
-        bias_sum = gradient_sum(ctx.bias)
-        grad_x = backend(x).activation_backward(
-            grad.contiguous(), x, ctx.bias, ctx.activation, bias_sum
+        run = partial(
+            backend(x).activation_backward, grad.contiguous(), x, ctx.bias, ctx.activation
         )
-        return grad_x, hand_over(ctx.bias, bias_sum), None
+        return *accumulate([ctx.bias], run), None

@@ -93,7 +93,7 @@ def compare(calls: Iterable[Call], device: torch.device) -> dict[str, Verdict]:
         if call.name in verdicts:
             continue
         try:
-            measured += [(call.name, *each) for each in _errors(call, dispatch.bodies_of(device))]
+            measured += [(call.name, *each) for each in _errors(call, dispatch.backend_of(device))]
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # Triton has no one type for what stops a build or a launch.

@@ -1,4 +1,4 @@
-"""Chooses the kernel bodies for a device."""
+"""Chooses the backend, which is the set of kernels, for a device."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,45 +8,46 @@ import torch
 from torch import Tensor
 
 from megatron.kernels import cpu, reference
-from megatron.kernels.triton_loader import TritonBodies
+from megatron.kernels.triton_loader import TritonBackend
 
-_BODIES: dict[str, Any] = {"cpu": cpu, "cuda": TritonBodies()}
+_BACKENDS: dict[str, Any] = {"cpu": cpu, "cuda": TritonBackend()}
 
 
 def backend(tensor: Tensor) -> Any:
     """The kernels that suit this tensor: a namespace with the functions of `reference`."""
     if tensor.is_cuda:
-        return _BODIES["cuda"]
-    return _BODIES["cpu"] if tensor.is_cpu else reference
+        return _BACKENDS["cuda"]
+    # On the meta device the C++ kernels only allocate, and allocate what the Triton ones do.
+    return _BACKENDS["cpu"]
 
 
-def bodies_of(device: torch.device) -> Any:
+def backend_of(device: torch.device) -> Any:
     """What `backend` gives for the tensors of a CPU or a GPU."""
-    return _BODIES[device.type]
+    return _BACKENDS[device.type]
 
 
 def fall_back(device: torch.device, name: str) -> None:
-    """From now on, the PyTorch body runs in place of this kernel."""
-    setattr(bodies_of(device), name, getattr(reference, name))
+    """From now on, the reference runs in place of this kernel."""
+    setattr(backend_of(device), name, getattr(reference, name))
 
 
 def has_fallen_back(device: torch.device, name: str) -> bool:
-    return vars(bodies_of(device)).get(name) is getattr(reference, name)
+    return vars(backend_of(device)).get(name) is getattr(reference, name)
 
 
 def uses_triton(device: torch.device) -> bool:
     """False once every kernel that was tried has been replaced, as where there is no compiler."""
     if device.type != "cuda":
         return False
-    tried = vars(bodies_of(device))
+    tried = vars(backend_of(device))
     return not (tried and all(has_fallen_back(device, name) for name in tried))
 
 
 @contextlib.contextmanager
-def substituted(device: torch.device, bodies: object) -> Iterator[None]:
+def substituted(device: torch.device, kernels: object) -> Iterator[None]:
     """Within the block, `backend` gives these on all threads."""
-    before, _BODIES[device.type] = _BODIES[device.type], bodies
+    before, _BACKENDS[device.type] = _BACKENDS[device.type], kernels
     try:
         yield
     finally:
-        _BODIES[device.type] = before
+        _BACKENDS[device.type] = before

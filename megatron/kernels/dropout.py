@@ -1,12 +1,13 @@
 """The end of a residual branch in one pass. The mask is drawn again in backward, never stored."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from megatron.kernels.dispatch import backend
 from megatron.kernels.function import Function
-from megatron.kernels.gradients import gradient_sum, hand_over
+from megatron.kernels.gradients import accumulate
 from megatron.kernels.philox import Dropout
 
 
@@ -30,7 +31,6 @@ class _BiasDropoutAdd(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        grad, bias_sum = grad.contiguous(), gradient_sum(ctx.bias)
-        grad_x = backend(grad).dropout_add_backward(grad, ctx.dropout, ctx.dtype, bias_sum)
-        grad_residual = grad if ctx.needs_input_grad[2] else None
-        return grad_x, hand_over(ctx.bias, bias_sum), grad_residual, None
+        grad = grad.contiguous()
+        run = partial(backend(grad).dropout_add_backward, grad, ctx.dropout, ctx.dtype)
+        return *accumulate([ctx.bias], run), grad if ctx.needs_input_grad[2] else None, None

@@ -1,31 +1,47 @@
-"""Lets a kernel add a weight's gradient straight into the optimizer's flat buffer."""
+"""The one way by which a weight's gradient reaches its bucket.
 
-from collections.abc import Callable
+A weight that an optimizer owns has a `main_grad`, which is a view of its bucket. Every backward
+pass, of a linear layer, a fused kernel or a plain torch operation, hands `accumulate` a function
+that adds to such buffers. So no gradient exists outside its bucket for long, and a zero-bubble
+schedule can postpone any of them.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 
-def gradient_sum(weight: Tensor | None) -> Tensor | None:
-    """The float32 buffer that a kernel adds this weight's gradient to. Pass it to `hand_over`."""
-    if weight is None:
-        return None
-    flat = getattr(weight, "main_grad", None)
-    if flat is not None and flat.dtype == torch.float32:
-        return flat
-    return torch.zeros_like(weight, dtype=torch.float32)
+def accumulate(weights: Sequence[Tensor | None], add_to: Callable[..., Any]) -> tuple[Any, ...]:
+    """Calls `add_to` with each weight's gradient buffer.
+
+    Returns its result, and then what backward should return for each weight: nothing, unless no
+    optimizer owns it. A lone weight that is `postponed` gets the call later, without a result.
+    """
+    totals = [getattr(weight, "main_grad", None) for weight in weights]
+    unowned = [n for n, total in enumerate(totals) if total is None and weights[n] is not None]
+    grads: list[Tensor | None] = [None] * len(weights)
+    if not unowned:
+        if len(weights) == 1 and (later := getattr(weights[0], "postponed", None)) is not None:
+            return later.append(partial(add_to, *totals)), None
+        return add_to(*totals), *grads
+    owners: Any = weights
+    for n in unowned:
+        totals[n] = torch.zeros_like(owners[n], dtype=torch.float32)
+    result = add_to(*totals)
+    for n in (n for n in unowned if owners[n].requires_grad):
+        deferred_sums.finish()
+        grads[n] = totals[n].to(owners[n].dtype)  # type: ignore[union-attr]
+    return result, *grads
 
 
-def hand_over(weight: Tensor | None, total: Tensor | None) -> Tensor | None:
-    """What backward returns for the weight: nothing, if the flat buffer takes its gradient."""
-    flat = getattr(weight, "main_grad", None)
-    if weight is None or total is None or total is flat or not weight.requires_grad:
-        return None
-    deferred_sums.finish()
-    if flat is None:
-        return total.to(weight.dtype)
-    flat += total
-    return None
+def accumulate_autograd_gradient(weight: Tensor) -> None:
+    """A hook for what plain torch operations leave in `.grad`."""
+    if (grad := weight.grad) is not None and getattr(weight, "main_grad", None) is not None:
+        weight.grad = None
+        accumulate([weight], lambda total: total.add_(grad))
 
 
 class DeferredSums:

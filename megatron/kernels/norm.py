@@ -1,12 +1,13 @@
 """LayerNorm and RMSNorm, alone or in one pass with the residual sum before them."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from megatron.kernels.dispatch import backend
 from megatron.kernels.function import Function
-from megatron.kernels.gradients import gradient_sum, hand_over
+from megatron.kernels.gradients import accumulate
 from megatron.kernels.philox import Dropout
 
 
@@ -51,13 +52,10 @@ class _Norm(Function):
     def backward(ctx: Any, grad: Tensor | None, grad_skip: Tensor | None) -> Any:
         if grad is None:
             return grad_skip, None, None, None, None
-        (x, mean, rstd), (weight, bias) = ctx.saved_tensors, ctx.weights
-        weight_sum, bias_sum = gradient_sum(weight), gradient_sum(bias)
-        grad_skip = None if grad_skip is None else grad_skip.contiguous()
-        grad_x = backend(x).norm_backward(
-            grad.contiguous(), grad_skip, x, weight, mean, rstd, weight_sum, bias_sum
-        )
-        return grad_x, hand_over(weight, weight_sum), hand_over(bias, bias_sum), None, None
+        x, mean, rstd = ctx.saved_tensors
+        grads = grad.contiguous(), None if grad_skip is None else grad_skip.contiguous()
+        run = partial(backend(x).norm_backward, *grads, x, ctx.weights[0], mean, rstd)
+        return *accumulate(ctx.weights, run), None, None
 
 
 class _DropoutAddNorm(Function):
@@ -82,11 +80,10 @@ class _DropoutAddNorm(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, grad_skip: Tensor) -> Any:
-        (summed, mean, rstd), (weight, bias, x_bias) = ctx.saved_tensors, ctx.weights
-        weight_sum, bias_sum, x_bias_sum = map(gradient_sum, ctx.weights)
-        grads = grad.contiguous(), grad_skip.contiguous()
-        grad_summed, grad_x = backend(summed).dropout_add_norm_backward(
-            *grads, summed, weight, mean, rstd, weight_sum, bias_sum, *ctx.branch, x_bias_sum
+        summed, mean, rstd = ctx.saved_tensors
+        inputs = grad.contiguous(), grad_skip.contiguous(), summed, ctx.weights[0], mean, rstd
+        run = backend(summed).dropout_add_norm_backward
+        (grad_summed, grad_x), *of_norm, of_x_bias = accumulate(
+            ctx.weights, lambda gain, bias, x_bias: run(*inputs, gain, bias, *ctx.branch, x_bias)
         )
-        of_norm = hand_over(weight, weight_sum), hand_over(bias, bias_sum)
-        return grad_x, hand_over(x_bias, x_bias_sum), grad_summed, None, *of_norm, None, None
+        return grad_x, of_x_bias, grad_summed, None, *of_norm, None, None

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 
-class TritonBodies:
+class TritonBackend:
     """The GPU's backend: the functions of `megatron.kernels.gpu`, each of which may be replaced."""
 
     def __getattr__(self, name: str) -> Any:

@@ -23,19 +23,18 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from megatron.config.errors import RankCrashed, UserError, explain
-from megatron.config.flags.command_line import Request
+from megatron.config.job import J, Request
 from megatron.config.launch import Launch, LaunchConfig
 from megatron.config.printable import printable
 from megatron.launch import signals
 from megatron.launch.failures import HOST_MEMORY_ADVICE, LostContact
-from megatron.training.log_files import forgiving_streams
+from megatron.launch.streams import forgiving_streams
 
 #: The exit status of a rank whose watchdog ends the job, as of `timeout`.
 HUNG = 124
 _ROOT_CAUSE_SECONDS = 3
 #: What the fork server imports. torch would take half a second for the last in the first backward.
 _PRELOADED = [
-    "megatron.training.rank",
     "megatron.training.loop",
     "torch.fx.experimental.symbolic_shapes",
 ]
@@ -48,16 +47,16 @@ class RankDied(UserError):
     """A rank was killed or hung. Unlike a user's mistake, a restart may cure it."""
 
 
-def launch(request: Request, main: Callable[[Request], None]) -> None:
-    """`start_ranks` for a training command."""
+def launch(request: Request[J], main: Callable[[Request[J]], None]) -> None:
+    """Calls `main` on each rank of a job, with that rank's own request."""
     config = request.config
-    start_ranks(config.launch, request.launch, partial(_run_request, request, main), config.saves)
+    start_ranks(config.launch, request.launch, partial(_placed, request, main), config.saves)
 
 
-def _run_request(request: Request, main: Callable[[Request], None], place: Launch) -> None:
+def _placed(request: Request[J], main: Callable[[Request[J]], None], place: Launch) -> None:
     config = request.config
-    # What a run without training prints is its result, and no log.
-    with contextlib.nullcontext() if config.run.eval_only else forgiving_streams(config.saves):
+    # What a job without training prints is its result, and no log.
+    with forgiving_streams(config.saves) if config.engine.trains else contextlib.nullcontext():
         main(dataclasses.replace(request, launch=place))
 
 

@@ -12,7 +12,7 @@ from megatron.model.cache import KVCache
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Tensors are [sample, position], on the rank's device."""
+    """The samples that a rank runs at once. Its tensors are [sample, position], on the device."""
 
     tokens: Tensor
     labels: Tensor
@@ -35,7 +35,7 @@ class MicroBatch:
         """`first_sample` as an int64 scalar, which a CUDA graph reads anew at each replay."""
         return self.tokens.new_full((), self.first_sample)
 
-    def pieces(self, tokens: int) -> Iterator["MicroBatch"]:
+    def chunks(self, tokens: int) -> Iterator["MicroBatch"]:
         """All samples end to end, cut into one-sample batches of at most that many tokens."""
         fields = self.tokens, self.labels, self.loss_mask, self.positions
         for ids, labels, mask, positions in zip(

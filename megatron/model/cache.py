@@ -5,7 +5,7 @@ from torch import Tensor
 
 from megatron import kernels
 from megatron.config.divisors import round_up
-from megatron.kernels.attention.choice import Backend
+from megatron.kernels.attention.choice import KernelChoice
 
 #: A growth copies the cache and ends its CUDA graph, so it adds a quarter, and at least this.
 _LEAST_GROWTH = 256
@@ -14,40 +14,40 @@ _ROOM_MULTIPLE = 128
 
 
 class KVCache:
-    """Of one batch, for the layers of one rank. It takes the prompts, and then a token a pass.
+    """One batch's keys and values on one rank. It takes the prompts, and then a token a pass.
 
     Its tensors stay where they are until it grows, so a CUDA graph can hold their addresses.
     """
 
     def __init__(self, prompt_length: int, longest: int, device: torch.device) -> None:
-        """It will never be given more than `longest` positions."""
+        """Makes a cache that will never be given more than `longest` positions."""
         self._longest = longest
         self._room = self._room_beyond(prompt_length)
         #: The positions before those of the pass that is under way.
         self._length = 0
         self._length_on_device = torch.zeros(1, dtype=torch.int64, device=device)
-        #: By layer: [key or value, sample, group, position, channel].
-        self._stored: dict[str, Tensor] = {}
+        #: By attention module: [key or value, sample, group, position, channel].
+        self._stored: dict[object, Tensor] = {}
 
     def attend(
         self,
-        layer: str,
+        layer: object,
         qkv: Tensor,
         heads: kernels.Heads,
-        scores: kernels.AttentionOptions,
-        backend: Backend,
+        options: kernels.AttentionOptions,
+        choice: KernelChoice,
     ) -> Tensor:
         """`kernels.self_attention` for the new positions, which also see the stored ones."""
         if self._length == 0:
-            return self._prefill(layer, qkv, heads, scores, backend)
+            return self._prefill(layer, qkv, heads, options, choice)
         rotary, device = heads.rotary, qkv.device
         tables = kernels.rotary_tables(rotary, self._room, device) if rotary else (None, None)
         return kernels.backend(qkv).decode_attention(
-            qkv, self._stored[layer], self._length_on_device, *tables, scores
+            qkv, self._stored[layer], self._length_on_device, *tables, options
         )
 
     def advance(self, positions: int) -> None:
-        """Call it after each pass."""
+        """Moves past the positions of the pass that has just ended."""
         self._length += positions
         self._length_on_device += positions
 
@@ -62,11 +62,11 @@ class KVCache:
 
     def _prefill(
         self,
-        layer: str,
+        layer: object,
         qkv: Tensor,
         heads: kernels.Heads,
-        scores: kernels.AttentionOptions,
-        backend: Backend,
+        options: kernels.AttentionOptions,
+        choice: KernelChoice,
     ) -> Tensor:
         inputs = kernels.split_heads(qkv, heads)
         key, value = (x.transpose(1, 2) for x in inputs[1:])
@@ -74,7 +74,7 @@ class KVCache:
         keys, values = self._stored[layer][:, :, :, : key.shape[2]]
         keys.copy_(key)
         values.copy_(value)
-        return kernels.attend(inputs, scores, backend)
+        return kernels.attend(inputs, options, choice)
 
     def _allocate(self, keys: Tensor) -> Tensor:
         samples, groups, _, channels = keys.shape

@@ -1,70 +1,73 @@
 """GPT as a list of pipe layers: an embedding, the blocks, and a head that computes the loss."""
 
-from functools import partial
+from collections.abc import Iterator
+from functools import lru_cache, partial
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from megatron import kernels
 from megatron.config.model import ModelConfig
 from megatron.model.batch import MicroBatch
 from megatron.model.block import Block
+from megatron.model.context import LayerContext
+from megatron.model.module import Collective, Footprint, Load, MegatronModule
 from megatron.model.norm import Norm
-from megatron.model.spec import LayerContext, LayerSpec, PipeModel
-from megatron.parallel.group import Group
-from megatron.parallel.linear import column_parallel_linear
+from megatron.model.spec import LayerSpec, PipeModel
+from megatron.parallel.linear import LOCAL, linear
+from megatron.parallel.placement import Placement
 from megatron.parallel.vocabulary import cross_entropy, embed
-from megatron.parallel.weight import Placement, Weight
+from megatron.parallel.weight import FusedParts, Weight
 
 # Megatron-DeepSpeed's class names, which users' --pp-partition-method patterns are written for.
 EMBEDDING, TRANSFORMER = "EmbeddingPipe", "ParallelTransformerLayerPipe"
 
-_ALONE = Group()
 
-
-def gpt(config: ModelConfig, vocab_size: int, seq_length: int) -> PipeModel:
+def gpt(config: ModelConfig, vocab_size: int) -> PipeModel:
     vocab_size = config.vocab_rows(vocab_size)
     tied = {} if config.untie_embeddings_and_output_weights else {"words": "embedding.words"}
-    embedding = LayerSpec(
-        "embedding",
-        partial(Embedding, config, vocab_size),
-        EMBEDDING,
-        tied=tied,
-        flops=config.hidden_size,
+    embedding, head = (
+        LayerSpec(name, partial(layer, vocab_size), EMBEDDING, tied=tied, tokenwise=True)
+        for name, layer in (("embedding", Embedding), ("head", Head))
     )
     blocks = (
         LayerSpec(
-            f"blocks.{number}",
-            partial(Block, config),
+            f"blocks.{index}",
+            Block,
             TRANSFORMER,
             recomputable=True,
             splits_sequence=True,
-            flops=config.block_flops(seq_length),
+            tokenwise=True,
+            layer_number=index + 1,
         )
-        for number in range(config.num_layers)
-    )
-    head = LayerSpec(
-        "head",
-        partial(Head, config, vocab_size),
-        EMBEDDING,
-        tied=tied,
-        flops=2 * config.hidden_size * vocab_size,
-        tokenwise=True,
+        for index in range(config.num_layers)
     )
     return PipeModel((embedding, *blocks, head), config.hidden_size)
 
 
-class Embedding(nn.Module):
-    def __init__(self, config: ModelConfig, vocab_size: int, context: LayerContext) -> None:
+def fused_parts(config: ModelConfig, name: str) -> FusedParts:
+    """The parts that a weight of GPT declares, by its global name."""
+    return _parts_of_a_block(config).get(name.split(".", 2)[-1], FusedParts())
+
+
+@lru_cache(maxsize=4)
+def _parts_of_a_block(config: ModelConfig) -> dict[str, FusedParts]:
+    weights = Block(LayerContext(config)).named_parameters()
+    return {path: weight.parts for path, weight in weights if isinstance(weight, Weight)}
+
+
+class Embedding(MegatronModule):
+    """The first layer: words, split over the TP ranks, and learned positions."""
+
+    def __init__(self, vocab_size: int, context: LayerContext) -> None:
         super().__init__()
-        self.group = context.tp_group
-        self.words = _word_table(config, vocab_size, self.group)
-        self.norm = None
+        config, self.group = context.config, context.tp_group
+        self.words, self.norm = _word_table(vocab_size, context), None
         if config.embed_layernorm:
-            self.norm = Norm(config.hidden_size, eps=1e-5, centre=True)
+            self.norm = Norm(config.hidden_size, context, eps=1e-5, centre=True)
         self.positions, self.position_offset = None, config.position_offset
         if config.positions == "absolute" and config.max_position_embeddings:
             shape = config.max_position_embeddings + config.position_offset, config.hidden_size
-            self.positions = Weight.declare(Placement.replicated(shape), std=config.init_method_std)
+            self.positions = context.weight(*shape, role="embedding", std=config.init_method_std)
         self.dropout = context.dropout("output", config.hidden_dropout)
 
     def forward(self, tokens: Tensor, batch: MicroBatch) -> Tensor:
@@ -72,24 +75,42 @@ class Embedding(nn.Module):
         if self.norm is not None:
             x, _ = self.norm(x)
         if self.positions is not None:
-            offset = self.position_offset
-            x = x + embed(
-                batch.positions + offset if offset else batch.positions, self.positions, _ALONE
-            )
+            rows = batch.positions + offset if (offset := self.position_offset) else batch.positions
+            x = x + embed(rows, self.positions, LOCAL.group)
         return kernels.bias_dropout_add(x, None, None, self.dropout.draw(batch, self.training))
 
+    def flops(self, seq_length: int) -> int:
+        return self.words.shape[1]
 
-class Head(nn.Module):
-    def __init__(self, config: ModelConfig, vocab_size: int, context: LayerContext) -> None:
+    def footprint(self, load: Load) -> Footprint:
+        whole = load.columns(self.words.shape[1])
+        # The gradient is masked under TP, and widened to the precision of the sum.
+        masked = whole * (self.group.size > 1)
+        widened = 2 * whole * (load.grad_element_size > load.element_size)
+        kept = whole * (self.norm is not None)
+        return Footprint(kept, 3 * whole, kept + masked + widened, whole * load.splits_backward)
+
+    def collectives(self, load: Load) -> Iterator[Collective]:
+        if self.group.size > 1:
+            yield Collective("F", "all-reduce", "tp", load.columns(self.words.shape[1]))
+
+
+class Head(MegatronModule):
+    """The last layer: a norm, the logits of this rank's words, and the cross-entropy."""
+
+    def __init__(self, vocab_size: int, context: LayerContext) -> None:
         super().__init__()
-        self.group, self.stream = context.tp_group, context.stream
-        self.norm = Norm.of(config)
-        self.words = _word_table(config, vocab_size, self.group)
+        self.group, self.residual, self._for_cpu = (
+            context.tp_group,
+            context.residual,
+            context.for_cpu,
+        )
+        self.norm, self.words = Norm.of(context), _word_table(vocab_size, context)
 
     def logits(self, x: Tensor) -> Tensor:
         """This rank's columns, padding included."""
         normed, _ = self.norm(x)
-        return column_parallel_linear(normed, self.words, None, self.stream)
+        return linear(normed, self.words, None, self.residual, LOCAL)
 
     def whole_logits(self, x: Tensor) -> Tensor:
         """All real columns, on every rank. No gradient passes."""
@@ -102,8 +123,20 @@ class Head(nn.Module):
         losses = cross_entropy(self.logits(x), batch.labels, self.words.placement, self.group)
         return (losses * batch.loss_mask).sum()
 
+    def footprint(self, load: Load) -> Footprint:
+        logits, normed = map(load.columns, self.words.shape)
+        # In 16 bits a CPU also needs the logits in float32, for one product or another.
+        logits *= 3 if self._for_cpu and load.element_size == 2 else 1
+        return Footprint(normed + logits, normed + logits, 2 * normed + logits)
 
-def _word_table(config: ModelConfig, vocab_size: int, group: Group) -> Weight:
+    def collectives(self, load: Load) -> Iterator[Collective]:
+        if self.group.size > 1:
+            yield Collective("F", "all-gather", "tp", 2 * 4 * load.tokens * self.group.size)
+            yield Collective("B", "all-reduce", "tp", load.columns(self.words.shape[1]))
+
+
+def _word_table(vocab_size: int, context: LayerContext) -> Weight:
+    config, group = context.config, context.tp_group
     padded = config.padded_vocab_size(vocab_size, group.size)
-    placement = Placement.split((vocab_size, config.hidden_size), 0, group, padded_rows=padded)
-    return Weight.declare(placement, std=config.init_method_std)
+    placement = Placement.sharded((vocab_size, config.hidden_size), 0, group, padded)
+    return Weight.declare(placement, "embedding", std=config.init_method_std)

@@ -1,24 +1,31 @@
-"""LayerNorm and RMSNorm, replicated over the tensor-parallel ranks."""
+"""LayerNorm and RMSNorm."""
 
-from torch import Tensor, nn
+from typing import Self
+
+from torch import Tensor
 
 from megatron import kernels
-from megatron.config.model import ModelConfig
-from megatron.parallel.weight import Placement, Weight
+from megatron.model.context import LayerContext
+from megatron.model.module import MegatronModule
 
 
-class Norm(nn.Module):
-    def __init__(self, size: int, *, eps: float, centre: bool) -> None:
+class Norm(MegatronModule):
+    """A norm over the last dimension, with its gain and, if it centres, its bias."""
+
+    def __init__(
+        self, size: int, context: LayerContext, *, eps: float, centre: bool, partial: bool = False
+    ) -> None:
         super().__init__()
         self.eps, self.centre = eps, centre
-        placement = Placement.replicated((size,))
-        self.weight = Weight.declare(placement, mean=1.0)
-        self.bias = Weight.declare(placement) if centre else None
+        self.weight = context.weight(size, role="vector", partial=partial, mean=1)
+        self.bias = context.weight(size, role="vector", partial=partial) if centre else None
 
     @classmethod
-    def of(cls, config: ModelConfig) -> "Norm":
-        centre = config.normalization == "LayerNorm"
-        return cls(config.hidden_size, eps=config.layernorm_epsilon, centre=centre)
+    def of(cls, context: LayerContext, size: int | None = None, *, partial: bool = False) -> Self:
+        """The kind that the flags ask for, by default over the residual stream."""
+        config = context.config
+        eps, centre = config.layernorm_epsilon, config.normalization == "LayerNorm"
+        return cls(size or config.hidden_size, context, eps=eps, centre=centre, partial=partial)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The normalised x, and x for the skip connection."""
@@ -27,7 +34,7 @@ class Norm(nn.Module):
     def after_add(
         self, x: Tensor, x_bias: Tensor | None, residual: Tensor, dropout: kernels.Dropout | None
     ) -> tuple[Tensor, Tensor]:
-        """The same of residual + dropout(x + x_bias), in one pass."""
+        """`forward` of residual + dropout(x + x_bias), in one pass."""
         return kernels.bias_dropout_add_norm(
             x, x_bias, residual, dropout, self.weight, self.bias, self.eps, centre=self.centre
         )

@@ -1,61 +1,23 @@
 """A model as a list of layer descriptions, of which a rank builds only its own."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Self
 
-import torch
 from torch import Tensor, nn
 
-from megatron import kernels
-from megatron.config.parallel import ComputeConfig
 from megatron.model.batch import MicroBatch, unmasked_tokens
-from megatron.parallel.group import Group
+from megatron.model.context import LayerContext
 from megatron.parallel.residual import ResidualStream
 
-
-@dataclass(frozen=True)
-class DropoutSite:
-    """One place in the model that drops values, with the same masks on every layout."""
-
-    probability: float
-    key: int
-    stream: ResidualStream
-
-    def draw(self, batch: MicroBatch, training: bool) -> kernels.Dropout | None:
-        if not training or self.probability == 0:
-            return None
-        first = batch.first_sample_on_device if batch.tokens.is_cuda else batch.first_sample
-        if not self.stream.split:
-            return kernels.Dropout(self.probability, self.key, first)
-        shard = self.stream.shard(batch.tokens.numel())
-        return kernels.Dropout(self.probability, self.key, first, shard)
-
-
-@dataclass(frozen=True)
-class LayerContext:
-    """What a layer is built with."""
-
-    name: str
-    seed: int = 1
-    stream: ResidualStream = field(default_factory=ResidualStream)
-    device: torch.device = field(default_factory=lambda: torch.device("meta"))
-    dtype: torch.dtype = torch.float32
-    #: Of what passes from one layer to the next.
-    residual_dtype: torch.dtype = torch.float32
-    compute: ComputeConfig = field(default_factory=ComputeConfig)
-
-    @property
-    def tp_group(self) -> Group:
-        return self.stream.group
-
-    def dropout(self, site: str, probability: float) -> DropoutSite:
-        key = kernels.random_key(self.seed, f"{self.name}.{site}")
-        return DropoutSite(probability, key, self.stream)
+Build = Callable[[LayerContext], nn.Module]
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """A pipe layer, called as `layer(x, batch)`.
+    """The description of a pipe layer, which is called as `layer(x, batch)`.
 
     The first layer's x is the tokens. The last returns the micro-batch's summed loss. Between
     layers passes one [sample, position, hidden] tensor.
@@ -63,7 +25,7 @@ class LayerSpec:
 
     #: Prefixes the names of the layer's weights, whichever stage it lands on.
     name: str
-    build: Callable[[LayerContext], nn.Module]
+    build: Build
     #: What `--pp-partition-method type:REGEX` matches.
     kind: str = "layer"
     #: The global names of weights that other layers use too, by their path in this layer.
@@ -72,16 +34,45 @@ class LayerSpec:
     recomputable: bool = False
     #: Whether it can take and give one rank's share of the tokens, under --sequence-parallel.
     splits_sequence: bool = False
-    #: Of one token's forward pass. None means two for each parameter.
+    #: The FLOPs of one token's forward pass. None leaves that to its modules.
     flops: int | None = None
-    #: On the last layer: whether each token's loss stands alone. If so it is run on a few tokens
-    #: at a time, which arrive as one sample, and a micro-batch's logits never exist at once.
+    #: Whether it treats each token alone, apart from `CoreAttention`. Generation can then keep a
+    #: KV cache. A last layer is then run on a few tokens at a time, which arrive as one sample.
     tokenwise: bool = False
     #: On the last layer: what the summed loss is divided by, itself summed over the global batch.
     denominator: Callable[[MicroBatch], Tensor] = unmasked_tokens
+    #: A block's number, from 1.
+    layer_number: int | None = None
+
+    def context(self, model: LayerContext) -> LayerContext:
+        """This layer's own context, from that of the whole model."""
+        residual = model.residual if self.splits_sequence else ResidualStream(model.tp_group)
+        return model.replace(name=self.name, layer_number=self.layer_number, residual=residual)
 
 
 @dataclass(frozen=True)
 class PipeModel:
+    """A model: its pipe layers in order, and the width of what passes between them."""
+
     layers: tuple[LayerSpec, ...]
     hidden_size: int
+
+    def with_blocks(
+        self, *, attention: Build | None = None, mlp: Build | None = None, tokenwise: bool = False
+    ) -> Self:
+        """The same model with another attention or MLP in each block.
+
+        `tokenwise` promises that they mix positions only in `CoreAttention`.
+        """
+        branches = {k: v for k, v in {"attention": attention, "mlp": mlp}.items() if v}
+
+        def changed(spec: LayerSpec) -> LayerSpec:
+            build, holds = partial(spec.build, **branches), tokenwise and spec.tokenwise
+            return dataclasses.replace(spec, build=build, tokenwise=holds, splits_sequence=holds)
+
+        layers = (changed(spec) if spec.layer_number else spec for spec in self.layers)
+        return dataclasses.replace(self, layers=tuple(layers))
+
+
+#: Is given the GPT that the flags describe, and returns the model to use.
+Customize = Callable[[PipeModel], PipeModel]

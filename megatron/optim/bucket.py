@@ -4,86 +4,123 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from megatron.config.divisors import round_up
+from megatron.config.optimizer import PrecisionConfig
 from megatron.parallel.group import Group, Wait, no_wait
-from megatron.parallel.weight import Shard, Weight
+from megatron.parallel.placement import Axes, Shard
+from megatron.parallel.weight import POOLED, Role, Weight
 
 #: In elements. The fastest GEMMs and vector loads want aligned addresses.
 _ALIGNMENT = 64
+
+
+class BucketKind(NamedTuple):
+    """What the weights of one bucket have in common. The planner reads it too."""
+
+    role: Role
+    axes: Axes
+    trainable: bool
+    lr_factor: float
+    #: A weight that several layers use has a bucket to itself.
+    tied_name: str | None = None
+
+    @classmethod
+    def of(cls, weight: Weight, tied_name: str | None = None) -> Self:
+        return cls(
+            weight.role, weight.placement.axes, weight.requires_grad, weight.lr_factor, tied_name
+        )
+
+    @property
+    def is_pooled(self) -> bool:
+        return self.role in POOLED
+
+    def zero_stage(self, wanted: int) -> int:
+        return min(wanted, 1) if self.is_pooled else wanted
+
+    def grad_dtype(self, precision: PrecisionConfig) -> torch.dtype:
+        is_narrow = precision.has_narrow_gradients and not self.is_pooled
+        return torch.float16 if is_narrow else torch.float32
 
 
 @dataclass(frozen=True)
 class Sharding:
     """How a bucket relates to its counterparts on other ranks."""
 
-    data: Group
-    #: Of ZeRO (Rajbhandari et al., 2020): 1 shards the update, 2 the gradients, 3 the weights.
-    stage: int
-    #: Whether the data-parallel gradients are averaged, not summed.
-    averages: bool = False
+    #: The ranks that ZeRO (Rajbhandari et al., 2020) shards it over.
+    group: Group
+    #: 1 shards the update, 2 the gradients too, and 3 the weights too.
+    zero_stage: int
+    #: The gradients are divided by this before they are summed.
+    divisor: int = 1
     #: Other groups whose ranks each hold a term of the same gradient.
     partners: tuple[Group, ...] = ()
-    #: False for all but one of the tensor and pipeline ranks that hold the same weights.
+    #: Beyond `group`, several ranks may hold the same weights. Only one counts and saves them.
     is_original: bool = True
 
 
 class Bucket:
-    """Takes over its weights' storage, and gives each a `main_grad`.
+    """The values and gradients of some weights, whose storage it takes over.
 
-    What a stage keeps sharded has storage for the whole only while it is in use. The weights and
-    their gradients stay views of the same two tensors throughout.
+    What a ZeRO stage keeps sharded has storage for the whole only while it is in use. The weights
+    and their `main_grad` stay views of the same two tensors throughout.
     """
 
-    def __init__(self, weights: Sequence[Weight], sharding: Sharding, grad_dtype: torch.dtype):
-        self.weights, self.sharding = weights, sharding
-        self.trainable, self.of_vectors = weights[0].requires_grad, weights[0].is_vector
+    def __init__(
+        self,
+        weights: Sequence[Weight],
+        kind: BucketKind,
+        sharding: Sharding,
+        grad_dtype: torch.dtype,
+    ) -> None:
+        self.weights, self.kind, self.sharding = weights, kind, sharding
         sizes = (round_up(weight.numel(), _ALIGNMENT) for weight in weights)
         *self._offsets, length = itertools.accumulate(sizes, initial=0)
-        length = round_up(length, _ALIGNMENT * sharding.data.size)
+        length = round_up(length, _ALIGNMENT * sharding.group.size)
         #: The elements that this rank counts and saves, and those that it updates.
-        self.share = sharding.data.share(length)
-        self.owned = self.share if sharding.stage else range(length)
+        self.share = sharding.group.share(length)
+        self.owned = self.share if sharding.zero_stage else range(length)
 
         self._values = weights[0].new_zeros(length)
-        self._grads = weights[0].new_zeros(length if self.trainable else 0, dtype=grad_dtype)
+        self._grads = weights[0].new_zeros(length if self.kind.trainable else 0, dtype=grad_dtype)
         for weight, offset in zip(weights, self._offsets, strict=True):
             place = slice(offset, offset + weight.numel())
             weight.data = self._values[place].view_as(weight).copy_(weight.detach())
-            if self.trainable:
+            if self.kind.trainable:
                 weight.main_grad = self._grads[place].view_as(weight)
 
         owned = slice(self.owned.start, self.owned.stop)
         self._owned_slice = owned
         self.owned_values, self.owned_grads = self._values[owned], self._grads[owned]
-        if sharding.stage >= 2:
+        if sharding.zero_stage >= 2:
             self.owned_grads = self.owned_grads.clone()
             _free(self._grads)
-        if sharding.stage == 3:
+        if sharding.zero_stage == 3:
             self.owned_values = self.owned_values.clone()
             _free(self._values)
         self._gathering: Wait = no_wait
         self._reducing: Wait | None = None
 
     def start_param_sync(self) -> None:
-        """`owned_values` has changed. Under stage 3 the others see that at the next `prefetch`."""
-        if self.sharding.stage in (1, 2):
-            self._gathering = self.sharding.data.start_all_gather(self._values)
+        """Sends the new `owned_values` to the others. ZeRO-3 leaves that to `prefetch`."""
+        if self.sharding.zero_stage in (1, 2):
+            self._gathering = self.sharding.group.start_all_gather(self._values)
 
     def prefetch(self) -> None:
-        if self.sharding.stage == 3 and _allocate(self._values):
+        if self.sharding.zero_stage == 3 and _allocate(self._values):
             self._values[self._owned_slice] = self.owned_values
-            self._gathering = self.sharding.data.start_all_gather(self._values)
+            self._gathering = self.sharding.group.start_all_gather(self._values)
 
     def finish_param_sync(self) -> None:
         self._gathering()
         self._gathering = no_wait
 
     def reshard(self) -> None:
-        if self.sharding.stage == 3:
+        if self.sharding.zero_stage == 3:
             self.finish_param_sync()
             _free(self._values)
 
@@ -103,11 +140,11 @@ class Bucket:
 
     @property
     def _resident(self) -> Tensor:
-        return self.owned_values if self.sharding.stage == 3 else self._values
+        return self.owned_values if self.sharding.zero_stage == 3 else self._values
 
     def zero_gradients(self, late: bool) -> None:
-        """If `late`, that is left to `open_gradients`, and until then they have no storage."""
-        if self.sharding.stage >= 2:
+        """Zeroes them now or, if `late`, frees them until `open_gradients`."""
+        if self.sharding.zero_stage >= 2:
             self.owned_grads.zero_()
         elif late:
             _free(self._grads)
@@ -121,10 +158,10 @@ class Bucket:
             self._grads.zero_()
 
     def start_reduce(self) -> None:
-        data = self.sharding.data
-        if self.sharding.averages:
-            self._grads /= data.size
-        start = data.start_reduce_scatter if self.sharding.stage else data.start_all_reduce
+        group = self.sharding.group
+        if self.sharding.divisor > 1:
+            self._grads /= self.sharding.divisor
+        start = group.start_reduce_scatter if self.sharding.zero_stage else group.start_all_reduce
         self._reducing = start(self._grads)
 
     def finish_reduce(self) -> None:
@@ -132,7 +169,7 @@ class Bucket:
             return
         self._reducing()
         self._reducing = None
-        if self.sharding.stage >= 2:
+        if self.sharding.zero_stage >= 2:
             self.owned_grads += self._grads[self._owned_slice]
             _free(self._grads)
 
@@ -142,7 +179,7 @@ class Bucket:
         return owned[start : start + len(self.share) * self.sharding.is_original]
 
     def counted_shards(self, owned: Tensor) -> Iterator[Shard]:
-        """Over all ranks, these cover each weight exactly once."""
+        """This rank's shards, which over all ranks cover each weight exactly once."""
         return self._shards(self.counted(owned), self.share.start)
 
     def owned_shards(self, owned: Tensor) -> Iterator[Shard]:
@@ -151,7 +188,7 @@ class Bucket:
     def resident_shards(self) -> Iterator[Shard]:
         """The working weights that this rank keeps between steps."""
         self.finish_param_sync()
-        if self.sharding.stage == 3:
+        if self.sharding.zero_stage == 3:
             return self.owned_shards(self.owned_values)
         return self._shards(self._values, 0)
 

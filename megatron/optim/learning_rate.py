@@ -20,7 +20,7 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 
 @dataclass(frozen=True)
 class LearningRateSchedule:
-    """Warm-up, plateau, decay. In samples, so that it survives a change of batch size."""
+    """A warm-up, a plateau and a decay, in samples, so that they survive a new batch size."""
 
     peak: float
     warmup_end: float

@@ -8,6 +8,8 @@ from megatron.config.optimizer import PrecisionConfig
 
 @dataclass(frozen=True)
 class LossScale:
+    """The factor on the loss, and the counts that decide when it changes."""
+
     value: float
     #: The scale halves at each overflow once this has counted down.
     patience: int

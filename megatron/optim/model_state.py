@@ -1,81 +1,66 @@
-"""A rank's weights and gradients: which bucket each is in, and when a bucket travels."""
+"""A rank's weights and gradients: which bucket each is in, and when a bucket travels.
+
+A layer's weights of one kind are a bucket, and so is each tied weight. The pipeline says which
+layers it needs next, and ZeRO-3 gathers their buckets and frees the others. It also says when a
+layer has added a micro-batch to its gradients, and a bucket whose last one is in starts its
+reduction.
+
+Small weights of all layers are pooled. Fused kernels add to their gradients in the input-gradient
+pass, long before a zero-bubble schedule gets to the matrices, so ZeRO shards only their update.
+"""
 
 import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from megatron.config.optimizer import PrecisionConfig
-from megatron.optim.bucket import Bucket, Sharding
+from megatron.optim.bucket import Bucket, BucketKind, Sharding
 from megatron.parallel.group import Group
-from megatron.parallel.weight import Shard, Weight
+from megatron.parallel.placement import PARTIAL, REPLICATED, Shard
+from megatron.parallel.weight import Weight
 from megatron.parallel.world import World
 
 
-class _Kind(NamedTuple):
-    """What the weights of one bucket have in common."""
-
-    tied_name: str | None
-    is_vector: bool
-    is_replicated: bool
-    #: A replicated weight that saw only this rank's positions.
-    has_partial_gradient: bool
-    trainable: bool
-    lr_factor: float
-
-
 class ModelState:
-    """A layer's matrices are a bucket, and so is each tied weight. Vectors are pooled.
-
-    Fused kernels add to vectors' gradients in the input-gradient pass, long before a zero-bubble
-    schedule gets to the matrices. So the pool is never sharded beyond stage 1.
-    """
+    """The buckets of one model on one rank. Layers are known by their index in the model."""
 
     def __init__(
         self, world: World, zero_stage: int, precision: PrecisionConfig, ties: Mapping[str, Group]
     ) -> None:
         """`ties` has, for each tied weight, the pipeline ranks that hold it."""
-        self._world, self._ties = world, ties
-        in_fp16 = precision.fp16 and not precision.accumulate_allreduce_grads_in_fp32
-        self._grad_dtype = torch.float16 if in_fp16 else torch.float32
-        self._stage = zero_stage if world.dp_group.size > 1 else 0
+        self._world, self._precision, self._ties = world, precision, ties
+        self._zero_stage = zero_stage if world.dp_group.size > 1 else 0
         self.buckets: list[Bucket] = []
         self._of_layer: dict[int, list[Bucket]] = {}
         self._of_tied: dict[str, Bucket] = {}
-        self._vectors: dict[_Kind, list[Weight]] = defaultdict(list)
+        self._pools: dict[BucketKind, list[Weight]] = defaultdict(list)
         self._pooled: list[Bucket] = []
         self._unsharded: list[Bucket] = []
         self._is_gathered = False
         self._on_host: list[Tensor] = []
         self._uses_left: Counter[Bucket] = Counter()
         self._last_reduced: Bucket | None = None
-        #: Backward is seeded this much higher, and the reduction divides by it. As in Megatron,
-        #: more replicas then bring fp16 gradients no closer to underflow.
+        #: Gradients start this much higher, and the reduction divides by it. As in Megatron, more
+        #: replicas then bring fp16 gradients no closer to underflow.
         self.headroom = world.dp_group.size if precision.fp16 else 1
 
-    def add_layer(self, number: int, weights: Iterable[Weight], sees_own_positions: bool) -> None:
-        """Call it as soon as a layer is built, so that stage 3 never holds two whole ones."""
-        kinds: dict[_Kind, list[Weight]] = defaultdict(list)
+    def add_layer(self, index: int, weights: Iterable[Weight]) -> None:
+        """Buckets a layer as soon as it is built, so that ZeRO-3 never holds two whole ones."""
+        kinds: dict[BucketKind, list[Weight]] = defaultdict(list)
         for weight in weights:
-            name, replicated = weight.global_name, weight.placement.is_replicated
-            kind = _Kind(
-                name if name in self._ties else None,
-                weight.is_vector,
-                replicated,
-                replicated and sees_own_positions,
-                weight.requires_grad,
-                weight.lr_factor,
-            )
-            (self._vectors if kind.is_vector and not kind.tied_name else kinds)[kind].append(weight)
-        self._of_layer[number] = [self._bucket(kind, alike) for kind, alike in kinds.items()]
+            name = weight.global_name
+            kind = BucketKind.of(weight, name if name in self._ties else None)
+            (self._pools if kind.is_pooled and not kind.tied_name else kinds)[kind].append(weight)
+        self._of_layer[index] = [self._bucket(kind, alike) for kind, alike in kinds.items()]
 
-    def pool_vectors(self) -> None:
-        """Call it after the last layer."""
-        self._pooled = [self._bucket(kind, alike) for kind, alike in self._vectors.items()]
-        self.buckets.sort(key=lambda bucket: not bucket.of_vectors)  # all layers wait for those
+    def close_pools(self) -> None:
+        """Buckets the small weights, once the last layer has been added."""
+        self._pooled = [self._bucket(kind, alike) for kind, alike in self._pools.items()]
+        self.buckets.sort(
+            key=lambda bucket: not bucket.kind.is_pooled
+        )  # All layers wait for those.
 
     def unshard(self, layers: Sequence[int], upcoming: Sequence[int] = ()) -> None:
         """Have the weights of `layers` at hand and those of `upcoming` on their way; no others."""
@@ -93,7 +78,7 @@ class ModelState:
 
     @contextlib.contextmanager
     def gathered(self) -> Iterator[None]:
-        """All weights are at hand throughout, so a replica may make any number of passes."""
+        """A context with all weights at hand, so that a replica may make any number of passes."""
         self.unshard(list(self._of_layer))
         self._is_gathered = True
         yield
@@ -103,10 +88,10 @@ class ModelState:
     @property
     def is_resident(self) -> bool:
         """Whether the weights stay where they are from one pass to the next."""
-        return self._stage < 3 or self._is_gathered
+        return self._zero_stage < 3 or self._is_gathered
 
     def offload(self) -> None:
-        """Of a frozen model: from now on its device has the weights only while `onloaded`."""
+        """Moves a frozen model to the host. Its device has the weights only while `onloaded`."""
         self._on_host = [bucket.offload() for bucket in self.buckets]
 
     @contextlib.contextmanager
@@ -117,21 +102,21 @@ class ModelState:
             yield
 
     def begin_gradients(self, micro_batches: int, late: bool) -> None:
-        """If `late`, a matrix's gradient takes no memory until backward has reached its layer."""
+        """Starts a step. If `late`, a matrix's gradient has no memory until backward reaches it."""
         self._uses_left = Counter(self._buckets_of(self._of_layer) * micro_batches)
         for bucket in self.buckets:
-            bucket.zero_gradients(late and not bucket.of_vectors)
+            bucket.zero_gradients(late and not bucket.kind.is_pooled)
 
     @contextlib.contextmanager
     def accumulating(self, layers: Sequence[int]) -> Iterator[None]:
-        """The block adds one micro-batch to these layers' gradients. What is ready then leaves."""
-        buckets = [bucket for bucket in self._buckets_of(layers) if bucket.trainable]
+        """A context that adds a micro-batch to these layers' gradients. What is ready leaves."""
+        buckets = [bucket for bucket in self._buckets_of(layers) if bucket.kind.trainable]
         for bucket in buckets:
             bucket.open_gradients()
         yield
         self._uses_left.subtract(buckets)
         for bucket in dict.fromkeys(buckets):
-            if bucket.sharding.stage >= 2:
+            if bucket.sharding.zero_stage >= 2:
                 # Waiting for the one before keeps whole gradients down to two layers' worth.
                 if self._last_reduced is not None:
                     self._last_reduced.finish_reduce()
@@ -141,11 +126,11 @@ class ModelState:
                 bucket.start_reduce()
 
     def finish_gradients(self) -> None:
-        """Afterwards each bucket's `owned_grads` is that of the whole global batch."""
+        """Ends the reductions, after which each `owned_grads` is that of the whole global batch."""
         for bucket in self._pooled:
-            if bucket.trainable:
+            if bucket.kind.trainable:
                 bucket.start_reduce()
-        trainable = [bucket for bucket in self.buckets if bucket.trainable]
+        trainable = [bucket for bucket in self.buckets if bucket.kind.trainable]
         # By name, so that ranks which share several tied weights sum them in one order.
         for bucket in sorted(trainable, key=lambda bucket: bucket.weights[0].global_name):
             bucket.finish_reduce()
@@ -155,7 +140,7 @@ class ModelState:
     def gradient_shards(self) -> Iterator[Shard]:
         """This rank's part of the last step's gradients, before unscaling and clipping."""
         for bucket in self.buckets:
-            if bucket.trainable:
+            if bucket.kind.trainable:
                 yield from bucket.counted_shards(bucket.owned_grads)
 
     def finish_param_sync(self) -> None:
@@ -164,21 +149,23 @@ class ModelState:
             bucket.finish_param_sync()
 
     def _buckets_of(self, layers: Iterable[int]) -> list[Bucket]:
-        return [bucket for number in layers for bucket in self._of_layer[number]]
+        return [bucket for index in layers for bucket in self._of_layer[index]]
 
-    def _bucket(self, kind: _Kind, weights: list[Weight]) -> Bucket:
+    def _bucket(self, kind: BucketKind, weights: list[Weight]) -> Bucket:
         if kind.tied_name in self._of_tied:
             return self._of_tied[kind.tied_name]
-        tensor = self._world.tp_group
+        group, summed = self._world.group, kind.axes.where(PARTIAL)
         tie = self._ties[kind.tied_name] if kind.tied_name else Group()
+        partners = *(group(axis) for axis in summed if axis != "dp"), tie
+        copies = *partners, *map(group, kind.axes.where(REPLICATED))
         sharding = Sharding(
-            self._world.dp_group,
-            min(self._stage, 1) if kind.is_vector else self._stage,
-            averages=self.headroom > 1,
-            partners=(tensor, tie) if kind.has_partial_gradient else (tie,),
-            is_original=tie.rank == 0 and (tensor.rank == 0 or not kind.is_replicated),
+            group("dp") if "dp" in summed else Group(),
+            kind.zero_stage(self._zero_stage),
+            self.headroom,
+            partners,
+            is_original=all(each.rank == 0 for each in copies),
         )
-        bucket = Bucket(weights, sharding, torch.float32 if kind.is_vector else self._grad_dtype)
+        bucket = Bucket(weights, kind, sharding, kind.grad_dtype(self._precision))
         self.buckets.append(bucket)
         if kind.tied_name:
             self._of_tied[kind.tied_name] = bucket

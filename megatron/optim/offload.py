@@ -10,14 +10,14 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from megatron.kernels import AdamStep
 from megatron.optim.master import MasterState
+from megatron.optim.rules import UpdateStep
 
 #: In elements. Its update takes milliseconds, so the calls between two chunks cost little.
 _CHUNK = 1 << 23
 
 
-def update_on_host(masters: Sequence[MasterState], step: AdamStep) -> None:
+def update_on_host(masters: Sequence[MasterState], step: UpdateStep) -> None:
     chunks = [
         (master, slice(start, start + _CHUNK))
         for master in masters

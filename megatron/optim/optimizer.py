@@ -9,21 +9,23 @@ from torch import Tensor
 
 from megatron import kernels
 from megatron.config.optimizer import OptimizerConfig, PrecisionConfig
+from megatron.model.metrics import MetricTable
 from megatron.optim.loss_scale import LossScale
 from megatron.optim.master import MasterState
 from megatron.optim.model_state import ModelState
 from megatron.optim.offload import update_on_host
-from megatron.optim.rules import choose_rule
-from megatron.parallel.weight import Shard
+from megatron.optim.rules import UpdateStep, param_groups
+from megatron.parallel.placement import Shard
 from megatron.parallel.world import World
 
 
 class StepStats(NamedTuple):
-    """Of a global batch, and the same on every rank."""
+    """A global batch's loss and gradient norm, the same on every rank."""
 
     loss: float
     #: Unscaled, before clipping.
     grad_norm: float
+    #: How many gradients are zero, if they were counted.
     zeros: int | None
 
     @property
@@ -32,39 +34,42 @@ class StepStats(NamedTuple):
 
 
 class Optimizer:
+    """The master state of a rank's buckets, and its update. A frozen model has no `config`."""
+
     def __init__(
         self,
         state: ModelState,
         world: World,
-        config: OptimizerConfig,
+        config: OptimizerConfig | None,
         precision: PrecisionConfig,
         ema_decay: float | None = None,
     ) -> None:
+        config = config or OptimizerConfig()
         self._state, self._world, self._config, self._precision = state, world, config, precision
-        rule = choose_rule(config, world.device)
+        groups, offloads = param_groups(config), config.optimizer_cpu_offload
         self.masters = [
-            MasterState(b, rule, config.optimizer_cpu_offload, ema_decay) for b in state.buckets
+            MasterState(b, groups[b.kind.role], offloads, ema_decay) for b in state.buckets
         ]
-        self._trained = [master for master in self.masters if master.bucket.trainable]
+        self._trained = [master for master in self.masters if master.bucket.kind.trainable]
         self._counted_grads = [
             each.bucket.counted(each.bucket.owned_grads) for each in self._trained
         ]
         self.loss_scale = LossScale.initial(precision)
         self.updates = 0
 
-    def measure(self, loss: Tensor, count_zeros: bool = False) -> StepStats:
-        """`loss` is this rank's term. This is the one place where a step waits for the device."""
+    def measure(self, loss: Tensor, metrics: MetricTable, count_zeros: bool = False) -> StepStats:
+        """Sums the ranks' terms of the loss, norm and metrics: a step's one wait for the device."""
         terms = [loss.double(), self._sum_of_squares(self._counted_grads)]
         if count_zeros:
             shards = [each.values for each in self._state.gradient_shards()]
             counts = [loss.new_zeros((), dtype=torch.int64), *map(Tensor.count_nonzero, shards)]
             terms.append((sum(map(Tensor.numel, shards)) - torch.stack(counts).sum()).double())
-        total_loss, squares, *zeros = self._world.everyone.all_reduce(torch.stack(terms)).tolist()
+        total_loss, squares, *zeros = metrics.reduce(self._world.everyone, torch.stack(terms))
         norm = math.sqrt(squares) / self.loss_scale.value
         return StepStats(total_loss, norm, int(zeros[0]) if zeros else None)
 
     def step(self, stats: StepStats, lr: float) -> None:
-        """After an overflow only the loss scale changes."""
+        """Updates the weights or, after an overflow, only the loss scale."""
         config, factor = self._config, 1 / self.loss_scale.value
         self.loss_scale = self.loss_scale.after_step(self._precision, stats.overflowed)
         if stats.overflowed:
@@ -72,15 +77,7 @@ class Optimizer:
         if config.clip_grad:
             factor *= min(1.0, config.clip_grad / (stats.grad_norm + 1e-6))
         self.updates += 1
-        step = kernels.AdamStep(
-            self.updates,
-            lr,
-            config.adam_beta1,
-            config.adam_beta2,
-            config.adam_eps,
-            config.weight_decay,
-            factor,
-        )
+        step = UpdateStep(self.updates, lr, config.weight_decay, factor)
         if config.optimizer_cpu_offload:
             update_on_host(self._trained, step)
             return
@@ -96,14 +93,14 @@ class Optimizer:
         return math.sqrt(self._world.everyone.all_reduce(squares.view(1)).item())
 
     def counted_shards(self) -> Iterator[tuple[str, Shard]]:
-        """(kind of state, shard): what this rank puts into a checkpoint."""
+        """What this rank puts into a checkpoint, each with its kind of state."""
         self._state.finish_param_sync()
         for master in self.masters:
             for kind, tensor in master.tensors().items():
                 yield from ((kind, shard) for shard in master.bucket.counted_shards(tensor))
 
     def owned_shards(self) -> Iterator[tuple[str, Shard]]:
-        """What this rank takes from one. Call `adopt_weights` after filling them."""
+        """What this rank takes from a checkpoint. Call `adopt_weights` after filling them."""
         self._state.finish_param_sync()
         for master in self.masters:
             for kind, tensor in master.tensors().items():
@@ -116,7 +113,7 @@ class Optimizer:
             master.adopt_weights()
 
     def _sum_of_squares(self, flats: Iterable[Tensor]) -> Tensor:
-        """Of tensors on any one device, as a scalar on the rank's."""
+        """The sum over tensors on any one device, as a scalar on the rank's."""
         if not (filled := [flat for flat in flats if flat.numel()]):
             return torch.zeros((), dtype=torch.float64, device=self._world.device)
         squares: Tensor = kernels.backend(filled[0]).sum_of_squares(*filled)

@@ -11,7 +11,7 @@ from megatron.parallel.world import World
 
 
 def drifted_tensors(optimizer: Optimizer, world: World) -> list[str]:
-    """Those whose copies differ: over TP, over DP, or between the stages that tie them."""
+    """The names of the tensors whose copies differ: over TP or DP, or between tied stages."""
     working = (
         ("working copy", shard)
         for master in optimizer.masters

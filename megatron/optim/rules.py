@@ -1,7 +1,12 @@
-"""Update rules over flat float32 state."""
+"""Update rules, which work on flat float32 state, and the choice of one for each role."""
 
 import importlib
-from typing import ClassVar, Protocol
+import re
+import typing
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,77 +14,149 @@ from torch import Tensor
 from megatron import kernels
 from megatron.config.errors import UserError
 from megatron.config.optimizer import OptimizerConfig
+from megatron.config.own_code import load_object
+from megatron.parallel.weight import Role
+
+#: A checkpoint's own kinds of state, beside those of the update rules.
+WEIGHT, AVERAGE, BUFFER = "weight", "ema", "buffer"
 
 
-class UpdateRule(Protocol):
-    #: The names of its state, which has one value for each weight.
-    moments: ClassVar[tuple[str, ...]]
+class UpdateStep(NamedTuple):
+    """The scalars of one update of one group of weights."""
 
-    def update(
+    #: Counted from 1, without the steps that overflowed.
+    number: int
+    lr: float
+    weight_decay: float
+    #: Undoes the loss scale and applies clipping.
+    grad_factor: float = 1
+
+
+class FusedRule(ABC):
+    """An update that unscales the gradients and rounds the new weights in the same pass."""
+
+    #: The names of its state. Each is float32, starts at zero, and has one value a weight.
+    state: tuple[str, ...] = ()
+
+    @abstractmethod
+    def apply(
         self,
         master: Tensor,
         grad: Tensor,
-        moments: list[Tensor],
+        state: list[Tensor],
         rounded: Tensor | None,
-        step: kernels.AdamStep,
+        step: UpdateStep,
     ) -> None:
-        """Change `master` and `moments` in place, and copy the new weights to `rounded`."""
+        """Changes `master` and `state` in place, and copies the new weights to `rounded`."""
 
 
-def choose_rule(config: OptimizerConfig, device: torch.device) -> UpdateRule:
-    if config.optimizer == "sgd":
-        return Sgd(config.sgd_momentum)
-    if config.optimizer_backend == "apex":
-        return ApexAdamW(device)
-    return AdamW()
+class UpdateRule(FusedRule):
+    """An elementwise update. ZeRO cuts the weights anywhere, so it must treat each value alone."""
 
+    @abstractmethod
+    def update(self, weights: Tensor, grad: Tensor, state: list[Tensor], step: UpdateStep) -> None:
+        """Changes `weights` and `state` in place. `grad` is a copy, unscaled and clipped."""
 
-class AdamW:
-    moments: ClassVar[tuple[str, ...]] = ("exp_avg", "exp_avg_sq")
-
-    def update(
+    def apply(
         self,
         master: Tensor,
         grad: Tensor,
-        moments: list[Tensor],
+        state: list[Tensor],
         rounded: Tensor | None,
-        step: kernels.AdamStep,
+        step: UpdateStep,
     ) -> None:
-        kernels.backend(master).adamw(master, grad, *moments, rounded, step)
-
-
-class Sgd:
-    """With momentum, and weight decay as part of the gradient, like `torch.optim.SGD`."""
-
-    moments: ClassVar[tuple[str, ...]] = ("momentum",)
-
-    def __init__(self, momentum: float) -> None:
-        self._momentum = momentum
-
-    def update(
-        self,
-        master: Tensor,
-        grad: Tensor,
-        moments: list[Tensor],
-        rounded: Tensor | None,
-        step: kernels.AdamStep,
-    ) -> None:
-        (velocity,) = moments
-        velocity.mul_(self._momentum).add_(grad, alpha=step.grad_factor)
-        velocity.add_(master, alpha=step.weight_decay)
-        master.sub_(velocity, alpha=step.lr)
+        self.update(master, grad.to(torch.float32, copy=True).mul_(step.grad_factor), state, step)
         if rounded is not None:
             rounded.copy_(master)
 
 
-class ApexAdamW:
+class AdamW(FusedRule):
+    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019), in one kernel."""
+
+    state = "exp_avg", "exp_avg_sq"
+
+    def __init__(self, config: OptimizerConfig) -> None:
+        self._constants = config.adam_beta1, config.adam_beta2, config.adam_eps
+
+    def apply(
+        self,
+        master: Tensor,
+        grad: Tensor,
+        state: list[Tensor],
+        rounded: Tensor | None,
+        step: UpdateStep,
+    ) -> None:
+        scalars = kernels.AdamStep(*step[:2], *self._constants, *step[2:])
+        kernels.backend(master).adamw(master, grad, *state, rounded, scalars)
+
+
+class Sgd(UpdateRule):
+    """SGD with momentum, and with weight decay as part of the gradient, like `torch.optim.SGD`."""
+
+    state = ("momentum",)
+
+    def __init__(self, config: OptimizerConfig) -> None:
+        self._momentum = config.sgd_momentum
+
+    def update(self, weights: Tensor, grad: Tensor, state: list[Tensor], step: UpdateStep) -> None:
+        (velocity,) = state
+        velocity.mul_(self._momentum).add_(grad).add_(weights, alpha=step.weight_decay)
+        weights.sub_(velocity, alpha=step.lr)
+
+
+class ApexAdamW(UpdateRule):
     """NVIDIA Apex's FusedAdam, run on our state so that checkpoints stay the same."""
 
-    moments: ClassVar[tuple[str, ...]] = AdamW.moments
+    state = AdamW.state
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, config: OptimizerConfig) -> None:
+        self._constants = {"betas": (config.adam_beta1, config.adam_beta2), "eps": config.adam_eps}
+
+    def update(self, weights: Tensor, grad: Tensor, state: list[Tensor], step: UpdateStep) -> None:
+        weight = weights.detach()
+        weight.grad = grad
+        adam = importlib.import_module("apex.optimizers").FusedAdam(
+            [weight],
+            lr=step.lr,
+            weight_decay=step.weight_decay,
+            adam_w_mode=True,
+            **self._constants,
+        )
+        adam.param_groups[0]["step"] = step.number - 1
+        adam.state[weight] = dict(zip(self.state, state, strict=True))
+        adam.step()
+
+
+@dataclass(frozen=True)
+class ParamGroup:
+    """How the weights of one role are updated. What is None is as the flags say."""
+
+    rule: FusedRule | None = None
+    #: Their learning rate over that of the schedule.
+    lr_factor: float = 1
+    weight_decay: float | None = None
+
+
+def param_groups(config: OptimizerConfig) -> dict[Role, ParamGroup]:
+    """Each role's group, with nothing left as None. By default vectors do not decay."""
+    adam = ApexAdamW if config.optimizer_backend == "apex" else AdamW
+    rule, own = (
+        (Sgd if config.optimizer == "sgd" else adam)(config),
+        _own_groups(config.param_groups),
+    )
+    groups = {}
+    for role in typing.get_args(Role):
+        group, decay = own.get(role, ParamGroup()), config.weight_decay * (role != "vector")
+        decay = decay if group.weight_decay is None else group.weight_decay
+        groups[role] = replace(group, rule=group.rule or rule, weight_decay=decay)
+    return groups
+
+
+def check_rules(config: OptimizerConfig, device: torch.device) -> None:
+    """Refuses update rules that cannot run here."""
+    if any(isinstance(group.rule, ApexAdamW) for group in param_groups(config).values()):
         try:
-            self._fused_adam = importlib.import_module("apex.optimizers").FusedAdam
+            importlib.import_module("apex.optimizers")
             importlib.import_module("amp_C")
         except ImportError:
             raise UserError(
@@ -90,26 +167,23 @@ class ApexAdamW:
         if device.type != "cuda":
             raise UserError("--optimizer-backend apex runs only on GPUs. Drop the flag.")
 
-    def update(
-        self,
-        master: Tensor,
-        grad: Tensor,
-        moments: list[Tensor],
-        rounded: Tensor | None,
-        step: kernels.AdamStep,
-    ) -> None:
-        weight = master.detach()
-        weight.grad = grad.float() * step.grad_factor
-        adam = self._fused_adam(
-            [weight],
-            lr=step.lr,
-            betas=(step.beta1, step.beta2),
-            eps=step.eps,
-            weight_decay=step.weight_decay,
-            adam_w_mode=True,
+
+def _own_groups(reference: str | None) -> Mapping[str, ParamGroup]:
+    groups = load_object("--param-groups", reference) if reference else {}
+    roles = typing.get_args(Role)
+    if not isinstance(groups, Mapping) or not all(
+        role in roles and isinstance(group, ParamGroup) and isinstance(group.rule, FusedRule | None)
+        for role, group in groups.items()
+    ):
+        raise UserError(
+            f"--param-groups {reference} must be a dict from roles ({', '.join(roles)}) to "
+            "megatron.ParamGroup, each with an instance of megatron.UpdateRule as its rule."
         )
-        adam.param_groups[0]["step"] = step.number - 1
-        adam.state[weight] = dict(zip(self.moments, moments, strict=True))
-        adam.step()
-        if rounded is not None:
-            rounded.copy_(master)
+    for state in (group.rule.state for group in groups.values() if group.rule):
+        names = set() if isinstance(state, str) else set(state) - {WEIGHT, AVERAGE, BUFFER}
+        if len(names) < len(state) or not all(re.fullmatch(r"\w+", name) for name in names):
+            raise UserError(
+                f"a rule of --param-groups has the state {state!r}. Make that a tuple of distinct "
+                f"words, other than {WEIGHT}, {AVERAGE} and {BUFFER}."
+            )
+    return groups

@@ -9,18 +9,27 @@ import torch.distributed as dist
 
 from megatron import kernels
 from megatron.config.errors import UserError
+from megatron.config.job import JobConfig
 from megatron.config.launch import Launch, LaunchConfig
 from megatron.config.parallel import ComputeConfig
-from megatron.config.training import TrainConfig
 
 _AMPERE = 8
 
 
 class Hardware(NamedTuple):
+    """A rank's device, and how its messages travel."""
+
     device: torch.device
     backend: str
     shares_memory: bool = False
     notices: tuple[str, ...] = ()
+
+
+def checked_hardware(config: JobConfig, launch: Launch) -> Hardware:
+    """The rank's hardware, if it can run the job, with all that the user should hear of it."""
+    hardware = choose_hardware(config.launch, launch)
+    notices = *check_card(config, hardware.device), *idle_flags(config, hardware.device)
+    return hardware._replace(notices=(*hardware.notices, *notices))
 
 
 def choose_hardware(config: LaunchConfig, launch: Launch) -> Hardware:
@@ -50,18 +59,18 @@ def choose_hardware(config: LaunchConfig, launch: Launch) -> Hardware:
     return hardware
 
 
-def idle_flags(config: TrainConfig, device: torch.device) -> list[str]:
+def idle_flags(config: JobConfig, device: torch.device) -> list[str]:
     """A notice of the flags that this device makes nothing of, if any are set."""
     if device.type == "cpu":
         names = config.compute.set_flags("tf32", "deterministic_mode", "cuda_graph_impl")
-        names += config.optimizer.set_flags("optimizer_cpu_offload")
+        names += ["--optimizer-cpu-offload"] * config.engine.offloads
         return [f"A CPU gains nothing from {' '.join(names)}"] if names else []
     if config.compute.tf32 and (card := torch.cuda.get_device_properties(device)).major < _AMPERE:
         return [f"--tf32 has no effect on the {card.name}, which is older than Ampere."]
     return []
 
 
-def check_card(config: TrainConfig, device: torch.device) -> list[str]:
+def check_card(config: JobConfig, device: torch.device) -> list[str]:
     """Refuses what the GPU cannot run, and gives a notice if it would run in slow float32."""
     if device.type != "cuda":
         return []

@@ -1,58 +1,18 @@
-"""Linear layers split over the tensor-parallel ranks (Shoeybi et al., 2019).
-
-A column-parallel layer reads the residual stream and feeds a row-parallel one, which writes to it.
-So a pair costs one sum over the ranks each way.
-"""
+"""The product of a tensor-parallel linear layer, with its messages, forward and backward."""
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from megatron import kernels
 from megatron.kernels.function import Function
-from megatron.kernels.gradients import gradient_sum, hand_over
+from megatron.kernels.gradients import accumulate
 from megatron.kernels.matmul import add_weight_gradient, matmul, project
 from megatron.parallel.residual import ResidualStream
-from megatron.parallel.weight import Placement, Weight
+from megatron.parallel.weight import Weight
 
-_LOCAL = ResidualStream()
-
-
-class ColumnParallelLinear(nn.Module):
-    """Gives this rank's share of the outputs."""
-
-    def __init__(
-        self, inputs: int, outputs: int, stream: ResidualStream, *, std: float, bias: bool
-    ) -> None:
-        super().__init__()
-        self.stream = stream
-        self.weight = Weight.declare(Placement.split((outputs, inputs), 0, stream.group), std=std)
-        self.bias = Weight.declare(Placement.split((outputs,), 0, stream.group)) if bias else None
-
-    def forward(self, x: Tensor, *, add_bias: bool = True) -> Tensor:
-        """Without `add_bias`, the caller fuses the bias into the next operation."""
-        return linear(x, self.weight, self.bias if add_bias else None, self.stream, _LOCAL)
-
-
-class RowParallelLinear(nn.Module):
-    """Takes this rank's share of the inputs. The caller fuses the bias into the residual add."""
-
-    def __init__(
-        self, inputs: int, outputs: int, stream: ResidualStream, *, std: float, bias: bool
-    ) -> None:
-        super().__init__()
-        self.stream = stream
-        self.weight = Weight.declare(Placement.split((outputs, inputs), 1, stream.group), std=std)
-        self.bias = Weight.declare(Placement.replicated((outputs,))) if bias else None
-
-    def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, None, _LOCAL, self.stream)
-
-
-def column_parallel_linear(
-    x: Tensor, weight: Weight, bias: Weight | None, stream: ResidualStream
-) -> Tensor:
-    return linear(x, weight, bias, stream, _LOCAL)
+#: The side of a linear layer that needs no message.
+LOCAL = ResidualStream()
 
 
 def linear(
@@ -60,7 +20,7 @@ def linear(
 ) -> Tensor:
     """Collects its input from `source` and sums its output into `sink`; backward, the reverse.
 
-    At most one of the two has several ranks.
+    At least one of the two is `LOCAL`.
     """
     return _Linear.apply(x, weight, bias, source, sink)
 
@@ -104,8 +64,10 @@ class _Linear(Function):
             x = collected()
         elif trains and weight.postponed is not None:
             x = x.detach()  # The job must not keep the graph alive.
-        grad_weight = weight.add_gradient(lambda total: add_weight_gradient(total, grad, x))
-        bias_sum = gradient_sum(bias) if bias is not None and bias.requires_grad else None
-        if bias_sum is not None:
-            kernels.backend(grad).add_column_sums(bias_sum, grad)
-        return summed() if summed else grad_x, grad_weight, hand_over(bias, bias_sum), None, None
+        of_weight = of_bias = None
+        if trains:
+            _, of_weight = accumulate([weight], lambda total: add_weight_gradient(total, grad, x))
+        if bias is not None and bias.requires_grad:
+            add_sums = kernels.backend(grad).add_column_sums
+            _, of_bias = accumulate([bias], lambda total: add_sums(total, grad))
+        return summed() if summed else grad_x, of_weight, of_bias, None, None

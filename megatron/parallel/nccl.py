@@ -9,19 +9,19 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron.config.training import TrainConfig
+from megatron.config.job import JobConfig
 
 _BLACKWELL = 10
 
 
 def group_options(timeout: timedelta) -> Any:
-    """With a stream of high priority, a message gets its multiprocessors before a product does."""
+    """Asks for a stream of high priority, so that messages get multiprocessors before products."""
     options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
     options._timeout = timeout  # torch warns if that is not the group's
     return options
 
 
-def launch_in_order(config: TrainConfig) -> None:
+def launch_in_order(config: JobConfig) -> None:
     """Have the GPU start kernels in the order of issue, where Megatron does. Call it before CUDA.
 
     A TP message is then under way before the product beside it fills the GPU. In return, a message
@@ -42,7 +42,7 @@ def write_flight_record(path: Path) -> None:
 
 
 def _is_blackwell() -> bool:
-    """Or later. It asks the driver's NVML, since asking torch would start CUDA."""
+    """Whether the card is a Blackwell or later. It asks NVML, since torch would start CUDA."""
     try:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:

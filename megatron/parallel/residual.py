@@ -16,7 +16,9 @@ from torch import Tensor
 
 from megatron.kernels.function import Function
 from megatron.kernels.philox import TokenShard
+from megatron.parallel.boxes import Shape
 from megatron.parallel.group import Group, Wait
+from megatron.parallel.placement import PARTIAL, REPLICATED, Placement
 
 #: Waits for a message, and returns its result.
 Pending = Callable[[], Tensor]
@@ -29,10 +31,14 @@ LEAST_TOKENS_TO_CHUNK = 2048
 
 @dataclass(frozen=True)
 class ResidualStream:
-    """Every rank holds all tokens or, if `split`, its own."""
+    """The TP group, each of whose ranks holds all tokens or, if `split`, its own."""
 
     group: Group = field(default_factory=Group)
     split: bool = False
+
+    def placement(self, shape: Shape) -> Placement:
+        """That of a weight which acts on the tokens that a rank holds, such as a norm's gain."""
+        return Placement.whole(shape, PARTIAL if self.split else REPLICATED)
 
     def held_length(self, length: int) -> int:
         """The second axis of what a rank holds, for sequences of this length."""
@@ -92,7 +98,7 @@ class ResidualStream:
         return _pending(held, waits)()
 
     def to_whole(self, held: Tensor) -> Tensor:
-        """For a layer that every rank runs on all positions, and so has the same gradients in."""
+        """All tokens, for a layer that every rank runs alike, and so has the same gradients in."""
         return _Convert.apply(held, self._collect, self._keep_own) if self.split else held
 
     def from_whole(self, whole: Tensor) -> Tensor:

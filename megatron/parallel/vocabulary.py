@@ -9,8 +9,10 @@ from torch import Tensor
 
 from megatron import kernels
 from megatron.kernels.function import Function
+from megatron.kernels.gradients import accumulate
 from megatron.parallel.group import Group
-from megatron.parallel.weight import Placement, Weight
+from megatron.parallel.placement import Placement
+from megatron.parallel.weight import Weight
 
 
 def embed(ids: Tensor, table: Weight, group: Group) -> Tensor:
@@ -41,7 +43,7 @@ class _Embed(Function):
         if ctx.foreign is not None:
             grad = grad.masked_fill(ctx.foreign, 0)
         add_to = partial(_add_rows, rows=ctx.rows.flatten(), grad=grad.flatten(0, -2))
-        return None, ctx.table.add_gradient(add_to), None
+        return *accumulate([ctx.table], add_to), None
 
 
 def _add_rows(total: Tensor, rows: Tensor, grad: Tensor) -> None:
@@ -67,8 +69,8 @@ class _CrossEntropy(Function):
             chosen = (
                 logits.gather(1, inside[:, None])[:, 0].float().masked_fill_(inside != targets, 0)
             )
-            lse, chosens = group.stack(torch.stack([lse, chosen])).unbind(1)
-            lse, chosen = lse.logsumexp(0), chosens.sum(0)
+            lse_of_ranks, chosen_of_ranks = group.stack(torch.stack([lse, chosen])).unbind(1)
+            lse, chosen = lse_of_ranks.logsumexp(0), chosen_of_ranks.sum(0)
         ctx.save_for_backward(logits, lse, targets)
         ctx.columns = columns
         return lse - chosen

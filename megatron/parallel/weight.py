@@ -1,121 +1,97 @@
-"""A parameter that knows its place in the unsharded model."""
+"""A parameter that declares what it is: its placement, its role and its fused parts."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Iterator, MutableSequence, Sequence
+from typing import Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from megatron import kernels
-from megatron.parallel.boxes import Box, Shape
-from megatron.parallel.group import Group
+from megatron.kernels.gradients import accumulate_autograd_gradient
+from megatron.parallel.placement import Placement, Shard
+
+#: The optimizer chooses a weight's update rule, rate and decay by it.
+Role = Literal["embedding", "matrix", "vector", "router"]
+#: These weights are small, so all layers' are pooled in one bucket. Their gradients are float32
+#: and never postponed, and ZeRO shards only their optimizer state.
+POOLED: tuple[Role, ...] = "vector", "router"
+
+#: Adds to a weight's gradient, at a time that the pipeline's schedule chooses.
+Postponed = Callable[[], object]
 
 
-@dataclass(frozen=True)
-class Placement:
-    """Read by initialisation, the gradient norm and checkpoints."""
+class FusedParts(NamedTuple):
+    """Several matrices in one. Its rows run group by group, so any TP split keeps groups whole."""
 
-    #: Of the whole tensor, without padding.
-    shape: Shape
-    #: What this rank holds. Rows past the end of `shape` are padding, and stay zero.
-    box: Box
-    #: Whether every tensor-parallel rank holds the same box.
-    is_replicated: bool
+    #: How many rows each matrix has in a group.
+    rows: tuple[int, ...] = (1,)
 
-    @classmethod
-    def replicated(cls, shape: Shape) -> "Placement":
-        return cls(shape, Box.whole(shape), is_replicated=True)
+    def split(self, fused: Tensor) -> list[Tensor]:
+        parts = fused.unflatten(0, (-1, sum(self.rows))).split(list(self.rows), dim=1)
+        return [part.flatten(0, 1) for part in parts]
 
-    @classmethod
-    def split(cls, shape: Shape, axis: int, group: Group, padded_rows: int = 0) -> "Placement":
-        offset, local = [0] * len(shape), [padded_rows or shape[0], *shape[1:]]
-        share = group.share(local[axis])
-        offset[axis], local[axis] = share.start, len(share)
-        return cls(shape, Box(tuple(offset), tuple(local)), is_replicated=False)
-
-    @cached_property
-    def real(self) -> Box:
-        """The box without its padding."""
-        return self.box.overlap(Box.whole(self.shape))
-
-
-class Shard(NamedTuple):
-    """A view of live state, and where it lies in the global tensor `name`."""
-
-    name: str
-    shape: Shape
-    box: Box
-    values: Tensor
+    def fuse(self, parts: Sequence[Tensor]) -> Tensor:
+        groups = [
+            part.unflatten(0, (-1, rows)) for part, rows in zip(parts, self.rows, strict=True)
+        ]
+        return torch.cat(groups, 1).flatten(0, 1)
 
 
 class Weight(nn.Parameter):
-    """Layers declare weights without storage; `materialize` gives them a name and values."""
+    """A layer declares its weights without storage. `materialize` gives each a name and values."""
 
     placement: Placement
+    role: Role
+    parts: FusedParts = FusedParts()
     #: Initial values are drawn from N(mean, std²).
-    distribution: tuple[float, float]
-    global_name: str
-    #: Its learning rate over that of the schedule.
+    distribution: tuple[float, float] = 0, 0
+    #: Its learning rate over that of its role.
     lr_factor: float = 1
-    #: A view of the flat gradient buffer, once an optimizer owns the weight.
+    global_name: str
+    #: A view of its bucket's gradients, once an optimizer owns the weight.
     main_grad: Tensor | None = None
-    #: While this is a list, work on the gradient is put there and not done.
-    postponed: list[Callable[[], object]] | None = None
+    #: While this is set, work on the gradient is put there and not done.
+    postponed: MutableSequence[Postponed] | None = None
 
     @classmethod
-    def declare(cls, placement: Placement, *, mean: float = 0.0, std: float = 0.0) -> "Weight":
+    def declare(cls, placement: Placement, role: Role, *, mean: float = 0, std: float = 0) -> Self:
         weight = cls(torch.empty(placement.box.shape, device="meta"))
-        weight.placement, weight.distribution = placement, (mean, std)
+        weight.placement, weight.role, weight.distribution = placement, role, (mean, std)
         return weight
 
-    @classmethod
-    def named(cls, name: str, values: Tensor, placement: Placement, trainable: bool) -> "Weight":
-        weight = cls(values, requires_grad=trainable)
-        weight.global_name, weight.placement = name, placement
+    def holding(self, name: str, values: Tensor) -> Self:
+        """A weight as this one declares it, with these values."""
+        weight = type(self)(values, requires_grad=self.requires_grad)
+        vars(weight).update(vars(self), global_name=name)
+        if weight.requires_grad:
+            weight.register_post_accumulate_grad_hook(accumulate_autograd_gradient)
         return weight
 
-    def materialize(
-        self, name: str, seed: int, device: torch.device, dtype: torch.dtype
-    ) -> "Weight":
-        """Draw this rank's part of the values that the name and the seed determine."""
-        placement, (mean, std) = self.placement, self.distribution
-        values = torch.zeros(placement.box.shape, device=device, dtype=dtype)
-        real = values[: placement.real.shape[0]]
-        if std and real.numel():
-            # A vector counts as one column.
-            (row, column, *_), (_, columns, *_) = (*placement.box.offset, 0), (*placement.shape, 1)
-            key, rows = kernels.random_key(seed, name), real.view(len(real), -1)
-            kernels.backend(rows).fill_normal(rows, key, std, row * columns + column, columns)
+    def materialize(self, name: str, seed: int, device: torch.device, dtype: torch.dtype) -> Self:
+        """Draws this rank's part of the values that the name and the seed determine."""
+        shape, box, real = self.placement.shape, self.placement.box, self.placement.real
+        mean, std = self.distribution
+        values = torch.zeros(box.shape, device=device, dtype=dtype)
+        unpadded = values[real.within(box)]
+        if std and real.volume:
+            # Cut before its last sharded dimension, the box is a matrix with evenly spaced rows.
+            cut = max([1, *(dim for dim, size in enumerate(real.shape) if size < shape[dim])])
+            rows = unpadded.view(math.prod(real.shape[:cut]), -1)
+            first = sum(at * math.prod(shape[dim + 1 :]) for dim, at in enumerate(real.offset))
+            key, stride = kernels.random_key(seed, name), math.prod(shape[cut:])
+            kernels.backend(rows).fill_normal(rows, key, std, first, stride)
         if mean:
-            real += mean
-        weight = Weight.named(name, values, placement, self.requires_grad)
-        weight.lr_factor = self.lr_factor
-        return weight
-
-    def add_gradient(self, add_to: Callable[[Tensor], object]) -> Tensor | None:
-        """Have `add_to(total)` add to the gradient. Returns what backward should return for it."""
-        if not self.requires_grad:
-            return None
-        if self.main_grad is None:
-            add_to(total := torch.zeros_like(self))
-            return total
-        if self.postponed is None:
-            add_to(self.main_grad)
-        else:
-            self.postponed.append(partial(add_to, self.main_grad))
-        return None
+            unpadded += mean
+        return self.holding(name, values)
 
     def shards(self, flat: Tensor, start: int = 0) -> Iterator[Shard]:
-        """`flat` stands for this weight's elements from `start` on. Padding is left out."""
+        """Cuts `flat`, this weight's elements from `start` on, into boxes without padding."""
         placement = self.placement
-        stop = min(start + len(flat), placement.real.volume)
-        for box in placement.box.cut(start, stop):
+        for box in placement.box.cut(start, min(start + len(flat), placement.real.volume)):
             values, flat = flat[: box.volume], flat[box.volume :]
             yield Shard(self.global_name, placement.shape, box, values.view(box.shape))
 
     @property
-    def is_vector(self) -> bool:
-        """A bias or a norm's gain: too small to shard, and free of weight decay."""
-        return self.ndim < 2
+    def is_pooled(self) -> bool:
+        return self.role in POOLED

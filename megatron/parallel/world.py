@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from megatron.config.plural import name_ranks
-from megatron.config.topology import Topology
+from megatron.config.topology import AXES, Axis, Topology
 from megatron.parallel import nccl
 from megatron.parallel.group import Group, Link
 from megatron.parallel.heartbeat import Heartbeat
@@ -20,7 +20,7 @@ from megatron.parallel.transport import Gloo, Nccl
 
 
 class World:
-    """Build it on every rank, after they have met. One process needs no rendezvous."""
+    """A rank's device and process groups. Every rank builds it, after their rendezvous."""
 
     def __init__(
         self,
@@ -35,13 +35,22 @@ class World:
         self._backend, self._timeout, self._shares_memory = backend, timeout, shares_memory
         self.rank = dist.get_rank() if topology.size > 1 else 0
         self.is_last = self.rank == topology.size - 1
-        self._all_ranks = [list(range(topology.size))]
         #: For Python values and agreement, so that none of it queues behind NCCL.
         self.control = self._join_on_host(self.heartbeat)
-        self.everyone = self._join("the group", self._all_ranks)
-        self.pp_group = self._linked(self._join("the PP group", topology.groups("pp")))
-        self.dp_group = self._sped_up(self._join("the DP group", topology.groups("dp")))
-        self.tp_group = self._sped_up(self._join("the TP group", topology.groups("tp")))
+        self._groups: dict[tuple[Axis, ...], Group] = {}
+        self.everyone = self._join("the group", topology.groups(*AXES))
+        self.pp_group, self.dp_group, self.tp_group = map(self.group, AXES)
+
+    def group(self, *axes: Axis) -> Group:
+        """The ranks that differ from this one only along these axes.
+
+        The first call for a set of axes makes the group, so every rank must make that call.
+        """
+        key = tuple(axis for axis in AXES if axis in axes)
+        if key not in self._groups:
+            made = self._join(f"the {' x '.join(key).upper()} group", self.topology.groups(*key))
+            self._groups[key] = self._linked(made) if key == ("pp",) else self._sped_up(made)
+        return self._groups[key]
 
     def across_stages(self, pipe_ranks: Sequence[int]) -> Group:
         """This rank and its counterparts on some other pipeline ranks. Every rank must call it."""

@@ -35,7 +35,7 @@ class ReplayDiffers(RuntimeError):
 
 def capture_graphs(executor: Executor, batch: MicroBatch, micro_batches: int) -> None:
     """Give the executor's stages and loss their graphs. It overwrites the weights' gradients."""
-    device, schedule, group = batch.tokens.device, executor.schedule, executor.stream.group
+    device, schedule, group = batch.tokens.device, executor.schedule, executor.residual.group
     capturer, generator = GraphCapturer(device), torch.Generator(device).manual_seed(0)
     hidden = executor.buffer(batch).normal_(generator=generator)
     grad = executor.buffer(batch).normal_(std=_GRADIENT_SIZE, generator=generator)
@@ -57,8 +57,8 @@ def capture_graphs(executor: Executor, batch: MicroBatch, micro_batches: int) ->
                 )
                 executor.pp_group.heartbeat.beat()
         if loss := executor.loss:
-            seed = hidden.new_full((), _GRADIENT_SIZE, dtype=torch.float32)
-            inputs = executor.stream.to_whole(hidden), batch, seed
+            grad_scale = hidden.new_full((), _GRADIENT_SIZE, dtype=torch.float32)
+            inputs = executor.residual.to_whole(hidden), batch, grad_scale
             (loss.graph,) = _checked_copies(
                 capturer,
                 group,
@@ -86,7 +86,7 @@ def _checked_copies(
     capture: Callable[[], T],
     count: int,
 ) -> list[T]:
-    """So many results of `capture`, with each of which `run` gives what it does with `eager`."""
+    """Captures `count` copies, and checks that each runs as `eager` does."""
     weights = dict.fromkeys(weight for segment in segments for weight in segment.weights)
     grads = [weight.main_grad for weight in weights if weight.main_grad is not None]
 

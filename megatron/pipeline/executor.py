@@ -49,6 +49,8 @@ class _Mailbox:
 
 @dataclass(frozen=True)
 class Executor:
+    """One rank's stages, and the loop that takes micro-batches through them."""
+
     schedule: Schedule
     pp_group: Group
     #: This rank's, by number.
@@ -56,20 +58,23 @@ class Executor:
     #: On the rank of the last stage.
     loss: LossLayer | None
     #: What passes between stages.
-    stream: ResidualStream
+    residual: ResidualStream
     hidden_size: int
     dtype: torch.dtype
 
     def run(
-        self, batches: Sequence[MicroBatch], seed: Tensor | None, readout: Readout | None = None
+        self,
+        batches: Sequence[MicroBatch],
+        grad_scale: Tensor | None,
+        readout: Readout | None = None,
     ) -> list[Tensor]:
-        """Train if given the gradient `seed` of each loss. Returns the losses made on this rank.
+        """Runs all passes, and returns this rank's losses. It trains if given their `grad_scale`.
 
         A `readout` takes the place of the loss.
         """
-        program = lower(self.schedule, len(batches), seed is not None)[self.pp_group.rank]
+        program = lower(self.schedule, len(batches), grad_scale is not None)[self.pp_group.rank]
         mailbox, losses = _Mailbox(self.pp_group), []
-        with torch.set_grad_enabled(seed is not None):
+        with torch.set_grad_enabled(grad_scale is not None):
             for each, upcoming in zip(program, self._upcoming(program), strict=True):
                 self.pp_group.heartbeat.beat()
                 if isinstance(each, Receive):
@@ -82,7 +87,7 @@ class Executor:
                     self._backward(each, mailbox, upcoming)
                 else:
                     losses += self._forward(
-                        each, batches[each.micro_batch], mailbox, upcoming, seed, readout
+                        each, batches[each.micro_batch], mailbox, upcoming, grad_scale, readout
                     )
         mailbox.flush()
         return losses
@@ -94,7 +99,7 @@ class Executor:
         batch: MicroBatch,
         mailbox: _Mailbox,
         upcoming: list[int],
-        seed: Tensor | None,
+        grad_scale: Tensor | None,
         readout: Readout | None,
     ) -> list[Tensor]:
         stage, number = self.stages[action.stage], action.micro_batch
@@ -103,10 +108,10 @@ class Executor:
             mailbox.put(consumer, stage.forward(number, x, batch, upcoming))
             return []
         assert self.loss is not None
-        x = stage.forward(number, x, batch, self.loss.numbers)
+        x = stage.forward(number, x, batch, self.loss.indexes)
         if readout:
             return [self.loss.read(x, batch, readout, upcoming)]
-        loss, grad = self.loss(x, batch, seed, upcoming)
+        loss, grad = self.loss(x, batch, grad_scale, upcoming)
         if grad is not None:
             mailbox.put(action._replace(kind="B"), grad)
         return [loss]
@@ -127,7 +132,7 @@ class Executor:
     def buffer(self, batch: MicroBatch) -> Tensor:
         """Room for what passes between stages. All have the micro-batch, so no shape is sent."""
         samples, length = batch.tokens.shape
-        shape = samples, self.stream.held_length(length), self.hidden_size
+        shape = samples, self.residual.held_length(length), self.hidden_size
         return batch.tokens.new_empty(shape, dtype=self.dtype)
 
     def _upcoming(self, program: list[Instruction]) -> list[list[int]]:

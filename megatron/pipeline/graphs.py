@@ -85,16 +85,25 @@ class GraphLoss:
     """Replays the forward and backward of the last layer. One serves all micro-batches."""
 
     def __init__(
-        self, capturer: GraphCapturer, run: LossPass, x: Tensor, batch: MicroBatch, seed: Tensor
+        self,
+        capturer: GraphCapturer,
+        run: LossPass,
+        x: Tensor,
+        batch: MicroBatch,
+        grad_scale: Tensor,
     ) -> None:
-        self._x, self._batch, self._seed = x.clone(), _StaticBatch(batch), torch.zeros_like(seed)
+        self._x, self._batch, self._seed = (
+            x.clone(),
+            _StaticBatch(batch),
+            torch.zeros_like(grad_scale),
+        )
         work = partial(run, self._x, self._batch.held, self._seed)
         self._graph, (self._loss, self._grad) = capturer.capture(work)
 
-    def __call__(self, x: Tensor, batch: MicroBatch, seed: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(self, x: Tensor, batch: MicroBatch, grad_scale: Tensor) -> tuple[Tensor, Tensor]:
         self._x.copy_(x)
         self._batch.load(batch)
-        self._seed.copy_(seed)
+        self._seed.copy_(grad_scale)
         self._graph.replay()
         return self._loss.clone(), self._grad.clone()
 

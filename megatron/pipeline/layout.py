@@ -3,39 +3,62 @@
 import functools
 import math
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
+from megatron.config.engine import EngineConfig
 from megatron.config.errors import UserError
 from megatron.config.parallel import ParallelConfig
-from megatron.model.build import weight_shapes
+from megatron.model.context import LayerContext
+from megatron.model.metrics import MetricTable
+from megatron.model.module import Collective, Load, collectives_of
+from megatron.model.sketch import Declaration, declarations, sketch
 from megatron.model.spec import LayerSpec, PipeModel
 from megatron.parallel.boxes import Shape
-from megatron.pipeline.partition import layer_flops, partition
+from megatron.pipeline.partition import partition
 from megatron.pipeline.schedules import Schedule
 
 
 @dataclass(frozen=True)
 class PipelineLayout:
+    """A model with what its layers declare, cut into the stages of a schedule."""
+
     model: PipeModel
+    declared: list[Declaration]
+    #: It has the names of all layers' metrics, and no values.
+    metrics: MetricTable
     schedule: Schedule
-    #: The numbers of each stage's layers.
+    #: The indexes of each stage's layers.
     stages: list[range]
-    #: Each layer's weights, by global name.
-    layer_shapes: list[dict[str, Shape]]
 
     @classmethod
-    def of(cls, model: PipeModel, config: ParallelConfig, blocks: int) -> Self:
-        layout = cls(model, Schedule("1f1b", 1), [range(len(model.layers))], weight_shapes(model))
+    def of(cls, model: PipeModel, config: EngineConfig) -> Self:
+        context = LayerContext(config.model)
+        declared = declarations(model, context, config.batch.seq_length)
+        layout = cls(model, declared, context.metrics, Schedule("1f1b", 1), [])
         layout._check_ties()
-        return layout.under(config, blocks)
+        return layout.under(config.parallel, config.model.num_layers)
 
     def under(self, config: ParallelConfig, blocks: int) -> Self:
         """The same model, cut for another pipeline."""
         ranks, method = config.pipeline_model_parallel_size, config.pp_partition_method
         schedule = Schedule(config.schedule, ranks, config.chunks(blocks))
-        stages = partition(self.model.layers, self.layer_shapes, method, schedule.stages)
+        stages = partition(self.model.layers, self.declared, method, schedule.stages)
         return replace(self, schedule=schedule, stages=stages)
+
+    @functools.cached_property
+    def layer_shapes(self) -> list[dict[str, Shape]]:
+        return [layer.shapes for layer in self.declared]
+
+    @property
+    def is_built_in(self) -> bool:
+        return all(layer.is_built_in for layer in self.declared)
+
+    def distinct_layers(self, indexes: Iterable[int] | None = None) -> dict[int, LayerSpec]:
+        """One of each set of alike layers, by its index: among these, or in the whole model."""
+        twins = (self.declared[n].twin for n in indexes or range(len(self.declared)))
+        return {twin: self.model.layers[twin] for twin in twins}
 
     @property
     def shapes(self) -> dict[str, Shape]:
@@ -43,19 +66,25 @@ class PipelineLayout:
 
     @property
     def parameters(self) -> int:
-        """Tied weights count once, and the vocabulary's padding not at all."""
+        """The model's size. Tied weights count once, and the vocabulary's padding not at all."""
         return sum(map(math.prod, self.shapes.values()))
 
     @property
     def flops_per_token(self) -> int:
-        """Of forward and backward, without recomputation."""
-        return 3 * sum(map(layer_flops, self.model.layers, self.layer_shapes))
+        """The FLOPs of forward and backward, without recomputation."""
+        return 3 * sum(layer.flops for layer in self.declared)
 
     @functools.cached_property
     def first_users(self) -> dict[str, LayerSpec]:
         """For each weight, the first layer that uses it."""
         backwards = zip(self.model.layers[::-1], self.layer_shapes[::-1], strict=True)
         return {name: layer for layer, shapes in backwards for name in shapes}
+
+    def collectives(self, context: LayerContext) -> list[list[Collective]]:
+        """Those that each stage's layers declare, when they are built with this context."""
+        load, twins = Load(context.tp_group.size, seq_length=1), self.distinct_layers().items()
+        found = {index: collectives_of(sketch(spec, context), load) for index, spec in twins}
+        return [[c for n in stage for c in found[self.declared[n].twin]] for stage in self.stages]
 
     def tied_weights(self) -> dict[str, tuple[int, ...]]:
         """The weights that several layers use, and the pipeline ranks that hold each."""

@@ -19,53 +19,56 @@ TOKENS_AT_ONCE = {"cpu": 512, "cuda": 8192}
 
 #: Is given the last layer and its input, and gives something else than the loss.
 Readout = Callable[[nn.Module, Tensor, MicroBatch], Tensor]
-#: From the last layer's input, the micro-batch and the seed, to the loss and the input's gradient.
+#: From the last layer's input, the micro-batch and the loss's gradient, to the loss and the
+#: input's gradient.
 LossPass = Callable[[Tensor, MicroBatch, Tensor], tuple[Tensor, Tensor]]
 
 
 class LossLayer:
-    def __init__(self, layer: BuiltLayer, state: ModelState, stream: ResidualStream) -> None:
-        self._layer, self._state, self._stream = layer, state, stream
+    """The last layer on this rank, which turns the pipeline round from forward to backward."""
+
+    def __init__(self, layer: BuiltLayer, state: ModelState, residual: ResidualStream) -> None:
+        self._layer, self._state, self._residual = layer, state, residual
         self.segment = Segment([layer], ResidualStream())
-        self.numbers, self.denominator = [layer.number], layer.spec.denominator
+        self.indexes, self.denominator = [layer.index], layer.spec.denominator
         #: A CUDA graph that stands for `forward_and_backward`.
         self.graph: LossPass | None = None
 
     def __call__(
-        self, x: Tensor, batch: MicroBatch, seed: Tensor | None, upcoming: list[int]
+        self, x: Tensor, batch: MicroBatch, grad_scale: Tensor | None, upcoming: list[int]
     ) -> tuple[Tensor, Tensor | None]:
-        """The summed loss and, given the gradient `seed` of that, the gradient of x."""
-        self._state.unshard(self.numbers, upcoming)
-        whole = self._stream.to_whole(x)
-        if seed is None:
-            return _total([self.segment(*piece) for piece in self._pieces(whole, batch)]), None
-        with self._state.accumulating(self.numbers):
-            loss, grad = (self.graph or self.forward_and_backward)(whole, batch, seed)
-        return loss, self._stream.from_whole(grad)
+        """The summed loss and, given its gradient `grad_scale`, the gradient of x."""
+        self._state.unshard(self.indexes, upcoming)
+        whole = self._residual.to_whole(x)
+        if grad_scale is None:
+            return _total([self.segment(*chunk) for chunk in self._chunks(whole, batch)]), None
+        with self._state.accumulating(self.indexes):
+            loss, grad = (self.graph or self.forward_and_backward)(whole, batch, grad_scale)
+        return loss, self._residual.from_whole(grad)
 
     def forward_and_backward(
-        self, x: Tensor, batch: MicroBatch, seed: Tensor
+        self, x: Tensor, batch: MicroBatch, grad_scale: Tensor
     ) -> tuple[Tensor, Tensor]:
         losses, grads = [], []
-        for rows, part in self._pieces(x, batch):
+        for rows, part in self._chunks(x, batch):
             leaf = fresh_leaf(rows)
             loss = self.segment(leaf, part)
-            grad = self.segment.backward(leaf, loss, seed.to(loss.dtype))
+            grad = self.segment.backward(leaf, loss, grad_scale.to(loss.dtype))
             assert grad is not None
             losses.append(loss.detach())
             grads.append(grad)
         return _total(losses), torch.cat(grads, dim=1).view_as(x) if len(grads) > 1 else grads[0]
 
     def read(self, x: Tensor, batch: MicroBatch, readout: Readout, upcoming: list[int]) -> Tensor:
-        self._state.unshard(self.numbers, upcoming)
-        return readout(self._layer.module, self._stream.to_whole(x), batch)
+        self._state.unshard(self.indexes, upcoming)
+        return readout(self._layer.module, self._residual.to_whole(x), batch)
 
-    def _pieces(self, x: Tensor, batch: MicroBatch) -> list[tuple[Tensor, MicroBatch]]:
+    def _chunks(self, x: Tensor, batch: MicroBatch) -> list[tuple[Tensor, MicroBatch]]:
         tokens = TOKENS_AT_ONCE.get(x.device.type, TOKENS_AT_ONCE["cuda"])
         if not self._layer.spec.tokenwise or batch.tokens.numel() <= tokens:
             return [(x, batch)]
         rows = x.reshape(1, -1, x.shape[-1]).split(tokens, dim=1)
-        return list(zip(rows, batch.pieces(tokens), strict=True))
+        return list(zip(rows, batch.chunks(tokens), strict=True))
 
 
 def _total(losses: list[Tensor]) -> Tensor:

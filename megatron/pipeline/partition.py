@@ -4,19 +4,19 @@ import bisect
 import itertools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from megatron.config.errors import UserError
+from megatron.model.sketch import Declaration
 from megatron.model.spec import LayerSpec
-from megatron.parallel.boxes import Shape
 
 
 def partition(
-    layers: Sequence[LayerSpec], shapes: Sequence[Mapping[str, Shape]], method: str, stages: int
+    layers: Sequence[LayerSpec], declared: Sequence[Declaration], method: str, stages: int
 ) -> list[range]:
     if stages == 1:
         return [range(len(layers))]
-    costs = [_cost(layer, of_layer, method) for layer, of_layer in zip(layers, shapes, strict=True)]
+    costs = [_cost(layer, its, method) for layer, its in zip(layers, declared, strict=True)]
     if (counted := sum(map(bool, costs))) < stages:
         fewer = "Use fewer stages or more layers" if counted else "Use another method"
         raise UserError(
@@ -35,10 +35,6 @@ def balance(costs: Sequence[int], stages: int) -> list[range]:
     return list(itertools.starmap(range, itertools.pairwise([*starts, len(costs)])))
 
 
-def layer_flops(layer: LayerSpec, shapes: Mapping[str, Shape]) -> int:
-    return 2 * _parameters(shapes) if layer.flops is None else layer.flops
-
-
 def _fill(costs: Sequence[int], cap: int, at_least: int) -> list[int]:
     """Where each stage starts. A layer that costs nothing never starts one."""
     starts, load, costly_left = [0], 0, sum(map(bool, costs))
@@ -51,17 +47,13 @@ def _fill(costs: Sequence[int], cap: int, at_least: int) -> list[int]:
     return starts
 
 
-def _cost(layer: LayerSpec, shapes: Mapping[str, Shape], method: str) -> int:
+def _cost(layer: LayerSpec, declared: Declaration, method: str) -> int:
     match method.lower():
         case "uniform":
             return 1
         case "parameters":
-            return _parameters(shapes)
+            return sum(map(math.prod, declared.shapes.values()))
         case "flops":
-            return layer_flops(layer, shapes)
+            return declared.flops
         case _:
             return int(bool(re.search(method.partition(":")[2], layer.kind, re.IGNORECASE)))
-
-
-def _parameters(shapes: Mapping[str, Shape]) -> int:
-    return sum(map(math.prod, shapes.values()))

@@ -1,14 +1,22 @@
-"""Checks lowered programs: all the work is there, and none of it can hang under NCCL's rules."""
+"""Proves that a step finishes: all its work is there, and none of it can hang under NCCL.
+
+Each rank's program becomes a queue of messages and collectives, with those that its layers declare
+and the most that ZeRO can add. They are then matched in the strictest way that NCCL allows: by
+their ranks and order alone, with each rank waiting until its last operation has finished.
+"""
 
 import itertools
 from collections import Counter, deque
 from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from megatron.config.topology import Topology
+from megatron.config.topology import AXES, Axis, Topology
 from megatron.pipeline.actions import Action, Instruction, Pass, Receive, Send
 from megatron.pipeline.schedules import Schedule
 from megatron.pipeline.timeline import Deadlock, play
+
+if TYPE_CHECKING:  # `megatron schedule` starts without torch.
+    from megatron.model.module import Collective
 
 
 class _Operation(NamedTuple):
@@ -18,15 +26,28 @@ class _Operation(NamedTuple):
     content: Hashable
 
 
-def prove(schedule: Schedule, programs: Sequence[Sequence[Instruction]], count: int) -> None:
+def prove(
+    schedule: Schedule,
+    programs: Sequence[Sequence[Instruction]],
+    count: int,
+    of_stages: Sequence[Sequence["Collective"]] = (),
+) -> None:
     """Raises AssertionError unless a training step of `count` micro-batches must finish."""
     actions = [[each for each in program if isinstance(each, Action)] for program in programs]
     _require_all_work(schedule, actions, count)
     play(schedule, actions)
     for rank, program in enumerate(programs):
         _require_inputs(schedule, rank, program)
-    topology = Topology(pp=schedule.ranks, dp=2)
-    _meet([deque(_operations(topology, schedule, programs, rank)) for rank in range(topology.size)])
+    # Two ranks along an axis stand for any number, and one collective for a run of them.
+    mesh = Topology(schedule.ranks, dp=2, tp=2 if any(of_stages) else 1)
+    axes = {
+        (stage, kind): [
+            axis for axis, _ in itertools.groupby(c.axis for c in own if c.during == kind)
+        ]
+        for stage, own in enumerate(of_stages)
+        for kind in "FB"
+    }
+    _meet([deque(_operations(mesh, schedule, programs, axes, rank)) for rank in range(mesh.size)])
 
 
 def _require_all_work(schedule: Schedule, actions: list[list[Action]], count: int) -> None:
@@ -56,18 +77,25 @@ def _require_inputs(schedule: Schedule, rank: int, program: Sequence[Instruction
 
 
 def _operations(
-    topology: Topology, schedule: Schedule, programs: Sequence[Sequence[Instruction]], rank: int
+    topology: Topology,
+    schedule: Schedule,
+    programs: Sequence[Sequence[Instruction]],
+    axes: dict[tuple[int, str], list[Axis]],
+    rank: int,
 ) -> Iterator[_Operation]:
-    """With the most collectives that a run can have: one in every action, as under ZeRO-3."""
-    pipe, data, _ = topology.coordinates(rank)
-    replicas = tuple(topology.rank(pipe, other, 0) for other in range(topology.dp))
+    """One rank's queue. Every action has a collective over DP, as it would under ZeRO-3."""
+    pipe, data, tensor = topology.coordinates(rank)
+    along: dict[str, tuple[int, ...]] = {
+        axis: tuple(next(g for g in topology.groups(axis) if rank in g)) for axis in AXES
+    }
 
     def across(*pipe_ranks: int) -> tuple[int, ...]:
-        return tuple(topology.rank(other, data, 0) for other in sorted(set(pipe_ranks)))
+        return tuple(topology.rank(other, data, tensor) for other in sorted(set(pipe_ranks)))
 
     for each in programs[pipe]:
         if isinstance(each, Action):
-            yield _Operation(replicas, each)
+            for axis in ("dp", *axes.get((each.stage, each.kind), ())):
+                yield _Operation(along[axis], each)
         else:
             sender = pipe if isinstance(each, Send) else each.peer
             yield _Operation(across(pipe, each.peer), (sender, each.consumer))

@@ -1,7 +1,7 @@
 """Layers that share one autograd graph: a single one, or several that are recomputed together."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import cast
@@ -14,21 +14,23 @@ from megatron.config.errors import UserError
 from megatron.kernels.function import run_backward
 from megatron.kernels.gradients import deferred_sums
 from megatron.model.batch import MicroBatch
-from megatron.model.build import is_built_in
-from megatron.model.spec import LayerContext, LayerSpec
+from megatron.model.context import LayerContext
+from megatron.model.sketch import is_built_in
+from megatron.model.spec import LayerSpec
 from megatron.parallel.residual import ResidualStream
-from megatron.parallel.weight import Weight
-
-Job = Callable[[], object]
+from megatron.parallel.weight import Postponed, Weight
 
 
 @dataclass(frozen=True)
 class BuiltLayer:
-    number: int
+    """A layer's module on this rank. Calling it checks its output, and attaches its losses."""
+
+    #: Its place in the model, from 0.
+    index: int
     spec: LayerSpec
     context: LayerContext
     module: nn.Module
-    #: Of its output. None for the last layer, which gives the loss.
+    #: The width of its output. None for the last layer, which gives the loss.
     width: int | None
 
     @property
@@ -42,9 +44,10 @@ class BuiltLayer:
     def __call__(self, x: Tensor, batch: MicroBatch) -> Tensor:
         if not self.is_built_in:
             self._seed_torch(batch)
+            self.context.metrics.losses.clear()  # torch's checkpointing leaves some in backward.
         output = self.module(x, batch)
         samples, length = batch.tokens.shape
-        held = self.context.stream.held_length(length)
+        held = self.context.residual.held_length(length)
         # A message of another size than its receiver expects would be misread without an error.
         expected = () if self.width is None else (samples, held, self.width)
         if (shape := getattr(output, "shape", None)) != expected:
@@ -52,11 +55,13 @@ class BuiltLayer:
                 f"layer {self.spec.name} must return a tensor of the shape {expected}, but gave "
                 f"{type(output).__name__ if shape is None else tuple(shape)}."
             )
+        if self.context.metrics.losses:
+            output = self.context.metrics.attach_losses(output)
         dtype = self.context.residual_dtype
         return output if self.width is None or output.dtype == dtype else output.to(dtype)
 
     def _seed_torch(self, batch: MicroBatch) -> None:
-        """So that a user's `nn.Dropout` repeats in recomputation, over TP and after a resume."""
+        """Makes a user's `nn.Dropout` repeat in recomputation, over TP and after a resume."""
         device = self.context.device
         on_gpu = device.type == "cuda"
         generator = (
@@ -67,45 +72,50 @@ class BuiltLayer:
 
 
 class Segment:
+    """Layers that run as one. If it `recomputes`, backward starts by running them again."""
+
     def __init__(
-        self, layers: Sequence[BuiltLayer], stream: ResidualStream, recomputes: bool = False
+        self, layers: Sequence[BuiltLayer], residual: ResidualStream, recomputes: bool = False
     ) -> None:
-        self._layers, self._stream, self.recomputes = layers, stream, recomputes
-        self.name, self.numbers = layers[0].spec.name, [layer.number for layer in layers]
+        self._layers, self._residual, self.recomputes = layers, residual, recomputes
+        self.name, self.indexes = layers[0].spec.name, [layer.index for layer in layers]
         self.weights = [weight for layer in layers for weight in layer.weights]
         self._is_built_in = all(layer.is_built_in for layer in layers)
 
     def __call__(self, x: Tensor, batch: MicroBatch) -> Tensor:
         for layer in self._layers:
-            if layer.spec.splits_sequence or not self._stream.split:
+            if layer.spec.splits_sequence or not self._residual.split:
                 x = layer(x, batch)
             else:
-                whole = self._stream.to_whole(x) if layer.number else x
-                x = self._stream.from_whole(layer(whole, batch))
+                whole = self._residual.to_whole(x) if layer.index else x
+                x = self._residual.from_whole(layer(whole, batch))
         return x
+
+    def recompute(self, x: Tensor, batch: MicroBatch) -> Tensor:
+        """The forward pass again, without counting its metrics twice."""
+        metrics = self._layers[0].context.metrics
+        was_recording, metrics.is_recording = metrics.is_recording, False
+        output = self(x, batch)
+        metrics.is_recording = was_recording
+        return output
 
     def backward(self, leaf: Tensor, output: Tensor, grad: Tensor) -> Tensor | None:
         """Add to the weights' gradients, and return that of the input."""
         if output.requires_grad:
             with deferred_sums:
                 run_backward(output, grad, builds_graphs=not self._is_built_in)
-        # Plain torch modules leave their gradients where autograd puts them.
-        for weight in self.weights:
-            if (left := weight.grad) is not None:
-                weight.grad = None
-                weight.add_gradient(lambda total, left=left: total.add_(left))  # type: ignore[misc]
         if not leaf.requires_grad:
             return None
         return torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
 
     @contextlib.contextmanager
-    def postponing(self) -> Iterator[list[Job]]:
+    def postponing(self) -> Iterator[list[Postponed]]:
         """Collects the work on the weights' gradients, which backward then leaves undone."""
-        jobs: list[Job] = []
+        postponed: list[Postponed] = []
         for weight in self.weights:
-            weight.postponed = None if weight.is_vector else jobs
+            weight.postponed = None if weight.is_pooled else postponed
         try:
-            yield jobs
+            yield postponed
         finally:
             for weight in self.weights:
                 weight.postponed = None

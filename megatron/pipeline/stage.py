@@ -15,20 +15,20 @@ from megatron.pipeline.tape import EagerTape, Tape
 
 
 class Stage:
-    """`upcoming` is the layers that the rank needs after a pass, whose weights it prefetches."""
+    """A run of layers on one rank. A pass prefetches the weights of the `upcoming` layers."""
 
     def __init__(
         self,
         layers: Sequence[BuiltLayer],
         state: ModelState,
-        stream: ResidualStream,
+        residual: ResidualStream,
         compute: ComputeConfig,
         splits_backward: bool,
     ) -> None:
-        """If it `splits_backward`, the matrices' gradients are left for `weight_gradients`."""
+        """A stage that `splits_backward` leaves the matrices' gradients to `weight_gradients`."""
         self._state, self._splits_backward = state, splits_backward
         cuts = cut_segments([layer.spec.recomputable for layer in layers], compute)
-        self.segments = [Segment(layers[cut], stream, recomputes) for cut, recomputes in cuts]
+        self.segments = [Segment(layers[cut], residual, recomputes) for cut, recomputes in cuts]
         #: The tapes of CUDA graphs that no micro-batch is using.
         self.graph_tapes: list[Tape] = []
         self._in_flight: dict[int, Tape] = {}
@@ -37,7 +37,7 @@ class Stage:
         """The layers whose weights a pass starts with."""
         if kind == "W" or not self.segments:
             return []
-        return self.segments[0 if kind == "F" else -1].numbers
+        return self.segments[0 if kind == "F" else -1].indexes
 
     def forward(self, number: int, x: Tensor, batch: MicroBatch, upcoming: list[int]) -> Tensor:
         training = torch.is_grad_enabled()
@@ -60,7 +60,7 @@ class Stage:
             if self._splits_backward:
                 tape.backward(segment)
             else:
-                with self._state.accumulating(segment.numbers):
+                with self._state.accumulating(segment.indexes):
                     tape.backward(segment)
         if not self._splits_backward:
             self._finish(number)
@@ -68,7 +68,7 @@ class Stage:
 
     def weight_gradients(self, number: int) -> None:
         for segment in reversed(self.segments):
-            with self._state.accumulating(segment.numbers):
+            with self._state.accumulating(segment.indexes):
                 self._in_flight[number].weight_gradients(segment)
         self._finish(number)
 
@@ -77,9 +77,9 @@ class Stage:
             self.graph_tapes.append(tape)
 
     def _visit(self, segments: list[Segment], upcoming: list[int]) -> Iterator[Segment]:
-        followers = [*(segment.numbers for segment in segments), upcoming][1:]
+        followers = [*(segment.indexes for segment in segments), upcoming][1:]
         for segment, following in zip(segments, followers, strict=True):
-            self._state.unshard(segment.numbers, following)
+            self._state.unshard(segment.indexes, following)
             yield segment
 
 

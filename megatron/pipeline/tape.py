@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from megatron.model.batch import MicroBatch
-from megatron.pipeline.segment import Job, Segment, fresh_leaf
+from megatron.parallel.weight import Postponed
+from megatron.pipeline.segment import Segment, fresh_leaf
 
 
 class Tape(Protocol):
-    """A pass starts with a tensor, takes it through each segment in turn, and ends with another."""
+    """One micro-batch's passes. Each starts with a tensor, and takes it through every segment."""
 
     def start_forward(self, x: Tensor, batch: MicroBatch) -> None: ...
 
@@ -21,10 +22,10 @@ class Tape(Protocol):
     def backward(self, segment: Segment) -> None: ...
 
     def weight_gradients(self, segment: Segment) -> None:
-        """What `backward` has left undone, under a schedule that splits it."""
+        """Does what `backward` has left undone, under a schedule that splits it."""
 
     def result(self) -> Tensor | None:
-        """Of the pass that has just ended. Only the tokens have no gradient."""
+        """The output of the pass that has just ended. Only the tokens have no gradient."""
 
 
 class EagerTape:
@@ -35,7 +36,7 @@ class EagerTape:
         self._value: Tensor | None = None
         #: Each segment's input, and its output unless backward has to compute that again.
         self._graphs: list[tuple[Tensor, Tensor | None]] = []
-        self._postponed: dict[Segment, list[Job]] = {}
+        self._postponed: dict[Segment, list[Postponed]] = {}
 
     def start_forward(self, x: Tensor, batch: MicroBatch) -> None:
         self._value, self._batch = x, batch
@@ -60,7 +61,7 @@ class EagerTape:
         assert self._value is not None
         leaf, output = self._graphs.pop()
         if output is None:
-            output = segment(leaf, self._batch)
+            output = segment.recompute(leaf, self._batch)
         if self._splits_backward:
             with segment.postponing() as self._postponed[segment]:
                 self._value = segment.backward(leaf, output, self._value)
@@ -69,9 +70,9 @@ class EagerTape:
 
     @torch.no_grad()
     def weight_gradients(self, segment: Segment) -> None:
-        jobs = self._postponed.pop(segment)
-        while jobs:
-            jobs.pop()()
+        postponed = self._postponed.pop(segment)
+        while postponed:
+            postponed.pop()()
 
     def result(self) -> Tensor | None:
         value, self._value = self._value, None

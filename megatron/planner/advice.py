@@ -1,14 +1,10 @@
 """What training asks of the planner: whether to start at all, and what to say when memory ends."""
 
 from collections.abc import Sequence
-
-import torch
+from dataclasses import replace
 
 from megatron.config.errors import UserError
 from megatron.config.plural import counted
-from megatron.config.topology import Topology
-from megatron.config.training import TrainConfig
-from megatron.pipeline.layout import PipelineLayout
 from megatron.planner.cluster import Cluster
 from megatron.planner.host_memory import host_memory
 from megatron.planner.memory import eager_memory, graph_obstacle, peak_on_device
@@ -21,29 +17,18 @@ _OVERRIDE = "To start anyway, add --skip-memory-check."
 _LEANER = 0.8
 
 
-def check_fits(
-    config: TrainConfig,
-    topology: Topology,
-    layout: PipelineLayout,
-    device: torch.device,
-    local_size: int,
-    others: Sequence[tuple[TrainConfig, PipelineLayout]] = (),
-) -> None:
-    """Refuse what surely cannot fit. Ranks on equal machines all come to the same verdict.
+def check_fits(work: Workload, others: Sequence[Workload] = ()) -> None:
+    """Refuses what surely cannot fit. Ranks on equal machines all come to the same verdict.
 
     `others` are models on the same ranks. They take turns, so only their state adds up.
     """
-    if config.memory_check.skip_memory_check:
-        return
-    cluster = Cluster.here(device, local_size)
-    work = Workload.of(config, topology, layout, cluster)
-    memories = eager_memory(work)
-    beside = [0] * topology.pp
-    for its_config, its_layout in others:
-        for rank, its in enumerate(
-            eager_memory(Workload.of(its_config, topology, its_layout, cluster))
-        ):
-            beside[rank] += its.weights + its.gradients + its.optimizer
+    cluster, topology = work.cluster, work.topology
+    # A trace is an estimate, and takes seconds.
+    memories, *of_others = (eager_memory(replace(each, traces=False)) for each in (work, *others))
+    beside = [
+        sum(each.weights + each.gradients + each.optimizer for each in of_rank)
+        for _, *of_rank in zip(memories, *of_others, strict=True)
+    ]
     by_rank = [memory.certain + more for memory, more in zip(memories, beside, strict=True)]
     if (certain := cluster.fullest_device(by_rank, topology)) > cluster.capacity:
         # Under another layout the others keep about the same share of the whole.
@@ -59,16 +44,9 @@ def check_fits(
             )
 
 
-def memory_advice(
-    config: TrainConfig,
-    topology: Topology,
-    layout: PipelineLayout,
-    device: torch.device,
-    local_size: int,
-) -> str:
-    """For a job that did run out of memory, whatever the estimate says."""
-    cluster = Cluster.here(device, local_size)
-    work = Workload.of(config, topology, layout, cluster)
+def memory_advice(work: Workload) -> str:
+    """What to tell a job that did run out of memory, whatever the estimate says."""
+    cluster, topology = work.cluster, work.topology
     peak = peak_on_device(work)
     estimate = f"The job's tensors are estimated at {_on(peak, cluster)}."
     if graph_obstacle(work) is None:
@@ -76,28 +54,15 @@ def memory_advice(
         estimate += f" With --cuda-graph-impl none they would be {size(eager)}."
     if peak < cluster.usable / 2:
         return (
-            f"{estimate} So look for other processes there, and at any layers of your own, whose "
-            "activations it leaves out. To make room, lower --micro-batch-size, add "
+            f"{estimate} So look for other processes there, and at any layers of your own. "
+            "To make room, lower --micro-batch-size, add "
             "--checkpoint-activations, or raise --zero-stage, TP or PP on more ranks."
         )
     return f"{estimate} {_way_out(work, min(cluster.usable, _LEANER * peak))}"
 
 
-def graph_obstacle_here(
-    config: TrainConfig,
-    topology: Topology,
-    layout: PipelineLayout,
-    device: torch.device,
-    local_size: int,
-) -> str | None:
-    """What keeps this rank from training with CUDA graphs, if anything does."""
-    if device.type != "cuda":
-        return "this is no GPU"
-    return graph_obstacle(Workload.of(config, topology, layout, Cluster.here(device, local_size)))
-
-
 def more_ranks(work: Workload, world_size: int, budget: float) -> str:
-    """For when no layout of `world_size` ranks stays within the budget."""
+    """What to say when no layout of `world_size` ranks stays within the budget."""
     larger = search_larger(work, world_size, budget)
     if larger is None:
         return (

@@ -4,11 +4,10 @@ A graph keeps for good the most memory that it has ever needed. So each micro-ba
 have in flight costs the peak of its passes, and not only what it keeps between them.
 """
 
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 
 from megatron.pipeline.schedules import Schedule
-from megatron.planner.activations import footprint
-from megatron.planner.passes import trace_passes
+from megatron.planner.passes import follow_passes
 from megatron.planner.steady_state import to_steady_state
 from megatron.planner.workload import Layers, Workload
 
@@ -25,27 +24,26 @@ def capture_obstacle(work: Workload) -> str | None:
     obstacles = {
         "this is no GPU": work.cluster.is_cpu,
         "--cuda-graph-impl is none": not config.compute.allows_graphs,
-        "nothing is trained": not work.trains,
-        "the rows' lengths vary": config.command != "pretrain",
-        "the documents' lengths vary": config.data.reset_attention_mask,
+        "nothing is trained": not work.config.trains,
+        "the rows' lengths vary": not config.has_fixed_shape,
+        "the documents' lengths vary": any(config.document_masks),
         f"ZeRO-{work.zero_stage} moves its buffers": work.zero_stage > 1,
-        "the model has layers of your own": not all(each.is_built_in for each in work.layers),
+        "the model has layers of your own": not work.layout.is_built_in,
     }
     return next((obstacle for obstacle, applies in obstacles.items() if applies), None)
 
 
 def graph_memory(work: Workload) -> list[tuple[int, int]]:
     """For each rank of the pipeline: what its graphs hold, and the most that it needs besides."""
-    schedule, stream = work.layout.schedule, work.stream_bytes
-    of_layer = cache(partial(footprint, work=work))
+    schedule, residual = work.layout.schedule, work.residual_bytes
 
     @cache
     def tape(layers: Layers) -> int:
-        """With its copies of the input and of the output's gradient."""
+        """The bytes of a tape, with its copies of the input and of the output's gradient."""
         if not layers:
             return 0
-        passes = trace_passes(layers, False, work, of_layer, late=False)
-        return max(passes.forward, passes.kept + passes.backward) + 2 * stream
+        passes = follow_passes(layers, False, work, late=False)
+        return max(passes.forward, passes.kept + passes.backward) + 2 * residual
 
     *stages, (*before_loss, loss) = work.stages
     stages.append(tuple(before_loss))
@@ -54,19 +52,19 @@ def graph_memory(work: Workload) -> list[tuple[int, int]]:
         if schedule.name == "gpipe"
         else to_steady_state(schedule, work.micro_batches)
     )
-    passing = stream * (_PASSING_IN_A_PIPELINE if schedule.ranks > 1 else _PASSING)
-    whole = work.tokens * work.layout.model.hidden_size * work.residual_bytes
+    passing = residual * (_PASSING_IN_A_PIPELINE if schedule.ranks > 1 else _PASSING)
+    whole = work.load.tokens * work.layout.model.hidden_size * work.load.residual_element_size
     memory = []
     for layers, in_flight in zip(work.ranks, _most_in_flight(schedule, played), strict=True):
         pools = sum(count * tape(stages[stage]) for stage, count in in_flight.items())
         outside = 0
         if schedule.stages - 1 in in_flight:
             # The loss has a copy of its input, which is gathered outside, as its gradient is split.
-            pools += whole + of_layer(loss).backward
+            pools += whole + work.footprint(loss).backward
             outside = 2 * whole * work.config.parallel.splits_sequence
         # Validation runs eagerly, and cannot use the graphs' memory.
-        if work.config.run.eval_iters:
-            outside = max(outside, *(of_layer(each).forward for each in layers))
+        if work.config.validates:
+            outside = max(outside, *(work.footprint(each).forward for each in layers))
         memory.append((int(_GAPS * pools), passing + outside))
     return memory
 

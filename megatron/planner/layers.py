@@ -1,91 +1,103 @@
-"""What one tensor-parallel rank holds of each layer, read from a copy built without storage."""
+"""What one rank holds and sends for each layer, read from a copy built without storage."""
 
-import dataclasses
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterable
+from functools import cache, cached_property
 from typing import NamedTuple
 
-import torch
-from torch import nn
-
-from megatron.model.block import Block
-from megatron.model.build import is_built_in
-from megatron.model.spec import LayerContext, LayerSpec
-from megatron.parallel.group import Group
-from megatron.parallel.residual import ResidualStream
-from megatron.parallel.weight import Weight
+from megatron.model.context import LayerContext
+from megatron.model.module import (
+    Collective,
+    Footprint,
+    Load,
+    collectives_of,
+    declaring,
+    footprint_of,
+)
+from megatron.model.sketch import as_declared, sketch
+from megatron.optim.bucket import BucketKind
+from megatron.parallel.placement import Sharded
 from megatron.pipeline.layout import PipelineLayout
-from megatron.pipeline.partition import layer_flops
+from megatron.pipeline.loss import TOKENS_AT_ONCE
+from megatron.planner.trace import traced_footprint
 
 
 class Share(NamedTuple):
     """A rank's part of those weights of a layer that go into one bucket."""
 
-    tied_name: str | None
-    is_vector: bool
-    is_replicated: bool
-    trainable: bool
+    kind: BucketKind
     elements: int
 
-
-@dataclass(frozen=True, eq=False)
-class Layer:
-    """Alike layers are one object, so what is worked out for one can be cached for all."""
-
-    module: type[nn.Module]
-    shares: tuple[Share, ...]
-    #: Of one token's forward pass, over all TP ranks.
-    flops: int
-    recomputable: bool
-    tokenwise: bool
-    is_built_in: bool
-
     @property
+    def is_sharded(self) -> bool:
+        return isinstance(self.kind.axes.tp, Sharded)
+
+
+class Layer:
+    """One layer under one layout. Alike layers are one object, so each figure is found once."""
+
+    def __init__(
+        self, layout: PipelineLayout, index: int, context: LayerContext, trains: bool
+    ) -> None:
+        self.spec, self._context = layout.model.layers[index], context
+        _, self.flops, _, self.is_built_in = layout.declared[index]
+        self.is_first, self._is_last = index == 0, index == len(layout.declared) - 1
+        self._module, self._hidden = sketch(self.spec, context), layout.model.hidden_size
+        if not trains:
+            self._module.requires_grad_(False)
+        #: Why its forward cannot run on the meta device, if that was tried and failed.
+        self.trace_failure: str | None = None
+        self.footprint = cache(self._footprint)
+
+    @cached_property
+    def shares(self) -> list[Share]:
+        elements: Counter[BucketKind] = Counter()
+        for path, weight in self._module.named_parameters():
+            declared = as_declared(weight, self._module, self.spec.context(self._context))
+            elements[BucketKind.of(declared, self.spec.tied.get(path))] += weight.numel()
+        return [Share(*each) for each in elements.items()]
+
+    @cached_property
     def matrices(self) -> list[Share]:
-        return [share for share in self.shares if not share.is_vector]
+        return [share for share in self.shares if not share.kind.is_pooled]
 
+    def recomputed_flops(self, seq_length: int) -> int:
+        return sum(module.recomputed_flops(seq_length) for module in declaring(self._module))
 
-def sketch_layers(layout: PipelineLayout, tensor_size: int, frozen: bool) -> list[Layer]:
-    stream = ResidualStream(Group(0, tensor_size))
-    layers: list[Layer] = []
-    distinct: dict[object, Layer] = {}
-    specs = layout.model.layers
-    for number, (spec, shapes) in enumerate(zip(specs, layout.layer_shapes, strict=True)):
-        if number and _repeats(spec, specs[number - 1]):
-            layers.append(layers[-1])
-            continue
-        with torch.device("meta"):
-            module = spec.build(LayerContext(spec.name, stream=stream))
-        shares = tuple(_shares(module, spec.tied, frozen))
-        traits = spec.recomputable, spec.tokenwise, is_built_in(module)
-        fields = type(module), shares, layer_flops(spec, shapes), *traits
-        layers.append(distinct.setdefault(fields, Layer(*fields)))
-    return layers
+    def collectives(self, load: Load) -> list[Collective]:
+        return collectives_of(self._module, load)
+
+    def _footprint(self, load: Load, traces: bool) -> Footprint:
+        """The last layer runs forward and backward at once, on a few tokens at a time."""
+        if not self._is_last:
+            return self._stated(load, traces)
+        at_once = TOKENS_AT_ONCE["cpu" if self._context.for_cpu else "cuda"]
+        is_cut = self.spec.tokenwise and load.tokens > at_once
+        chunk = load._replace(tokens=at_once, seq_length=at_once) if is_cut else load
+        _, forward, backward, *_ = self._stated(chunk._replace(splits_backward=False), traces)
+        whole = load.tokens * self._hidden * load.residual_element_size
+        gathered, earlier = (
+            whole * self._context.residual.split,
+            whole - whole * chunk.tokens // load.tokens,
+        )
+        return Footprint(0, gathered + forward, gathered + max(backward + earlier, 2 * whole))
+
+    def _stated(self, load: Load, traces: bool) -> Footprint:
+        """What our own layers declare, and what a trace finds of any other."""
+        if not (self.is_built_in or traces):
+            return Footprint()
+        if not self.is_built_in:
+            try:
+                return traced_footprint(
+                    self.spec, self._context, load, self._hidden, self.is_first, self._is_last
+                )
+            except Exception as error:  # It may branch on values, which the meta device lacks.
+                self.trace_failure = str(error).partition("\n")[0].rstrip(".") or repr(error)
+        return footprint_of(self._module, load)
 
 
 def once_each(shares: Iterable[Share]) -> list[Share]:
     """A tied weight is one tensor, however many of a rank's layers use it."""
-    return list({share.tied_name or place: share for place, share in enumerate(shares)}.values())
-
-
-def _shares(module: nn.Module, tied: Mapping[str, str], frozen: bool) -> Iterator[Share]:
-    elements: Counter[tuple[str | None, bool, bool, bool]] = Counter()
-    for path, weight in module.named_parameters():
-        is_replicated = not isinstance(weight, Weight) or weight.placement.is_replicated
-        kind = tied.get(path), weight.ndim < 2, is_replicated, weight.requires_grad and not frozen
-        elements[kind] += weight.numel()
-    return (Share(*kind, count) for kind, count in elements.items())
-
-
-def _repeats(spec: LayerSpec, previous: LayerSpec) -> bool:
-    """Only our own block is known to be built alike under any name."""
-    build, other = spec.build, previous.build
-    return (
-        isinstance(build, partial)
-        and isinstance(other, partial)
-        and build.func is other.func is Block
-        and build.args == other.args
-        and dataclasses.replace(spec, name=previous.name, build=other) == previous
+    return list(
+        {share.kind.tied_name or place: share for place, share in enumerate(shares)}.values()
     )

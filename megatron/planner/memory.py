@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megatron.planner.activations import footprint
 from megatron.planner.graphs import capture_obstacle, graph_memory
 from megatron.planner.model_state import resident_state
-from megatron.planner.passes import trace_passes
+from megatron.planner.passes import follow_passes
 from megatron.planner.steady_state import order_of_passes, to_steady_state
 from megatron.planner.workload import Workload
 
@@ -19,7 +18,7 @@ _MESSAGES_IN_FLIGHT = 2
 
 
 class Memory(NamedTuple):
-    """In bytes, on one rank."""
+    """The bytes that one rank needs."""
 
     weights: int
     gradients: int
@@ -33,7 +32,7 @@ class Memory(NamedTuple):
 
     @property
     def certain(self) -> int:
-        """No run takes less, whatever its kernels and its own layers do."""
+        """The least that a run can take, whatever its kernels and its own layers do."""
         return self.weights + self.gradients + self.optimizer + self.activations
 
     @property
@@ -42,7 +41,7 @@ class Memory(NamedTuple):
 
 
 def estimate_memory(work: Workload) -> list[Memory]:
-    """For each rank of the pipeline, with CUDA graphs if the run will have them."""
+    """The memory of each rank of the pipeline, with CUDA graphs if the run will have them."""
     return _with_graphs_if_possible(work)[0]
 
 
@@ -52,11 +51,11 @@ def graph_obstacle(work: Workload) -> str | None:
 
 
 def eager_memory(work: Workload) -> list[Memory]:
-    """For each rank of the pipeline, without CUDA graphs."""
+    """The memory of each rank of the pipeline, without CUDA graphs."""
     state_of = cache(partial(resident_state, work=work))
-    offloads = work.config.optimizer.optimizer_cpu_offload and not work.cluster.is_cpu
-    batch = _BYTES_A_TOKEN * work.tokens * work.micro_batches
-    messages = _MESSAGES_IN_FLIGHT * work.stream_bytes * (work.topology.pp > 1)
+    offloads = work.config.offloads and not work.cluster.is_cpu
+    batch = _BYTES_A_TOKEN * work.load.tokens * work.micro_batches
+    messages = _MESSAGES_IN_FLIGHT * work.residual_bytes * (work.topology.pp > 1)
     memories = []
     for layers, held, peak in zip(work.ranks, *_follow_schedule(work), strict=True):
         weights, gradients, state = state_of(layers)
@@ -67,7 +66,7 @@ def eager_memory(work: Workload) -> list[Memory]:
 
 
 def peak_on_device(work: Workload) -> int:
-    """On the fullest one, which several ranks may share."""
+    """The peak on the fullest device, which several ranks may share."""
     peaks = [memory.peak for memory in estimate_memory(work)]
     return work.cluster.fullest_device(peaks, work.topology)
 
@@ -76,7 +75,7 @@ def _with_graphs_if_possible(work: Workload) -> tuple[list[Memory], str | None]:
     eager = eager_memory(work)
     if obstacle := capture_obstacle(work):
         return eager, obstacle
-    batch = _BYTES_A_TOKEN * work.tokens * work.micro_batches
+    batch = _BYTES_A_TOKEN * work.load.tokens * work.micro_batches
     graphed = [
         memory._replace(activations=pools + batch, workspace=outside)
         for memory, (pools, outside) in zip(eager, graph_memory(work), strict=True)
@@ -90,7 +89,7 @@ def _with_graphs_if_possible(work: Workload) -> tuple[list[Memory], str | None]:
 def _follow_schedule(work: Workload) -> tuple[list[float], list[float]]:
     """For each rank, the most between passes and the most within one."""
     schedule = work.layout.schedule
-    trace = cache(partial(trace_passes, work=work, footprint=cache(partial(footprint, work=work))))
+    trace = cache(partial(follow_passes, work=work))
     passes = [trace(layers, n == schedule.stages - 1) for n, layers in enumerate(work.stages)]
     kept, postponed, forward, backward = np.array(passes, dtype=float).T
 

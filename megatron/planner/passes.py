@@ -1,18 +1,18 @@
 """How a stage's memory moves as one micro-batch goes through it, as `pipeline.stage` runs it."""
 
 import itertools
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 from megatron.pipeline.stage import cut_segments
-from megatron.planner.activations import Footprint
 from megatron.planner.layers import Layer
 from megatron.planner.model_state import gathered_weights, late_gradients, unreduced_gradients
 from megatron.planner.workload import Layers, Workload
 
 
 class Passes(NamedTuple):
+    """The bytes that one micro-batch takes in a stage."""
+
     #: From forward until backward, and from there until the weights' gradients.
     kept: int
     postponed: int
@@ -21,18 +21,13 @@ class Passes(NamedTuple):
     backward: int
 
 
-def trace_passes(
-    layers: Layers,
-    ends_in_loss: bool,
-    work: Workload,
-    footprint: Callable[[Layer], Footprint],
-    late: bool = True,
-) -> Passes:
-    """Unless `late`, the gradients have their memory throughout."""
+def follow_passes(layers: Layers, ends_in_loss: bool, work: Workload, late: bool = True) -> Passes:
+    """Follows one micro-batch. Unless `late`, the gradients have their memory throughout."""
+    footprint = work.footprint
     late_of = partial(late_gradients, work=work) if late else lambda layers: 0
-    stream, body = work.stream_bytes, layers[:-1] if ends_in_loss else layers
-    cuts = cut_segments([layer.recomputable for layer in body], work.config.compute)
-    runs = [(body[cut], recomputes or not work.trains) for cut, recomputes in cuts]
+    residual, body = work.residual_bytes, layers[:-1] if ends_in_loss else layers
+    cuts = cut_segments([layer.spec.recomputable for layer in body], work.config.compute)
+    runs = [(body[cut], recomputes or not work.config.trains) for cut, recomputes in cuts]
     # The loss is the neighbour of the last run; otherwise the next pass starts where this ends.
     in_order = [run for run, _ in runs] + [layers[-1:]] * ends_in_loss
     lingering = unreduced_gradients((), layers[0], work)
@@ -42,20 +37,20 @@ def trace_passes(
     for (run, drops), following in zip(runs, [*in_order[1:], ()], strict=False):
         inside = max(each.forward if drops else each.kept for each in map(footprint, run))
         buffers = gathered_weights(run + following, work) + lingering
-        forward = max(forward, live + 2 * stream + inside + buffers)
-        if work.trains:
+        forward = max(forward, live + 2 * residual + inside + buffers)
+        if work.config.trains:
             live += _input(run[0], work) + (0 if drops else footprint(run[0]).kept)
-    output = stream if runs and not runs[-1][1] else 0
+    output = residual if runs and not runs[-1][1] else 0
     if ends_in_loss:
         loss = footprint(layers[-1])
         live += late_of(layers[-1:])
         buffers = gathered_weights(layers[-2:], work)
         buffers += unreduced_gradients(layers[-1:], layers[0], work)
-        inside = loss.backward if work.trains else loss.forward
-        forward = max(forward, live + stream + inside + buffers)
-    if not work.trains:
+        inside = loss.backward if work.config.trains else loss.forward
+        forward = max(forward, live + residual + inside + buffers)
+    if not work.config.trains:
         return Passes(0, 0, forward, 0)
-    kept = live + output + stream * ends_in_loss  # the loss leaves its gradient
+    kept = live + output + residual * ends_in_loss  # the loss leaves its gradient
 
     backward, postponed, previous = 0, 0, layers[-1 if ends_in_loss else 0]
     for (run, drops), (following, _) in itertools.pairwise([*runs[::-1], ((), False)]):
@@ -63,11 +58,11 @@ def trace_passes(
         live += late_of(run + layers[-1:]) - late_of(layers[-1:])
         buffers = gathered_weights(run + following, work) + unreduced_gradients(run, previous, work)
         if drops:
-            live += sum(stream + footprint(layer).kept for layer in run) - stream
+            live += sum(residual + footprint(layer).kept for layer in run) - residual
         for layer in reversed(run):
             live -= footprint(layer).kept
             # Its output and that one's gradient come on top.
-            inside = footprint(layer).backward + 2 * stream
+            inside = footprint(layer).backward + 2 * residual
             backward = max(backward, live + postponed + inside + buffers)
             live -= _input(layer, work)
             postponed += footprint(layer).postponed
@@ -77,4 +72,4 @@ def trace_passes(
 
 def _input(layer: Layer, work: Workload) -> int:
     """The first layer's is the tokens."""
-    return 0 if layer is work.layers[0] else work.stream_bytes
+    return 0 if layer.is_first else work.residual_bytes

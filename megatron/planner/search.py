@@ -9,7 +9,6 @@ from megatron.config.errors import UserError
 from megatron.config.parallel import ComputeConfig, ParallelConfig, ScheduleName
 from megatron.config.plan import MOST_RANKS
 from megatron.config.topology import Topology
-from megatron.planner.layers import sketch_layers
 from megatron.planner.memory import peak_on_device
 from megatron.planner.model_state import resident_state
 from megatron.planner.speed import step_seconds
@@ -22,6 +21,8 @@ _MOST_STAGES = 256
 
 
 class Candidate(NamedTuple):
+    """A layout that fits, with its memory and the time of its step."""
+
     work: Workload
     #: On the fullest device.
     peak: int
@@ -63,27 +64,22 @@ def search_larger(run: Workload, world_size: int, budget: float) -> Candidate | 
 
 
 def _tensor_splits(run: Workload, world_size: int, budget: float) -> Iterator[Workload]:
-    """Within a node, and with sequence parallelism, which only saves."""
+    """Each TP size within a node, with sequence parallelism, which only saves."""
     config, node = run.config, min(world_size, run.cluster.ranks_per_node)
     for tensor in (size for size in _divisors(node) if world_size % size == 0):
-        try:
-            config.model.check_split(tensor)
-            layers = sketch_layers(run.layout, tensor, frozen=not run.trains)
-        except (UserError, AssertionError):  # a weight of the user's does not divide
-            continue
+        is_split = tensor > 1 and config.batch.seq_length % tensor == 0 and not config.decodes
         parallel = ParallelConfig(
             tensor_model_parallel_size=tensor,
-            sequence_parallel=tensor > 1 and config.batch.seq_length % tensor == 0,
+            sequence_parallel=is_split,
             pp_partition_method=config.parallel.pp_partition_method,
             zero_stage=3,
         )
         topology = Topology(dp=world_size // tensor, tp=tensor)
         try:
-            split = _changed(run, parallel=parallel)
-        except UserError:  # PPO generates, one position at a time
-            split = _changed(run, parallel=dataclasses.replace(parallel, sequence_parallel=False))
-        split = dataclasses.replace(split, topology=topology, layers=layers)
-        leanest = resident_state(layers, split)
+            split = dataclasses.replace(_changed(run, parallel=parallel), topology=topology)
+            leanest = resident_state(split.layers, split)
+        except (UserError, AssertionError):  # The heads or a weight do not divide.
+            continue
         if leanest.weights + leanest.gradients <= budget:
             yield split
 
@@ -110,7 +106,7 @@ def _pipelines(split: Workload) -> Iterator[Workload]:
 
 
 def _schedules(pipe: int, blocks: int) -> Iterator[tuple[ScheduleName, int | None]]:
-    """GPipe is left out: 1F1B is as fast and never holds more."""
+    """The schedules to try. GPipe is left out: 1F1B is as fast and never holds more."""
     yield "1f1b", None
     if pipe == 1:
         return
@@ -123,7 +119,7 @@ def _schedules(pipe: int, blocks: int) -> Iterator[tuple[ScheduleName, int | Non
 
 
 def _zero_stages(work: Workload) -> Iterator[Workload]:
-    """Stage 0 is left out: stage 1 sends no more."""
+    """The ZeRO stages to try. Stage 0 is left out: stage 1 sends no more."""
     for stage in (1, 2, 3) if work.topology.dp > 1 else (1,):
         yield _changed(work, parallel=dataclasses.replace(work.config.parallel, zero_stage=stage))
 

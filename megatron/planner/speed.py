@@ -1,14 +1,15 @@
 """The time of a step, from the card's rates. No constant here has been fitted to a real GPU."""
 
+import math
 from collections.abc import Callable
 from functools import cache, partial
 from statistics import fmean
 from typing import NamedTuple
 
-from megatron.model.block import Block
+from megatron.config.topology import AXES, Axis
+from megatron.model.module import Collective
 from megatron.pipeline.schedules import Schedule
 from megatron.pipeline.stage import cut_segments
-from megatron.planner.activations import footprint
 from megatron.planner.layers import Layer, once_each
 from megatron.planner.memory import graph_obstacle
 from megatron.planner.model_state import resident_state
@@ -26,7 +27,7 @@ _HOST_RATE = 15e9
 
 
 class _HostSeconds(NamedTuple):
-    """To issue the passes through one block."""
+    """The host's time to issue the passes through one block."""
 
     forward: float
     backward: float
@@ -40,7 +41,7 @@ _TENSOR_PARALLEL_REPLAYED = _HostSeconds(1.8e-4, 2.5e-4)
 
 
 def step_seconds(work: Workload, idle: Callable[[Schedule, int, bool], float] = bubble) -> float:
-    """The slowest rank sets the pace, and the pipeline fills and drains at the mean one's."""
+    """A step's time. The slowest rank sets the pace, and the bubble passes at the mean one's."""
     count, schedule = work.micro_batches, work.layout.schedule
     of_stage = cache(partial(_stage_seconds, work=work, host=_host_seconds(work)))
     computing = [0.0] * schedule.ranks
@@ -48,30 +49,31 @@ def step_seconds(work: Workload, idle: Callable[[Schedule, int, bool], float] = 
         computing[schedule.rank_of(stage)] += of_stage(layers)
     of_rank = cache(partial(_rank_seconds, work=work))
     paces, tails = zip(*map(of_rank, work.ranks, computing), strict=True)
-    return count * (max(paces) + idle(schedule, count, work.trains) * fmean(paces)) + max(tails)
+    return count * (max(paces) + idle(schedule, count, work.config.trains) * fmean(paces)) + max(
+        tails
+    )
 
 
 def model_flops_utilization(work: Workload, seconds: float) -> float:
-    """As the training log's MFU: without recomputation, and of the 16-bit peak."""
+    """The MFU as the training log has it: without recomputation, and of the 16-bit peak."""
     batch = work.config.batch
-    per_token = sum(layer.flops for layer in work.layers) * (3 if work.trains else 1)
+    per_token = sum(layer.flops for layer in work.layers) * (3 if work.config.trains else 1)
     peak = work.cluster.card.tflops * 1e12 * work.topology.size
     return per_token * batch.full_size * batch.seq_length / seconds / peak
 
 
 def _rank_seconds(layers: Layers, computing: float, work: Workload) -> tuple[float, float]:
-    """For each micro-batch and once a step, with what ZeRO sends in each."""
-    replicas, stage = work.topology.dp, work.zero_stage
+    """A rank's time for each micro-batch and once a step, with what ZeRO sends in each."""
+    stage = work.zero_stage
     shares = once_each(share for layer in layers for share in layer.shares)
-    a_byte = (replicas - 1) / replicas / _ring_rate(work, replicas, stride=work.topology.tp)
-    gather = a_byte * work.value_bytes * sum(each.elements for each in shares)
-    scatter = a_byte * work.gradient_bytes * sum(e.elements for e in shares if e.trainable)
-    if not work.trains:
+    a_byte = _ring_seconds(work, "dp")
+    gather = a_byte * sum(map(work.weight_bytes, shares))
+    scatter = a_byte * sum(map(work.gradient_bytes, shares))
+    if not work.config.trains:
         return computing + _exposed(gather * (stage == 3), computing), 0
     each_time = (0, 0, scatter, scatter + 2 * gather)[stage]
     once = (2 * scatter, scatter + gather, gather, 0)[stage]
-    offloads = work.config.optimizer.optimizer_cpu_offload
-    rate = _HOST_RATE if offloads else _memory_rate(work)
+    rate = _HOST_RATE if work.config.offloads else _memory_rate(work)
     update = 2 * resident_state(layers, work).optimizer / rate
     return computing + _exposed(each_time, computing), _exposed(once, computing) + update
 
@@ -81,42 +83,38 @@ def _stage_seconds(layers: Layers, work: Workload, host: _HostSeconds) -> float:
     of_layer = {layer: _layer_seconds(layer, work) for layer in set(layers)}
     seconds = 0.0
     for cut, recomputes in cut_segments(
-        [each.recomputable for each in layers], work.config.compute
+        [each.spec.recomputable for each in layers], work.config.compute
     ):
         for forward, backward in map(of_layer.__getitem__, layers[cut]):
             there, back = max(forward, host.forward), max(backward, host.backward)
-            seconds += there + (recomputes * there + back) * work.trains
+            seconds += there + (recomputes * there + back) * work.config.trains
     if work.topology.pp > 1:
         card, on_one_node = work.cluster.card, work.topology.size <= work.cluster.ranks_per_node
         rate = _EFFICIENCY * 1e9 * (card.link if on_one_node else card.network)
-        seconds += (1 + work.trains) * work.stream_bytes / rate
+        seconds += (1 + work.config.trains) * work.residual_bytes / rate
     return seconds
 
 
 def _layer_seconds(layer: Layer, work: Workload) -> tuple[float, float]:
     """The device's forward and backward: products, passes over memory, and TP's sums."""
-    tensor, hidden = work.topology.tp, work.layout.model.hidden_size
-    is_split = any(not share.is_replicated for share in layer.matrices)
-    ways = tensor if is_split else 1
-    products = layer.flops * work.tokens / ways / _product_rate(work, hidden / ways)
+    load, hidden, memory_rate = work.load, work.layout.model.hidden_size, _memory_rate(work)
+    ways = work.topology.tp if any(share.is_sharded for share in layer.matrices) else 1
+    a_flop = load.tokens / ways / _product_rate(work, hidden / ways)
+    products, held = layer.flops * a_flop, work.footprint(layer)
     # What is kept was written once and read once, and so was each branch's result.
-    held = footprint(layer, work)
-    traffic = 2 * (held.kept + held.remade + 2 * work.stream_bytes) / _memory_rate(work)
-    remaking = 2 * held.remade / _memory_rate(work)
-    if layer.module is Block and work.config.compute.recompute_attention:
-        core = work.config.model.attention_flops(work.config.batch.seq_length)
-        remaking += products * core / layer.flops
-    trained = sum(share.elements for share in layer.shares if share.trainable)
-    accumulation = 2 * trained * work.gradient_bytes / _memory_rate(work)
+    traffic = 2 * (held.kept + held.recomputed + 2 * work.residual_bytes) / memory_rate
+    again = 2 * held.recomputed / memory_rate + layer.recomputed_flops(load.seq_length) * a_flop
+    accumulation = 2 * sum(map(work.gradient_bytes, layer.shares)) / memory_rate
+    messages = {"F": 0.0, "B": 0.0}
+    for each in layer.collectives(load):
+        messages[each.during] += _collective_seconds(each, work)
+    backward = 2 * (products + traffic) + again + accumulation + _exposed(messages["B"], products)
+    return products + traffic + messages["F"], backward
 
-    sent = 2 * (tensor - 1) / tensor * work.tokens * hidden * work.value_bytes
-    sums = (2 if layer.module is Block else is_split) * sent / _ring_rate(work, tensor, stride=1)
-    # Sequence parallelism gathers each linear's input a second time.
-    backward_sums = sums * (1.5 if work.config.parallel.splits_sequence else 1)
-    backward = (
-        2 * (products + traffic) + remaking + accumulation + _exposed(backward_sums, products)
-    )
-    return products + traffic + sums, backward
+
+def _collective_seconds(collective: Collective, work: Workload) -> float:
+    rounds = 2 if collective.kind == "all-reduce" else 1
+    return rounds * collective.size * _ring_seconds(work, collective.axis)
 
 
 def _host_seconds(work: Workload) -> _HostSeconds:
@@ -135,7 +133,12 @@ def _exposed(messages: float, beside: float) -> float:
 
 def _product_rate(work: Workload, width: float) -> float:
     slower = work.cluster.card.slowdown(work.config.precision.name, work.config.compute.tf32)
-    fill = work.tokens / (work.tokens + _HALF_SPEED_SIDE) * width / (width + _HALF_SPEED_SIDE)
+    fill = (
+        work.load.tokens
+        / (work.load.tokens + _HALF_SPEED_SIDE)
+        * width
+        / (width + _HALF_SPEED_SIDE)
+    )
     card = work.cluster.card
     return fill * (card.measured_tflops or _EFFICIENCY * card.tflops) * 1e12 / slower
 
@@ -145,8 +148,9 @@ def _memory_rate(work: Workload) -> float:
     return (card.measured_bandwidth or _EFFICIENCY * card.bandwidth) * 1e9
 
 
-def _ring_rate(work: Workload, size: int, stride: int) -> float:
-    """For a group of ranks `stride` apart. A ring leaves a node through all its members there."""
-    card, neighbours = work.cluster.card, max(1, work.cluster.ranks_per_node // stride)
+def _ring_seconds(work: Workload, axis: Axis) -> float:
+    """A byte's time round one axis. A ring leaves a node through all its ranks there."""
+    size, *faster = (getattr(work.topology, each) for each in AXES[AXES.index(axis) :])
+    card, neighbours = work.cluster.card, max(1, work.cluster.ranks_per_node // math.prod(faster))
     rate = card.link if size <= neighbours else min(card.link, neighbours * card.network)
-    return _EFFICIENCY * rate * 1e9
+    return (size - 1) / size / (_EFFICIENCY * rate * 1e9)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from megatron.config.plural import counted
-from megatron.model.block import Block
 from megatron.planner.cluster import USABLE_SHARE, Cluster
 from megatron.planner.memory import estimate_memory, graph_obstacle, peak_on_device
 from megatron.planner.speed import model_flops_utilization, step_seconds
@@ -38,7 +37,7 @@ def layout_facts(work: Workload, run_samples: int) -> Facts:
         "stages": _stage_facts(work),
         "device_peak_bytes": peak,
         "fits": peak <= work.cluster.usable,
-        "bubble": bubble(schedule, work.micro_batches, work.trains),
+        "bubble": bubble(schedule, work.micro_batches, work.config.trains),
         "estimated_step_seconds": seconds,
         "estimated_mfu": model_flops_utilization(work, seconds),
         "estimated_days": run_samples / config.batch.full_size * seconds / _SECONDS_A_DAY,
@@ -112,14 +111,14 @@ def search_text(cluster: Cluster, ranked: Sequence[Facts], notes: Sequence[str])
 
 
 def _stage_facts(work: Workload) -> list[Facts]:
-    """A stage here is a rank of the pipeline, with all its chunks."""
+    """The memory of each stage, which here is a rank of the pipeline with all its chunks."""
     layout, stages = work.layout, []
     for rank, memory in enumerate(estimate_memory(work)):
         chunks = (layout.stages[stage] for stage in layout.schedule.stages_of(rank))
         stages.append(
             {
                 "layers": [[layout.model.layers[n].name for n in chunk] for chunk in chunks],
-                "blocks": sum(layer.module is Block for layer in work.ranks[rank]),
+                "blocks": sum(bool(layer.spec.layer_number) for layer in work.ranks[rank]),
                 **{f"{kind}_bytes": getattr(memory, kind) for kind in (*_KINDS, "offloaded")},
             }
         )

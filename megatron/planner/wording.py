@@ -1,8 +1,8 @@
 """Sizes, layouts and flags, in the words that the plan and the advice share."""
 
+from megatron.config.engine import EngineConfig
 from megatron.config.fields import flag_name
 from megatron.config.plan import SEARCHED
-from megatron.config.training import TrainConfig
 from megatron.planner.workload import Workload
 
 
@@ -15,7 +15,7 @@ def size(count: float) -> str:
     return f"{count / (1 << power):,.1f} {unit}"
 
 
-def recomputation(config: TrainConfig) -> str:
+def recomputation(config: EngineConfig) -> str:
     compute = config.compute
     return (
         "full"
@@ -27,7 +27,7 @@ def recomputation(config: TrainConfig) -> str:
 
 
 def layout_flags(work: Workload) -> str:
-    """The global batch is among them, since its default would change with the layout."""
+    """The flags of a layout. The global batch is among them, since its default depends on it."""
     parallel, batch, topology = work.config.parallel, work.config.batch, work.topology
     blocks_a_stage = parallel.num_layers_per_virtual_pipeline_stage
     flags = {
@@ -45,7 +45,7 @@ def layout_flags(work: Workload) -> str:
     return " ".join(text for text, applies in flags.items() if applies)
 
 
-def leftovers(old: TrainConfig, new: Workload) -> list[str]:
+def leftovers(old: EngineConfig, new: Workload) -> list[str]:
     """What else has to change, since flags at the end of a command cannot undo it."""
     pasted = layout_flags(new).split()
     sections = old.parallel, old.compute
@@ -53,12 +53,22 @@ def leftovers(old: TrainConfig, new: Workload) -> list[str]:
     notes = []
     if stale := [name for name in map(flag_name, were_set) if name not in pasted]:
         notes.append(f"Drop {' '.join(stale)}.")
-    if old.deepspeed.deepspeed and old.deepspeed.deepspeed_config:
+    if old.deepspeed_config:
         notes.append(
-            f'In {old.deepspeed.deepspeed_config}, write "auto" for zero_optimization.stage, '
+            f'In {old.deepspeed_config}, write "auto" for zero_optimization.stage, '
             "train_micro_batch_size_per_gpu and gradient_accumulation_steps."
         )
     return notes
+
+
+def untraced(work: Workload) -> list[str]:
+    """A notice of each of the user's layers whose activations the estimate lacks."""
+    return [
+        f"The estimate leaves out your own code in {layer.spec.name}, which cannot run on the meta "
+        f"device: {layer.trace_failure}."
+        for layer in dict.fromkeys(work.layers)
+        if work.footprint(layer) and layer.trace_failure
+    ]
 
 
 def graph_status(obstacle: str | None) -> str:

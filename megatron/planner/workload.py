@@ -1,40 +1,47 @@
 """A run under one layout: all that the estimates of memory and time read."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Self
 
+from megatron.config.engine import EngineConfig
 from megatron.config.topology import Topology
-from megatron.config.training import TrainConfig
+from megatron.model.context import DTYPES, LayerContext
+from megatron.model.module import Footprint, Load
+from megatron.parallel.group import Group
 from megatron.pipeline.layout import PipelineLayout
 from megatron.planner.cluster import Cluster
-from megatron.planner.layers import Layer, once_each, sketch_layers
+from megatron.planner.layers import Layer, Share, once_each
 
 Layers = tuple[Layer, ...]
-
-#: The commands whose sample is two rows: the chosen answer and the rejected one.
-_ON_PAIRS = "reward", "dpo"
 
 
 @dataclass(frozen=True)
 class Workload:
-    config: TrainConfig
+    """A model with its batches, laid out over a cluster."""
+
+    config: EngineConfig
     topology: Topology
     layout: PipelineLayout
     cluster: Cluster
-    layers: Sequence[Layer]
+    #: Whether a user's layers are run on the meta device. If not, their activations count as none.
+    traces: bool = True
+    #: The layouts of a search share it, so that each kind of layer is built only a few times.
+    _sketches: dict[Hashable, Layers] = field(default_factory=dict, compare=False, repr=False)
 
-    @classmethod
-    def of(
-        cls, config: TrainConfig, topology: Topology, layout: PipelineLayout, cluster: Cluster
-    ) -> Self:
-        layers = sketch_layers(layout, topology.tp, frozen=config.run.eval_only)
-        return cls(config, topology, layout, cluster, layers)
+    @cached_property
+    def layers(self) -> Layers:
+        config, tp, layout = self.config, self.topology.tp, self.layout
+        key = tp, config.parallel.splits_sequence, config.compute, self.cluster.is_cpu
+        if key not in self._sketches:
+            context = LayerContext.of(config, Group(0, tp)).replace(for_cpu=self.cluster.is_cpu)
+            twins = {n: Layer(layout, n, context, config.trains) for n in layout.distinct_layers()}
+            self._sketches[key] = tuple(twins[each.twin] for each in layout.declared)
+        return self._sketches[key]
 
     @cached_property
     def stages(self) -> list[Layers]:
-        return [tuple(self.layers[stage.start : stage.stop]) for stage in self.layout.stages]
+        return [self.layers[stage.start : stage.stop] for stage in self.layout.stages]
 
     @cached_property
     def ranks(self) -> list[Layers]:
@@ -44,16 +51,35 @@ class Workload:
             ranks[self.layout.schedule.rank_of(stage)] += layers
         return ranks
 
-    @property
-    def parameters(self) -> int:
-        """As Megatron counts them: with the rows that pad the vocabulary."""
-        shares = once_each(share for layer in self.layers for share in layer.shares)
-        tensor = self.topology.tp
-        return sum(each.elements * (1 if each.is_replicated else tensor) for each in shares)
+    @cached_property
+    def load(self) -> Load:
+        config, batch = self.config, self.config.batch
+        element, precision = DTYPES[config.precision.name].itemsize, config.precision
+        return Load(
+            config.rows_a_sample * batch.micro_batch_size * batch.seq_length,
+            batch.seq_length,
+            element,
+            4 if precision.fp32_residual_connection else element,
+            2 if precision.has_narrow_gradients else 4,
+            config.trains,
+            self.layout.schedule.splits_backward,
+        )
+
+    def footprint(self, layer: Layer) -> Footprint:
+        return layer.footprint(self.load, self.traces)
+
+    def weight_bytes(self, share: Share) -> int:
+        return share.elements * self.load.element_size
+
+    def gradient_bytes(self, share: Share) -> int:
+        size = share.kind.grad_dtype(self.config.precision).itemsize
+        return share.elements * size * share.kind.trainable
 
     @property
-    def trains(self) -> bool:
-        return not self.config.run.eval_only
+    def parameters(self) -> int:
+        """The model's size as Megatron counts it, with the rows that pad the vocabulary."""
+        shares = once_each(share for layer in self.layers for share in layer.shares)
+        return sum(each.elements * (self.topology.tp if each.is_sharded else 1) for each in shares)
 
     @property
     def micro_batches(self) -> int:
@@ -61,37 +87,16 @@ class Workload:
         return batch.full_size // (batch.micro_batch_size * self.topology.dp)
 
     @property
-    def tokens(self) -> int:
-        """In a micro-batch."""
-        rows = 2 if self.config.command in _ON_PAIRS else 1
-        return rows * self.config.batch.micro_batch_size * self.config.batch.seq_length
-
-    @property
     def zero_stage(self) -> int:
         return self.config.parallel.zero_stage if self.topology.dp > 1 else 0
 
     @property
-    def value_bytes(self) -> int:
-        """Of one element of a weight or an activation."""
-        return 4 if self.config.precision.name == "fp32" else 2
-
-    @property
-    def gradient_bytes(self) -> int:
-        """Of one element of a matrix's gradient."""
-        precision = self.config.precision
-        return 2 if precision.fp16 and not precision.accumulate_allreduce_grads_in_fp32 else 4
-
-    @property
     def residual_bytes(self) -> int:
-        return 4 if self.config.precision.fp32_residual_connection else self.value_bytes
-
-    @property
-    def held_elements(self) -> int:
-        """Of the residual stream, for one micro-batch on one rank."""
+        """The size of what passes from one layer to the next, on one rank."""
         ways = self.topology.tp if self.config.parallel.splits_sequence else 1
-        return self.tokens * self.layout.model.hidden_size // ways
-
-    @property
-    def stream_bytes(self) -> int:
-        """Of what passes from one layer to the next."""
-        return self.held_elements * self.residual_bytes
+        return (
+            self.load.tokens
+            * self.layout.model.hidden_size
+            // ways
+            * self.load.residual_element_size
+        )

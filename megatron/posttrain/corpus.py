@@ -88,8 +88,6 @@ class Records:
                     mixes["train"] = mix
         if targets.train and not mixes:
             raise UserError("no records are left to train on. Check --split and --stage-split.")
-        if self.config.run.eval_only and not (streams["valid"] or streams["test"]):
-            raise UserError("there is no validation or test data. Give them a share of --split.")
         if targets.train and self.texts:
             text = replace(self, form=Conversations(self.config.batch.seq_length, True), width=1)
             sources = [text._source(path, None, past.by_place) for path in self.texts]

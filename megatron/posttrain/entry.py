@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from megatron.config.flags.command_line import Request
+from megatron.config.job import Request
+from megatron.config.training import TrainConfig
 from megatron.launch.local_ranks import launch
 from megatron.posttrain.ppo import Ppo
 from megatron.posttrain.step import Step
@@ -11,5 +12,5 @@ from megatron.posttrain.supervised import Dpo, Reward, Sft
 STEPS: dict[str, Step[Any]] = {"sft": Sft(), "reward": Reward(), "dpo": Dpo(), "ppo": Ppo()}
 
 
-def run_step(request: Request) -> None:
+def run_step(request: Request[TrainConfig]) -> None:
     launch(request, STEPS[request.config.command].run_rank)

@@ -1,31 +1,29 @@
-"""The last layers of post-training. Each gives its summed loss, and tallies what it saw."""
+"""The last layers of post-training. Each gives its summed loss, and records its metrics."""
 
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from megatron.config.model import ModelConfig
-from megatron.config.posttrain import PolicyConfig
+from megatron.config.posttrain import PolicyConfig, RankingConfig
 from megatron.model.batch import MicroBatch, unmasked_tokens
-from megatron.model.gpt import Head, gpt
+from megatron.model.context import LayerContext
+from megatron.model.gpt import Head
+from megatron.model.module import Footprint, Load, MegatronModule
 from megatron.model.norm import Norm
-from megatron.model.spec import LayerContext, PipeModel
+from megatron.model.spec import Build, PipeModel
 from megatron.parallel.vocabulary import cross_entropy
-from megatron.parallel.weight import Placement, Weight
 from megatron.pipeline.loss import TOKENS_AT_ONCE
 from megatron.posttrain import losses
 from megatron.posttrain.rows import Rows, last_positions, targets_of
-from megatron.posttrain.tally import Tally
 
 
 @dataclass(frozen=True, kw_only=True)
 class Annotated(Rows):
-    """With what other passes found, by name. Only the last stage has and needs that."""
+    """A micro-batch with what other passes found, by name. Only the last stage has that."""
 
     notes: dict[str, Tensor]
 
@@ -36,7 +34,7 @@ class Annotated(Rows):
 
 
 def log_probabilities(head: nn.Module, x: Tensor, batch: MicroBatch) -> Tensor:
-    """Of the targets, and 0 elsewhere. Only the targets get logits."""
+    """The targets' log-probabilities, and 0 elsewhere. Only the targets get logits."""
     assert isinstance(head, Head)
     targets, mask = targets_of(batch), batch.loss_mask
     size = TOKENS_AT_ONCE["cpu" if x.is_cpu else "cuda"]
@@ -66,92 +64,107 @@ def scores(head: nn.Module, x: Tensor, batch: MicroBatch) -> Tensor:
 
 
 class AnswerHead(Head):
-    """Spares the prompts their logits. On a GPU the host would have to wait to learn how many."""
+    """SFT's head. On a CPU it spares the prompts their logits."""
 
     def forward(self, x: Tensor, batch: MicroBatch) -> Tensor:
         return -log_probabilities(self, x, batch).sum() if x.is_cpu else super().forward(x, batch)
 
 
-class ScoreHead(nn.Module):
-    def __init__(
-        self, config: ModelConfig, vocab_size: int, context: LayerContext, setting: Any
-    ) -> None:
+class ScoreHead(MegatronModule):
+    """The last layer of a reward model or a critic, with one value for each position."""
+
+    def __init__(self, context: LayerContext) -> None:
         super().__init__()
-        self.norm, self.setting, self.tally = Norm.of(config), setting, Tally()
+        hidden, self.norm = context.config.hidden_size, Norm.of(context)
         # No ranking loss fixes the scores' mean, so it must start well within PPO's clipping.
-        shape, std = (1, config.hidden_size), config.init_method_std / config.hidden_size**0.5
-        self.score = Weight.declare(Placement.replicated(shape), std=std)
+        std = context.config.init_method_std / hidden**0.5
+        self.score = context.weight(1, hidden, role="matrix", std=std)
 
-
-class WordHead(Head):
-    def __init__(
-        self, config: ModelConfig, vocab_size: int, context: LayerContext, setting: Any
-    ) -> None:
-        super().__init__(config, vocab_size, context)
-        self.setting, self.tally = setting, Tally()
+    def footprint(self, load: Load) -> Footprint:
+        in_float32 = 4 * load.tokens * self.score.numel()
+        return Footprint(in_float32, 2 * in_float32, 3 * in_float32)
 
 
 class RewardHead(ScoreHead):
-    """Rows alternate chosen and rejected."""
+    """Ranks each chosen answer above the rejected one in the next row."""
 
-    setting: str
+    def __init__(self, ranking: RankingConfig, context: LayerContext) -> None:
+        super().__init__(context)
+        self.by_tokens = ranking.reward_loss == "tokens"
+        self.record = _recorder(context, "accuracy chosen_score rejected_score tokens_per_sample")
 
     def forward(self, x: Tensor, batch: MicroBatch) -> Tensor:
         each, last = values(self, x, batch), last_positions(batch)
         chosen, rejected = each.gather(1, last[:, None]).view(-1, 2).T
-        self.tally.add(accuracy=chosen > rejected, chosen_score=chosen, rejected_score=rejected)
-        self.tally.add(tokens_per_sample=_tokens_a_pair(batch))
-        if self.setting == "tokens":
+        self.record(accuracy=chosen > rejected, chosen_score=chosen, rejected_score=rejected)
+        self.record(tokens_per_sample=_tokens_a_pair(batch))
+        if self.by_tokens:
             return losses.tokenwise_ranking_loss(each, batch.tokens, last).sum()
         return losses.ranking_loss(chosen - rejected).sum()
 
 
-class DpoHead(WordHead):
-    """Rafailov et al., 2023. The setting is beta."""
+class DpoHead(Head):
+    """The loss of direct preference optimization (Rafailov et al., 2023)."""
 
-    setting: float
+    def __init__(self, beta: float, context: LayerContext) -> None:
+        super().__init__(context.config.vocab_rows(0), context)
+        self.beta, self.record = beta, _recorder(context, "accuracy margin tokens_per_sample")
 
     def forward(self, x: Tensor, batch: MicroBatch) -> Tensor:
         assert isinstance(batch, Annotated)
         gains = (log_probabilities(self, x, batch) - batch.notes["reference"]).sum(1)
-        margins = self.setting * (gains[0::2] - gains[1::2])
-        self.tally.add(
-            accuracy=margins > 0, margin=margins, tokens_per_sample=_tokens_a_pair(batch)
-        )
+        margins = self.beta * (gains[0::2] - gains[1::2])
+        self.record(accuracy=margins > 0, margin=margins, tokens_per_sample=_tokens_a_pair(batch))
         return losses.ranking_loss(margins).sum()
 
 
-class ActorHead(WordHead):
-    """A batch with a `weight` is plain text of the pretraining mix."""
+class ActorHead(Head):
+    """PPO's clipped loss. A batch with a `weight` is plain text of the pretraining mix."""
 
-    setting: PolicyConfig
+    def __init__(self, policy: PolicyConfig, context: LayerContext) -> None:
+        super().__init__(context.config.vocab_rows(0), context)
+        self.clip = policy.clip_ratio
+        self.record = _recorder(context, "ratio clip_fraction unsup_loss")
 
     def forward(self, x: Tensor, batch: MicroBatch) -> Tensor:
         assert isinstance(batch, Annotated)
         now, notes = log_probabilities(self, x, batch), batch.notes
         if "weight" in notes:
-            self.tally.add(unsup_loss=-_at(batch.targets, now))
+            self.record(unsup_loss=-_at(batch.targets, now))
             return -now.sum() * notes["weight"]
-        log_ratio, clip = _at(batch.targets, now - notes["old"]), self.setting.clip_ratio
-        self.tally.add(ratio=log_ratio.exp(), clip_fraction=log_ratio.expm1().abs() > clip)
+        log_ratio, clip = _at(batch.targets, now - notes["old"]), self.clip
+        self.record(ratio=log_ratio.exp(), clip_fraction=log_ratio.expm1().abs() > clip)
         return losses.actor_loss(log_ratio, _at(batch.targets, notes["advantages"]), clip).sum()
 
 
 class CriticHead(ScoreHead):
-    setting: PolicyConfig
+    """PPO's clipped loss on the values."""
+
+    def __init__(self, policy: PolicyConfig, context: LayerContext) -> None:
+        super().__init__(context)
+        self.clip, self.record = policy.clip_value, _recorder(context, "critic_loss")
 
     def forward(self, x: Tensor, batch: MicroBatch) -> Tensor:
         assert isinstance(batch, Annotated)
-        old, clip = batch.notes["values"], self.setting.clip_value
-        each = losses.critic_loss(
-            values(self, x, batch), old, old + batch.notes["advantages"], clip
-        )
-        self.tally.add(critic_loss=_at(batch.targets, each))
+        old, advantages = batch.notes["values"], batch.notes["advantages"]
+        each = losses.critic_loss(values(self, x, batch), old, old + advantages, self.clip)
+        self.record(critic_loss=_at(batch.targets, each))
         return (each * batch.loss_mask).sum()
 
 
+def _recorder(context: LayerContext, names: str) -> Callable[..., None]:
+    """Declares these metrics, and returns a function that takes their values by keyword."""
+    metrics = {name: context.metric(name) for name in names.split()}
+
+    def record(**values: Tensor) -> None:
+        for name, each in values.items():
+            metrics[name](each)
+
+    return record
+
+
 def _tokens_a_pair(batch: MicroBatch) -> Tensor:
-    """Without padding."""
+    """The length of each pair of rows, without padding."""
     return (last_positions(batch) + 1).view(-1, 2).sum(1)
 
 
@@ -164,28 +177,9 @@ def answer_tokens(batch: MicroBatch) -> Tensor:
     return unmasked_tokens(batch) * (not is_text)
 
 
-def with_head(
-    config: ModelConfig,
-    length: int,
-    head: type[ScoreHead | WordHead],
-    setting: object,
-    denominator: Callable[[MicroBatch], Tensor],
-) -> PipeModel:
-    """A pretrained GPT, whose config knows its vocabulary, with another last layer."""
-    changes = {} if issubclass(head, WordHead) else {"flops": None}
-    build = partial(head, setting=setting)
-    return _ending_in(build, config, length, tokenwise=False, denominator=denominator, **changes)
-
-
-def with_answer_head(config: ModelConfig, length: int) -> PipeModel:
-    return _ending_in(AnswerHead, config, length)
-
-
-def _ending_in(
-    head: Callable[..., nn.Module], config: ModelConfig, length: int, **changes: Any
-) -> PipeModel:
-    vocab_size = config.vocab_rows(0)
-    model = gpt(config, vocab_size, length)
-    *body, last = model.layers
-    last = dataclasses.replace(last, build=partial(head, config, vocab_size), **changes)
-    return dataclasses.replace(model, layers=(*body, last))
+def with_head(gpt: PipeModel, head: Build, **changes: Any) -> PipeModel:
+    """The model with another last layer, and these changes to its spec."""
+    *body, last = gpt.layers
+    return dataclasses.replace(
+        gpt, layers=(*body, dataclasses.replace(last, build=head, **changes))
+    )

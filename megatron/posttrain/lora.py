@@ -9,59 +9,57 @@ import torch
 from torch import Tensor, nn
 
 from megatron.config.errors import UserError
+from megatron.config.model import ModelConfig
 from megatron.config.posttrain import LoraConfig
-from megatron.model.build import weight_shapes
-from megatron.model.spec import LayerContext, LayerSpec, PipeModel
-from megatron.parallel.linear import ColumnParallelLinear, RowParallelLinear, linear
-from megatron.parallel.residual import ResidualStream
-from megatron.parallel.weight import Placement, Weight
+from megatron.model.context import LayerContext
+from megatron.model.linear import ParallelLinear, linear_collectives
+from megatron.model.module import Collective, Load
+from megatron.model.sketch import weight_shapes
+from megatron.model.spec import LayerSpec, PipeModel
+from megatron.parallel.linear import LOCAL, linear
+from megatron.parallel.weight import Weight
 from megatron.pretrained.hf.family import SCORE
 
-_LOCAL = ResidualStream()
 
-
-class AdaptedLinear(nn.Module):
-    """W x + scale B A x. Of A and B, the one on W's split side is split alike."""
+class AdaptedLinear(ParallelLinear):
+    """W x + scale B A x. Of A and B, the one on W's sharded side is sharded alike."""
 
     def __init__(
-        self, base: ColumnParallelLinear | RowParallelLinear, config: LoraConfig, lr_factor: float
+        self, base: ParallelLinear, context: LayerContext, config: LoraConfig, lr_factor: float
     ) -> None:
-        super().__init__()
-        self.weight, self.bias, self.stream = (
-            base.weight.requires_grad_(False),
-            base.bias,
-            base.stream,
+        base.weight.requires_grad_(False)
+        super().__init__(base.weight, base.bias, base.source, base.sink)
+        (outputs, inputs), rank = base.weight.placement.shape, config.lora_rank
+        self.scale, is_column = config.lora_alpha / rank, base.sink is LOCAL
+        # The variance is that of torch's Kaiming-uniform default.
+        self.lora_a = context.weight(
+            rank,
+            inputs,
+            role="matrix",
+            shard_dim=None if is_column else 1,
+            std=(3 * inputs) ** -0.5,
         )
-        self.is_column = isinstance(base, ColumnParallelLinear)
-        self.scale = config.lora_alpha / config.lora_rank
-        (outputs, inputs), rank, group = (
-            base.weight.placement.shape,
-            config.lora_rank,
-            base.stream.group,
+        self.lora_b = context.weight(
+            outputs, rank, role="matrix", shard_dim=0 if is_column else None
         )
-        if self.is_column:
-            a, b = Placement.replicated((rank, inputs)), Placement.split((outputs, rank), 0, group)
-        else:
-            a, b = Placement.split((rank, inputs), 1, group), Placement.replicated((outputs, rank))
-        # The variance of torch's Kaiming-uniform default.
-        self.lora_a, self.lora_b = Weight.declare(a, std=(3 * inputs) ** -0.5), Weight.declare(b)
         self.lora_a.lr_factor = self.lora_b.lr_factor = lr_factor
         self._merged: Tensor | None = None
 
-    def forward(self, x: Tensor, *, add_bias: bool = True) -> Tensor:
-        bias = self.bias if add_bias and self.is_column else None
-        source, sink = (self.stream, _LOCAL) if self.is_column else (_LOCAL, self.stream)
+    def multiply(self, x: Tensor, bias: Weight | None) -> Tensor:
         if self._merged is not None:
-            return linear(x, self._merged, bias, source, sink)
-        # Between the two the few channels are held as the residual stream is.
-        low = linear(x, self.lora_a, None, _LOCAL, sink) * self.scale
-        return linear(x, self.weight, bias, source, sink) + linear(
-            low, self.lora_b, None, source, _LOCAL
-        )
+            return linear(x, self._merged, bias, self.source, self.sink)
+        # Between the two, the few channels are held as the residual stream is.
+        low = linear(x, self.lora_a, None, LOCAL, self.sink) * self.scale
+        return super().multiply(x, bias) + linear(low, self.lora_b, None, self.source, LOCAL)
+
+    def collectives(self, load: Load) -> Iterator[Collective]:
+        yield from super().collectives(load)
+        yield from linear_collectives(self.lora_a, LOCAL, self.sink, load)
+        yield from linear_collectives(self.lora_b, self.source, LOCAL, load)
 
     @contextlib.contextmanager
     def merged(self) -> Iterator[None]:
-        """Into a copy: subtracting the adapter again would not give W back to the bit."""
+        """A context with the adapter merged into a copy of W, which itself keeps its bits."""
         with torch.no_grad():
             wide = torch.addmm(
                 self.weight.float(), self.lora_b.float(), self.lora_a.float(), alpha=self.scale
@@ -83,7 +81,9 @@ def merged(layers: Iterable[nn.Module]) -> Iterator[None]:
         yield
 
 
-def with_adapters(model: PipeModel, config: LoraConfig, lr: float | None) -> PipeModel:
+def with_adapters(
+    model: PipeModel, flags: ModelConfig, config: LoraConfig, lr: float | None
+) -> PipeModel:
     if not config.lora_rank:
         return model
     factor = config.lora_lr / (lr or config.lora_lr)
@@ -92,7 +92,7 @@ def with_adapters(model: PipeModel, config: LoraConfig, lr: float | None) -> Pip
         for each in model.layers
     )
     adapted = dataclasses.replace(model, layers=tuple(layers))
-    names = [name for layer in weight_shapes(adapted) for name in layer if name.endswith(".lora_a")]
+    names = [name for name in weight_shapes(adapted, flags) if name.endswith(".lora_a")]
     for target in config.lora_targets:
         if not any(target in name.removesuffix(".lora_a") for name in names):
             raise UserError(
@@ -111,6 +111,6 @@ def _adapt(
             weight.requires_grad_(f"{spec.name}.{path}" == SCORE)  # a new head has all to learn
     for path, module in list(layer.named_modules()):
         is_target = any(target in f"{spec.name}.{path}" for target in config.lora_targets)
-        if is_target and isinstance(module, ColumnParallelLinear | RowParallelLinear):
-            layer.set_submodule(path, AdaptedLinear(module, config, lr_factor))
+        if is_target and isinstance(module, ParallelLinear):
+            layer.set_submodule(path, AdaptedLinear(module, context, config, lr_factor))
     return layer

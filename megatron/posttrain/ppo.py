@@ -5,21 +5,22 @@ import dataclasses
 import math
 import statistics
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import cast
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from megatron.config.errors import UserError
 from megatron.config.posttrain import PpoConfig
-from megatron.config.training import TrainConfig
 from megatron.data.tokenizer import Tokenizer
-from megatron.engine.engine import Engine, Timing
+from megatron.engine.spec import EngineSpec, customized_gpt
 from megatron.model.batch import MicroBatch
-from megatron.model.spec import PipeModel
+from megatron.model.metrics import MetricTable
+from megatron.model.spec import Customize, PipeModel
 from megatron.optim.optimizer import StepStats
-from megatron.parallel.weight import Shard
 from megatron.parallel.world import World
 from megatron.posttrain import heads, losses
 from megatron.posttrain.corpus import RecordCorpus, Records
@@ -28,31 +29,31 @@ from megatron.posttrain.heads import ActorHead, Annotated, CriticHead, answer_to
 from megatron.posttrain.lora import with_adapters
 from megatron.posttrain.rollout import roll_out
 from megatron.posttrain.rows import last_positions, micro_batch
-from megatron.posttrain.step import Step, TallyingEngine, companion, reference_job
-from megatron.posttrain.tally import Tally, means
+from megatron.posttrain.step import Step, companion, reference
 from megatron.pretrained.hf.family import SCORE
 from megatron.pretrained.inheritance import open_pretrained
-from megatron.training.job import Job
+from megatron.pretrained.reader import require_own_layers
+from megatron.training.algorithm import Algorithm, Timing
+from megatron.training.job import TrainingJob
 
 #: Starts the names of the critic's tensors in the actor's checkpoints.
 _CRITIC = "critic"
+_OF_ROLLOUTS = "generation_seconds", "reward", "kl", "answer_length", "tokens_per_sample"
 
 
-class PpoEngine(TallyingEngine):
-    """It is the actor's engine, and has those of the critic, the reference and the scorer."""
+class PpoAlgorithm(Algorithm):
+    """PPO's round: the actor answers, the other models judge, and actor and critic learn."""
 
-    def __init__(self, job: Job, world: World) -> None:
+    def __init__(self, job: TrainingJob, world: World) -> None:
         super().__init__(job, world)
         self._config = cast(PpoConfig, job.config)
         self._policy = self._config.policy
-        critic, reference, scorer = job.recipe.companions(job)
-        self.critic = TallyingEngine(critic, world, _CRITIC)
-        self.scorer, self.reference = Engine(scorer, world), Engine(reference, world)
+        self.actor, self.critic, self.reference, self.scorer = self.engines
         if self._policy.offload_reference_model:
             self.reference.state.offload()
-        self._tally = Tally()
+        self._rollouts = MetricTable(_OF_ROLLOUTS, world.device)
 
-    def train_on(self, batches: Sequence[MicroBatch], lr: float, timing: Timing) -> StepStats:
+    def step(self, batches: Sequence[MicroBatch], lr: float, timing: Timing) -> StepStats:
         experience = self._experience(batches, timing)
         with timing("updates"):
             mixed = [(each, [*each, *self._text_for(each)]) for each in experience]
@@ -66,22 +67,20 @@ class PpoEngine(TallyingEngine):
         return applied[-1]._replace(loss=loss, grad_norm=norm)
 
     def evaluate(self, global_batches: Iterable[Sequence[MicroBatch]]) -> float:
-        """The loss is minus the mean score."""
+        """Answers the prompts. The loss is minus the mean score."""
         for batches in global_batches:
             self._experience(batches, lambda _: contextlib.nullcontext())
-        return -means([self._tally], self.world).get("reward", 0.0)
+        return -self._rollouts.means().get("reward", 0.0)
 
-    def tallies(self) -> list[Tally]:
-        return [self._tally, *super().tallies(), *self.critic.tallies()]
+    def take_metrics(self) -> dict[str, float]:
+        of_critic = self.critic.metrics.take_means()
+        own = {name: of_critic[name] for name in ["critic_loss"] if name in of_critic}
+        return self._rollouts.take_means() | super().take_metrics() | own
 
-    def saved_shards(self) -> Iterator[tuple[str, Shard]]:
-        yield from super().saved_shards()
-        yield from self.critic.saved_shards()
-
-    def finish_param_sync(self) -> None:
-        super().finish_param_sync()
-        for engine in self.critic, self.reference, self.scorer:
-            engine.finish_param_sync()
+    def _record(self, **metrics: Tensor) -> None:
+        """The TP ranks record the same values, which changes no mean."""
+        for name, values in metrics.items():
+            self._rollouts.record(name, values.sum(dtype=torch.float64), values.numel())
 
     def _experience(
         self, prompts: Sequence[MicroBatch], timing: Timing
@@ -89,26 +88,28 @@ class PpoEngine(TallyingEngine):
         """The micro-batches of each update."""
         with timing("generation"):
             start = time.perf_counter()
-            answered = roll_out(self, prompts, self._config, self.job.tokenizer)
-            self._tally.add(generation_seconds=torch.tensor(time.perf_counter() - start))
+            answered = roll_out(self.actor, prompts, self._config, self.job.tokenizer)
+            self._rollouts.record("generation_seconds", time.perf_counter() - start, 1)
         with timing("scoring"), self.reference.state.onloaded():
-            return [self._judged(batches) for batches in answered]
+            judged = [self._judged(batches) for batches in answered]
+            self._rollouts.reduce(self.world.everyone)
+        return judged
 
     def _judged(self, batches: Sequence[MicroBatch]) -> Sequence[MicroBatch]:
-        """The old probabilities come from the pass that training makes, so the first ratio is 1."""
+        """Adds the advantages. The old probabilities come from training's own forward pass."""
         readable = self._for_reward_model(batches)
         found = (
-            self.outputs(batches, heads.log_probabilities),
+            self.actor.outputs(batches, heads.log_probabilities),
             self.reference.outputs(batches, heads.log_probabilities),
             self.critic.outputs(readable, heads.values),
             self.scorer.outputs(readable, heads.scores),
         )
         judged = []
-        for batch, old, reference, values, scores in zip(batches, *found, strict=False):
-            mask, kl = batch.loss_mask, old - reference
-            self._tally.add(reward=scores, kl=kl.sum(1), answer_length=mask.sum(1))
+        for batch, old, of_reference, values, scores in zip(batches, *found, strict=False):
+            mask, kl = batch.loss_mask, old - of_reference
+            self._record(reward=scores, kl=kl.sum(1), answer_length=mask.sum(1))
             tokens = (last_positions(batch) + 1) * self._policy.generation_batches
-            self._tally.add(tokens_per_sample=tokens)
+            self._record(tokens_per_sample=tokens)
             rewards = losses.shaped_rewards(kl, scores, mask, self._policy)
             advantages = losses.advantages(rewards, values, mask, self._policy)
             judged.append(Annotated.of(batch, old=old, values=values, advantages=advantages))
@@ -116,7 +117,7 @@ class PpoEngine(TallyingEngine):
 
     def _for_reward_model(self, batches: Sequence[MicroBatch]) -> list[MicroBatch]:
         """The actor may draw spare ids beyond the tokenizer's, and beyond the reward model's."""
-        rows, eod = self.scorer.job.config.model.vocab_rows(0), self.job.tokenizer.eod
+        rows, eod = self.scorer.spec.config.model.vocab_rows(0), self.job.tokenizer.eod
         return [
             dataclasses.replace(b, tokens=b.tokens.masked_fill(b.tokens >= rows, eod))
             for b in batches
@@ -139,16 +140,16 @@ class PpoEngine(TallyingEngine):
     def _update(
         self, answers: Sequence[MicroBatch], with_text: Sequence[MicroBatch], lr: float
     ) -> StepStats:
-        """If either model overflows both skip, so they share one count and one loss scale."""
+        """Updates both models. If either overflows both skip, so they share a count and a scale."""
         actor, critic = (
-            self.compute_gradients(with_text),
+            self.actor.compute_gradients(with_text),
             self.critic.compute_gradients(self._for_reward_model(answers)),
         )
         if actor.overflowed or critic.overflowed:
             actor = critic = actor._replace(grad_norm=math.inf)
         peak, critic_peak = self._config.learning_rate.lr, self._policy.critic_lr
-        self.optimizer.step(actor, lr)
-        self.critic.optimizer.step(
+        self.actor.update(actor, lr)
+        self.critic.update(
             critic, lr if critic_peak is None else lr and lr * critic_peak / (peak or 1)
         )
         return actor
@@ -156,14 +157,15 @@ class PpoEngine(TallyingEngine):
 
 @dataclasses.dataclass(frozen=True)
 class Ppo(Step[PpoConfig]):
-    engine = PpoEngine
-    decodes = True
+    """PPO's recipe, with the critic, the reference and the scorer beside the actor."""
+
+    algorithm = PpoAlgorithm
     #: For a check ahead of time, when the model that the reward model will start from stands in.
     is_preflight: bool = False
 
-    def network(self, config: PpoConfig) -> PipeModel:
+    def network(self, config: PpoConfig, gpt: PipeModel) -> PipeModel:
         return with_head(
-            config.model, config.batch.seq_length, ActorHead, config.policy, answer_tokens
+            gpt, partial(ActorHead, config.policy), tokenwise=False, denominator=answer_tokens
         )
 
     def records(self, config: PpoConfig, tokenizer: Tokenizer) -> Records:
@@ -171,13 +173,11 @@ class Ppo(Step[PpoConfig]):
         width, texts = config.policy.generation_batches, config.policy.unsup_data_path
         return Records(config, tokenizer, Prompts(longest), width, texts=texts)
 
-    def document_masks(self, config: TrainConfig) -> tuple[bool, ...]:
-        return False, True  # Padded prompts and the pretraining mix have them.
-
-    def companions(self, job: Job) -> list[Job]:
-        """The critic, the reference and the scorer."""
+    def companions(
+        self, job: TrainingJob, gpt: PipeModel, customize: Customize | None
+    ) -> list[EngineSpec]:
         config = cast(PpoConfig, job.config)
-        # In a rehearsal, the base model stands for the reward model that will be made of it.
+        # In a preflight check, the base model stands for the reward model that will be made of it.
         flags = config.tokenizer if self.is_preflight else None
         source = open_pretrained(config.policy.reward_checkpoint, flags)
         if SCORE not in source.shapes and not self.is_preflight:
@@ -190,17 +190,21 @@ class Ppo(Step[PpoConfig]):
                 f"the reward model {source.name} has another tokenizer than the actor, so its "
                 "scores would be nonsense. Train it from a model with the actor's."
             )
-        quiet = dataclasses.replace(source.model, hidden_dropout=0, attention_dropout=0)
+        # A reward model that was trained without the user's layers is run without them.
+        has_own = self.is_preflight or (source.checkpoint and source.checkpoint.own_layers)
+        body, own = customized_gpt(source.model, 0, customize if has_own else None)
+        require_own_layers(source.checkpoint, own)
         network = with_head(
-            quiet, config.batch.seq_length, CriticHead, config.policy, answer_tokens
+            body, partial(CriticHead, config.policy), tokenwise=False, denominator=answer_tokens
         )
         rate = config.policy.critic_lr or config.learning_rate.lr
         try:
-            critic = companion(job, source, with_adapters(network, config.lora, rate), trains=True)
-            scorer = companion(job, source, network, trains=False)
+            adapted = with_adapters(network, source.model, config.lora, rate)
+            critic = companion(job, source, source.model, adapted, trains=True)
+            scorer = companion(job, source, source.model, network, trains=False)
         except UserError as error:
             raise UserError(f"for the reward model {source.name}, {error}") from None
         if job.resume.checkpoint and job.resume.checkpoint.shapes(_CRITIC):
             job.resume.checkpoint.check_fits(critic.layout.shapes, _CRITIC)
-            critic = dataclasses.replace(critic, resume=job.resume)
-        return [critic, reference_job(job), scorer]
+            critic = job.resume.loading(critic)
+        return [dataclasses.replace(critic, prefix=_CRITIC), reference(job, gpt), scorer]

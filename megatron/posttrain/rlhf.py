@@ -13,8 +13,8 @@ from megatron.config.posttrain import PostTrainConfig, PpoConfig, RewardConfig, 
 from megatron.launch.failures import reported_by_first
 from megatron.posttrain.entry import STEPS, run_step
 from megatron.posttrain.ppo import Ppo
-from megatron.posttrain.settings import settle_run
-from megatron.training.job import Job, prepare
+from megatron.posttrain.settings import read_step
+from megatron.training.job import TrainingJob, prepare
 from megatron.training.saving import INTERRUPTED
 
 
@@ -45,7 +45,7 @@ def run_rlhf(steps: Mapping[type[PostTrainConfig], Given], environ: Mapping[str,
             continue
         made = _ppo_models(str(sft["save"]), str(reward["save"])) if kind is PpoConfig else {}
         with _named(kind):
-            request = settle_run(kind, given | made, environ)
+            request = read_step(kind, given | made, environ)
             # --exit-duration-in-mins is that of the whole command.
             place = replace(request.launch, started=jobs[SftConfig].launch.started)
             run_step(replace(request, launch=place))
@@ -55,7 +55,7 @@ def run_rlhf(steps: Mapping[type[PostTrainConfig], Given], environ: Mapping[str,
             return
 
 
-def _is_done(job: Job) -> bool:
+def _is_done(job: TrainingJob) -> bool:
     return job.resume.counters.iteration == job.batch_schedule.last_iteration
 
 
@@ -63,11 +63,13 @@ def _ppo_models(actor: str | None, reward: str | None) -> Given:
     return {"pretrained_checkpoint": actor, "reward_checkpoint": reward}
 
 
-def _preflight(kind: type[PostTrainConfig], given: Given, environ: Mapping[str, str]) -> Job:
+def _preflight(
+    kind: type[PostTrainConfig], given: Given, environ: Mapping[str, str]
+) -> TrainingJob:
     """All the checks of a step's start: flags, layout, memory, checkpoints and every record."""
     with _named(kind):
         recipe = Ppo(is_preflight=True) if kind is PpoConfig else STEPS[kind.command]
-        job = prepare(settle_run(kind, given, environ), recipe=recipe)
+        job = prepare(read_step(kind, given, environ), recipe=recipe)
         if not job.batch_schedule.last_iteration or job.config.run.eval_only:
             raise UserError("it would train nothing. Raise --train-iters, and drop --eval-only.")
         _ = job.corpus

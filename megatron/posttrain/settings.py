@@ -4,12 +4,11 @@ import contextlib
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import cast
 
 from megatron.checkpoint.choice import choose_checkpoint
 from megatron.config.errors import UserError
-from megatron.config.flags.command_line import Request
-from megatron.config.flags.posttrain_commands import Given, length_flag, settle_step
+from megatron.config.flags.posttrain_commands import Given, length_flag, step_request
+from megatron.config.job import Request
 from megatron.config.posttrain import PostTrainConfig
 from megatron.config.run import CheckpointConfig
 from megatron.posttrain.entry import STEPS
@@ -21,14 +20,11 @@ _KEPT = "lr", "seq_length", "max_prompt_seq_len", "max_answer_seq_len", "max_cut
 _KEPT_WITH_LORA = "lora_alpha", "lora_lr"
 
 
-def settle_run(
-    kind: type[PostTrainConfig],
-    given: Given,
-    environ: Mapping[str, str],
-    world_size: int | None = None,
-) -> Request:
-    request = settle_step(kind, _kept(kind, given) | given, environ, inherit, world_size)
-    config = cast(PostTrainConfig, request.config)
+def read_step(
+    kind: type[PostTrainConfig], given: Given, environ: Mapping[str, str] | None
+) -> Request[PostTrainConfig]:
+    request = step_request(kind, _kept(kind, given) | given, environ, inherit)
+    config = request.config
     if (epochs := config.records.epochs) is None:
         return request
     is_restart, tokenizer = request.launch.restarts > 0, choose_tokenizer(config)

@@ -1,110 +1,96 @@
 """What the steps of post-training have in common."""
 
 import dataclasses
-from functools import partial
 from typing import ClassVar, Generic, TypeVar, cast
 
-from megatron.config.flags.command_line import Request
+from megatron.config.job import Request
+from megatron.config.model import ModelConfig
 from megatron.config.posttrain import PostTrainConfig
 from megatron.config.training import TrainConfig
 from megatron.data.corpus import Corpus, Targets
 from megatron.data.tokenizer import Tokenizer
-from megatron.engine.engine import Engine
+from megatron.engine.spec import EngineSpec, require_gpt_head
 from megatron.model.batch import MicroBatch
-from megatron.model.gpt import gpt
-from megatron.model.spec import PipeModel
+from megatron.model.spec import Customize, PipeModel
 from megatron.pipeline.layout import PipelineLayout
 from megatron.posttrain.corpus import Records
 from megatron.posttrain.heads import Annotated
 from megatron.posttrain.lora import with_adapters
 from megatron.posttrain.rows import RowReader
-from megatron.posttrain.tally import Tally, take_means
 from megatron.pretrained.inheritance import open_pretrained
-from megatron.pretrained.reader import Pretrained
-from megatron.training.batch_schedule import BatchSchedule
-from megatron.training.job import Job, Recipe
+from megatron.pretrained.reader import Pretrained, require_own_layers
+from megatron.training.algorithm import Recipe
+from megatron.training.job import TrainingJob, run_job
 from megatron.training.loop import train
-from megatron.training.rank import run_rank
 from megatron.training.resume import ResumePoint
 
 C = TypeVar("C", bound=PostTrainConfig)
 
 
-class TallyingEngine(Engine):
-    def take_metrics(self) -> dict[str, float]:
-        return take_means(self.tallies(), self.world)
-
-    def tallies(self) -> list[Tally]:
-        found = (getattr(layer.module, "tally", None) for layer in self.layers)
-        return [each for each in found if each is not None]
-
-
 class Step(Recipe, Generic[C]):
-    """A dataset and a head. An engine of its own may run other models beside it."""
+    """The recipe of one step: its records, its head, and any models beside the trained one."""
 
-    engine: ClassVar[type[Engine]] = TallyingEngine
     reader: ClassVar[type[RowReader]] = RowReader
-    has_fixed_shape = False
+    loss_name = "loss"
 
-    def document_masks(self, config: TrainConfig) -> tuple[bool, ...]:
-        return (self.reader.is_packed,)
-
-    def network(self, config: C) -> PipeModel:
+    def network(self, config: C, gpt: PipeModel) -> PipeModel:
         raise NotImplementedError
 
     def records(self, config: C, tokenizer: Tokenizer) -> Records:
         raise NotImplementedError
 
-    def model(self, config: TrainConfig, tokenizer: Tokenizer) -> PipeModel:
+    def companions(
+        self, job: TrainingJob, gpt: PipeModel, customize: Customize | None
+    ) -> list[EngineSpec]:
+        return []
+
+    def model(self, config: TrainConfig, gpt: PipeModel, own_layers: list[str]) -> PipeModel:
+        require_gpt_head(gpt, own_layers)
         own = cast(C, config)
-        return with_adapters(self.network(own), own.lora, own.learning_rate.lr)
+        return with_adapters(self.network(own, gpt), own.model, own.lora, own.learning_rate.lr)
+
+    def engines(
+        self, job: TrainingJob, gpt: PipeModel, customize: Customize | None
+    ) -> tuple[EngineSpec, ...]:
+        specs = *job.engines, *self.companions(job, gpt, customize)
+        return tuple(dataclasses.replace(spec, trial_batch=_trial_batch) for spec in specs)
 
     def check_data(self, config: TrainConfig, tokenizer: Tokenizer, targets: Targets) -> None:
         self.records(cast(C, config), tokenizer).check_paths()
 
-    def open_data(self, job: Job, targets: Targets) -> Corpus:
-        return self.records(cast(C, job.config), job.tokenizer).corpus(targets, job.resume)
-
-    def replayed_data(
-        self,
-        config: TrainConfig,
-        tokenizer: Tokenizer,
-        resume: ResumePoint,
-        batch_schedule: BatchSchedule,
+    def open_data(
+        self, config: TrainConfig, tokenizer: Tokenizer, resume: ResumePoint, targets: Targets
     ) -> Corpus:
-        records = self.records(cast(C, config), tokenizer)
-        records.check_paths()
-        return records.corpus(
-            Targets(batch_schedule.consumed(batch_schedule.last_iteration), 0, 0), resume
-        )
+        return self.records(cast(C, config), tokenizer).corpus(targets, resume)
 
-    def trial_batch(self, batch: MicroBatch) -> MicroBatch:
-        ones = batch.loss_mask
-        return Annotated.of(batch, reference=-ones, old=-ones, values=ones, advantages=ones)
-
-    def run_rank(self, request: Request) -> None:
-        run_rank(request, partial(train, engine=self.engine, reader=self.reader), recipe=self)
+    def run_rank(self, request: Request[TrainConfig]) -> None:
+        run_job(request, train, recipe=self)
 
 
-def reference_job(job: Job) -> Job:
+def reference(job: TrainingJob, gpt: PipeModel) -> EngineSpec:
     """The model as the run found it, frozen."""
-    source = open_pretrained(str(job.config.checkpoint.pretrained_checkpoint), job.config.tokenizer)
-    network = gpt(job.config.model, job.tokenizer.vocab_size, job.config.batch.seq_length)
-    return companion(job, source, network, trains=False)
+    source = open_pretrained(str(job.config.pretrained), job.config.tokenizer)
+    require_own_layers(source.checkpoint, job.own_layers)
+    return companion(job, source, job.config.model, gpt, trains=False)
 
 
-def companion(job: Job, source: Pretrained, model: PipeModel, *, trains: bool) -> Job:
-    """The job of another model on the same ranks, under the same layout."""
-    config, run = job.config, job.config.run
-    longest = None if source.model.positions != "absolute" else source.model.max_position_embeddings
+def companion(
+    job: TrainingJob, source: Pretrained, flags: ModelConfig, model: PipeModel, *, trains: bool
+) -> EngineSpec:
+    """Another model on the same ranks, under the same layout, and without dropout."""
+    longest = flags.max_position_embeddings if flags.positions == "absolute" else None
     config = dataclasses.replace(
-        config,
+        job.config.engine,
         model=dataclasses.replace(
-            source.model, hidden_dropout=0, attention_dropout=0, max_position_embeddings=longest
+            flags, hidden_dropout=0, attention_dropout=0, max_position_embeddings=longest
         ),
-        run=run if trains else dataclasses.replace(run, eval_only=True, eval_iters=1),
+        optimizer=job.config.engine.optimizer if trains else None,
+        ema_decay=None,
+        decodes=False,
     )
-    layout = PipelineLayout.of(model, config.parallel, config.model.num_layers)
-    return dataclasses.replace(
-        job, config=config, layout=layout, resume=ResumePoint(pretrained=source)
-    )
+    return EngineSpec(config, PipelineLayout.of(model, config), job.tokenizer.vocab_size, source)
+
+
+def _trial_batch(batch: MicroBatch) -> MicroBatch:
+    ones = batch.loss_mask
+    return Annotated.of(batch, reference=-ones, old=-ones, values=ones, advantages=ones)

@@ -1,35 +1,30 @@
 """The three steps that learn from given answers: SFT, the reward model and DPO."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from functools import partial
 
 from megatron.config.posttrain import DpoConfig, RewardConfig, SftConfig
 from megatron.data.tokenizer import Tokenizer
-from megatron.engine.engine import Engine
+from megatron.engine.spec import EngineSpec
 from megatron.model.batch import MicroBatch
-from megatron.model.spec import PipeModel
-from megatron.optim.optimizer import StepStats
-from megatron.parallel.world import World
+from megatron.model.spec import Customize, PipeModel
+from megatron.posttrain import heads
 from megatron.posttrain.corpus import Records
 from megatron.posttrain.forms import Conversations, Pairs
-from megatron.posttrain.heads import (
-    Annotated,
-    DpoHead,
-    RewardHead,
-    log_probabilities,
-    pairs,
-    with_answer_head,
-    with_head,
-)
+from megatron.posttrain.heads import Annotated, with_head
 from megatron.posttrain.rows import PackedRowReader
-from megatron.posttrain.step import Step, TallyingEngine, reference_job
-from megatron.training.job import Job
+from megatron.posttrain.step import Step, reference
+from megatron.training.algorithm import Algorithm
+from megatron.training.job import TrainingJob
 
 
 class Sft(Step[SftConfig]):
-    engine, reader = Engine, PackedRowReader
+    """Supervised fine-tuning, on rows packed with conversations."""
 
-    def network(self, config: SftConfig) -> PipeModel:
-        return with_answer_head(config.model, config.batch.seq_length)
+    reader, loss_name = PackedRowReader, "lm loss"
+
+    def network(self, config: SftConfig, gpt: PipeModel) -> PipeModel:
+        return with_head(gpt, partial(heads.AnswerHead, config.model.vocab_rows(0)))
 
     def records(self, config: SftConfig, tokenizer: Tokenizer) -> Records:
         form = Conversations(config.batch.seq_length, config.supervision.train_on_prompts)
@@ -37,46 +32,38 @@ class Sft(Step[SftConfig]):
 
 
 class Reward(Step[RewardConfig]):
-    def network(self, config: RewardConfig) -> PipeModel:
-        setting = config.ranking.reward_loss
-        return with_head(config.model, config.batch.seq_length, RewardHead, setting, pairs)
+    """A reward model, trained on pairs of answers."""
+
+    def network(self, config: RewardConfig, gpt: PipeModel) -> PipeModel:
+        head = partial(heads.RewardHead, config.ranking)
+        return with_head(gpt, head, tokenwise=False, denominator=heads.pairs)
 
     def records(self, config: RewardConfig, tokenizer: Tokenizer) -> Records:
         return Records(config, tokenizer, Pairs(config.batch.seq_length))
 
 
-class DpoEngine(TallyingEngine):
-    def __init__(self, job: Job, world: World) -> None:
-        super().__init__(job, world)
-        self._reference = Engine(reference_job(job), world)
+class DpoAlgorithm(Algorithm):
+    """Trains against the log-probabilities that a frozen reference gives each batch first."""
 
-    def compute_gradients(self, batches: Sequence[MicroBatch]) -> StepStats:
-        return super().compute_gradients(self._annotated(batches))
-
-    def evaluate(self, global_batches: Iterable[Sequence[MicroBatch]]) -> float:
-        return super().evaluate(map(self._annotated, global_batches))
-
-    def finish_param_sync(self) -> None:
-        super().finish_param_sync()
-        self._reference.finish_param_sync()
-
-    def _annotated(self, batches: Sequence[MicroBatch]) -> Sequence[MicroBatch]:
-        found = self._reference.outputs(batches, log_probabilities)
-        return [
-            Annotated.of(b, reference=each) for b, each in zip(batches, found, strict=False)
-        ] or batches
+    def inputs(self, batches: Sequence[MicroBatch]) -> Sequence[MicroBatch]:
+        found = self.engines[1].outputs(batches, heads.log_probabilities)
+        pairs = zip(batches, found, strict=False)
+        return [Annotated.of(batch, reference=each) for batch, each in pairs] or batches
 
 
 class Dpo(Step[DpoConfig]):
-    engine = DpoEngine
+    """Direct preference optimization, on pairs of answers."""
 
-    def network(self, config: DpoConfig) -> PipeModel:
-        return with_head(
-            config.model, config.batch.seq_length, DpoHead, config.preference.dpo_beta, pairs
-        )
+    algorithm = DpoAlgorithm
+
+    def network(self, config: DpoConfig, gpt: PipeModel) -> PipeModel:
+        head = partial(heads.DpoHead, config.preference.dpo_beta)
+        return with_head(gpt, head, tokenwise=False, denominator=heads.pairs)
 
     def records(self, config: DpoConfig, tokenizer: Tokenizer) -> Records:
         return Records(config, tokenizer, Pairs(config.batch.seq_length))
 
-    def companions(self, job: Job) -> list[Job]:
-        return [reference_job(job)]
+    def companions(
+        self, job: TrainingJob, gpt: PipeModel, customize: Customize | None
+    ) -> list[EngineSpec]:
+        return [reference(job, gpt)]

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from megatron.config.errors import UserError
 from megatron.config.flags.parser import build_config
+from megatron.config.job import JobConfig
 from megatron.config.model import ModelConfig
 from megatron.config.tokenizer import TokenizerConfig
-from megatron.config.training import TrainConfig
 
 if TYPE_CHECKING:
     from megatron.data.tokenizer import Tokenizer
@@ -78,12 +78,12 @@ def inherit(given: Mapping[str, Any]) -> Mapping[str, Any]:
     return flags
 
 
-def choose_tokenizer(config: TrainConfig) -> "Tokenizer":
+def choose_tokenizer(config: JobConfig) -> "Tokenizer":
     """The pretrained model's, unless it has none. Flags that name another are refused."""
     from megatron.data.tokenizer import load_tokenizer
     from megatron.data.tokenizer.templates import with_template
 
-    flags, name = config.tokenizer, config.checkpoint.pretrained_checkpoint
+    flags, name = config.tokenizer, config.pretrained
     if name is None:
         chosen = load_tokenizer(dataclasses.replace(flags, chat_template=None))
     else:

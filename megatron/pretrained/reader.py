@@ -13,18 +13,21 @@ from megatron.checkpoint.folder import check_can_save, checkpoint_path
 from megatron.checkpoint.load import Checkpoint
 from megatron.checkpoint.manifest import TOKENIZER_FOLDER
 from megatron.checkpoint.save import claimed, save_checkpoint
+from megatron.config.changes import changed_flags, now_in_force
 from megatron.config.errors import UserError
 from megatron.config.model import ModelConfig
 from megatron.config.run import CheckpointConfig
 from megatron.data.files import JSON, digest
 from megatron.data.tokenizer import Tokenizer, load_saved_tokenizer
-from megatron.optim.master import AVERAGE, WEIGHT
+from megatron.optim.rules import AVERAGE, WEIGHT
 from megatron.parallel.boxes import Box, Shape
 from megatron.parallel.group import Group
-from megatron.parallel.weight import Shard
+from megatron.parallel.placement import Shard
 
 
 class Pretrained(ABC):
+    """A trained model, whose weights can be read by our names, in any box."""
+
     #: Where it is, for messages.
     name: str
     model: ModelConfig
@@ -35,12 +38,12 @@ class Pretrained(ABC):
     @property
     @abstractmethod
     def shapes(self) -> dict[str, Shape]:
-        """Of its weights, under our names."""
+        """The shapes of its weights, under our names."""
 
     @property
     @abstractmethod
     def dtype(self) -> str:
-        """The narrowest that loses nothing: float32, bfloat16 or float16."""
+        """The narrowest type that loses nothing: float32, bfloat16 or float16."""
 
     @abstractmethod
     def tokenizer(self) -> Tokenizer | None: ...
@@ -50,7 +53,7 @@ class Pretrained(ABC):
         """Part of a weight of the plain GPT that `model` describes."""
 
     def check_fits(self, shapes: Mapping[str, Shape]) -> list[str]:
-        """A model may have a new head or layers of its own. Returns what to say of that."""
+        """Refuses weights of other shapes, and gives notices of those that only one side has."""
         for name in shapes.keys() & self.shapes.keys():
             if shapes[name] != self.shapes[name]:
                 raise UserError(
@@ -69,8 +72,13 @@ class Pretrained(ABC):
             if names
         ]
 
+    def notices_for(self, model: ModelConfig) -> list[str]:
+        """What to tell the user who runs its weights with these flags."""
+        changes = changed_flags(self.model.canonical(), model.canonical())
+        return [*self.notices, f"The weights are those of {self.name}.", *now_in_force(changes)]
+
     def fill(self, shards: Iterable[tuple[str, Shard]], progress: Callable[[], None]) -> None:
-        """Shards of tensors that it lacks stay as they are."""
+        """Fills the shards of the weights that it has."""
         for kind, shard in shards:
             if kind == WEIGHT and shard.name in self.shapes:
                 for band in shard.box.bands():
@@ -82,7 +90,7 @@ class Pretrained(ABC):
         return self.read(name, box)
 
     def save_as_checkpoint(self, folder: Path, run: JSON, tokenizer: Tokenizer) -> Path:
-        """As iteration 0, a few rows at a time."""
+        """Writes it as iteration 0, a few rows at a time."""
         nothing, path = torch.empty(0), checkpoint_path(folder, 0)
         shards = [
             (WEIGHT, Shard(name, shape, band, nothing))
@@ -158,13 +166,13 @@ class OwnCheckpoint(Pretrained):
         return shard.values
 
 
-def require_own_layers(checkpoint: Checkpoint, present: Sequence[str]) -> None:
-    """Refuse to run or export a model without some of the layers that it was trained with."""
-    if missing := [name for name in checkpoint.own_layers if name not in present]:
+def require_own_layers(checkpoint: Checkpoint | None, present: Sequence[str]) -> None:
+    """Refuses to run or export a model without some of the layers that it was trained with."""
+    if checkpoint and (missing := [n for n in checkpoint.own_layers if n not in present]):
         raise UserError(
             f"{checkpoint.path} is no plain language model: `customize` added, changed or removed "
-            f"its layer {missing[0]}, and a checkpoint holds no code. Load it with the script that "
-            "trained it, and add --eval-only to evaluate it."
+            f"its layer {missing[0]}, and a checkpoint holds no code. Name that function in "
+            "--customize FILE.py:NAME. Such a model cannot be exported."
         )
 
 

@@ -16,6 +16,8 @@ from megatron.parallel.world import World
 
 
 class BatchReader:
+    """Reads this rank's share of each global batch on a thread, and moves it to the device."""
+
     def __init__(self, config: TrainConfig, eod: int, world: World) -> None:
         self._data, self._micro_batch_size = config.data, config.batch.micro_batch_size
         self._config = config
@@ -73,6 +75,6 @@ class BatchReader:
         ]
 
     def _first_samples(self, samples: range) -> range:
-        """Of each of this rank's micro-batches."""
+        """The first sample of each of this rank's micro-batches."""
         size = self._micro_batch_size
         return samples[self._replicas.rank * size :: self._replicas.size * size]

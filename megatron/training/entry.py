@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from megatron.config.flags.command_line import Request, read_request
+from megatron.config.flags.command_line import read_request
+from megatron.config.job import Request
 from megatron.config.launch import is_first_on_machine
+from megatron.config.training import TrainConfig
 from megatron.launch.failures import reported_by_first
 from megatron.launch.local_ranks import launch
 from megatron.pretrained.inheritance import inherit
 
 if TYPE_CHECKING:
-    from megatron.training.job import Customize
+    from megatron.model.spec import Customize
 
 
 def pretrain(flags: str | Sequence[object], *, customize: "Customize | None" = None) -> None:
@@ -27,8 +29,8 @@ def pretrain(flags: str | Sequence[object], *, customize: "Customize | None" = N
     launch(request, partial(_train, customize=customize))
 
 
-def _train(request: Request, customize: "Customize | None") -> None:
+def _train(request: Request[TrainConfig], customize: "Customize | None") -> None:
+    from megatron.training.job import run_job
     from megatron.training.loop import train
-    from megatron.training.rank import run_rank
 
-    run_rank(request, train, customize)
+    run_job(request, train, customize)

@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from megatron.config.changes import changed_flags
 from megatron.config.fields import flag_name
 from megatron.config.maths import maths_defaults, maths_flags, model_flags
 from megatron.config.training import TrainConfig
@@ -24,7 +25,6 @@ _TRAINING_DATA = (
     "train_weighted_split_paths",
     "train_weighted_split_paths_path",
 )
-_LONGEST_SHOWN = 80
 
 
 @dataclass(frozen=True)
@@ -101,15 +101,6 @@ class Identity:
 def input_label(key: str) -> str:
     known = {TOKENIZER: "the tokenizer", DATA: "the training data"}
     return known.get(key, f"the data of {flag_name(key)}")
-
-
-def changed_flags(before: Mapping[str, JSON], now: Mapping[str, JSON]) -> dict[str, str]:
-    return {
-        name: flag_name(name)
-        + f" {before[name]} -> {value}" * (len(f"{before[name]}{value}") < _LONGEST_SHOWN)
-        for name, value in now.items()
-        if before.get(name, value) != value
-    }
 
 
 def as_json(flags: Mapping[str, Any]) -> dict[str, JSON]:

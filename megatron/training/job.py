@@ -1,141 +1,145 @@
-"""Everything that a rank can work out and check alone, before it waits for any other."""
+"""A training job: everything that a rank works out and checks alone, before it meets the others."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
 
 from megatron.checkpoint.folder import check_can_save
 from megatron.checkpoint.manifest import Damaged
 from megatron.config.errors import UserError
-from megatron.config.flags.command_line import Request
-from megatron.config.launch import Launch
-from megatron.config.topology import Topology
+from megatron.config.fields import flag_name
+from megatron.config.job import Request
 from megatron.config.training import TrainConfig
-from megatron.data.corpus import Corpus, Targets, check_files, open_corpus
-from megatron.data.tokenizer import Tokenizer
-from megatron.model.batch import MicroBatch
-from megatron.model.build import own_layers
-from megatron.model.gpt import gpt
-from megatron.model.spec import PipeModel
+from megatron.data.corpus import Corpus, Targets
+from megatron.data.files import JSON, digest
+from megatron.data.stream import BlendedStream
+from megatron.engine.spec import EngineSpec, chosen_customize, customized_gpt
+from megatron.launch.agreement import Facts, fingerprinted, flag_facts, plain_facts
+from megatron.launch.job import Job
+from megatron.launch.rank import run_rank
+from megatron.model.spec import Customize
 from megatron.optim.learning_rate import LearningRateSchedule
-from megatron.optim.rules import choose_rule
-from megatron.parallel.device import Hardware, check_card, choose_hardware, idle_flags
+from megatron.optim.rules import check_rules
+from megatron.parallel.device import checked_hardware
+from megatron.parallel.world import World
 from megatron.pipeline.layout import PipelineLayout
-from megatron.planner.advice import check_fits, graph_obstacle_here
+from megatron.planner.memory import graph_obstacle
 from megatron.pretrained.hf.generation_config import keep_generation
 from megatron.pretrained.inheritance import choose_tokenizer
-from megatron.pretrained.reader import require_own_layers
+from megatron.pretrained.reader import Pretrained, require_own_layers
+from megatron.training.algorithm import PRETRAINING, Recipe
 from megatron.training.batch_schedule import BatchSchedule
-from megatron.training.identity import Identity
+from megatron.training.identity import Identity, input_label
 from megatron.training.resume import ResumePoint, find_resume_point, with_resumed_batch_size
 from megatron.training.schedule_choice import choose_learning_rate
 from megatron.training.sources import identify_models, with_exact_models
 
-#: Is given the GPT that the flags describe, and returns the model to train.
-Customize = Callable[[PipeModel], PipeModel]
-
 _LENGTHS = "train_iters", "train_samples", "train_tokens", "epochs"
+#: Beside the layout, these decide which messages the ranks send, and when.
+_IN_STEP = """
+    eval_only eval_interval eval_iters exit_interval check_replicas_interval save_interval
+    keep_every no_save_optim log_params_norm log_num_zeros_in_grad
+""".split()  # noqa: SIM905
+#: The keys under which a data history says where files lie. Nodes may differ in that.
+_PLACES = "prefix", "path", "name"
 
 
-class Recipe:
-    """A job's model and data. These are pretraining's, and other commands have their own."""
+@dataclass(frozen=True, kw_only=True)
+class TrainingJob(Job):
+    """A job with data, a place to start from, and the schedules of its batches and its rate."""
 
-    #: Whether the job's model generates text.
-    decodes = False
-    #: Whether all micro-batches have the same numbers of samples and positions.
-    has_fixed_shape = True
-    #: Whether the models that the flags name only stand in for ones that are yet to be trained.
-    is_preflight = False
-
-    def document_masks(self, config: TrainConfig) -> tuple[bool, ...]:
-        """For each kind of micro-batch that it makes, whether that has a `document_start`."""
-        return (config.data.reset_attention_mask,)
-
-    def model(self, config: TrainConfig, tokenizer: Tokenizer) -> PipeModel:
-        return gpt(config.model, tokenizer.vocab_size, config.batch.seq_length)
-
-    def check_data(self, config: TrainConfig, tokenizer: Tokenizer, targets: Targets) -> None:
-        check_files(config.data, tokenizer, targets)
-
-    def open_data(self, job: "Job", targets: Targets) -> Corpus:
-        corpus = open_data(job.config, job.tokenizer, job.resume, job.batch_schedule)
-        if job.config.run.eval_only and not (corpus.valid or corpus.test):
-            raise UserError("there is no validation or test data. Give them a share of --split.")
-        return corpus
-
-    def companions(self, job: "Job") -> list["Job"]:
-        """The other models that share the job's ranks."""
-        return []
-
-    def trial_batch(self, batch: MicroBatch) -> MicroBatch:
-        """A made-up batch for the kernels' check, with whatever else the last layers read."""
-        return batch
-
-
-PRETRAINING = Recipe()
-
-
-@dataclass(frozen=True)
-class Job:
-    recipe: Recipe
     config: TrainConfig
-    launch: Launch
-    topology: Topology
-    hardware: Hardware
-    tokenizer: Tokenizer
-    layout: PipelineLayout
+    recipe: Recipe
     resume: ResumePoint
     batch_schedule: BatchSchedule
     learning_rate: LearningRateSchedule
-    notices: tuple[str, ...]
-    #: What keeps this rank from training with CUDA graphs, if anything does.
-    graph_obstacle: str | None
     identity: Identity
-    #: The layers in which `customize` departs from the GPT of the flags.
-    own_layers: list[str]
 
     @cached_property
     def corpus(self) -> Corpus:
-        """Building its indexes may take minutes."""
-        return self.recipe.open_data(self, _targets(self.config, self.batch_schedule))
+        """The run's data. Building its indexes may take minutes."""
+        targets = sample_targets(self.config, self.batch_schedule)
+        corpus = self.recipe.open_data(self.config, self.tokenizer, self.resume, targets)
+        if self.config.run.eval_only and not (corpus.valid or corpus.test):
+            raise UserError("there is no validation or test data. Give them a share of --split.")
+        return corpus
+
+    @property
+    def graph_obstacle(self) -> str | None:
+        return self.engines[0].graph_obstacle
+
+    @property
+    def folder(self) -> Path:
+        return self.config.checkpoint.save or Path()
+
+    def open_data(self) -> None:
+        _ = self.corpus
+
+    def facts(self) -> Facts:
+        identity, resume, flags = self.identity, self.resume, dict(self.config.flags())
+        facts = plain_facts({"the command": identity.command}) | flag_facts(identity.settings)
+        facts |= super().facts() | flag_facts({name: flags[name] for name in _IN_STEP})
+        named = {input_label(key): each for key, each in identity.inputs.items()}
+        named |= {flag_name(flag): each for flag, each in identity.models.items()}
+        facts |= {
+            label: fingerprinted(each.name, each.fingerprint) for label, each in named.items()
+        }
+        if checkpoint := resume.checkpoint:
+            facts["the checkpoint"] = fingerprinted(str(checkpoint.path), checkpoint.fingerprint)
+        state = {"the state at the start": resume.counters, "the learning rate": self.learning_rate}
+        facts |= plain_facts({label: asdict(each) for label, each in state.items()})  # type: ignore[call-overload]
+        corpus = self.corpus
+        histories = {
+            "training": corpus.history(self.batch_schedule.consumed(resume.counters.iteration))
+        }
+        for split, groups in ("validation", corpus.valid), ("test", corpus.test):
+            blends = (each for each in groups.values() if isinstance(each, BlendedStream))
+            histories[split] = [len(groups), *(each.history(0).to_json() for each in blends)]
+        facts |= plain_facts({"saving": self.config.saves})
+        for split, history in histories.items():
+            facts[f"the {split} stream"] = fingerprinted("one", digest(_without_places(history)))
+        return facts
+
+
+def run_job(
+    request: Request[TrainConfig],
+    work: Callable[[TrainingJob, World], None],
+    customize: Customize | None = None,
+    recipe: Recipe = PRETRAINING,
+) -> None:
+    """Prepares this rank's job, meets the other ranks, and calls `work`."""
+    run_rank(request, partial(prepare, request, customize, recipe), work)
 
 
 def prepare(
-    request: Request,
+    request: Request[TrainConfig],
     customize: Customize | None = None,
     recipe: Recipe = PRETRAINING,
     damage: Sequence[Damaged] = (),
-) -> Job:
-    """It takes seconds. `damage` is what an attempt to load has already found."""
-    is_restart = request.launch.restarts > 0
-    config = with_resumed_batch_size(request.config, request.topology.dp, is_restart)
-    hardware = choose_hardware(config.launch, request.launch)
-    precision_notices = check_card(config, hardware.device)
-    choose_rule(config.optimizer, hardware.device)
-    tokenizer = choose_tokenizer(config)
-    config.model.padded_vocab_size(tokenizer.vocab_size, request.topology.tp)
-    plain = recipe.model(config, tokenizer)
-    model = customize(plain) if customize else plain
-    if not isinstance(model, PipeModel) or len(model.layers) < 2:
-        raise UserError("`customize` must return a PipeModel of at least two layers.")
-    layout = PipelineLayout.of(model, config.parallel, config.model.num_layers)
+) -> TrainingJob:
+    """Checks everything that a rank can check before it meets the others.
 
-    identity, own = Identity.of(config, tokenizer), own_layers(model, plain)
+    `damage` is what an attempt to load has already found.
+    """
+    topology, is_restart = request.topology, request.launch.restarts > 0
+    config = with_resumed_batch_size(request.config, topology.dp, is_restart)
+    hardware, tokenizer = checked_hardware(config, request.launch), choose_tokenizer(config)
+    if optimizer := config.engine.optimizer:
+        check_rules(optimizer, hardware.device)
+    config.model.padded_vocab_size(tokenizer.vocab_size, topology.tp)
+    customize = chosen_customize(config.own_code, customize)
+    gpt, own = customized_gpt(config.model, tokenizer.vocab_size, customize)
+    layout = PipelineLayout.of(recipe.model(config, gpt, own), config.engine)
+
+    identity = Identity.of(config, tokenizer)
     resume = find_resume_point(config, tokenizer, is_restart, damage, identity)
+    notices = [*hardware.notices, *request.notices, *resume.notices]
+    notices += _check_source(config, resume, layout, own)
     if resume.checkpoint:
-        resume.checkpoint.check_fits(layout.shapes)
         keep_generation(tokenizer, resume.checkpoint)
     config = with_exact_models(config, resume)
-    notices = [
-        *hardware.notices,
-        *precision_notices,
-        *idle_flags(config, hardware.device),
-        *request.notices,
-        *resume.notices,
-        *(resume.pretrained.check_fits(layout.shapes) if resume.pretrained else ()),
-        *_check_own_layers(config, resume, own),
-    ]
-    batch_schedule = resume.batch_schedule.continued(config.batch, request.topology.dp)
+    batch_schedule = resume.batch_schedule.continued(config.batch, topology.dp)
     learning_rate = LearningRateSchedule(peak=0, warmup_end=0)
     if not config.run.eval_only:
         notices += _check_is_unfinished(config, resume, batch_schedule, recipe)
@@ -143,48 +147,51 @@ def prepare(
         notices += changes
         if config.checkpoint.save:
             check_can_save(config.checkpoint.save, resume.continued, resume.superseded)
-    recipe.check_data(config, tokenizer, _targets(config, batch_schedule))
-    job = Job(
-        recipe,
-        config,
-        request.launch,
-        request.topology,
-        hardware,
-        tokenizer,
-        layout,
-        resume,
-        batch_schedule,
-        learning_rate,
-        tuple(notices),
-        graph_obstacle_here(
-            config, request.topology, layout, hardware.device, request.launch.local_size
-        ),
-        identity,
-        own,
+    recipe.check_data(config, tokenizer, sample_targets(config, batch_schedule))
+    job = TrainingJob(
+        config=config,
+        launch=request.launch,
+        topology=topology,
+        hardware=hardware,
+        tokenizer=tokenizer,
+        engines=(resume.loading(EngineSpec(config.engine, layout, tokenizer.vocab_size)),),
+        own_layers=own,
+        notices=tuple(notices),
+        recipe=recipe,
+        resume=resume,
+        batch_schedule=batch_schedule,
+        learning_rate=learning_rate,
+        identity=identity,
     )
-    companions = recipe.companions(job)
-    sources = [each.resume.pretrained for each in companions if each.resume.pretrained]
-    for checkpoint in filter(None, (each.checkpoint for each in sources)):
-        require_own_layers(checkpoint, ())
-    if not recipe.is_preflight:
-        models = identify_models(request.config, config, resume, sources)
-        job = replace(job, identity=replace(identity, models=models))
-    others = [(each.config, each.layout) for each in companions]
-    check_fits(config, job.topology, layout, hardware.device, job.launch.local_size, others)
+    return _completed(job, recipe.engines(job, gpt, customize), typed=request.config)
+
+
+def _completed(job: TrainingJob, engines: Sequence[EngineSpec], typed: TrainConfig) -> TrainingJob:
+    """The job with all its models, once they are known to be the run's and to fit."""
+    main, *others = engines
+    main = replace(main, graph_obstacle=graph_obstacle(job.workloads()[0]))
+    job = replace(job, engines=(main, *others))
+    if not job.recipe.is_preflight:
+        sources = [each.source for each in others if isinstance(each.source, Pretrained)]
+        models = identify_models(typed, job.config, job.resume, sources)
+        job = replace(job, identity=replace(job.identity, models=models))
+    job.check_fits()
     return job
 
 
-def _check_own_layers(config: TrainConfig, resume: ResumePoint, own: list[str]) -> list[str]:
-    """Only a new run of pretraining may leave out some of those that its weights had."""
+def _check_source(
+    config: TrainConfig, resume: ResumePoint, layout: PipelineLayout, own: list[str]
+) -> list[str]:
+    """Checks the first weights against the model. Only new pretraining may drop own layers."""
     checkpoint = resume.pretrained.checkpoint if resume.pretrained else resume.checkpoint
-    if checkpoint is None:
-        return []
     if resume.past_identity or config.run.eval_only or config.command != TrainConfig.command:
         require_own_layers(checkpoint, own)
-    missing = [name for name in checkpoint.own_layers if name not in own]
-    return [f"Own layers of {checkpoint.path} that are left out: {', '.join(missing)}"] * bool(
-        missing
-    )
+    if resume.checkpoint:
+        resume.checkpoint.check_fits(layout.shapes)
+    notices = resume.pretrained.check_fits(layout.shapes) if resume.pretrained else []
+    if checkpoint and (missing := [name for name in checkpoint.own_layers if name not in own]):
+        notices.append(f"Own layers of {checkpoint.path} that are left out: {', '.join(missing)}")
+    return notices
 
 
 def _check_is_unfinished(
@@ -209,30 +216,16 @@ def _check_is_unfinished(
     return [f"The {state}. {advice}"]
 
 
-def open_data(
-    config: TrainConfig, tokenizer: Tokenizer, resume: ResumePoint, batch_schedule: BatchSchedule
-) -> Corpus:
-    targets = _targets(config, batch_schedule)
-    try:
-        return open_corpus(
-            config.data,
-            tokenizer,
-            seq_length=config.batch.seq_length,
-            seed=config.run.seed,
-            targets=targets,
-            history=resume.data,
-        )
-    except MemoryError:
-        raise UserError(
-            f"the indexes of {targets.train:,} training and {targets.valid:,} validation samples "
-            "do not fit in memory. Check the run's length and --eval-iters."
-        ) from None
-
-
-def _targets(config: TrainConfig, batch_schedule: BatchSchedule) -> Targets:
+def sample_targets(config: TrainConfig, batch_schedule: BatchSchedule) -> Targets:
     """Megatron's sample counts, since the order depends on them."""
     batch, run = config.batch, config.run
     evaluation = run.eval_iters * batch.full_size
     train = max(batch.run_samples, batch_schedule.consumed(batch_schedule.last_iteration))
     valid = (batch_schedule.last_iteration // run.eval_interval + 1) * evaluation
     return Targets(0 if run.eval_only else train, valid, evaluation)
+
+
+def _without_places(history: JSON) -> JSON:
+    if isinstance(history, dict):
+        return {k: _without_places(v) for k, v in history.items() if k not in _PLACES}
+    return [*map(_without_places, history)] if isinstance(history, list) else history

@@ -2,13 +2,10 @@
 
 import contextlib
 import errno
-import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, TextIO, cast
+from typing import IO
 
-from megatron.config.errors import describe
 from megatron.config.notices import log
 
 #: These are the disk's faults. Any other error at the start is a mistake in a path.
@@ -17,7 +14,7 @@ _DISK_FAULTS = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.ESTALE
 
 @contextlib.contextmanager
 def despite_disk_faults(what: object) -> Iterator[None]:
-    """For setting a log up. A path that can never be written is still refused."""
+    """A context to set a log up in. A path that can never be written is still refused."""
     try:
         yield
     except OSError as error:
@@ -67,58 +64,3 @@ class LogFile:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._file = self._path.open("ab", buffering=0)
         return self._file
-
-
-@contextlib.contextmanager
-def forgiving_streams(outlives_reader: bool) -> Iterator[None]:
-    """Meanwhile standard output and error may fill their disk, or lose their terminal.
-
-    Without `outlives_reader`, a closed pipe still ends the run, as after `| head`.
-    """
-    streams = [_Forgiving(stream, outlives_reader) for stream in (sys.stdout, sys.stderr)]
-    out, err = cast(list[TextIO], streams)
-    try:
-        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-            yield
-    finally:
-        for stream in streams:
-            stream.discard_if_broken()
-
-
-class _Forgiving:
-    def __init__(self, stream: TextIO, outlives_reader: bool) -> None:
-        self._stream, self._outlives_reader = stream, outlives_reader
-        self._has_failed = False
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
-
-    def write(self, text: str) -> int:
-        with self._forgiving():
-            self._stream.write(text)
-        return len(text)
-
-    def flush(self) -> None:
-        with self._forgiving():
-            self._stream.flush()
-
-    def discard_if_broken(self) -> None:
-        """Python flushes the stream as it exits, and would then report the run as failed."""
-        try:
-            self._stream.flush()
-        except OSError:
-            with Path(os.devnull).open("wb") as nowhere:
-                os.dup2(nowhere.fileno(), self._stream.fileno())
-
-    @contextlib.contextmanager
-    def _forgiving(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            if isinstance(error, BrokenPipeError) and not self._outlives_reader:
-                raise
-            if not self._has_failed:
-                self._has_failed = True
-                print(
-                    f"Cannot print the log ({describe(error)}). The run goes on.", file=sys.stderr
-                )

@@ -9,12 +9,10 @@ from functools import partial
 from megatron.config.errors import UserError
 from megatron.config.notices import log
 from megatron.data.corpus import SampleStream
-from megatron.engine.engine import Engine
 from megatron.model.batch import MicroBatch
 from megatron.optim.replicas import drifted_tensors
 from megatron.parallel.world import World
-from megatron.training.batches import BatchReader
-from megatron.training.job import Job
+from megatron.training.job import TrainingJob
 from megatron.training.log_files import despite_disk_faults
 from megatron.training.meters import Stopwatch, Tracer
 from megatron.training.reports import Evaluation, Iteration, Report, open_reports
@@ -25,14 +23,12 @@ from megatron.training.stop_vote import StepStatus, Stop, StopVote
 _MOST_OVERFLOWS_IN_A_ROW = 100
 
 
-def train(
-    job: Job, world: World, engine: type[Engine] = Engine, reader: type[BatchReader] = BatchReader
-) -> None:
+def train(job: TrainingJob, world: World) -> None:
     log.info(describe(job))
     if not job.config.saves and not job.config.run.eval_only:
         log.warning("There is no --save, so the trained model will not be kept.")
     with holding_save_folder(job, world), contextlib.ExitStack() as stack:
-        trainer = Trainer(job, world, engine, reader)
+        trainer = Trainer(job, world)
         with world.together():
             reports = stack.enter_context(open_reports(job)) if world.is_last else []
             if profile := job.config.logging.profile:
@@ -42,19 +38,16 @@ def train(
 
 
 class Trainer:
-    def __init__(
-        self,
-        job: Job,
-        world: World,
-        engine: type[Engine] = Engine,
-        reader: type[BatchReader] = BatchReader,
-    ) -> None:
+    """Takes an algorithm through the iterations of a run, and tells the reports."""
+
+    def __init__(self, job: TrainingJob, world: World) -> None:
         self._job, self._config, self._world = job, job.config, world
-        self.engine = engine(job, world)
+        self.algorithm = job.recipe.algorithm(job, world)
+        self.engine = self.algorithm.engine
         self.counters = dataclasses.replace(job.resume.counters)
-        self._reader = reader(job.config, job.tokenizer.eod, world)
+        self._reader = job.recipe.reader(job.config, job.tokenizer.eod, world)
         folder = job.config.checkpoint.save
-        self.saves = Saves(job, world, self.engine, folder) if folder and job.config.saves else None
+        self.saves = Saves(self.algorithm, folder) if folder and job.config.saves else None
         self._stop_vote, self._stopwatch = StopVote(job, world), Stopwatch(world.heartbeat)
         self._tracer = Tracer(job.config.logging.profile, self._remaining(), world.rank)
         self._reports: Sequence[Report] = ()
@@ -69,7 +62,7 @@ class Trainer:
                 with contextlib.suppress(Exception):
                     self.saves.finish()
             raise
-        self.engine.finish_param_sync()
+        self.algorithm.finish_param_sync()
 
     def iterations(self) -> Iterator[Iteration]:
         """Trains one iteration for each that is taken."""
@@ -116,7 +109,7 @@ class Trainer:
             log.info(f"Stopping after iteration {self.counters.iteration}: {reason}.")
 
     def _train(self) -> str | None:
-        """Returns why it stopped early, if it did."""
+        """Trains, and returns why it stopped early, if it did."""
         run, checkpoint = self._config.run, self._config.checkpoint
         for record in self.iterations():
             for report in self._reports:
@@ -139,8 +132,8 @@ class Trainer:
         with timing("batch-generator"):
             micro_batches = next(batches)
         lr = self._job.learning_rate(counters.applied_samples)
-        stats = self.engine.train_on(micro_batches, lr, timing)
-        metrics = self.engine.take_metrics()
+        stats = self.algorithm.step(micro_batches, lr, timing)
+        metrics = self.algorithm.take_metrics()
         counters.iteration, counters.updates = number, optimizer.updates
         counters.applied_samples += 0 if stats.overflowed else len(samples)
         counters.overflows_in_a_row = counters.overflows_in_a_row + 1 if stats.overflowed else 0
@@ -188,7 +181,7 @@ class Trainer:
         )
 
     def _evaluate(self, groups: Mapping[str, SampleStream], start: int, when: str) -> int:
-        """Returns the position after its samples of each group, even if it was cut short."""
+        """Evaluates each group, and returns the position after it, even if it was cut short."""
         if not groups:
             return start
         iteration = self.counters.iteration
@@ -201,8 +194,8 @@ class Trainer:
             batches = self._reader.read(
                 stream, (range(n, n + size) for n in range(start, end, size))
             )
-            loss = self.engine.evaluate(itertools.takewhile(lambda _: self._has_time(), batches))
-            metrics = self.engine.take_metrics()
+            loss = self.algorithm.evaluate(itertools.takewhile(lambda _: self._has_time(), batches))
+            metrics = self.algorithm.take_metrics()
             if self._is_urgent:
                 log.info(f"The evaluation at {when} was cut short.")
                 break

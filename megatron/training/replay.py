@@ -1,6 +1,5 @@
 """A run's data, opened without its model or its ranks."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -8,35 +7,38 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatron.config.errors import UserError
-from megatron.config.flags.command_line import Request
+from megatron.config.job import Request
 from megatron.config.training import TrainConfig
 from megatron.data.corpus import Corpus
 from megatron.data.sampler import rank_items
 from megatron.data.tokenizer import Tokenizer
 from megatron.pretrained.inheritance import choose_tokenizer
+from megatron.training.algorithm import PRETRAINING, Recipe
 from megatron.training.batch_schedule import BatchSchedule
-from megatron.training.job import open_data
-from megatron.training.resume import ResumePoint, find_resume_point, with_resumed_batch_size
-
-OpenData = Callable[[TrainConfig, Tokenizer, ResumePoint, BatchSchedule], Corpus]
+from megatron.training.job import sample_targets
+from megatron.training.resume import find_resume_point, with_resumed_batch_size
 
 
 @dataclass(frozen=True)
 class Replay:
-    request: Request
+    """The batches that a run has trained on, or will."""
+
+    request: Request[TrainConfig]
     tokenizer: Tokenizer
     batch_schedule: BatchSchedule
     corpus: Corpus
 
     @classmethod
-    def open(cls, request: Request, open_corpus: OpenData = open_data) -> Self:
+    def open(cls, request: Request[TrainConfig], recipe: Recipe = PRETRAINING) -> Self:
         """Builds the same indexes as the run itself."""
         config = with_resumed_batch_size(request.config, request.topology.dp, is_restart=False)
         tokenizer = choose_tokenizer(config)
         without_moments = replace(config.checkpoint, no_load_optim=True)
         resume = find_resume_point(replace(config, checkpoint=without_moments), tokenizer)
         batch_schedule = resume.batch_schedule.continued(config.batch, request.topology.dp)
-        corpus = open_corpus(config, tokenizer, resume, batch_schedule)
+        targets = sample_targets(config, batch_schedule)
+        recipe.check_data(config, tokenizer, targets)
+        corpus = recipe.open_data(config, tokenizer, resume, targets)
         return cls(request, tokenizer, batch_schedule, corpus)
 
     def batch(self, iteration: int) -> NDArray[np.int64]:

@@ -1,8 +1,12 @@
-"""Where a run starts from."""
+"""Where a run starts: afresh, from a trained model, or from a checkpoint that it continues.
+
+A requeued job runs the same command again. So whatever --load says, a run whose --save already
+holds its own progress goes on from there, and one that finds another run's there is refused.
+"""
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,6 +15,7 @@ from megatron.checkpoint.load import Checkpoint
 from megatron.checkpoint.manifest import Damaged
 from megatron.checkpoint.save import was_ever_claimed
 from megatron.config.batch import DefaultSize
+from megatron.config.changes import changed_flags, now_in_force
 from megatron.config.errors import UserError
 from megatron.config.model import ModelConfig
 from megatron.config.plural import counted
@@ -18,23 +23,19 @@ from megatron.config.run import CheckpointConfig
 from megatron.config.training import TrainConfig
 from megatron.data.files import JSON
 from megatron.data.tokenizer import Tokenizer
+from megatron.engine.spec import EngineSpec
 from megatron.optim.learning_rate import LearningRateSchedule
 from megatron.optim.loss_scale import LossScale
 from megatron.pretrained.inheritance import open_pretrained
 from megatron.pretrained.reader import Pretrained
 from megatron.training.batch_schedule import BatchSchedule
-from megatron.training.identity import Identity, changed_flags
+from megatron.training.identity import Identity
 from megatron.training.snapshot import Counters, Snapshot, stored_flags
-
-__all__ = ["Counters", "ResumePoint", "Snapshot", "find_resume_point", "with_resumed_batch_size"]
-
-#: These act only on a new run.
-_BESIDE_THE_POINT = "init_method_std", "initial_loss_scale"
 
 
 @dataclass(frozen=True)
 class ResumePoint:
-    """By default, a new run."""
+    """The weights, counters and data position that a run starts with. By default, a new run."""
 
     checkpoint: Checkpoint | None = None
     loads_moments: bool = False
@@ -58,6 +59,12 @@ class ResumePoint:
     #: The fingerprint of the checkpoint that the command's --load gave, if that is not --save.
     loaded: str | None = None
 
+    def loading(self, spec: EngineSpec) -> EngineSpec:
+        """The spec of an engine that starts from here."""
+        updates = self.counters.updates if self.loads_moments else None
+        source = self.checkpoint or self.pretrained
+        return dataclasses.replace(spec, source=source, updates=updates, loss_scale=self.loss_scale)
+
     @property
     def continued(self) -> Path | None:
         """The checkpoint whose history the run goes on with."""
@@ -74,7 +81,7 @@ def find_resume_point(
     damage: Sequence[Damaged] = (),
     identity: Identity | None = None,
 ) -> ResumePoint:
-    """`identity` is that of the config and the tokenizer, if the caller has it already."""
+    """Finds where the run starts. The caller may have its `identity` already."""
     wishes, identity = config.checkpoint, identity or Identity.of(config, tokenizer)
     only_resumes = wishes.loads_own_saves and not (wishes.finetune or wishes.no_load_optim)
     if is_restart or (wishes.load and not only_resumes):
@@ -106,7 +113,7 @@ def find_resume_point(
 
 
 def with_resumed_batch_size(config: TrainConfig, data_size: int, is_restart: bool) -> TrainConfig:
-    """Otherwise another number of ranks would make another run. A ds_config.json states a size."""
+    """The config with a resumed run's batch size, unless a flag or ds_config.json states one."""
     batch, wishes = config.batch, config.checkpoint
     is_stated = config.deepspeed.deepspeed and config.deepspeed.deepspeed_config
     if is_stated or config.run.eval_only or not isinstance(batch.global_batch_size, DefaultSize):
@@ -131,9 +138,7 @@ def _new_run(config: TrainConfig) -> ResumePoint:
         untrained = ("There is no --load, so this evaluates random weights.",)
         return ResumePoint(notices=untrained if config.run.eval_only else ())
     source = open_pretrained(name, config.tokenizer)
-    changes = _model_changes(source.model.canonical(), config.model.canonical())
-    notices = *source.notices, f"The weights are those of {source.name}.", *changes
-    return ResumePoint(pretrained=source, notices=notices)
+    return ResumePoint(pretrained=source, notices=tuple(source.notices_for(config.model)))
 
 
 def _own_progress(config: TrainConfig, identity: Identity) -> CheckpointConfig | None:
@@ -195,7 +200,7 @@ def _from(
     path = checkpoint.path
     past = Snapshot.from_json(checkpoint.manifest.run)
     _require_same_model(config, tokenizer, past, checkpoint)
-    model_changes = _model_changes(past.flags, stored_flags(config.model))
+    model_changes = now_in_force(changed_flags(past.flags, stored_flags(config.model)))
     if wishes.finetune or past.counters.iteration == 0:
         notices = f"Starting at iteration 0 with the weights of {path}.", *model_changes
         return ResumePoint(checkpoint, notices=notices)
@@ -212,7 +217,7 @@ def _from(
             "To start from its weights, name it in --pretrained-checkpoint."
         )
     # The learning rate has a notice of its own.
-    notices = f"Resuming from {path}.", *_in_force(changes, dict(config.learning_rate.flags()))
+    notices = f"Resuming from {path}.", *now_in_force(changes, dict(config.learning_rate.flags()))
     if wishes.no_load_optim:
         # Megatron counts the schedule as part of the optimizer; DeepSpeed does not.
         keeps_schedule = config.deepspeed.deepspeed
@@ -258,13 +263,3 @@ def _require_same_model(
             f"{checkpoint.path} was trained with another tokenizer. Its own is in "
             f"{checkpoint.path / 'tokenizer'}: use that."
         )
-
-
-def _model_changes(before: dict[str, JSON], now: dict[str, JSON]) -> list[str]:
-    return _in_force(changed_flags(before, now))
-
-
-def _in_force(changes: dict[str, str], unsaid: Iterable[str] = ()) -> list[str]:
-    """Flags beat the checkpoint, so say where that changes the maths."""
-    said = [words for name, words in changes.items() if name not in (*_BESIDE_THE_POINT, *unsaid)]
-    return [f"Changed since then, and now in force: {', '.join(said)}"] if said else []

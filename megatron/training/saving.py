@@ -9,10 +9,10 @@ from megatron.checkpoint.retention import SET_ASIDE, set_aside
 from megatron.checkpoint.save import claimed
 from megatron.checkpoint.saver import Saver
 from megatron.config.notices import log
-from megatron.engine.engine import Engine
-from megatron.optim.master import AVERAGE, WEIGHT
+from megatron.optim.rules import AVERAGE, WEIGHT
 from megatron.parallel.world import World
-from megatron.training.job import Job
+from megatron.training.algorithm import Algorithm
+from megatron.training.job import TrainingJob
 from megatron.training.snapshot import Counters, Snapshot, run_flags
 
 #: An empty file, which tells a batch script to requeue its job.
@@ -20,7 +20,7 @@ INTERRUPTED = "interrupted"
 
 
 @contextlib.contextmanager
-def holding_save_folder(job: Job, world: World) -> Iterator[None]:
+def holding_save_folder(job: TrainingJob, world: World) -> Iterator[None]:
     if not (job.config.saves and (folder := job.config.checkpoint.save)):
         yield
         return
@@ -35,33 +35,41 @@ def holding_save_folder(job: Job, world: World) -> Iterator[None]:
 
 
 class Saves:
-    """Make it once the engine has loaded: only then is the resume known to be good."""
+    """A run's checkpoints. It is made after loading, which shows that the resume point is good."""
 
-    def __init__(self, job: Job, world: World, engine: Engine, folder: Path) -> None:
-        self._job, self._world, self._engine, self._folder = job, world, engine, folder
+    def __init__(self, algorithm: Algorithm, folder: Path) -> None:
+        job, world, self._algorithm, self._folder = (
+            algorithm.job,
+            algorithm.world,
+            algorithm,
+            folder,
+        )
+        self._job, self._world = job, world
+        self._trained = [each for each in algorithm.engines if each.spec.config.trains]
         self._latest = job.resume.counters.iteration
         if superseded := job.resume.superseded:
             with world.together():
                 set_aside(superseded if world.rank == 0 else ())
             names = ", ".join(path.name for path in superseded)
             log.warning(f"Moved to {folder / SET_ASIDE}: {names}")
-        config, shards = job.config.checkpoint, engine.saved_shards()
+        config = job.config.checkpoint
+        shards = (each for engine in self._trained for each in engine.saved_shards())
         wanted = [
             each for each in shards if each[0] in (WEIGHT, AVERAGE) or not config.no_save_optim
         ]
         self.saver = Saver(config, job.tokenizer, world, wanted)
 
     def save(self, counters: Counters, *, is_last: bool, is_healthy: bool) -> None:
-        """A run whose gradients overflow may be past saving, so then no older one is removed."""
+        """Starts a save. A run that overflows may be lost, so then no older one is removed."""
         self.finish()
         if counters.iteration == self._latest:
             return
         self._latest = counters.iteration
         self._world.heartbeat.enter(f"saving iteration {self._latest}")
-        self._engine.finish_param_sync()
+        self._algorithm.finish_param_sync()
         overlap = self.saver.can_overlap and not is_last
         run = self._snapshot(counters).to_json()
-        buffers = self._engine.saved_buffers()
+        buffers = [each for engine in self._trained for each in engine.saved_buffers()]
         self.saver.start(self._latest, run, buffers, overlap=overlap, prune=is_healthy)
         if not overlap:
             self.finish()
@@ -92,7 +100,7 @@ class Saves:
             job.batch_schedule.until(counters.iteration),
             job.corpus.history(job.batch_schedule.consumed(counters.iteration)),
             job.learning_rate,
-            self._engine.optimizer.loss_scale if config.precision.has_dynamic_scale else None,
+            self._trained[0].optimizer.loss_scale if config.precision.has_dynamic_scale else None,
             job.identity.to_json(),
             job.resume.loaded,
             job.own_layers,

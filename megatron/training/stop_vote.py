@@ -12,10 +12,10 @@ from megatron.checkpoint.saver import Saver
 from megatron.config.slurm import job_end_time
 from megatron.launch import signals
 from megatron.parallel.world import World
-from megatron.training.job import Job
+from megatron.training.job import TrainingJob
 from megatron.training.meters import peak_memory_bytes
 
-#: To exit and requeue in.
+#: A job needs this long to exit and be requeued.
 _SECONDS_TO_SPARE = 20
 
 
@@ -29,11 +29,13 @@ class Stop(enum.IntEnum):
 
     @property
     def is_urgent(self) -> bool:
-        """It cuts validation short, and asks for another job to go on with the run."""
+        """Whether it cuts validation short, and asks for another job to go on with the run."""
         return self >= Stop.TIME_LIMIT
 
 
 class StepStatus(NamedTuple):
+    """What the ranks have told each other after a step."""
+
     stop: Stop | None
     anyone_is_saving: bool
     peak_memory_bytes: int
@@ -42,7 +44,9 @@ class StepStatus(NamedTuple):
 
 
 class StopVote:
-    def __init__(self, job: Job, world: World) -> None:
+    """Asks all ranks whether to stop. One rank's reason stops them all."""
+
+    def __init__(self, job: TrainingJob, world: World) -> None:
         self._run, self._started, self._world = job.config.run, job.launch.started, world
         self._end = job_end_time(os.environ) if job.config.saves and world.rank == 0 else None
         self._has_graphs = job.graph_obstacle is None

@@ -10,7 +10,7 @@ from megatron.config.commands import VerifyConfig
 from megatron.config.data import DataConfig
 from megatron.config.divisors import round_up
 from megatron.config.errors import UserError
-from megatron.config.flags.command_line import Request
+from megatron.config.job import Request
 from megatron.config.notices import log
 from megatron.config.optimizer import LearningRateConfig
 from megatron.config.parallel import ComputeConfig, ParallelConfig
@@ -21,13 +21,18 @@ from megatron.config.training import TrainConfig
 from megatron.engine.attention_choice import choose_attention_kernels
 from megatron.engine.engine import Engine
 from megatron.engine.kernel_check import calls_of, check_kernels
+from megatron.engine.spec import EngineSpec
 from megatron.launch.failures import reported_by_first
+from megatron.model.context import LayerContext
 from megatron.optim.optimizer import StepStats
 from megatron.parallel.boxes import Box
 from megatron.parallel.world import World
-from megatron.pipeline.layout import PipelineLayout
+from megatron.pipeline.lowering import lower
+from megatron.pipeline.proof import prove
+from megatron.pipeline.timeline import Deadlock
+from megatron.planner.steady_state import to_steady_state
 from megatron.training.batches import BatchReader
-from megatron.training.job import Job, prepare
+from megatron.training.job import TrainingJob, prepare
 from megatron.training.reports.summary import describe
 
 #: The relative difference that rounding can explain. A lost term or factor is of the order of 1.
@@ -36,7 +41,7 @@ _MOST_OVERFLOWS = 64
 _TINY_HEAD, _TINY_SEQUENCE = 16, 32
 
 
-def comparable(request: Request, wishes: VerifyConfig) -> Request:
+def comparable(request: Request[TrainConfig], wishes: VerifyConfig) -> Request[TrainConfig]:
     """The request without what is known to depend on the layout, and without outputs."""
     config, changes = request.config, ["nothing is saved, logged to files or validated"]
     if config.run.eval_only:
@@ -61,15 +66,17 @@ def comparable(request: Request, wishes: VerifyConfig) -> Request:
     return replace(request, config=config, notices=(*request.notices, notice))
 
 
-def verify(job: Job, world: World, steps: int) -> None:
-    """The last rank also runs the whole model alone. Raises UserError if the two differ."""
+def verify(job: TrainingJob, world: World, steps: int) -> None:
+    """Trains under the layout and, on the last rank, alone. Raises UserError if the two differ."""
     log.info(describe(job))
     alone = World(Topology(), world.device, heartbeat=world.heartbeat)
-    runs = [(job, world), (_alone(job), alone)] if world.is_last else [(job, world)]
+    (spec,) = job.engines
+    runs = [(spec, world), (_alone(spec), alone)] if world.is_last else [(spec, world)]
+    _prove_no_deadlock(job, world)
     if world.device.type == "cuda":  # Without TP the widths differ, and so do the binaries.
-        check_kernels((call for run in runs[1:] for call in calls_of(*run)), world)
+        check_kernels(calls_of([each for each, _ in runs[1:]], alone), world)
         if world.is_last and job.topology.tp > 1:
-            choose_attention_kernels(*runs[1])
+            choose_attention_kernels([runs[1][0]], alone)
     engines = [Engine(*run) for run in runs]
     readers = [BatchReader(job.config, job.tokenizer.eod, place) for _, place in runs]
     precision, start = job.config.precision, job.resume.counters
@@ -98,7 +105,7 @@ def verify(job: Job, world: World, steps: int) -> None:
                 f"{expected.grad_norm} in one process. Do not train with these flags."
             )
         for engine in engines:
-            engine.optimizer.step(expected, job.learning_rate(applied))
+            engine.update(expected, job.learning_rate(applied))
         applied += 0 if expected.overflowed else len(samples)
         if compared == steps:
             break
@@ -112,7 +119,7 @@ def verify(job: Job, world: World, steps: int) -> None:
         print(f"{job.topology} matches one process, within {tolerance:g}.", flush=True)
 
 
-def _has_finished(request: Request) -> bool:
+def _has_finished(request: Request[TrainConfig]) -> bool:
     with reported_by_first(request.launch.local_rank):
         job = prepare(request)
     return job.resume.counters.iteration >= job.batch_schedule.last_iteration
@@ -142,12 +149,14 @@ def _judge(
             raise UserError(f"the {name} is {a}, but {b} in one process. Do not use this layout.")
 
 
-def _swap_gradients(job: Job, world: World, ours: Engine, alone: Engine) -> dict[str, float]:
+def _swap_gradients(
+    job: TrainingJob, world: World, ours: Engine, alone: Engine
+) -> dict[str, float]:
     """Give the layout the gradients of one process, and return how far off its own were.
 
     Both then keep the same weights. Otherwise Adam would blow their rounding up, step by step.
     """
-    trained = [bucket for bucket in ours.state.buckets if bucket.trainable]
+    trained = [bucket for bucket in ours.state.buckets if bucket.kind.trainable]
     shards = [shard for bucket in trained for shard in bucket.owned_shards(bucket.owned_grads)]
     wholes = list(alone.state.gradient_shards()) if world.is_last else []
     errors: dict[str, float] = defaultdict(float)
@@ -174,17 +183,27 @@ def _swap_gradients(job: Job, world: World, ours: Engine, alone: Engine) -> dict
     return differences
 
 
-def _alone(job: Job) -> Job:
-    compute = ComputeConfig(attention_backend=job.config.compute.attention_backend)
-    config = replace(job.config, parallel=ParallelConfig(), compute=compute)
-    layout = PipelineLayout.of(job.layout.model, config.parallel, config.model.num_layers)
-    return replace(
-        job, config=config, topology=Topology(), layout=layout, graph_obstacle="it is the reference"
-    )
+def _prove_no_deadlock(job: TrainingJob, world: World) -> None:
+    """A run on Gloo cannot show that the same messages would get through under NCCL."""
+    schedule, context = job.layout.schedule, LayerContext.of(job.config.engine, world.tp_group)
+    count = to_steady_state(schedule, job.workloads()[0].micro_batches)
+    with world.together():
+        try:
+            if world.is_last:
+                prove(schedule, lower(schedule, count), count, job.layout.collectives(context))
+        except Deadlock as error:
+            raise UserError(f"under NCCL {error}. Do not train on this layout.") from None
+
+
+def _alone(spec: EngineSpec) -> EngineSpec:
+    compute = ComputeConfig(attention_backend=spec.config.compute.attention_backend)
+    config = replace(spec.config, parallel=ParallelConfig(), compute=compute)
+    layout = spec.layout.under(config.parallel, config.model.num_layers)
+    return replace(spec, config=config, layout=layout, graph_obstacle="it is the reference")
 
 
 def _scaled_down(config: TrainConfig, topology: Topology, steps: int) -> TrainConfig:
-    """Keeps what the layout cuts through: heads, query groups, vocabulary, and stages."""
+    """A tiny run that keeps what the layout cuts through: heads, groups, vocabulary and stages."""
     model, parallel = config.model, config.parallel
     chunks = parallel.chunks(model.num_layers)
     if parallel.num_layers_per_virtual_pipeline_stage:

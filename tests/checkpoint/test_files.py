@@ -17,7 +17,7 @@ from megatron.checkpoint.manifest import Manifest
 from megatron.data.tokenizer import NullTokenizer
 from megatron.parallel.boxes import Box
 from megatron.parallel.group import Group
-from megatron.parallel.weight import Shard
+from megatron.parallel.placement import Shard
 from megatron.training import loop
 from tests.harness import ROOT, layout, on_ranks, train
 

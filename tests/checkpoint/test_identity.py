@@ -19,7 +19,7 @@ from megatron.launch.local_ranks import launch
 from megatron.pretrained.fingerprint import model_fingerprint
 from megatron.pretrained.inheritance import inherit, open_pretrained
 from megatron.training.identity import Identity
-from megatron.training.rank import run_rank
+from megatron.training.job import run_job
 from tests import harness
 from tests.harness import command, corpus, layout, train, train_once
 from tests.hf.models import saved
@@ -227,7 +227,7 @@ def _do_nothing(job, world):
 def _rank_of_its_own_mind(request, last):
     if request.launch.rank == request.topology.size - 1:
         request = dataclasses.replace(last, launch=request.launch)
-    run_rank(request, _do_nothing)
+    run_job(request, _do_nothing)
 
 
 def start_two_ranks(first, second):

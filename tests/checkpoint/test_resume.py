@@ -7,7 +7,7 @@ from megatron import UserError
 from megatron.checkpoint.load import Checkpoint
 from megatron.cli import main
 from megatron.parallel.boxes import Box
-from megatron.parallel.weight import Shard
+from megatron.parallel.placement import Shard
 from tests.harness import LLAMA, assert_same_tensors, command, layout, train, train_once
 
 RUN = "--train-iters 6 --lr-decay-style cosine --lr-warmup-iters 1 --eval-iters 1 --eval-interval 2"

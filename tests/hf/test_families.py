@@ -36,7 +36,7 @@ def logits_of(engine):
 
 
 def _logits(job, world):
-    return logits_of(Engine(job, world))
+    return logits_of(Engine(job.engines[0], world))
 
 
 def logits(source, *flags):

@@ -53,7 +53,7 @@ def plainly(engine, ids, count):
 )
 def test_cached_and_batched_equals_the_plain_forward_pass(trained, model, flags):
     def both(job, world):
-        engine = Engine(job, world)
+        engine = Engine(job.engines[0], world)
         prompts = [Prompt(ids, 0, 10 + row) for row, ids in enumerate(PROMPTS)]
         with pytest.MonkeyPatch.context() as patch:  # The cache grows three times.
             patch.setattr(KVCache, "_room_beyond", lambda self, length: length + 3)
@@ -77,7 +77,10 @@ def test_the_cache_grows_rarely_and_never_far_ahead(prompt, new):
 
 def test_each_row_stops_at_its_end_token(trained):
     def both(job, world):
-        engine, prompts = Engine(job, world), [Prompt(ids, n, 12) for n, ids in enumerate(PROMPTS)]
+        engine, prompts = (
+            Engine(job.engines[0], world),
+            [Prompt(ids, n, 12) for n, ids in enumerate(PROMPTS)],
+        )
         whole = Generator(engine, SamplingConfig(), 1, ()).complete(prompts)
         return whole, Generator(engine, SamplingConfig(), 1, {whole[0].ids[2]}).complete(prompts)
 

@@ -19,7 +19,7 @@ def decode(folder, flags, sampling, new_tokens):
 
     def work(job, world):
         replays, replay = [], torch.cuda.CUDAGraph.replay
-        generator = Generator(Engine(job, world), sampling, 1, ())
+        generator = Generator(Engine(job.engines[0], world), sampling, 1, ())
         prompts = [Prompt(ids, row, new_tokens) for row, ids in enumerate(PROMPTS)]
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(torch.cuda.CUDAGraph, "replay", lambda x: replays.append(replay(x)))

@@ -8,8 +8,8 @@ import pytest
 
 from megatron.config.inference import SamplingConfig
 from megatron.config.notices import log
+from megatron.engine import decode_graphs as graphs
 from megatron.engine.engine import Engine
-from megatron.inference import graphs
 from megatron.inference.generation import Generator, Prompt
 from megatron.inference.text import Writer
 from megatron.model import cache
@@ -41,7 +41,7 @@ class Capturer:
 
 def write_three_times(job, world, new_tokens, faults):
     """Two batches on each rank: once eagerly, and then twice with graphs."""
-    engine, capturer, said = Engine(job, world), Capturer(faults[world.rank]), []
+    engine, capturer, said = Engine(job.engines[0], world), Capturer(faults[world.rank]), []
     writer = Writer(Generator(engine, SamplingConfig(), 1, ()), job.tokenizer, None, 1)
     prompts = [Prompt([5, 6, 7][: n % 3 + 1], n, new_tokens) for n in range(2 * len(faults))]
     with pytest.MonkeyPatch.context() as patch:

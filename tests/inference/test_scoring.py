@@ -46,7 +46,7 @@ def test_the_loss_through_a_sliding_window(tmp_path, capfd):
 
 
 def _loss(job, world):
-    return measure(Scorer(Engine(job, world), 2), IDS, 15, 6, 101)["loss"]
+    return measure(Scorer(Engine(job.engines[0], world), 2), IDS, 15, 6, 101)["loss"]
 
 
 def test_any_layout_gives_that_loss():

@@ -62,8 +62,7 @@ def test_a_large_mean_does_not_swamp_the_variance(backend):
 def test_weight_gradients_add_to_the_flat_buffer(device, dtype):
     x, grad = randn(70, 19, dtype=dtype, device=device), randn(70, 19, dtype=dtype, device=device)
     weight, bias = (randn(19, dtype=dtype, device=device).requires_grad_() for _ in range(2))
-    weight.main_grad = torch.ones(19, device=device)
-    bias.main_grad = torch.ones(19, device=device, dtype=dtype)
+    weight.main_grad, bias.main_grad = (torch.ones(19, device=device) for _ in range(2))
     norm_and_skip(x, weight, bias, EPS)[0].backward(grad)
     normed = F.layer_norm(exact(x), [19], eps=EPS)
     assert_rounded(weight.main_grad, 1 + (exact(grad) * normed).sum(0))

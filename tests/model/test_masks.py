@@ -57,7 +57,7 @@ def test_replicated_activations_share_masks_and_nothing_else_does():
 
 def losses_of_document_b(job, world):
     """After document A, after another A, and alone."""
-    engine, reader = Engine(job, world), BatchReader(job.config, EOD, world)
+    engine, reader = Engine(job.engines[0], world), BatchReader(job.config, EOD, world)
     b, losses = [*range(10, 20)], []
     for a in [1, 2, 3, 4, 5, 6, EOD], [6, 6, 9, 9, 1, 1, EOD], []:
         (batch,) = reader._micro_batches(torch.tensor([[a + b]]), range(1))

@@ -10,9 +10,8 @@ import torch
 from megatron import kernels
 from megatron.config.inference import SamplingConfig
 from megatron.config.notices import log as notices
-from megatron.config.parallel import ComputeConfig
+from megatron.engine import decode_graphs as graphs
 from megatron.engine.engine import Engine
-from megatron.inference import graphs
 from megatron.inference.generation import Generator, Prompt
 from megatron.kernels.graphs import GraphCapturer
 from megatron.model.cache import KVCache
@@ -58,11 +57,9 @@ def captures(log):
 
 def compare_with_eager(job, world):
     with recording():
-        engine = Engine(job, world)
+        engine = Engine(job.engines[0], world)
         graphed = decode(engine)
-        engine.decode_graphs = graphs.DecodeGraphs(
-            world, engine.state, ComputeConfig(cuda_graph_impl="none")
-        )
+        engine.decode_graphs = graphs.DecodeGraphs(world, engine.state, allowed=False)
         eager = decode(engine)
     weights = [weight for layer in engine.layers for weight in layer.weights]
     for number in 12, 30:
@@ -115,7 +112,7 @@ def test_prompts_take_tiled_attention(logs):
 
 
 def reserved_after_each_batch(job, world):
-    engine = Engine(job, world)
+    engine = Engine(job.engines[0], world)
     return [captures(decode(engine, 14)) and torch.cuda.memory_reserved() for _ in range(5)]
 
 
@@ -129,7 +126,7 @@ def decode_with_a_fault(job, world, fault):
     notices.addHandler(heard)
     if fault == "replay":
         graphs.differs = lambda replayed, eager: world.rank == 0
-    engine, logs = Engine(job, world), []
+    engine, logs = Engine(job.engines[0], world), []
     with recording():
         for _ in range(2):
             with failing_capture(int(fault == "capture" and world.rank == 0)):

@@ -182,7 +182,7 @@ def test_graphs_give_way_where_they_leave_too_little_memory():
 
 
 def planned_and_reserved(job, world):
-    work = Workload.of(job.config, job.topology, job.layout, Cluster.here(world.device, 8))
+    work = Workload(job.config.engine, job.topology, job.layout, Cluster.here(world.device, 8))
     trainer = Trainer(job, world)
     next(trainer.iterations())
     torch.cuda.reset_peak_memory_stats()

@@ -3,9 +3,7 @@
 import pytest
 import torch
 
-from megatron.planner.cluster import Cluster
 from megatron.planner.memory import estimate_memory
-from megatron.planner.workload import Workload
 from megatron.training.loop import Trainer
 from tests.null_gpu.harness import LLAMA, NO_DROPOUT, layout, on_ranks
 
@@ -26,7 +24,7 @@ SETTINGS = {
 
 
 def predicted_and_allocated(job, world):
-    work = Workload.of(job.config, job.topology, job.layout, Cluster.here(world.device, 1))
+    work = job.workloads()[0]
     Trainer(job, world).run()
     return estimate_memory(work)[world.pp_group.rank], torch.cuda.max_memory_allocated()
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from megatron import UserError
-from megatron.kernels import AdamStep
-from megatron.optim.rules import AdamW, ApexAdamW
+from megatron.config.optimizer import OptimizerConfig
+from megatron.optim.rules import AdamW, ApexAdamW, UpdateStep
 from tests.harness import train
 
 
@@ -45,11 +45,12 @@ def test_apex_updates_our_state_as_our_kernel_does(apex):
         master, moments = torch.randn(64), [torch.zeros(64), torch.zeros(64)]
         rounded = torch.empty(64, dtype=torch.bfloat16)
         for number in 1, 2, 3:
-            step = AdamStep(number, 0.1, 0.9, 0.95, 1e-8, 0.1, grad_factor=0.5)
-            rule.update(master, torch.randn(64), moments, rounded, step)
+            step = UpdateStep(number, 0.1, 0.1, grad_factor=0.5)
+            rule.apply(master, torch.randn(64), moments, rounded, step)
         return master, moments, rounded
 
-    torch.testing.assert_close(state_after(ApexAdamW(torch.device("cuda"))), state_after(AdamW()))
+    config = OptimizerConfig(adam_beta2=0.95)
+    torch.testing.assert_close(state_after(ApexAdamW(config)), state_after(AdamW(config)))
 
 
 def test_without_apex_the_message_says_how_to_get_it(monkeypatch):

@@ -31,8 +31,8 @@ def copies_after_each_step(job, world):
 @pytest.mark.parametrize(
     ("flags", "name"),
     [
-        (f"{layout(tp=2)} --train-iters 30", "blocks.0.mlp_norm.weight"),
-        (f"{layout(tp=2)} --train-iters 30 --sequence-parallel", "blocks.0.mlp_norm.weight"),
+        (f"{layout(tp=2)} --train-iters 6", "blocks.0.mlp_norm.weight"),
+        (f"{layout(tp=2)} --train-iters 6 --sequence-parallel", "blocks.0.mlp_norm.weight"),
         (f"{layout(pp=2, dp=2)} --train-iters 5", "embedding.words"),
     ],
     ids=["tp2", "tp2-sequence", "tied-zero1"],

@@ -15,8 +15,8 @@ from megatron.config.launch import Launch
 from megatron.config.plural import name_ranks
 from megatron.launch.local_ranks import launch
 from megatron.launch.rendezvous import Rendezvous
-from megatron.training import job, loop
-from megatron.training.rank import run_rank
+from megatron.training import algorithm, loop
+from megatron.training.job import run_job
 from tests.cli.test_launchers import free_port
 from tests.harness import command
 
@@ -55,8 +55,9 @@ def test_a_missing_rank_0_is_named():
 
 def with_a_slow_index(request):
     if request.launch.rank == 1:
-        job.open_data = lambda *given, build=job.open_data: time.sleep(4) or build(*given)
-    run_rank(request, loop.train)
+        build = algorithm.open_corpus
+        algorithm.open_corpus = lambda *a, **k: time.sleep(3) or build(*a, **k)
+    run_job(request, loop.train)
 
 
 def test_indexes_may_take_longer_than_the_time_out(tmp_path):

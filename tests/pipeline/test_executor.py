@@ -15,11 +15,14 @@ def gradients_of(engine):
 
 
 def the_same_batch_twice(job, world):
-    engine, reader = Engine(job, world), BatchReader(job.config, job.tokenizer.eod, world)
+    engine, reader = (
+        Engine(job.engines[0], world),
+        BatchReader(job.config, job.tokenizer.eod, world),
+    )
     (batches,) = reader.read(job.corpus.train, [range(8)])
     inputs, gradients = [], []
     for layer in engine.layers:
-        if layer.number:
+        if layer.index:
             layer.module.register_forward_pre_hook(
                 lambda _, args: inputs.append((args[0].is_leaf, args[0].grad))
             )
@@ -46,7 +49,10 @@ def test_reading_grad_of_a_non_leaf_is_what_the_test_above_would_catch():
 
 
 def with_changing_shapes(job, world):
-    engine, reader = Engine(job, world), BatchReader(job.config, job.tokenizer.eod, world)
+    engine, reader = (
+        Engine(job.engines[0], world),
+        BatchReader(job.config, job.tokenizer.eod, world),
+    )
 
     def batches(length, samples):
         (whole,) = reader.read(job.corpus.train, [range(samples)])
@@ -63,7 +69,7 @@ def with_changing_shapes(job, world):
     measured = []
     for length, samples in (8, 8), (13, 2), (5, 6):
         stats = engine.compute_gradients(batches(length, samples))
-        engine.optimizer.step(stats, lr=1e-3)
+        engine.update(stats, lr=1e-3)
         measured += stats[:2]
     return [*measured, engine.evaluate([batches(16, 8), batches(3, 2)])]
 

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from megatron.engine import graphs
 from megatron.kernels import cpu, dispatch, matmul, reference
-from megatron.model.spec import DropoutSite
+from megatron.model.context import DropoutSite
 from megatron.parallel import residual
 from megatron.pipeline import capture
 from megatron.pipeline.schedules import Schedule
@@ -88,7 +88,12 @@ def train_with_graphs(job, world, ranks_that_bake=()):
         ),
         mock.patch.object(logging.getLogger("megatron"), "warning", warnings.append),
     ):
-        trainer = Trainer(dataclasses.replace(job, graph_obstacle=None), world)
+        trainer = Trainer(
+            dataclasses.replace(
+                job, engines=[dataclasses.replace(job.engines[0], graph_obstacle=None)]
+            ),
+            world,
+        )
         trainer.engine._has_graphs, Recorded.replays = None, 0
         return record_trainer(trainer), trainer.engine._has_graphs and Recorded.replays, warnings
 

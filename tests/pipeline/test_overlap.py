@@ -24,7 +24,7 @@ def spy(job, world):
     def watch_message(kind, start):
         def watched(group, *args):
             wait, message = start(group, *args), [kind, len(products)]
-            axis = next((a for a in ("pipe", "data", "tensor") if getattr(world, a) is group), None)
+            axis = next((a for a in ("pp", "dp", "tp") if world.group(a) is group), None)
             queue = in_flight[axis]
             queue.append(message)
 
@@ -51,35 +51,35 @@ def spy(job, world):
 @pytest.mark.parametrize(
     ("flags", "axis", "at_least"),
     [
-        (layout(tp=2), "tensor", {("all_reduce", "add_weight_gradient"): 8 * 9}),
+        (layout(tp=2), "tp", {("all_reduce", "add_weight_gradient"): 8 * 9}),
         (
             f"{layout(tp=2)} --sequence-parallel",
-            "tensor",
+            "tp",
             {("reduce_scatter", "add_weight_gradient"): 8 * 8, ("all_gather", "matmul"): 8 * 8},
         ),
         # Of a long micro-batch's two chunks, one travels during the other's product.
-        (f"{layout(tp=2)} {LONG}", "tensor", {("all_reduce", "project"): 2 * 8}),
+        (f"{layout(tp=2)} {LONG}", "tp", {("all_reduce", "project"): 2 * 8}),
         (
             f"{layout(tp=2)} --sequence-parallel {LONG}",
-            "tensor",
+            "tp",
             {("reduce_scatter", "project"): 2 * 8, ("all_gather", "project"): 2 * 8},
         ),
-        (f"{layout(dp=2)} --zero-stage 0", "data", {("all_reduce", "matmul"): 2 * 3}),
+        (f"{layout(dp=2)} --zero-stage 0", "dp", {("all_reduce", "matmul"): 2 * 3}),
         (
             f"{layout(dp=2)} --zero-stage 1",
-            "data",
+            "dp",
             {("reduce_scatter", "matmul"): 2 * 3, ("all_gather", "project"): 3},
         ),
-        (f"{layout(dp=2)} --zero-stage 2", "data", {("reduce_scatter", "matmul"): 4 * 4}),
+        (f"{layout(dp=2)} --zero-stage 2", "dp", {("reduce_scatter", "matmul"): 4 * 4}),
         (
             f"{layout(dp=2)} --zero-stage 3",
-            "data",
+            "dp",
             {("all_gather", "project"): 4 * 4, ("all_gather", "matmul"): 4 * 4},
         ),
-        (layout(pp=2), "pipe", {("send", "project"): 6, ("receive", "matmul"): 2}),
+        (layout(pp=2), "pp", {("send", "project"): 6, ("receive", "matmul"): 2}),
         (
             f"{layout(pp=2)} --pipeline-schedule zb-v",
-            "pipe",
+            "pp",
             {("send", "add_weight_gradient"): 8, ("receive", "add_weight_gradient"): 4},
         ),
     ],

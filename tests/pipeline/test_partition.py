@@ -5,8 +5,11 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from megatron import UserError
+from megatron.config.batch import BatchConfig
+from megatron.config.engine import EngineConfig
 from megatron.config.model import ModelConfig
-from megatron.config.parallel import ParallelConfig
+from megatron.config.optimizer import PrecisionConfig
+from megatron.config.parallel import ComputeConfig, ParallelConfig
 from megatron.model.gpt import gpt
 from megatron.pipeline.layout import PipelineLayout
 from megatron.pipeline.partition import balance
@@ -17,7 +20,10 @@ def layout_of(layers, stages, method="type:transformer", hidden=384, vocab_size=
         num_layers=layers, hidden_size=hidden, num_attention_heads=4, max_position_embeddings=2048
     )
     parallel = ParallelConfig(pipeline_model_parallel_size=stages, pp_partition_method=method)
-    return PipelineLayout.of(gpt(model, vocab_size, 512), parallel, layers)
+    batch = BatchConfig(seq_length=512, micro_batch_size=1)
+    rest = {"compute": ComputeConfig(), "precision": PrecisionConfig(), "seed": 1}
+    config = EngineConfig(model=model, parallel=parallel, batch=batch, **rest)
+    return PipelineLayout.of(gpt(model, vocab_size), config)
 
 
 def blocks(layout):

@@ -3,7 +3,6 @@
 import contextlib
 import shlex
 import weakref
-from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -15,10 +14,8 @@ from torch.utils._pytree import tree_leaves
 
 from megatron.config.flags.command_line import read_plan_request
 from megatron.engine.engine import Engine
-from megatron.kernels import cpu, dispatch, rotary
-from megatron.kernels.attention import function
-from megatron.kernels.attention.softmax import SoftmaxAttention
-from megatron.kernels.attention.tiled import TiledAttention
+from megatron.engine.spec import EngineSpec
+from megatron.kernels import rotary
 from megatron.model.batch import MicroBatch
 from megatron.model.gpt import gpt
 from megatron.parallel import linear
@@ -28,7 +25,6 @@ from megatron.planner.cluster import Cluster
 from megatron.planner.memory import estimate_memory
 from megatron.planner.workload import Workload
 from megatron.training.loop import Trainer
-from megatron.training.resume import ResumePoint
 
 FROM_NUMPY = torch.ops.aten.lift_fresh.default
 REFERENCE = """
@@ -93,7 +89,7 @@ class Census(TorchDispatchMode):
 
 def predicted_and_measured(job, world):
     """For `harness.on_ranks`. The peak is from building the model to the end of the run."""
-    work = Workload.of(job.config, job.topology, job.layout, Cluster.here(world.device, 1))
+    work = job.workloads()[0]
     with Census().of(world.device) as census:
         Trainer(job, world).run()
     return estimate_memory(work)[world.pp_group.rank], census.peak
@@ -102,23 +98,22 @@ def predicted_and_measured(job, world):
 def workload(*flags, customize=lambda model: model):
     request, plan = read_plan_request(shlex.split(" ".join(flags)))
     config = request.config
-    model = customize(gpt(config.model, config.tokenizer.vocab_size, config.batch.seq_length))
-    layout = PipelineLayout.of(model, config.parallel, config.model.num_layers)
-    return Workload.of(config, request.topology, layout, Cluster.described(plan))
+    model = customize(gpt(config.model, config.tokenizer.vocab_size))
+    layout = PipelineLayout.of(model, config.engine)
+    return Workload(config.engine, request.topology, layout, Cluster.described(plan))
 
 
 def traced_peak(work, pipe_rank):
     """One step of one rank, on fake tensors, with the fake process group for its peers."""
     config, device = work.config, torch.device("meta")
-    job = SimpleNamespace(config=config, layout=work.layout, resume=ResumePoint())
     with _fake_world(work.topology, pipe_rank, device) as world, _allocating_as_a_gpu():
         census = Census()
         with census.of(device):  # a Weight cannot be made of a fake tensor
-            engine = Engine(job, world)
+            engine = Engine(EngineSpec(config, work.layout, vocab_size=0), world)
         with FakeTensorMode(allow_non_fake_inputs=True), census.of(device):
             shape = config.batch.micro_batch_size, config.batch.seq_length
             batches = [_micro_batch(shape, device) for _ in range(work.micro_batches)]
-            engine.optimizer.step(engine.compute_gradients(batches), lr=1e-3)
+            engine.update(engine.compute_gradients(batches), lr=1e-3)
         assert engine.optimizer.updates == 1
     return census.peak
 
@@ -143,10 +138,7 @@ def _fake_world(topology, pipe_rank, device):
 @contextlib.contextmanager
 def _allocating_as_a_gpu():
     """Fake CUDA tensors do not work. The C++ bodies allocate what the Triton ones do."""
-    kernels = {"auto": TiledAttention(), "softmax": SoftmaxAttention()}
     with (
-        mock.patch.object(dispatch, "reference", cpu),
-        mock.patch.object(function, "kernel_for", lambda inputs, scores, backend: kernels[backend]),
         # cuBLAS adds 16-bit products to a float32 sum without a copy.
         mock.patch.object(linear, "add_weight_gradient", lambda total, grad, x: None),
         mock.patch.object(rotary, "_tables", rotary._tables.__wrapped__),

@@ -17,6 +17,7 @@ from megatron.planner.cards import GIB
 from megatron.planner.host_memory import host_memory
 from megatron.planner.memory import eager_memory, estimate_memory, peak_on_device
 from megatron.planner.steady_state import order_of_passes
+from tests.harness import train
 from tests.planner.census import GPT3, REFERENCE, workload
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -36,13 +37,13 @@ def machine(monkeypatch):
     return equip
 
 
-def arguments(work, device=GPU, local_size=8):
-    return work.config, work.topology, work.layout, device, local_size
+def here(work, device=GPU, local_size=8):
+    return dataclasses.replace(work, cluster=cluster.Cluster.here(device, local_size))
 
 
 def refusal(work, *place):
     try:
-        check_fits(*arguments(work, *place))
+        check_fits(here(work, *place))
     except UserError as error:
         return str(error)
     return None
@@ -71,7 +72,10 @@ def test_what_cannot_fit_is_refused_with_a_layout_that_does(world_size, machine)
 
 
 def test_a_flag_overrides_the_check(machine):
-    assert refusal(workload(UNSHARDED, "--skip-memory-check")) is None
+    machine(host=1e-6)
+    with pytest.raises(UserError, match="this job needs at least"):
+        train("--train-iters 1")
+    assert len(train("--train-iters 1 --skip-memory-check").losses) == 1
 
 
 def test_what_only_probably_does_not_fit_may_try(machine):
@@ -106,13 +110,13 @@ def test_a_job_that_no_layout_can_hold_is_told_so(machine):
 def test_the_check_is_quick_when_the_job_fits(machine):
     order_of_passes.cache_clear()
     work, start = workload(GPT3), time.process_time()
-    check_fits(*arguments(work))
+    check_fits(here(work))
     assert time.process_time() - start < 0.1
 
 
 def test_running_out_of_memory_ends_in_a_leaner_layout(machine):
     flags = REFERENCE.replace("--checkpoint-activations", "--micro-batch-size 4")
-    message = memory_advice(*arguments(workload(flags)))
+    message = memory_advice(here(workload(flags)))
     assert "other processes" not in message
     assert peak_on_device(workload(following(message, flags))) < 0.8 * peak_on_device(
         workload(flags)
@@ -120,7 +124,7 @@ def test_running_out_of_memory_ends_in_a_leaner_layout(machine):
 
 
 def test_a_job_far_below_the_limit_is_told_to_look_elsewhere(machine):
-    assert "other processes" in memory_advice(*arguments(workload(REFERENCE)))
+    assert "other processes" in memory_advice(here(workload(REFERENCE)))
 
 
 class Table(nn.Module):
@@ -144,7 +148,7 @@ def test_the_weights_of_a_users_layer_count_and_frozen_ones_have_no_state(machin
     assert refusal(frozen) is None
     mended = workload(following(refusal(trained), flags), customize=partial(with_table, True))
     assert refusal(mended) is None
-    assert "These flags" in memory_advice(*arguments(trained))
+    assert "These flags" in memory_advice(here(trained))
 
 
 @pytest.mark.parametrize(

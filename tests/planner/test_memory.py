@@ -1,13 +1,21 @@
 """The estimate against the peak that a census of every tensor finds."""
 
+import dataclasses
+from functools import partial
+
 import pytest
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from torch import nn
 
+from megatron import LayerSpec
+from megatron.model.block import Block
 from megatron.pipeline.timeline import Timeline
 from megatron.planner import memory, steady_state
 from megatron.planner.memory import eager_memory, estimate_memory
-from tests.harness import LLAMA, layout, on_ranks
+from megatron.planner.wording import untraced
+from tests.harness import LLAMA, ROOT, layout, on_ranks
 from tests.optim.test_memory import LiveBytes
 from tests.planner.census import (
     GPT3,
@@ -119,3 +127,72 @@ def test_the_steady_state_stands_for_the_whole_step(name, ranks, count, recomput
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(memory, "to_steady_state", lambda schedule, count: count)
         assert short == estimate_memory(work)
+
+
+class Subclass(Block):
+    pass
+
+
+class Mixer(nn.Module):
+    """A layer in plain torch, with its own attention."""
+
+    def __init__(self, context):
+        super().__init__()
+        hidden = context.config.hidden_size
+        self.norm, self.qkv = nn.LayerNorm(hidden), nn.Linear(hidden, 3 * hidden)
+        self.mlp = nn.Sequential(
+            nn.Linear(hidden, 6 * hidden), nn.GELU(), nn.Linear(6 * hidden, hidden)
+        )
+
+    def forward(self, x, batch):
+        heads = self.qkv(self.norm(x)).unflatten(-1, (3, 4, -1)).permute(2, 0, 3, 1, 4)
+        mixed = F.scaled_dot_product_attention(*heads, is_causal=True)
+        return x + self.mlp(mixed.transpose(1, 2).flatten(2))
+
+
+def in_place_of_blocks(build, gpt, **promises):
+    def changed(spec):
+        return LayerSpec(spec.name, build, spec.kind, **promises) if spec.layer_number else spec
+
+    return dataclasses.replace(gpt, layers=tuple(map(changed, gpt.layers)))
+
+
+SUBCLASS = partial(in_place_of_blocks, Subclass, splits_sequence=True, recomputable=True)
+EXAMPLE = f"--customize {ROOT}/examples/own_branches.py:customize"
+OWN = {
+    "subclass": (SUBCLASS, NARROW),
+    "subclass, recomputed": (SUBCLASS, f"{NARROW} --checkpoint-activations"),
+    "plain torch": (partial(in_place_of_blocks, Mixer), NARROW),
+    "plain torch, tp": (partial(in_place_of_blocks, Mixer), f"{layout(tp=2)} --sequence-parallel"),
+    "branches": (None, f"{EXAMPLE} {layout(tp=2)} --sequence-parallel {NARROW}"),
+    "branches, zb": (
+        None,
+        f"{EXAMPLE} {layout(pp=2)} --pipeline-schedule zb-h1 --global-batch-size 8",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OWN)
+def test_layers_of_ones_own_are_predicted_within_a_tenth(name):
+    customize, flags = OWN[name]
+    for predicted, measured in on_ranks(predicted_and_measured, RUN, flags, customize=customize):
+        assert predicted.peak == pytest.approx(measured, rel=0.1)
+
+
+def test_a_subclass_of_the_block_in_a_large_job_is_predicted_within_a_tenth():
+    flags = f"{REFERENCE.replace('--checkpoint-activations', '')} --global-batch-size 32"
+    work = workload(flags, customize=SUBCLASS)
+    own, built_in = eager_memory(work)[0], eager_memory(workload(flags))[0]
+    assert own.peak == pytest.approx(traced_peak(work, 0), rel=0.1)
+    assert own.activations == pytest.approx(built_in.activations, rel=0.02)
+
+
+class Branching(Block):
+    def forward(self, x, batch):
+        return super().forward(x, batch) if x.sum() > 0 else x
+
+
+def test_a_layer_that_cannot_be_traced_is_named_and_counted_as_it_declares():
+    work = workload(REFERENCE, customize=partial(in_place_of_blocks, Branching, recomputable=True))
+    (notice,) = untraced(work)
+    assert "blocks.0" in notice and eager_memory(work) == eager_memory(workload(REFERENCE))

@@ -18,9 +18,9 @@ from megatron.config.flags.posttrain_commands import posttrain_parser
 from megatron.config.posttrain import KINDS
 from megatron.launch.local_ranks import launch
 from megatron.posttrain.entry import STEPS
-from megatron.posttrain.settings import settle_run
+from megatron.posttrain.settings import read_step
+from megatron.training.job import run_job
 from megatron.training.loop import Trainer
-from megatron.training.rank import run_rank
 from tests import harness
 from tests.hf.models import saved, transformers
 
@@ -87,7 +87,7 @@ def command(step, *flags):
 
 def request_for(step, *flags):
     given = posttrain_parser(KINDS[step]).given(command(step, *flags))
-    return settle_run(KINDS[step], given, {})
+    return read_step(KINDS[step], given, {})
 
 
 def on_ranks(work, step, *flags):
@@ -103,13 +103,13 @@ def _rank(request, work, folder):
     step, threads = STEPS[request.config.command], torch.get_num_threads()
 
     def keep_result(job, world):
-        result = work(Trainer(job, world, step.engine, step.reader))
+        result = work(Trainer(job, world))
         (folder / str(world.rank)).write_bytes(pickle.dumps(result))
 
     torch.set_num_threads(1)
     try:
         with warnings.catch_warnings(action="error"):
-            run_rank(request, keep_result, recipe=step)
+            run_job(request, keep_result, recipe=step)
     finally:
         torch.set_num_threads(threads)
 
@@ -123,7 +123,7 @@ run_once = functools.cache(run)
 
 def first_batches(trainer):
     """Of a resumed run, the first that are left."""
-    job = trainer.engine.job
+    job = trainer.algorithm.job
     start = 8 * job.resume.counters.iteration
     return next(trainer._reader.read(job.corpus.train, [range(start, start + 8)]))
 

@@ -1,5 +1,6 @@
 """What the commands say when the machine, or a checkpoint, lets them down."""
 
+import multiprocessing
 import os
 import re
 import resource
@@ -45,10 +46,10 @@ def test_ten_times_the_data_takes_no_more_resident_memory(tmp_path):
 
 
 class Doomed(Reward):
-    def open_data(self, job, targets):
-        if job.launch.rank == 1:
+    def open_data(self, *arguments):
+        if multiprocessing.current_process().name == "rank 1":
             os.kill(os.getpid(), signal.SIGKILL)
-        return super().open_data(job, targets)
+        return super().open_data(*arguments)
 
 
 def test_a_killed_rank_is_named_and_no_later_step_starts(tmp_path, monkeypatch):
@@ -62,9 +63,7 @@ def test_a_killed_rank_is_named_and_no_later_step_starts(tmp_path, monkeypatch):
 
 def test_more_ranks_than_gpus_are_refused_before_any_rendezvous(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(
-        "megatron.training.rank.Rendezvous", lambda *_: pytest.fail("it would wait")
-    )
+    monkeypatch.setattr("megatron.launch.rank.Rendezvous", lambda *_: pytest.fail("it would wait"))
     place = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "8"}
     for name, value in (place | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}).items():
         monkeypatch.setenv(name, value)

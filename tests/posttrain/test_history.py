@@ -9,7 +9,7 @@ from megatron import UserError
 from megatron.cli import main
 from megatron.config.flags.posttrain_commands import posttrain_parser
 from megatron.config.posttrain import DpoConfig
-from megatron.posttrain.settings import settle_run
+from megatron.posttrain.settings import read_step
 from tests.posttrain.rig import command, request_for, run, words, write_jsonl
 
 
@@ -152,7 +152,7 @@ def test_the_rows_are_shown_with_their_loss(tmp_path, capsys):
 def test_the_defaults_are_trls():
     given = command("dpo", "--lora-rank 8")
     at = given.index("--lr")
-    config = settle_run(
+    config = read_step(
         DpoConfig, posttrain_parser(DpoConfig).given(given[:at] + given[at + 2 :]), {}
     ).config
     assert (config.learning_rate.lr, config.lora.lora_alpha) == (1e-6, 32)

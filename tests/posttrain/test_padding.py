@@ -23,11 +23,11 @@ def batch_of(talks, side, pad_id):
 
 
 def judged_every_way(trainer):
-    engine, found = trainer.engine, []
+    ppo, found = trainer.algorithm, []
     ways = [[batch_of(TALKS, *way)] for way in itertools.product(["left", "right"], [0, EOD])]
     for batches in [[batch_of([talk], "right", 0) for talk in TALKS], *ways]:
-        found.append([torch.cat(engine.scorer.outputs(batches, heads.scores)).tolist()])
-        for model in engine, engine.reference:
+        found.append([torch.cat(ppo.scorer.outputs(batches, heads.scores)).tolist()])
+        for model in ppo.actor, ppo.reference:
             each = zip(model.outputs(batches, heads.log_probabilities), batches, strict=True)
             found[-1].append(torch.cat([x[b.loss_mask.bool()] for x, b in each]).tolist())
     return found, record_trainer(trainer).iterations[0].metrics

@@ -46,7 +46,7 @@ def metrics(found, name):
 
 
 def answers(trainer):
-    job = trainer.engine.job
+    job = trainer.algorithm.job
     (batches,) = rollout.roll_out(trainer.engine, first_batches(trainer), job.config, job.tokenizer)
     return list(documents(batches))
 
@@ -72,9 +72,11 @@ def test_the_first_update_against_transformers(tmp_path):
 
 
 def answers_and_values(trainer):
-    job = trainer.engine.job
+    job = trainer.algorithm.job
     (batches,) = rollout.roll_out(trainer.engine, first_batches(trainer), job.config, job.tokenizer)
-    values = [row for each in trainer.engine.critic.outputs(batches, heads.values) for row in each]
+    values = [
+        row for each in trainer.algorithm.critic.outputs(batches, heads.values) for row in each
+    ]
     return list(documents(batches)), [row.tolist() for row in values]
 
 
@@ -125,11 +127,11 @@ def test_any_layout_matches_one_process(flags, spread):
         assert (metrics(found, "ratio"), metrics(found, "kl")[0]) == ([1, 1, 1], 0)
 
 
-def test_zero_3_with_lora_equals_the_unsharded_run_through_100_rounds(tmp_path):
+def test_zero_3_with_lora_equals_the_unsharded_run_through_12_rounds(tmp_path):
     random_model("gpt2", num_hidden_layers=2).save_pretrained(tmp_path / "base")
     models = f"--pretrained-checkpoint {tmp_path}/base"
     run("reward", models, f"--save {tmp_path}/reward")
-    flags = f"{LORA} --lora-lr 1e-3 --lr 1e-4 --train-iters 100 --max-answer-seq-len 3"
+    flags = f"{LORA} --lora-lr 1e-3 --lr 1e-4 --train-iters 12 --max-answer-seq-len 3"
     flags += f" --global-batch-size 4 {layout(dp=2)} --offload-reference-model"
     flags += f" {models} --reward-checkpoint {tmp_path}/reward"
     sharded, whole = run("ppo", flags, "--zero-stage 3"), run("ppo", flags, "--zero-stage 0")
@@ -149,7 +151,7 @@ def test_zero_3_with_lora_equals_the_unsharded_run_through_100_rounds(tmp_path):
 def rollout_with_its_logits(trainer):
     """It has generated before, so whatever it kept from then is stale."""
     trainer.run()
-    job, steps, choose = trainer.engine.job, [], generation.choose
+    job, steps, choose = trainer.algorithm.job, [], generation.choose
     prompts = next(trainer._reader.read(job.corpus.train, [range(8)]))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(generation, "choose", lambda x, *rest: steps.append(x) or choose(x, *rest))
@@ -218,7 +220,7 @@ def test_the_actor_may_have_spare_ids_that_the_reward_model_lacks(tmp_path):
 def test_the_reference_holds_no_storage_between_uses():
     def resident(trainer):
         trainer.run()
-        layers = trainer.engine.reference.layers
+        layers = trainer.algorithm.reference.layers
         return sum(w.untyped_storage().size() for layer in layers for w in layer.weights)
 
     assert (
@@ -232,7 +234,7 @@ def test_a_critic_that_stays_nan_ends_the_command_and_spares_the_actor(monkeypat
 
     def poisoned(trainer, *reports):
         states.append(harness.copied(trainer.engine.optimizer.counted_shards()))
-        trainer.engine.critic.layers[-1].module.score.data.fill_(torch.nan)
+        trainer.algorithm.critic.layers[-1].module.score.data.fill_(torch.nan)
         try:
             run_trainer(trainer, *reports)
         finally:

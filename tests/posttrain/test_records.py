@@ -170,7 +170,7 @@ def test_files_are_mixed_by_weight_and_repeat_only_when_used_up(spelling, tmp_pa
         write_jsonl(tmp_path / f"{name}.jsonl", ({"text": words([n] * 15)} for n in ids))
 
     def firsts(trainer):
-        batches = next(trainer._reader.read(trainer.engine.job.corpus.train, [range(24)]))
+        batches = next(trainer._reader.read(trainer.algorithm.job.corpus.train, [range(24)]))
         return Counter(ids[0] for ids, _ in documents(batches))
 
     (seen,) = on_ranks(firsts, "sft", f"--data-path {spelling.format(tmp_path)} --split 1,0,0")

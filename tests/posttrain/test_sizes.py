@@ -27,7 +27,7 @@ def test_the_memory_check_counts_both_rows_of_a_pair():
     def activations(step, size):
         job = prepare(rig.request_for(step, f"--micro-batch-size {size}"), recipe=STEPS[step])
         cluster = Cluster.here(job.hardware.device, 1)
-        return eager_memory(Workload.of(job.config, job.topology, job.layout, cluster))[
+        return eager_memory(Workload(job.config.engine, job.topology, job.layout, cluster))[
             0
         ].activations
 

@@ -34,7 +34,7 @@ OPTIONS = {
     "backend": ("nccl", "gloo"),
     "partition": ("type:transformer", "uniform", "flops"),
 }
-RUN = "--num-layers 8 --global-batch-size 24 --train-iters 2 --eval-iters 1"
+RUN = "--num-layers 8 --global-batch-size 24 --train-iters 2 --eval-iters 1 --split 95,5,0"
 
 
 def draw(count, most_ranks, seed=0):

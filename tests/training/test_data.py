@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import multiprocessing
 import time
 
 import numpy as np
@@ -12,10 +13,10 @@ from megatron.cli import main
 from megatron.config.flags.command_line import read_request
 from megatron.data.indexed import write_dataset
 from megatron.launch.local_ranks import launch
-from megatron.training import job as job_module
+from megatron.training import algorithm
+from megatron.training.job import run_job
 from megatron.training.loop import Trainer
 from megatron.training.loop import train as train_rank
-from megatron.training.rank import run_rank
 from megatron.training.replay import Replay
 from tests.harness import command, layout, on_ranks, train
 
@@ -62,7 +63,8 @@ def test_it_trains_on_megatrons_dataset_in_megatrons_order(megatron_data, monkey
 
 def test_golden_flags_give_the_golden_targets(megatron_data, monkeypatch):
     asked = []
-    monkeypatch.setattr(job_module, "open_corpus", lambda *_, targets, **__: asked.append(targets))
+    monkeypatch.setattr(algorithm, "open_corpus", lambda *_, targets, **__: asked.append(targets))
+    monkeypatch.setattr(algorithm, "check_files", lambda *_: None)
     cases = json.loads((megatron_data / "golden.json").read_text())["cases"]
     for case in cases:
         flags = command("--max-position-embeddings 4096 --eval-iters 100", case["flags"])
@@ -131,15 +133,15 @@ def test_an_id_beyond_the_vocabulary_gets_one_refusal_on_every_layout(stray, tmp
     assert len(messages) == 1
 
 
-class SlowToIndex(job_module.Recipe):
-    def open_data(self, job, targets):
-        if job.launch.rank == 0:
+class SlowToIndex(algorithm.Recipe):
+    def open_data(self, *arguments):
+        if multiprocessing.current_process().name == "rank 0":
             time.sleep(3)
-        return super().open_data(job, targets)
+        return super().open_data(*arguments)
 
 
 def with_a_slow_index_builder(request):
-    run_rank(request, train_rank, recipe=SlowToIndex())
+    run_job(request, train_rank, recipe=SlowToIndex())
 
 
 def test_a_slow_index_build_outlasts_the_collective_time_out(tmp_path):

@@ -35,7 +35,8 @@ from tests.harness import LLAMA, command, on_ranks
     ids=range(4),
 )
 def test_a_whole_step_on_fake_tensors_mixes_no_devices(flags, monkeypatch):
-    job = prepare(read_request(command("--train-iters 1", flags), {}))
+    small = "--train-iters 1 --num-layers 1 --micro-batch-size 4"
+    job = prepare(read_request(command(small, flags), {}))
     world = World(job.topology, torch.device("meta"))
     (batches,) = BatchReader(job.config, job.tokenizer.eod, world).read(
         job.corpus.train, [range(8)]
@@ -43,9 +44,9 @@ def test_a_whole_step_on_fake_tensors_mixes_no_devices(flags, monkeypatch):
     totals = []
     monkeypatch.setattr(FakeTensor, "tolist", lambda sums: totals.append(sums) or [1.0, 1.0])
     monkeypatch.setattr(rotary, "_tables", rotary._tables.__wrapped__)
-    engine = Engine(job, world)
+    engine = Engine(job.engines[0], world)
     with FakeTensorMode(allow_non_fake_inputs=True):
-        engine.optimizer.step(engine.compute_gradients(batches), lr=1e-3)
+        engine.update(engine.compute_gradients(batches), lr=1e-3)
         with pytest.raises(RuntimeError, match="device"):
             totals[0] + torch.zeros(len(totals[0]))
     assert engine.optimizer.updates == 1 and totals[0].is_meta

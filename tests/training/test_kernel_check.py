@@ -1,6 +1,5 @@
 """The check at the start of a run, with the C++ kernels standing in for Triton's."""
 
-import copy
 import dataclasses
 import logging.handlers
 from functools import partial
@@ -24,7 +23,7 @@ def checked(job, world):
     heard = logging.handlers.BufferingHandler(100)
     log.addHandler(heard)
     log.setLevel("WARNING")
-    check_kernels(calls_of(job, world), world)
+    check_kernels(calls_of(job.engines, world), world)
     log.removeHandler(heard)
     replaced = {name for name in KERNELS if dispatch.has_fallen_back(world.device, name)}
     return [each.getMessage() for each in heard.buffer], replaced
@@ -111,7 +110,7 @@ def forms(calls):
 
 
 def unchecked_calls(job, world):
-    expected = forms(list(calls_of(job, world)))
+    expected = forms(list(calls_of(job.engines, world)))
     with recording(world.device) as made:
         record(job, world)
     assert len(forms(made)) > 10
@@ -131,8 +130,8 @@ def test_the_check_makes_every_kind_of_call_that_a_run_does(flags):
 
 
 def check_of_a_step(trainer):
-    job, world = trainer.engine.job, trainer.engine.world
-    names = [call.name for call in calls_of(job, world)]
+    job, world = trainer.algorithm.job, trainer.engine.world
+    names = [call.name for call in calls_of(job.engines, world)]
     return check_alone(job, world), names.count("adamw"), names.count("cross_entropy_backward")
 
 
@@ -151,10 +150,12 @@ def check_a_wrong_decoding_kernel(job, world):
         return cpu.decode_attention(*arguments[:-1], arguments[-1]._replace(document_start=None))
 
     planted = SimpleNamespace(**vars(cpu) | {"decode_attention": ignores_padding})
-    job = dataclasses.replace(job, recipe=copy.copy(job.recipe))
     with dispatch.substituted(world.device, planted):
         assert checked(job, world) == ([], set())
-        job.recipe.decodes = True
+        decoding = dataclasses.replace(job.config.engine, decodes=True)
+        job = dataclasses.replace(
+            job, engines=[dataclasses.replace(job.engines[0], config=decoding)]
+        )
         return check_alone(job, world), checked(job, world)[1]
 
 

@@ -55,7 +55,7 @@ def with_a_nan_in_the_layout_alone(job, world):
     reduce = Bucket.start_reduce
 
     def spoil(bucket):
-        if bucket.sharding.data.size > 1:
+        if bucket.sharding.group.size > 1:
             bucket.weights[0].main_grad.fill_(math.nan)
         reduce(bucket)
 

@@ -1,7 +1,12 @@
-"""From a training command, as Megatron users write it, to checked settings."""
+"""From a command line, as Megatron users write it, to checked settings.
+
+Each source of settings is a flat mapping by field name. They are laid over one another, and the
+dataclasses are then built once. From the weakest to the strongest, the sources are the command's
+defaults, the model of --pretrained-checkpoint, the typed flags, and a ds_config.json.
+"""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from megatron.config.commands import IndexConfig
@@ -9,27 +14,17 @@ from megatron.config.errors import UserError
 from megatron.config.fields import Config, flag_name
 from megatron.config.flags.deepspeed import DeepSpeedFile
 from megatron.config.flags.legacy import add_legacy_flags
-from megatron.config.flags.parser import FlagParser, build_config
-from megatron.config.launch import Launch
+from megatron.config.flags.parser import FlagParser, build_config, field_names
+from megatron.config.job import JobConfig, Request
 from megatron.config.plan import HARDWARE, SEARCHED, PlanConfig
 from megatron.config.tokenizer import TokenizerConfig
-from megatron.config.topology import Topology
 from megatron.config.training import TrainConfig
 
 C = TypeVar("C", bound=Config)
+J = TypeVar("J", bound=JobConfig)
 
-#: Adds to the typed flags those of --pretrained-checkpoint, which a higher floor has to read.
+#: Adds to the typed flags those of --pretrained-checkpoint, which a higher layer has to read.
 Inherit = Callable[[Mapping[str, Any]], Mapping[str, Any]]
-
-
-@dataclass(frozen=True)
-class Request:
-    """What the user asked for, and what they should be told about how it was read."""
-
-    config: TrainConfig
-    launch: Launch
-    topology: Topology
-    notices: tuple[str, ...] = ()
 
 
 def training_parser(command: str = "pretrain", own: type[Config] = TrainConfig) -> FlagParser:
@@ -43,8 +38,8 @@ def training_parser(command: str = "pretrain", own: type[Config] = TrainConfig) 
 
 def read_request(
     argv: Sequence[str], environ: Mapping[str, str], inherit: Inherit = dict
-) -> Request:
-    return settle(inherit(training_parser().given(argv)), environ)
+) -> Request[TrainConfig]:
+    return make_request(TrainConfig, inherit(training_parser().given(argv)), environ)
 
 
 def read_request_with(
@@ -53,23 +48,22 @@ def read_request_with(
     argv: Sequence[str],
     environ: Mapping[str, str],
     inherit: Inherit = dict,
-) -> tuple[Request, C]:
+) -> tuple[Request[TrainConfig], C]:
+    """A training command, and the flags that another command takes beside it."""
     given = inherit(training_parser(command, own).given(argv))
     extra = build_config(own, given)
-    if not isinstance(extra, IndexConfig):
-        return settle(given, environ), extra
-    # These commands run outside the job, so its size comes from flags or is the smallest.
-    parallel = build_config(TrainConfig, given).parallel
-    smallest = parallel.tensor_model_parallel_size * parallel.pipeline_model_parallel_size
-    stated = extra.world_size or given.get("nproc")
-    return settle(given, {}, stated or smallest, size_is_guessed=not stated), extra
+    return make_request(
+        TrainConfig, given, None if isinstance(extra, IndexConfig) else environ
+    ), extra
 
 
-def read_plan_request(argv: Sequence[str], inherit: Inherit = dict) -> tuple[Request, PlanConfig]:
-    """For a search, the request has the smallest layout that its flags allow."""
+def read_plan_request(
+    argv: Sequence[str], inherit: Inherit = dict
+) -> tuple[Request[TrainConfig], PlanConfig]:
+    """What `megatron plan` is asked. A search starts from the smallest layout of its flags."""
     given = dict(inherit(training_parser("plan", PlanConfig).given(argv)))
-    if "vocab_size" in given:  # it stands for the tokenizer, whose files may be elsewhere
-        others = [n for n in given if n in TokenizerConfig.__annotations__ and n != "vocab_size"]
+    if "vocab_size" in given:  # It stands for the tokenizer, whose files may be elsewhere.
+        others = [n for n in field_names(TokenizerConfig) if n in given and n != "vocab_size"]
         given = {name: value for name, value in given.items() if name not in others}
         given["without_effect"] = *given.get("without_effect", ()), *map(flag_name, others)
     plan = build_config(PlanConfig, {"world_size": given.get("nproc")} | given)
@@ -77,48 +71,47 @@ def read_plan_request(argv: Sequence[str], inherit: Inherit = dict) -> tuple[Req
         raise UserError(f"{flag_name(named[0])} and --device cpu exclude each other. Keep one.")
     if plan.calibration and "gpu" in given:
         raise UserError("--gpu and --calibration both name the card. Keep one.")
-    if plan.search and not plan.world_size:
+    if not plan.search:
+        return make_request(TrainConfig, given, None), plan
+    if not plan.world_size:
         raise UserError("--search needs the number of ranks. Add --world-size.")
-    if plan.search and "global_batch_size" not in given:
+    if "global_batch_size" not in given:
         raise UserError("--search needs a batch that all layouts share. Add --global-batch-size.")
-    chosen = [flag_name(name) for name in SEARCHED if plan.search and name in given]
-    given = {"micro_batch_size": 1} | given if plan.search else given
-
-    parallel = build_config(TrainConfig, given).parallel
-    smallest = parallel.tensor_model_parallel_size * parallel.pipeline_model_parallel_size
-    stated = None if plan.search else plan.world_size
-    request = settle(given, {}, stated or smallest, size_is_guessed=not stated)
+    smallest = {"micro_batch_size": 1} | given | {"world_size": None, "nproc": None}
+    request = make_request(TrainConfig, smallest, None)
+    chosen = [flag_name(name) for name in SEARCHED if name in given]
     notices = [f"The search makes its own choice of: {' '.join(chosen)}"] if chosen else []
     return replace(request, notices=(*request.notices, *notices)), plan
 
 
-def settle(
+def make_request(
+    kind: type[J],
     given: Mapping[str, Any],
-    environ: Mapping[str, str],
-    world_size: int | None = None,
-    size_is_guessed: bool = False,
-    kind: type[TrainConfig] = TrainConfig,
+    environ: Mapping[str, str] | None,
     untyped: Collection[str] = (),
-) -> Request:
-    """Apply ds_config.json to the typed flags, and check them against the number of ranks."""
-    config = build_config(kind, given)
-    file = None
-    if config.deepspeed.deepspeed and config.deepspeed.deepspeed_config:
-        file = DeepSpeedFile(config.deepspeed.deepspeed_config)
-        config = build_config(kind, file.overrule(given))
-    launch = config.launch.launch(environ)
-    topology = config.parallel.topology(world_size or launch.world_size)
+) -> Request[J]:
+    """Builds the settings, and checks them against the number of ranks.
+
+    Without `environ` the command runs outside the job, whose size is in the flags or the smallest.
+    The `untyped` flags are the command's defaults, so no notice names them.
+    """
+    path = given.get("deepspeed_config") if given.get("deepspeed") else None
+    file = DeepSpeedFile(path) if path else None
+    config = build_config(kind, file.overrule(given) if file else given)
+    launch, parallel = config.launch.launch(environ or {}), config.parallel
+    size = given.get("world_size") or config.launch.nproc if environ is None else launch.world_size
+    smallest = parallel.tensor_model_parallel_size * parallel.pipeline_model_parallel_size
+    topology = parallel.topology(size or smallest)
     config = config.on(topology)
 
-    notices = []
     unused = [*given.get("without_effect", ()), *config.unused_flags()]
-    if topology.dp == 1 and not size_is_guessed:
-        unused += [flag_name(n) for n in ("zero_stage", "use_distributed_optimizer") if n in given]
-    if topology.size == 1 and not size_is_guessed:
-        unused += config.run.set_flags("check_replicas_interval")
+    idle = ["zero_stage", "use_distributed_optimizer"] * (topology.dp == 1)
+    idle += ["check_replicas_interval"] * (topology.size == 1)
+    unused += [flag_name(name) for name in idle if size and name in given]
+    notices = []
     if file:
-        data_size = None if size_is_guessed else topology.dp
-        file.check_batch(config.batch.micro_batch_size, config.batch.full_size, data_size)
+        batch = config.batch
+        file.check_batch(batch.micro_batch_size, batch.full_size, topology.dp if size else None)
         notices += file.notices
         unused += [f"{file.path.name}:{key}" for key in file.unused]
     if unused := [name for name in unused if name not in map(flag_name, untyped)]:

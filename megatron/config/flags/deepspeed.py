@@ -1,4 +1,4 @@
-"""Reads ds_config.json, and settles it against the flags by Megatron-DeepSpeed's rules."""
+"""Reads ds_config.json, and lays it over the flags by Megatron-DeepSpeed's rules."""
 
 import difflib
 import fnmatch
@@ -72,7 +72,7 @@ class DeepSpeedFile:
 
     def overrule(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The typed flags, with those that the file decides replaced."""
-        settled = dict(given)
+        merged = dict(given)
         for precision in "fp16", "bf16":
             is_on = given.get(precision, False)
             said = f"{flag_name(precision)} is {'given' if is_on else 'not given'}"
@@ -80,7 +80,7 @@ class DeepSpeedFile:
         for name, key, value in self._decisions(given):
             if value == "auto":
                 continue
-            settled[name] = value
+            merged[name] = value
             said = f"sets {key} to {self._values[key]}" if key in self._values else f"has no {key}"
             if name == "clip_grad" and value == 0 and given.get(name) != 0:
                 self.notices.append(f"{self.path} {said}, which turns --clip-grad off.")
@@ -89,14 +89,14 @@ class DeepSpeedFile:
                 self.notices.append(
                     f"{self.path} {said} and wins: {flag_name(name)} is {now}, not {given[name]}."
                 )
-        if settled.get("zero_stage") == 0 and settled.pop("use_distributed_optimizer", False):
+        if merged.get("zero_stage") == 0 and merged.pop("use_distributed_optimizer", False):
             self.notices.append(
                 f"{self.path} has ZeRO off, and wins over --use-distributed-optimizer."
             )
-        if settled.get("bf16") and settled.get("zero_stage") == 0:
-            settled["zero_stage"] = 1
+        if merged.get("bf16") and merged.get("zero_stage") == 0:
+            merged["zero_stage"] = 1
             self.notices.append("ZeRO stage 0 runs as 1, since DeepSpeed shards bf16 state anyway.")
-        return settled
+        return merged
 
     def check_batch(self, micro_batch: int, global_batch: int, data_size: int | None) -> None:
         self._require(

@@ -91,6 +91,8 @@ class _Collect(argparse.Action):
 
 
 class Refuse(argparse.Action):
+    """Refuses its flag, and says what to do instead."""
+
     def __call__(
         self,
         parser: Any,

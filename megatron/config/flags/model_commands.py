@@ -1,15 +1,20 @@
-"""A command that runs a trained model is a training command that does not train."""
+"""From the command line of `generate` or `evaluate` to checked settings."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from megatron.config.errors import UserError
 from megatron.config.fields import flag_name
-from megatron.config.flags.command_line import Inherit, Request, settle
+from megatron.config.flags.command_line import Inherit, make_request
 from megatron.config.flags.legacy import add_legacy_flags
-from megatron.config.flags.parser import FlagParser, build_config
-from megatron.config.inference import GenerateConfig, ModelCommandConfig
+from megatron.config.flags.parser import FlagParser, build_config, field_names
+from megatron.config.inference import (
+    DecodingConfig,
+    GenerateConfig,
+    InferenceConfig,
+    ModelCommandConfig,
+)
+from megatron.config.job import Request
 from megatron.config.launch import LaunchConfig
 from megatron.config.model import ModelConfig
 from megatron.config.parallel import ParallelConfig
@@ -20,6 +25,7 @@ C = TypeVar("C", bound=ModelCommandConfig)
 
 #: With their help, where training's does not fit.
 _SHOWN = {
+    "customize": "",
     "nproc": "",
     "device": "",
     "tensor_model_parallel_size": "",
@@ -51,7 +57,7 @@ def model_parser(command: str, own: type[ModelCommandConfig]) -> FlagParser:
 
 def read_model_request(
     command: str, own: type[C], argv: Sequence[str], environ: Mapping[str, str], inherit: Inherit
-) -> tuple[Request, C]:
+) -> tuple[Request[InferenceConfig], C]:
     given = model_parser(command, own).given(argv)
     is_chat = "chat_template" in given or (own is GenerateConfig and "system" in given)
     config = build_config(own, given | {"chat": True} if is_chat else given)
@@ -59,21 +65,20 @@ def read_model_request(
         raise UserError(
             f"in place of --load-iteration, use --load {config.load}/iter_{iteration:07d}."
         )
+    decodes = own is GenerateConfig or "tasks" in given
     sections = ModelConfig, TokenizerConfig, ParallelConfig, LaunchConfig
-    used = {field.name for section in sections for field in dataclasses.fields(section)}
-    used |= {*_shown(own), *_ALSO_USED.split(), "seq_length"}
-    # A decoding step has one position to share, and replicas take different numbers of them.
-    used -= {"sequence_parallel", "zero_stage", "seq_length"} if own is GenerateConfig else set()
-    used -= {"zero_stage", "sequence_parallel"} if given.get("tasks") else set()
-    used -= set() if own is GenerateConfig or given.get("tasks") else {"cuda_graph_impl"}
+    used = {name for section in sections for name in field_names(section)}
+    used |= {*_shown(own), *_ALSO_USED.split(), "micro_batch_size", "seq_length"}
     used -= {"attention_dropout", "hidden_dropout", "init_method_std", "max_restarts"}
-    unused = [flag_name(name) for name in given if name not in used | set(dict(config.flags()))]
-    flags = {name: value for name, value in given.items() if name in used} | {
-        "pretrained_checkpoint": config.load,
-        "eval_only": True,
-        "micro_batch_size": given.get("micro_batch_size", 1),
-        "without_effect": (*given.get("without_effect", ()), *unused, *config.unused_flags()),
-    }
-    if own is GenerateConfig:
-        flags["seq_length"] = 1  # for the memory check: prompts may be that short
-    return settle(inherit(flags), environ), config
+    # A decoding step has one position to share, and replicas take different numbers of them.
+    used -= {"sequence_parallel", "zero_stage"} if decodes else {"cuda_graph_impl"}
+    used -= {"seq_length"} if own is GenerateConfig else set()
+    unused = [flag_name(name) for name in given if name not in {*used, *field_names(own)}]
+    # The memory check may count on no more than this of a prompt.
+    least = {"micro_batch_size": 1} | ({"seq_length": 1} if own is GenerateConfig else {})
+    flags: dict[str, Any] = least | {name: value for name, value in given.items() if name in used}
+    flags["pretrained_checkpoint"] = config.load
+    flags["without_effect"] = *given.get("without_effect", ()), *unused, *config.unused_flags()
+    return make_request(
+        DecodingConfig if decodes else InferenceConfig, inherit(flags), environ
+    ), config

@@ -8,9 +8,10 @@ from typing import Any
 
 from megatron.config.errors import UserError
 from megatron.config.fields import flag_name
-from megatron.config.flags.command_line import Inherit, Request, settle
+from megatron.config.flags.command_line import Inherit, make_request
 from megatron.config.flags.legacy import add_legacy_flags
 from megatron.config.flags.parser import FlagParser, build_config, field_names
+from megatron.config.job import Request
 from megatron.config.posttrain import (
     PostTrainConfig,
     PpoConfig,
@@ -42,13 +43,12 @@ def rlhf_parser() -> FlagParser:
     return parser
 
 
-def settle_step(
+def step_request(
     config: type[PostTrainConfig],
     given: Given,
-    environ: Mapping[str, str],
+    environ: Mapping[str, str] | None,
     inherit: Inherit,
-    world_size: int | None = None,
-) -> Request:
+) -> Request[PostTrainConfig]:
     if "pretrained_checkpoint" not in given:
         raise UserError("add the required --pretrained-checkpoint.")
     flags = dict(inherit(_with_defaults(config, given)))
@@ -63,7 +63,7 @@ def settle_step(
     for name in (name for name in given if re.fullmatch(r"(train_|valid_|test_|)data_path", name)):
         flags[name] = _in_megatrons_spelling(given[name])
     untyped = config.defaults.keys() - given.keys()
-    return settle(flags, environ, world_size, kind=config, untyped=untyped)
+    return make_request(config, flags, environ, untyped)
 
 
 def length_flag(given: Given) -> str:

@@ -19,7 +19,7 @@ from megatron.kernels.specs import QKV, AttentionOptions
 from megatron.kernels.triton_loader import keep_cache_on_node
 
 #: The values of `--attention-backend`.
-Backend = Literal["auto", "softmax"]
+KernelChoice = Literal["auto", "softmax"]
 
 #: The names of all candidates on any card, the likeliest winner first.
 NAMES = "cuDNN", "FlashAttention", *TRITON_NAMES
@@ -65,7 +65,7 @@ rankings: dict[Variant, list[AttentionKernel]] = {}
 dropped: set[str] = set()
 
 
-def kernel_for(inputs: QKV, options: AttentionOptions, choice: Backend) -> AttentionKernel:
+def kernel_for(inputs: QKV, options: AttentionOptions, choice: KernelChoice) -> AttentionKernel:
     """The best kernel that can take this call."""
     query = inputs[0]
     if choice == "auto" and (query.is_cpu or query.is_meta):

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from megatron.kernels.attention.choice import Backend, kernel_for
+from megatron.kernels.attention.choice import KernelChoice, kernel_for
 from megatron.kernels.attention.kernel import AttentionKernel
 from megatron.kernels.dispatch import backend
 from megatron.kernels.function import Function
@@ -22,7 +22,7 @@ def self_attention(
     qkv: Tensor,
     heads: Heads,
     options: AttentionOptions,
-    choice: Backend | AttentionKernel = "auto",
+    choice: KernelChoice | AttentionKernel = "auto",
     recomputes: bool = False,
 ) -> Tensor:
     """Causal self-attention from the fused QKV projection, as [sample, position, head * channel].
@@ -32,7 +32,7 @@ def self_attention(
     return _SelfAttention.apply(qkv, heads, options, choice, recomputes)
 
 
-def attend(inputs: QKV, options: AttentionOptions, choice: Backend = "auto") -> Tensor:
+def attend(inputs: QKV, options: AttentionOptions, choice: KernelChoice = "auto") -> Tensor:
     """`self_attention` without gradients, from the results of `split_heads`."""
     return kernel_for(inputs, options, choice).forward(inputs, options)[0].flatten(2)
 
@@ -51,7 +51,7 @@ class _SelfAttention(Function):
         qkv: Tensor,
         heads: Heads,
         options: AttentionOptions,
-        choice: Backend | AttentionKernel,
+        choice: KernelChoice | AttentionKernel,
         recomputes: bool,
     ) -> Tensor:
         inputs = split_heads(qkv.contiguous(), heads)

@@ -9,7 +9,8 @@ from megatron.config.errors import UserError
 from megatron.config.fields import flag_name
 from megatron.config.model import ModelConfig, Nonlinearity, nonlinearity_flags
 from megatron.data.files import JSON
-from megatron.pretrained.hf.tensors import Counterpart, Form, Interleaving
+from megatron.model.gpt import fused_parts
+from megatron.pretrained.hf.tensors import Counterpart, Form
 
 #: The weight of a reward model's head. transformers has it in its sequence classifiers.
 SCORE = "head.score"
@@ -60,6 +61,8 @@ class Key(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
+    """One of transformers' architectures: its names for our flags and for our weights."""
+
     name: str
     model_type: str
     #: With the language model's head, and with a reward model's.
@@ -127,7 +130,7 @@ class Family:
             return None
         found = Form(found) if isinstance(found, str) else found
         names = [f"{prefix}{each}{suffix}" for each in found.names]
-        return Counterpart(names, found, Interleaving.of(name, model))
+        return Counterpart(names, found, fused_parts(model, name))
 
     @property
     def _fixed_rope(self) -> dict[str, object]:

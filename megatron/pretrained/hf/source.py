@@ -14,8 +14,8 @@ from megatron.data.hub import locate
 from megatron.data.tokenizer import Tokenizer
 from megatron.data.tokenizer.base import GENERATION_FILE
 from megatron.data.tokenizer.pretrained import locate_tokenizer
-from megatron.model.build import weight_shapes
 from megatron.model.gpt import gpt
+from megatron.model.sketch import weight_shapes
 from megatron.parallel.boxes import Box, Shape
 from megatron.pretrained.hf.families import FAMILIES
 from megatron.pretrained.hf.family import SCORE
@@ -31,7 +31,7 @@ _BUFFERS = re.compile(r".*\.(attn|attention)\.(bias|masked_bias)|.*\.inv_freq")
 
 
 class HuggingFaceModel(Pretrained):
-    """Its weights are fetched only when they are asked for."""
+    """A model in transformers' files. Its weights are fetched only when they are asked for."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -56,8 +56,7 @@ class HuggingFaceModel(Pretrained):
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:
-        layers = weight_shapes(gpt(self.model, vocab_size=1, seq_length=1))
-        shapes = {name: shape for layer in layers for name, shape in layer.items()}
+        shapes = weight_shapes(gpt(self.model, vocab_size=1), self.model)
         if "score.weight" in self.files:
             shapes.pop("head.words", None)
             shapes[SCORE] = 1, self.model.hidden_size

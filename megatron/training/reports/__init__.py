@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 
 from megatron.config.fields import flag_name
-from megatron.training.job import Job
+from megatron.training.job import TrainingJob
 from megatron.training.log_files import LogFile, despite_disk_faults
 from megatron.training.reports.event_file import EventFile
 from megatron.training.reports.log_lines import LogLines
@@ -24,7 +24,7 @@ __all__ = ["Evaluation", "Iteration", "Report", "open_reports"]
 
 
 @contextlib.contextmanager
-def open_reports(job: Job) -> Iterator[list[Report]]:
+def open_reports(job: TrainingJob) -> Iterator[list[Report]]:
     """Open the log lines, the progress bar, and each file that the flags ask for."""
     config, trains = job.config.logging, not job.config.run.eval_only
     start = job.resume.counters.iteration

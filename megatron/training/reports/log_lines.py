@@ -3,15 +3,19 @@
 import math
 import statistics
 
-from megatron.training.job import Job
+from megatron.training.job import TrainingJob
 from megatron.training.reports.records import Evaluation, Iteration, Report
 from megatron.training.reports.throughput import megatron_flops_per_sample, peak_flops
 
 
 class LogLines(Report):
-    def __init__(self, job: Job) -> None:
+    """Prints a line every --log-interval iterations, and one for each evaluation."""
+
+    def __init__(self, job: TrainingJob) -> None:
         self._job, self._interval = job, job.config.logging.log_interval
-        self._flops_per_sample = megatron_flops_per_sample(job.config, job.tokenizer.vocab_size)
+        self._flops_per_sample = megatron_flops_per_sample(
+            job.config.engine, job.tokenizer.vocab_size
+        )
         self._peak_flops = peak_flops(job)
         self._since_last_line: list[Iteration] = []
 
@@ -27,14 +31,13 @@ class LogLines(Report):
             self._since_last_line = []
 
     def evaluation(self, record: Evaluation) -> None:
-        line = (
-            f"{record.name} loss at {record.when} | lm loss value: {record.loss:.6E} | "
-            f"lm loss PPL: {record.perplexity:.6E} | "
-        )
-        if metrics := "".join(f"{name}: {value:.4f} | " for name, value in record.metrics.items()):
-            line = (
-                f"{record.name} loss at {record.when} | loss value: {record.loss:.6E} | {metrics}"
-            )
+        loss_name = self._job.recipe.loss_name
+        values = {f"{loss_name} value": f"{record.loss:.6E}"}
+        if loss_name == "lm loss":
+            values["lm loss PPL"] = f"{record.perplexity:.6E}"
+        values |= {name: _shown(value) for name, value in record.metrics.items()}
+        line = f"{record.name} loss at {record.when} | "
+        line += "".join(f"{name}: {value} | " for name, value in values.items())
         rule = "-" * (len(line) + 1)
         print(f"{rule}\n{line}\n{rule}", flush=True)
 
@@ -56,7 +59,7 @@ class LogLines(Report):
             f"elapsed time per iteration (s): {seconds / len(records):.2f}",
             f"learning rate: {last.learning_rate:.3E}",
             f"global batch size: {last.batch_size:5d}",
-            f"{'loss' if last.metrics else 'lm loss'}: {loss:.6E}",
+            f"{job.recipe.loss_name}: {loss:.6E}",
             _optional("loss scale: {:.1f}", last.loss_scale),
             f"grad norm: {last.stats.grad_norm:.3f}",
             _optional("num zeros: {:.1f}", last.stats.zeros),
@@ -66,11 +69,16 @@ class LogLines(Report):
             f"samples per second: {samples_per_second:.3f}",
             f"TFLOPs: {tflops:.2f}",
             _optional("MFU: {:.1%}", self._peak_flops and model_flops / self._peak_flops),
-            *(
-                f"{name}: {statistics.fmean(r.metrics[name] for r in records):.4f}"
-                for name in last.metrics
-            ),
+            *(f"{name}: {_shown(_mean(name, records))}" for name in last.metrics),
         ]
+
+
+def _mean(metric: str, records: list[Iteration]) -> float:
+    return statistics.fmean(each.metrics[metric] for each in records if metric in each.metrics)
+
+
+def _shown(metric: float) -> str:
+    return f"{metric:.4E}" if 0 < abs(metric) < 1e-3 else f"{metric:.4f}"
 
 
 def _optional(template: str, value: float | None) -> str | None:

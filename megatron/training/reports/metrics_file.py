@@ -8,6 +8,8 @@ from megatron.training.reports.records import Iteration, Report
 
 
 class MetricsFile(Report):
+    """Appends each iteration to --metrics-file."""
+
     def __init__(self, file: LogFile) -> None:
         self._file = file
 

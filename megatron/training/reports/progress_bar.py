@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 
-from megatron.training.job import Job
+from megatron.training.job import TrainingJob
 from megatron.training.reports.records import Iteration, Report
 
 
@@ -18,7 +18,7 @@ class _Bar(Report):
 
 
 @contextlib.contextmanager
-def progress_bar(job: Job) -> Iterator[list[Report]]:
+def progress_bar(job: TrainingJob) -> Iterator[list[Report]]:
     """No report unless the output is a terminal."""
     if job.config.run.eval_only or not sys.stdout.isatty():
         yield []

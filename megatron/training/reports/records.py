@@ -8,6 +8,8 @@ from megatron.optim.optimizer import StepStats
 
 @dataclass(frozen=True)
 class Iteration:
+    """What one iteration did."""
+
     number: int
     consumed_samples: int
     batch_size: int
@@ -17,10 +19,10 @@ class Iteration:
     learning_rate: float
     loss_scale: float | None
     weight_norm: float | None
-    #: Of the whole iteration without validation and saving, and of its parts on the host's clock.
+    #: The whole iteration without validation and saving, and its parts, on the host's clock.
     seconds: float
     timers: dict[str, float]
-    #: What post-training has to report beside the loss.
+    #: The means of what the layers and the algorithm have recorded.
     metrics: dict[str, float]
     #: By rank: its seconds without those in which it waited for another. Under NCCL most are NaN.
     busy_seconds: list[float]
@@ -29,7 +31,7 @@ class Iteration:
 
     @property
     def tokens(self) -> float:
-        """An engine whose samples are not full rows reports their real size among its metrics."""
+        """Those trained on. A run whose samples are not full rows records their real size."""
         return self.batch_size * self.metrics.get("tokens_per_sample", self.seq_length)
 
     @property
@@ -39,6 +41,8 @@ class Iteration:
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The result of evaluating one group of data."""
+
     #: valid, test, or a group's name.
     name: str
     when: str
@@ -53,6 +57,8 @@ class Evaluation:
 
 
 class Report:
+    """A receiver of a run's progress."""
+
     def iteration(self, record: Iteration) -> None:
         """Called after every iteration."""
 

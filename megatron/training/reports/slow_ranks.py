@@ -4,14 +4,16 @@ import numpy as np
 
 from megatron.config.notices import log
 from megatron.config.plural import name_ranks
-from megatron.training.job import Job
+from megatron.training.job import TrainingJob
 from megatron.training.reports.records import Iteration, Report
 
 _SLOW_FACTOR, _SLOW_SECONDS = 1.25, 0.1
 
 
 class SlowRanks(Report):
-    def __init__(self, job: Job) -> None:
+    """Compares the ranks' busy times at each log line."""
+
+    def __init__(self, job: TrainingJob) -> None:
         self._stages, self._interval = job.topology.pp, job.config.logging.log_interval
         self._total, self._iterations = np.zeros(job.topology.size), 0
 

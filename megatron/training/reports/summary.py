@@ -7,12 +7,12 @@ from megatron.planner.wording import graph_status
 from megatron.pretrained.hf.export import obstacles
 from megatron.pretrained.hf.families import FAMILIES
 from megatron.pretrained.reader import is_adapter
-from megatron.training.job import Job
+from megatron.training.job import TrainingJob
 
 _LISTED_STAGES = 8
 
 
-def describe(job: Job) -> str:
+def describe(job: TrainingJob) -> str:
     rows = {
         "model": [_model(job)],
         "export": [_export(job)],
@@ -29,7 +29,7 @@ def describe(job: Job) -> str:
     )
 
 
-def _model(job: Job) -> str:
+def _model(job: TrainingJob) -> str:
     model, vocab_size = job.config.model, job.config.model.vocab_rows(job.tokenizer.vocab_size)
     padded = model.padded_vocab_size(vocab_size, job.topology.tp)
     return (
@@ -39,13 +39,13 @@ def _model(job: Job) -> str:
     )
 
 
-def _export(job: Job) -> str:
+def _export(job: TrainingJob) -> str:
     found = obstacles(job.config.model, [n for n in job.layout.shapes if not is_adapter(n)])
     names = [FAMILIES[kind].name for kind, obstacle in found.items() if obstacle is None]
     return f"as {names[0]}" if names else "to no Hugging Face family: none can express this model"
 
 
-def _layout(job: Job) -> str:
+def _layout(job: TrainingJob) -> str:
     config, (device, backend, *_), topology = job.config, job.hardware, job.topology
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     details = {
@@ -61,7 +61,7 @@ def _layout(job: Job) -> str:
     return ", ".join(text for text, applies in details.items() if applies)
 
 
-def _stages(job: Job) -> list[str]:
+def _stages(job: TrainingJob) -> list[str]:
     layout = job.layout
     if len(layout.stages) == 1:
         return []
@@ -75,7 +75,7 @@ def _stages(job: Job) -> list[str]:
     return lines
 
 
-def _batch(job: Job) -> str:
+def _batch(job: TrainingJob) -> str:
     batch = job.config.batch
     count = batch.full_size // (batch.micro_batch_size * job.topology.dp)
     text = (

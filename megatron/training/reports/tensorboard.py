@@ -2,7 +2,7 @@
 
 import math
 
-from megatron.training.job import Job
+from megatron.training.job import TrainingJob
 from megatron.training.reports.event_file import EventFile
 from megatron.training.reports.records import Evaluation, Iteration, Report
 from megatron.training.reports.throughput import megatron_flops_per_sample
@@ -12,9 +12,13 @@ _LARGEST_STEP = 2**63 - 1
 
 
 class TensorBoardEvents(Report):
-    def __init__(self, job: Job, writer: EventFile) -> None:
+    """Writes iterations and evaluations as scalars, against steps, samples and tokens."""
+
+    def __init__(self, job: TrainingJob, writer: EventFile) -> None:
         self._job, self._config, self._writer = job, job.config.logging, writer
-        self._flops_per_sample = megatron_flops_per_sample(job.config, job.tokenizer.vocab_size)
+        self._flops_per_sample = megatron_flops_per_sample(
+            job.config.engine, job.tokenizer.vocab_size
+        )
         self._core_parameters = sum(
             math.prod(shape)
             for name, shape in job.layout.shapes.items()

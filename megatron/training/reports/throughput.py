@@ -2,12 +2,12 @@
 
 import torch
 
-from megatron.config.training import TrainConfig
+from megatron.config.engine import EngineConfig
 from megatron.planner.cards import recognize
-from megatron.training.job import Job
+from megatron.training.job import TrainingJob
 
 
-def megatron_flops_per_sample(config: TrainConfig, vocab_size: int) -> float:
+def megatron_flops_per_sample(config: EngineConfig, vocab_size: int) -> float:
     """The reference's formula, kept for comparison. It counts recomputation and masked scores."""
     model, length = config.model, config.batch.seq_length
     layers, hidden = model.num_layers, model.hidden_size
@@ -17,8 +17,8 @@ def megatron_flops_per_sample(config: TrainConfig, vocab_size: int) -> float:
     return factor * length * layers * hidden**2 * extras
 
 
-def peak_flops(job: Job) -> float | None:
-    """Of all ranks together. None for an unknown card, float32, or ranks that may share a GPU."""
+def peak_flops(job: TrainingJob) -> float | None:
+    """All ranks' peak rate. None for an unknown card, float32, or ranks that may share a GPU."""
     device, backend, *_ = job.hardware
     precision, ranks = job.config.precision, job.topology.size
     if device.type != "cuda" or precision.name == "fp32":

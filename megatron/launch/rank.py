@@ -1,23 +1,28 @@
-"""The life of one rank: check alone, meet the others, work, and fail with one voice."""
+"""The life of one rank: check alone, meet the others, work, and fail with one voice.
+
+All that can be refused is refused in `prepare`, while no rank waits for another. The ranks then
+meet, compare what they are about to do, and make their groups. From there on a watchdog runs.
+"""
 
 import contextlib
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from functools import partial
-from pathlib import Path
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 from megatron.checkpoint.manifest import Damaged
 from megatron.config.errors import UserError
-from megatron.config.flags.command_line import Request
+from megatron.config.job import JobConfig, Request
 from megatron.config.notices import log, show_notices
 from megatron.engine.attention_choice import choose_attention_kernels
 from megatron.engine.kernel_check import calls_of, check_kernels
 from megatron.launch import signals
+from megatron.launch.agreement import require_one_run
 from megatron.launch.failures import reported_by_first, reported_once
+from megatron.launch.job import Job
 from megatron.launch.rendezvous import Rendezvous
 from megatron.launch.watchdog import Watchdog
 from megatron.parallel.device import activate
@@ -26,60 +31,61 @@ from megatron.parallel.heartbeat import Heartbeat
 from megatron.parallel.nccl import launch_in_order
 from megatron.parallel.world import World
 from megatron.planner.advice import memory_advice
-from megatron.training.agreement import require_one_run
-from megatron.training.job import PRETRAINING, Customize, Job, Recipe, prepare
 
-Work = Callable[[Job, World], None]
+J = TypeVar("J", bound=Job)
 
 
 def run_rank(
-    request: Request, work: Work, customize: Customize | None = None, recipe: Recipe = PRETRAINING
+    request: Request[JobConfig],
+    prepare: Callable[[Sequence[Damaged]], J],
+    work: Callable[[J, World], None],
 ) -> None:
-    place, levels = request.launch, request.config.logging
+    """Runs one rank. `prepare` is given the damage that attempts to load have found so far."""
+    place, config = request.launch, request.config
     is_last = place.rank == place.world_size - 1
-    show_notices(levels.log_level if is_last else levels.log_level_replica)
-    timeout = timedelta(minutes=request.config.launch.distributed_timeout_minutes)
-    launch_in_order(request.config)
+    show_notices(config.logging.log_level if is_last else config.logging.log_level_replica)
+    timeout = timedelta(minutes=config.launch.distributed_timeout_minutes)
+    launch_in_order(config)
     with reported_by_first(place.local_rank):
-        job = prepare(request, customize, recipe)
+        job = prepare(())
         for notice in job.notices:
             log.warning(notice)
-        offloads = job.config.optimizer.optimizer_cpu_offload
-        activate(job.hardware.device, job.config.compute, place, offloads)
+        activate(job.hardware.device, config.compute, place, config.engine.offloads)
         rendezvous = Rendezvous(place, timeout) if place.world_size > 1 else None
 
     with contextlib.ExitStack() as stack:
         if rendezvous:
             stack.enter_context(reported_once(place.rank, rendezvous.is_first_to_fail))
             rendezvous.await_arrivals(signals.heard)
-        _ = job.corpus  # its indexes may take long to build, so no short time-out runs yet
+        job.open_data()
         if rendezvous:
             rendezvous.join()
         heartbeat = Heartbeat()
-        folder = job.config.checkpoint.save or Path()
-        watchdog = Watchdog(heartbeat, place, rendezvous, timeout.total_seconds(), folder)
+        watchdog = Watchdog(heartbeat, place, rendezvous, timeout.total_seconds(), job.folder)
         stack.enter_context(watchdog.watching())
         stack.enter_context(_memory_advice(job))
-        if rendezvous:  # before the groups are made, since ranks of two layouts would hang there
-            require_one_run(
-                job, Group(place.rank, place.world_size, dist.group.WORLD, heartbeat=heartbeat)
-            )
+        if rendezvous:  # Ranks of two layouts would hang while they make their groups.
+            everyone = Group(place.rank, place.world_size, dist.group.WORLD, heartbeat=heartbeat)
+            require_one_run(job.facts, everyone)
         device, backend, shares_memory, _ = job.hardware
         # The watchdog, which names the culprit, must come before a message's own time-out.
         patience = 2 * timeout + timedelta(minutes=1)
         world = World(job.topology, device, backend, patience, shares_memory, heartbeat)
         if device.type == "cuda":
-            check_kernels(calls_of(job, world), world)
-            choose_attention_kernels(job, world)
-        _work_from_a_good_checkpoint(work, job, world, partial(prepare, request, customize, recipe))
+            check_kernels(calls_of(job.engines, world), world)
+            choose_attention_kernels(job.engines, world)
+        _work_from_a_good_checkpoint(work, job, world, prepare)
         heartbeat.enter("exiting")
-        world.control.exchange(None)  # nobody hangs up while another still listens
+        world.control.exchange(None)  # Nobody hangs up while another still listens.
     if rendezvous:
         dist.destroy_process_group()
 
 
 def _work_from_a_good_checkpoint(
-    work: Work, job: Job, world: World, prepare_again: Callable[[list[Damaged]], Job]
+    work: Callable[[J, World], None],
+    job: J,
+    world: World,
+    prepare: Callable[[Sequence[Damaged]], J],
 ) -> None:
     """A wrong checksum shows only on loading. All ranks hear of it, and fall back together."""
     damage: list[Damaged] = []
@@ -87,15 +93,15 @@ def _work_from_a_good_checkpoint(
         try:
             return work(job, world)
         except Damaged as error:
-            if any(each.file == error.file for each in damage):  # a named model has no substitute
+            if any(each.file == error.file for each in damage):  # A named model has no substitute.
                 raise
-            damage.append(Damaged(*error.args))  # its traceback would keep the model alive
+            damage.append(Damaged(*error.args))  # Its traceback would keep the model alive.
         gc.collect()
-        told, job = job.notices, prepare_again(damage)
+        told, job = job.notices, prepare(damage)
         for notice in job.notices:
             if notice not in told:
                 log.warning(notice)
-        require_one_run(job, world.control)
+        require_one_run(job.facts, world.control)
 
 
 @contextlib.contextmanager
@@ -107,7 +113,5 @@ def _memory_advice(job: Job) -> Iterator[None]:
         is_full = isinstance(error, torch.OutOfMemoryError | MemoryError)
         if not is_full and "can't allocate memory" not in str(error):
             raise
-        where = job.hardware.device, job.launch.local_size
-        advice = memory_advice(job.config, job.topology, job.layout, *where)
-        cause = str(error).partition(". If reserved")[0]
+        advice, cause = memory_advice(job.workloads()[0]), str(error).partition(". If reserved")[0]
         raise UserError(f"rank {job.launch.rank} ran out of memory ({cause}). {advice}") from None

@@ -8,13 +8,12 @@ graph fails goes on eagerly, and tells the others when they next meet.
 """
 
 import itertools
-import logging
 from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
-from megatron.config.parallel import ComputeConfig
+from megatron.config.notices import log
 from megatron.kernels.graphs import Graph, GraphCapturer, differs
 from megatron.optim.model_state import ModelState
 from megatron.parallel.world import World
@@ -30,10 +29,10 @@ _FEWEST_PASSES = 12
 class DecodeGraphs:
     """The graphs of one model on one rank, of which one is in use at a time."""
 
-    def __init__(self, world: World, state: ModelState, compute: ComputeConfig) -> None:
+    def __init__(self, world: World, state: ModelState, allowed: bool) -> None:
         self._world, self._state = world, state
         has_messages = world.tp_group.size > 1 or world.pp_group.size > 1
-        self._is_on = compute.allows_graphs and world.device.type == "cuda" and not has_messages
+        self._is_on = allowed and world.device.type == "cuda" and not has_messages
         self._failure: str | None = None
         self._capturer: GraphCapturer | None = None
         #: The others use its memory pool. A pool each would stay reserved until the card is full.
@@ -59,13 +58,13 @@ class DecodeGraphs:
         control = self._world.control
         if self._is_on and control.all_reduce(torch.tensor([int(bool(self._failure))])):
             self._is_on = False
-            logging.getLogger("megatron").warning(
+            log.warning(
                 "Decoding goes on without CUDA graphs, which is slower, because %s",
                 next(filter(None, control.exchange(self._failure))),
             )
 
     def _replays(self, forward: Forward) -> Iterator[list[Tensor]]:
-        """Ends only if the graph fails."""
+        """Yields eager passes and then replays, and ends only if the graph fails."""
         for _ in range(_EAGER_PASSES):
             yield forward()
         capturer = self._capturer = self._capturer or GraphCapturer(self._world.device)

@@ -1,0 +1,25 @@
+"""How the flags of a run differ from those that its weights were trained with."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from megatron.config.fields import flag_name
+
+_LONGEST_SHOWN = 80
+#: These act only on a new run.
+_BESIDE_THE_POINT = "init_method_std", "initial_loss_scale"
+
+
+def changed_flags(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        name: flag_name(name)
+        + f" {before[name]} -> {value}" * (len(f"{before[name]}{value}") < _LONGEST_SHOWN)
+        for name, value in now.items()
+        if before.get(name, value) != value
+    }
+
+
+def now_in_force(changes: Mapping[str, str], unsaid: Iterable[str] = ()) -> list[str]:
+    """A notice of the changes, if there are any: flags beat the checkpoint."""
+    said = [words for name, words in changes.items() if name not in (*_BESIDE_THE_POINT, *unsaid)]
+    return [f"Changed since then, and now in force: {', '.join(said)}"] if said else []

@@ -1,0 +1,66 @@
+"""The settings of one sharded model, whichever command runs it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from megatron.config.batch import BatchConfig
+from megatron.config.divisors import round_up
+from megatron.config.errors import UserError
+from megatron.config.model import ModelConfig
+from megatron.config.optimizer import OptimizerConfig, PrecisionConfig
+from megatron.config.parallel import ComputeConfig, ParallelConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    """A model, its layout, and the work that it will be given. The planner reads the same."""
+
+    model: ModelConfig
+    parallel: ParallelConfig
+    compute: ComputeConfig
+    precision: PrecisionConfig
+    batch: BatchConfig
+    seed: int
+    #: None for a frozen model.
+    optimizer: OptimizerConfig | None = None
+    #: The decay of a moving average of the weights, if one is kept.
+    ema_decay: float | None = None
+    #: A sample of preferences is two rows: the chosen answer and the rejected one.
+    rows_a_sample: int = 1
+    #: Whether all micro-batches have the same numbers of rows and positions.
+    has_fixed_shape: bool = False
+    #: For each kind of micro-batch, whether attention stays within its documents.
+    document_masks: tuple[bool, ...] = (False,)
+    decodes: bool = False
+    validates: bool = False
+    logs_zeros: bool = False
+    logs_weight_norm: bool = False
+    #: A ds_config.json that overrules the flags of the layout.
+    deepspeed_config: Path | None = None
+
+    @property
+    def trains(self) -> bool:
+        return self.optimizer is not None
+
+    @property
+    def offloads(self) -> bool:
+        return bool(self.optimizer and self.optimizer.optimizer_cpu_offload)
+
+    def __post_init__(self) -> None:
+        tp, length = self.parallel.tensor_model_parallel_size, self.batch.seq_length
+        self.model.check_split(tp)
+        self.parallel.chunks(self.model.num_layers)
+        if (longest := self.model.max_position_embeddings) is not None and longest < length:
+            raise UserError(
+                f"--seq-length {length} is above --max-position-embeddings {longest}. "
+                f"Use --max-position-embeddings {length}."
+            )
+        if self.parallel.splits_sequence and self.decodes:
+            raise UserError(
+                "generation has one position, which --sequence-parallel cannot share. Drop it."
+            )
+        if self.parallel.splits_sequence and length % tp:
+            raise UserError(
+                f"--sequence-parallel cannot share --seq-length {length} among {tp} TP ranks. "
+                f"Drop the flag, or use --seq-length {round_up(length, tp)}."
+            )

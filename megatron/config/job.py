@@ -1,0 +1,83 @@
+"""What the settings of all commands that run a model on ranks have in common."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+from megatron.config.batch import BatchConfig, DefaultSize
+from megatron.config.engine import EngineConfig
+from megatron.config.fields import Config
+from megatron.config.launch import Launch, LaunchConfig
+from megatron.config.model import ModelConfig
+from megatron.config.optimizer import PrecisionConfig
+from megatron.config.own_code import OwnCodeConfig
+from megatron.config.parallel import ComputeConfig, ParallelConfig
+from megatron.config.plan import MemoryCheckConfig
+from megatron.config.run import LoggingConfig
+from megatron.config.tokenizer import TokenizerConfig
+from megatron.config.topology import Topology
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobConfig(Config):
+    """A model, its batches and its layout. Training and inference each add their own."""
+
+    command: ClassVar[str]
+
+    model: ModelConfig
+    own_code: OwnCodeConfig
+    batch: BatchConfig
+    tokenizer: TokenizerConfig
+    parallel: ParallelConfig
+    compute: ComputeConfig
+    precision: PrecisionConfig
+    memory_check: MemoryCheckConfig
+    launch: LaunchConfig
+    logging: LoggingConfig
+
+    @property
+    def engine(self) -> EngineConfig:
+        """The settings of the job's main model."""
+        raise NotImplementedError
+
+    @property
+    def pretrained(self) -> str | None:
+        """The name of the trained model that the architecture and the tokenizer come from."""
+        raise NotImplementedError
+
+    @property
+    def saves(self) -> bool:
+        return False
+
+    def on(self, topology: Topology) -> Self:
+        """These settings checked against a layout, with the default batch size filled in."""
+        default = DefaultSize(self.batch.micro_batch_size * topology.dp)
+        batch = dataclasses.replace(
+            self.batch, global_batch_size=self.batch.global_batch_size or default
+        )
+        batch.check_split(topology.dp)
+        return dataclasses.replace(self, batch=batch)
+
+    def check(self) -> None:
+        _ = self.engine  # It checks the model against its layout.
+
+    def unused_flags(self) -> list[str]:
+        values = (getattr(self, field.name) for field in dataclasses.fields(self))
+        return [name for each in values if isinstance(each, Config) for name in each.unused_flags()]
+
+    def _engine(self, **work: Any) -> EngineConfig:
+        shared = "model", "batch", "parallel", "compute", "precision"
+        return EngineConfig(**{name: getattr(self, name) for name in shared}, **work)
+
+
+J = TypeVar("J", bound=JobConfig, covariant=True)
+
+
+@dataclass(frozen=True)
+class Request(Generic[J]):
+    """What the user asked for, and what they should be told about how it was read."""
+
+    config: J
+    launch: Launch
+    topology: Topology
+    notices: tuple[str, ...] = ()

@@ -1,0 +1,103 @@
+"""Attention between its projections: positions, masks, dropout and the KV cache."""
+
+import torch
+from torch import Tensor
+
+from megatron import kernels
+from megatron.kernels.attention.kernel import WIDEST_HEAD
+from megatron.kernels.attention.trial import Problem
+from megatron.model.batch import MicroBatch
+from megatron.model.context import LayerContext
+from megatron.model.module import Footprint, Load, MegatronModule
+
+
+class CoreAttention(MegatronModule):
+    """Causal attention as the flags describe it, over whole query groups on each TP rank."""
+
+    slopes: Tensor | None
+
+    def __init__(self, context: LayerContext) -> None:
+        super().__init__()
+        config, self._context = context.config, context
+        all_heads, own = (
+            config.num_attention_heads,
+            context.tp_group.share(config.num_attention_heads),
+        )
+        rotary = kernels.Rotary(config.rotary_channels, config.rotary_base, config.rotary_stretch)
+        self.heads = kernels.Heads(
+            config.query_groups // context.tp_group.size,
+            all_heads // config.query_groups,
+            config.head_size,
+            rotary if rotary.channels else None,
+        )
+        #: Those that do not depend on the micro-batch.
+        self.options = kernels.AttentionOptions(config.head_size**-0.5, first_head=own.start)
+        self.choice = context.compute.attention_backend
+        self.recomputes = context.compute.recompute_attention
+        self.dropout = context.dropout("attention", config.attention_dropout)
+        slopes = None
+        if config.positions == "alibi":
+            slopes = torch.tensor(alibi_slopes(all_heads)[own.start : own.stop])
+        self.register_buffer("slopes", slopes, persistent=False)
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, batch: MicroBatch) -> Tensor:
+        """Takes this rank's heads of each, and gives [sample, position, head * channel]."""
+        groups, _, channels, _ = self.heads
+        parts = (x.reshape(*x.shape[:2], groups, -1, channels) for x in (query, key, value))
+        return self.fused(torch.cat(list(parts), 3).flatten(2), batch)
+
+    def fused(self, qkv: Tensor, batch: MicroBatch) -> Tensor:
+        """`forward` of one tensor, which runs group by group: query heads, a key, a value."""
+        options = self.options._replace(
+            dropout=self.dropout.draw(batch, self.training),
+            document_start=batch.document_start,
+            alibi_slopes=self.slopes,
+            documents=batch.documents,
+        )
+        if batch.cache:
+            return batch.cache.attend(self, qkv, self.heads, options, self.choice)
+        return kernels.self_attention(qkv, self.heads, options, self.choice, self.recomputes)
+
+    def problem(self, device: torch.device, samples: int, positions: int) -> Problem:
+        """What its kernel must solve in training, for the trial at the start of a run."""
+        problem = Problem(device, self._context.dtype, self.heads, samples, positions)
+        return problem._replace(dropout=self.dropout.probability, has_alibi=self.slopes is not None)
+
+    def flops(self, seq_length: int) -> int:
+        """Two products over the keys that a query sees, on average half the sequence."""
+        return 2 * self._context.config.num_attention_heads * self.heads.channels * seq_length
+
+    def recomputed_flops(self, seq_length: int) -> int:
+        return self.flops(seq_length) * self.recomputes
+
+    def footprint(self, load: Load) -> Footprint:
+        """The next linear keeps the output, so it is not among the kept bytes here."""
+        (groups, sharing, channels, _), context = self.heads, self._context
+        query = load.columns(groups * sharing * channels)
+        qkv = query + 2 * load.columns(groups * channels)
+        unpacked = qkv * (not self.heads.are_views)
+        drops = bool(self.dropout.probability and load.trains)
+        if self.choice == "auto" and (context.for_cpu or channels <= WIDEST_HEAD):
+            # A library's kernel cannot write its gradients into the fused tensor.
+            is_ours = drops or self.slopes is not None or context.compute.deterministic_mode
+            separate = unpacked if is_ours or context.for_cpu or load.element_size == 4 else qkv
+            backward = 2 * qkv + separate + query * (2 + self.recomputes)
+            return Footprint(qkv, qkv + unpacked + query, backward)
+        scores = load.columns(groups * sharing * load.seq_length)
+        with_dropped = scores * (1 + drops)
+        in_float32 = 2 * with_dropped * (load.element_size == 2)
+        return Footprint(
+            qkv + scores * (not self.recomputes),
+            qkv + unpacked + with_dropped + in_float32 + 2 * query,
+            qkv + with_dropped + max(scores, in_float32 * self.recomputes) + 5 * query,
+        )
+
+    def extra_repr(self) -> str:
+        return f"{self.heads}, {self.options}"
+
+
+def alibi_slopes(heads: int) -> list[float]:
+    """Press et al. (2021): a geometric series, filled up from the next finer one."""
+    power = 1 << (heads.bit_length() - 1)
+    slopes = [2 ** (-8 * k / power) for k in range(1, power + 1)]
+    return slopes + [2 ** (-4 * k / power) for k in range(1, 2 * (heads - power), 2)]

@@ -1,0 +1,157 @@
+"""Metrics and auxiliary losses, which any layer can add, with the same values on every layout.
+
+Layers declare them by name when they are built, so every rank knows the same list. Each is a sum
+and a count in one small table on the device. That table travels with the gradient norm, and so
+costs neither a message nor a wait of its own.
+
+An auxiliary loss joins autograd at its layer's output. Backward passes through that output on
+whichever stage the layer lies, and there starts a second branch from the loss.
+"""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron.config.errors import UserError
+from megatron.kernels.function import Function
+from megatron.model.batch import MicroBatch
+from megatron.parallel.group import Group
+from megatron.parallel.residual import ResidualStream
+
+#: The metrics file has these already.
+_TAKEN = """iteration consumed_samples loss grad_norm learning_rate seconds tokens_per_second
+    peak_memory_bytes""".split()  # noqa: SIM905
+
+
+class MetricTable:
+    """The sums and counts of one model's metrics."""
+
+    def __init__(self, names: Iterable[str] = (), device: torch.device | None = None) -> None:
+        """A table without a device only collects the names that layers declare."""
+        self.rows = {name: row for row, name in enumerate(names)}
+        self.has_losses = self.is_recording = False
+        #: The auxiliary losses of the layer that is running.
+        self.losses: list[Tensor] = []
+        #: The gradient of a summed auxiliary loss: the loss scale over the batch's tokens.
+        self.grad_scale = torch.zeros((), device=device or "meta")
+        self.callbacks: list[tuple[str, Callable[[float], object]]] = []
+        self._is_open = device is None
+        self._local = torch.zeros(len(self.rows), 2, dtype=torch.float64, device=device or "meta")
+        #: Over all ranks: in the last reduction, and since `take_means`.
+        self._latest = self._reduced = [0.0] * self._local.numel()
+
+    def declare(self, name: str) -> None:
+        if not re.fullmatch(r"[\w./-]{1,64}", name) or name in _TAKEN:
+            raise UserError(
+                f"a metric cannot be named {name!r}. Use up to 64 letters, digits and _./-, and "
+                f"none of {', '.join(_TAKEN)}."
+            )
+        if not (self._is_open or name in self.rows):
+            raise UserError(f"the metric {name} is new. Declare it on the meta device too.")
+        self.rows.setdefault(name, len(self.rows))
+
+    def record(self, name: str, total: Tensor | float, count: Tensor | float) -> None:
+        row = self._local[self.rows[name]]
+        row[0].add_(total)
+        row[1].add_(count)
+
+    def discard(self) -> None:
+        if self.rows:
+            self._local.zero_()
+
+    def reduce(self, group: Group, terms: Tensor | None = None) -> list[float]:
+        """Sums the table over the ranks, in one message with `terms`, whose sums it returns."""
+        terms = self._local.new_empty(0) if terms is None else terms
+        message = torch.cat([terms, self._local.view(-1)]) if self.rows else terms
+        self.discard()
+        sums = group.all_reduce(message).tolist()
+        self._latest = sums[len(terms) :]
+        self._reduced = [a + b for a, b in zip(self._reduced, self._latest, strict=True)]
+        return sums[: len(terms)]
+
+    def means(self) -> dict[str, float]:
+        """The means of what has been reduced since `take_means`."""
+        return self._means(self._reduced)
+
+    def take_means(self) -> dict[str, float]:
+        means, self._reduced = self.means(), [0.0] * len(self._reduced)
+        return means
+
+    def after_update(self) -> None:
+        means = self._means(self._latest)
+        for name, callback in self.callbacks:
+            if name in means:
+                callback(means[name])
+
+    def attach_losses(self, output: Tensor) -> Tensor:
+        """The layer's output, whose backward pass now reaches its auxiliary losses too."""
+        losses, self.losses = self.losses, []
+        return _WithLoss.apply(output, torch.stack(losses).sum(), self.grad_scale)
+
+    def _means(self, sums: list[float]) -> dict[str, float]:
+        pairs = zip(self.rows, sums[::2], sums[1::2], strict=True)
+        return {name: total / count for name, total, count in pairs if count}
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A mean over the global batch, which the log, TensorBoard and the metrics file show."""
+
+    name: str
+    table: MetricTable
+    residual: ResidualStream
+    #: Whether each TP rank has a term of each value, as after a column-parallel linear.
+    partial: bool = False
+
+    def __call__(self, values: Tensor, batch: MicroBatch | None = None) -> None:
+        """Records values. Given the `batch`, they are one a token, and masked as the loss is."""
+        if self.table.is_recording:
+            values = values.detach()
+            self._record(*(self._masked(values, batch) if batch else (values, values.numel())))
+
+    def _masked(self, values: Tensor, batch: MicroBatch) -> tuple[Tensor, Tensor]:
+        mask = batch.loss_mask
+        if not self.partial:
+            mask = self.residual.from_whole(mask[..., None])[..., 0]
+        if values.shape != mask.shape:
+            raise UserError(
+                f"{self.name} needs one value a token, of the shape {tuple(mask.shape)}, but got "
+                f"{tuple(values.shape)}. Declare it with partial=True if, and only if, it is "
+                "computed from the outputs of a column-parallel linear."
+            )
+        return torch.where(mask > 0, values.float(), 0), mask.sum()
+
+    def _record(self, values: Tensor, count: Tensor | int) -> None:
+        """What several TP ranks have alike is counted by the first."""
+        counts = (self.residual.split and not self.partial) or self.residual.group.rank == 0
+        if counts or self.partial:
+            self.table.record(self.name, values.sum(dtype=torch.float64), count if counts else 0)
+
+
+@dataclass(frozen=True)
+class AuxiliaryLoss(Metric):
+    """A metric whose mean over the global batch's tokens, times `weight`, is also minimised."""
+
+    weight: float = 1
+
+    def __call__(self, values: Tensor, batch: MicroBatch) -> None:  # type: ignore[override]
+        masked, count = self._masked(values, batch)
+        if self.table.is_recording:
+            self._record(masked.detach(), count)
+        if masked.requires_grad:
+            self.table.losses.append(self.weight * masked.sum())
+
+
+class _WithLoss(Function):
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, loss: Tensor, grad_scale: Tensor) -> Tensor:
+        ctx.grad_scale = grad_scale
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad, ctx.grad_scale, None
