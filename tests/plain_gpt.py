@@ -15,7 +15,7 @@ def gelu_tanh(x):
 
 @dataclass
 class PlainGpt:
-    """Biases, a position table, an embedding norm and a head exist if `weights` has them."""
+    """Biases, a position table, further norms and a head exist if `weights` has them."""
 
     weights: dict
     heads: int = 4
@@ -77,7 +77,11 @@ class PlainGpt:
         outputs = []
         for head in range(self.heads):
             group = fused[:, :, head // sharing]
-            query, key = self.rotate(group[:, :, head % sharing]), self.rotate(group[:, :, -2])
+            query, key = group[:, :, head % sharing], group[:, :, -2]
+            if f"{block}.attention.q_norm.weight" in self.weights:
+                query = self.norm(query, f"{block}.attention.q_norm")
+                key = self.norm(key, f"{block}.attention.k_norm")
+            query, key = self.rotate(query), self.rotate(key)
             scores = query @ key.mT / math.sqrt(query.shape[-1])
             if self.slopes:
                 scores = scores + self.slopes[head] * index

@@ -90,6 +90,7 @@ class ModelConfig(Config):
     layernorm_epsilon: float = flag(
         "Added to a norm's variance.", 1e-5, aliases=("--norm-epsilon",), above=0
     )
+    qk_layernorm: bool = flag("Normalise each query and key head, before its rotation.", False)
     embed_layernorm: bool = flag("Normalise the word embeddings.", False)
     apply_residual_connection_post_layernorm: bool = flag(
         "Start skip connections after the norm.", False
@@ -187,6 +188,7 @@ class ModelConfig(Config):
             "--position-offset": self.position_offset if learned else None,
             "--rotary-percent": self.rotary_percent if self.rotary_channels else None,
             "--normalization": self.normalization,
+            "--qk-layernorm": self.qk_layernorm,
             "--embed-layernorm": self.embed_layernorm,
             "--apply-residual-connection-post-layernorm": (
                 self.apply_residual_connection_post_layernorm

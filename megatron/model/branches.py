@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from megatron import kernels
@@ -10,6 +11,7 @@ from megatron.model.context import LayerContext
 from megatron.model.core_attention import CoreAttention
 from megatron.model.linear import ColumnParallelLinear, RowParallelLinear
 from megatron.model.module import Footprint, Load, MegatronModule
+from megatron.model.norm import Norm
 from megatron.model.recompute import recompute_output
 
 
@@ -24,13 +26,23 @@ class Attention(MegatronModule):
         self.qkv = ColumnParallelLinear(
             hidden, groups * sum(parts), context, bias=config.has_qkv_bias, parts=parts
         )
+        self.q_norm, self.k_norm = (
+            Norm.of(context, size, partial=True) if config.qk_layernorm else None for _ in range(2)
+        )
         self.core = CoreAttention(context)
         self.output = RowParallelLinear(
             groups * parts[0], hidden, context, bias=not config.disable_bias_linear
         )
 
     def forward(self, x: Tensor, batch: MicroBatch, *, add_bias: bool = True) -> Tensor:
-        return self.output(self.core.fused(self.qkv(x), batch), add_bias=add_bias)
+        return self.output(self.core.fused(self._normed(self.qkv(x)), batch), add_bias=add_bias)
+
+    def _normed(self, qkv: Tensor) -> Tensor:
+        if self.q_norm is None or self.k_norm is None:
+            return qkv
+        groups, sharing, size, _ = self.core.heads
+        query, key, value = qkv.unflatten(2, (groups, -1, size)).split([sharing, 1, 1], 3)
+        return torch.cat([self.q_norm(query)[0], self.k_norm(key)[0], value], 3).flatten(2)
 
     @property
     def output_bias(self) -> Tensor | None:
@@ -38,6 +50,10 @@ class Attention(MegatronModule):
 
     def footprint(self, load: Load) -> Footprint:
         before = self.qkv.footprint(load)
+        if self.q_norm is not None:  # The norms keep copies of the queries and keys.
+            groups, sharing, size, _ = self.core.heads
+            qk, qkv = (load.columns(groups * (sharing + more) * size) for more in (1, 2))
+            before = before.then(Footprint(qk, 2 * qkv + qk, 2 * qkv + qk))
         return before.then(self.core.footprint(load)).then(self.output.footprint(load))
 
 

@@ -43,6 +43,7 @@ SETTINGS = {
     "scores": "--attention-backend softmax --num-attention-heads 8",
     "selective": f"--attention-backend softmax --recompute-activations {NARROW}",
     "pairs": f"--checkpoint-activations --checkpoint-num-layers 2 {NARROW}",
+    "qk-norm": f"--qk-layernorm {NARROW} --ffn-hidden-size 64",
     "evaluation": "--eval-only --eval-iters 1",
     "llama tp": f"{LLAMA} --ffn-hidden-size 352 {layout(tp=2)}",
     "sequence parallel": f"{layout(tp=2)} --sequence-parallel --bf16 --fp32-residual-connection",

@@ -11,6 +11,7 @@ from tests.harness import LLAMA, assert_same_run, layout, perturbed, train, trai
 ARCHITECTURES = {
     "gpt": "",
     "llama": f"{LLAMA} --num-attention-heads 8 --num-query-groups 4 --kv-channels 8",
+    "qk-norm": "--qk-layernorm --position-embedding-type rope --normalization RMSNorm",
     "bloom": "--position-embedding-type alibi --embed-layernorm",
     "documents": "--eod-mask-loss --reset-position-ids --reset-attention-mask",
 }

@@ -30,6 +30,11 @@ ARCHITECTURES = {
         LLAMA,
         {"rms": True, "gated": True, "activation": F.silu, "groups": 2, "rotary_base": 10_000},
     ),
+    "QK-norm": ("--qk-layernorm", {}),
+    "QK-norm in llama": (
+        f"{LLAMA} --qk-layernorm",
+        {"rms": True, "gated": True, "activation": F.silu, "groups": 2, "rotary_base": 10_000},
+    ),
     "bloom": (
         "--position-embedding-type alibi --embed-layernorm --num-attention-heads 6 --kv-channels 6",
         {"heads": 6, "groups": 6, "slopes": [2**-2, 2**-4, 2**-6, 2**-8, 2**-1, 2**-3]},
