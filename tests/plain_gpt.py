@@ -27,6 +27,7 @@ class PlainGpt:
     rotary_base: float | None = None
     rotary_share: float = 1.0
     slopes: list | None = None
+    windows: tuple = (None,) * 4
     skip_from_norm: bool = False
     mask_eod: bool = False
     reset_positions: bool = False
@@ -51,7 +52,10 @@ class PlainGpt:
         for number in range(sum(name.endswith("mlp_norm.weight") for name in w)):
             block = f"blocks.{number}"
             normed = self.norm(x, f"{block}.attention_norm")
-            x = (normed if self.skip_from_norm else x) + self.attention(normed, block, visible)
+            near = index[:, None] - index < (self.windows[number] or math.inf)
+            x = (normed if self.skip_from_norm else x) + self.attention(
+                normed, block, visible & near
+            )
             normed = self.norm(x, f"{block}.mlp_norm")
             x = (normed if self.skip_from_norm else x) + self.mlp(normed, block)
         return self.norm(x, "head.norm") @ w.get("head.words", w["embedding.words"]).T

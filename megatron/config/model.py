@@ -1,13 +1,16 @@
 """The architecture, in the spellings of both Megatron-DeepSpeed and today's Megatron-LM."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any, Literal, Self
 
 from megatron.config.divisors import nearest_divisor, round_up
 from megatron.config.errors import UserError
 from megatron.config.fields import Config, flag
+from megatron.config.patterns import layer_pattern
 
 Nonlinearity = Literal["gelu_tanh", "gelu_erf", "relu", "silu", "identity"]
 
@@ -47,6 +50,17 @@ class ModelConfig(Config):
     group_query_attention: bool = flag("Let query heads share key and value heads.", False)
     num_query_groups: int = flag(
         "Key and value heads, with --group-query-attention.", 1, at_least=1
+    )
+    window_size: str | None = flag(
+        "Let each token attend to a sliding window of W tokens: itself and the W-1 before it.",
+        None,
+        metavar="W-1,0",
+    )
+    window_attn_skip_freq: str | None = flag(
+        "Give every Nth layer full attention instead of --window-size. Or a list like [1,1,0]*4, "
+        "with 1 for each layer that has the window.",
+        None,
+        metavar="N",
     )
     position_embedding_type: Literal[
         "absolute", "learned_absolute", "rotary", "rope", "alibi", "none"
@@ -117,6 +131,20 @@ class ModelConfig(Config):
     @property
     def query_groups(self) -> int:
         return self.num_query_groups if self.group_query_attention else self.num_attention_heads
+
+    @cached_property
+    def windows(self) -> tuple[int | None, ...]:
+        """For each layer, the number of keys that a query sees. None is all before it."""
+        text, layers = "-1,0" if self.window_size is None else self.window_size, self.num_layers
+        if not (match := re.fullmatch(r"[(\s]*(-1|\d{1,9})\s*,\s*0[)\s]*", text)):
+            raise UserError(f"--window-size is {text!r}. For a window of W tokens, write W-1,0.")
+        skip = self.window_attn_skip_freq
+        pattern = (
+            [1] * layers if skip is None else layer_pattern("--window-attn-skip-freq", skip, layers)
+        )
+        if isinstance(pattern, int):
+            pattern = [number % pattern for number in range(1, layers + 1)]
+        return tuple(int(match[1]) + 1 or None if has_one else None for has_one in pattern)
 
     @property
     def ffn_size(self) -> int:
@@ -215,7 +243,7 @@ class ModelConfig(Config):
         return padded
 
     def check(self) -> None:
-        heads = self.num_attention_heads
+        heads, _ = self.num_attention_heads, self.windows
         if self.kv_channels is None and self.hidden_size % heads:
             raise UserError(
                 f"--num-attention-heads {heads} does not divide --hidden-size {self.hidden_size}. "
@@ -268,6 +296,8 @@ class ModelConfig(Config):
             names += ["rope_scaling_factor"]
         if self.positions != "absolute":
             names += ["position_offset"]
+        if self.window_size is None:
+            names += ["window_attn_skip_freq"]
         if self.gate:
             names += ["activation"]
         if self.gate or self.activation != "gelu":

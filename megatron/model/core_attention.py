@@ -30,8 +30,11 @@ class CoreAttention(MegatronModule):
             config.head_size,
             rotary if rotary.channels else None,
         )
+        window = config.windows[context.layer_number - 1] if context.layer_number else None
         #: Those that do not depend on the micro-batch.
-        self.options = kernels.AttentionOptions(config.head_size**-0.5, first_head=own.start)
+        self.options = kernels.AttentionOptions(
+            config.head_size**-0.5, first_head=own.start, window=window
+        )
         self.choice = context.compute.attention_backend
         self.recomputes = context.compute.recompute_attention
         self.dropout = context.dropout("attention", config.attention_dropout)
@@ -61,11 +64,17 @@ class CoreAttention(MegatronModule):
     def problem(self, device: torch.device, samples: int, positions: int) -> Problem:
         """What its kernel must solve in training, for the trial at the start of a run."""
         problem = Problem(device, self._context.dtype, self.heads, samples, positions)
-        return problem._replace(dropout=self.dropout.probability, has_alibi=self.slopes is not None)
+        return problem._replace(
+            dropout=self.dropout.probability,
+            has_alibi=self.slopes is not None,
+            window=self.options.window,
+        )
 
     def flops(self, seq_length: int) -> int:
-        """Two products over the keys that a query sees, on average half the sequence."""
-        return 2 * self._context.config.num_attention_heads * self.heads.channels * seq_length
+        """Two products over the keys that a query sees, which without a window average half."""
+        window = min(self.options.window or seq_length, seq_length)
+        channels = self._context.config.num_attention_heads * self.heads.channels
+        return 2 * channels * window * (2 * seq_length - window) // seq_length
 
     def recomputed_flops(self, seq_length: int) -> int:
         return self.flops(seq_length) * self.recomputes

@@ -16,7 +16,8 @@ from megatron.inference import sampling
 from megatron.inference.generation import Generator, Prompt
 from megatron.model.batch import MicroBatch
 from megatron.model.cache import KVCache
-from tests.harness import LLAMA, ROOT, layout, on_ranks
+from tests.harness import LLAMA, ROOT, layout, on_ranks, train
+from tests.plain_gpt import PlainGpt
 
 PROMPTS = [[5], [7, 8, 9, 3, 2], [*range(99), *range(25)], [1, 2]]
 TEXTS = ["5", "7 8 9 3 2", "1 2", "44 3 3"]
@@ -170,3 +171,19 @@ def test_tokens_are_drawn_as_often_as_they_should_be(weights, top_k, top_p, temp
         ids = sampling.choose(torch.tensor(weights).log().expand(2000, -1), config, evenly)
     found = (ids.bincount(minlength=len(weights)) / 2000).tolist()
     assert found == pytest.approx([expected.get(weight, 0) for weight in weights], abs=1e-3)
+
+
+def test_cached_decoding_with_qk_norm_and_windows_equals_the_plain_model(tmp_path):
+    flags = "--qk-layernorm --window-size 2,0 --window-attn-skip-freq 4 --init-method-std 0.3"
+    run = train(f"--train-iters 1 --position-embedding-type rope {flags} --save {tmp_path}/model")
+    plain = PlainGpt(run.final["weight"], rotary_base=10_000, windows=(3, 3, 3, None))
+    prompts = [[5, 6, 7, 8, 9], [9]]
+    generating = f"--load {tmp_path}/model --greedy --max-new-tokens 9 --genfile {tmp_path}/out"
+    texts = [" ".join(map(str, ids)) for ids in prompts]
+    main(["generate", *f"{generating} --device cpu {layout(tp=2)} --prompt".split(), *texts])
+    for ids, line in zip(prompts, (tmp_path / "out").read_text().splitlines(), strict=True):
+        found = json.loads(line)["ids"]
+        logits = plain.logits(torch.tensor([ids + found]))[0, len(ids) - 1 : -1]
+        assert len(found) > 3 and found == logits.argmax(-1).tolist()
+    with pytest.raises(SystemExit, match="cannot express"):
+        main(["convert", "--load", f"{tmp_path}/model", "--to-hf", f"{tmp_path}/theirs"])

@@ -158,3 +158,10 @@ def test_the_proof_reads_the_layers_collectives(schedule):
     prove_with("dp")
     with pytest.raises(Deadlock):
         prove_with("pp")
+
+
+def test_a_window_declares_the_flops_of_the_keys_that_it_sees():
+    long = f"{MODEL} --seq-length 1024 --max-position-embeddings 1024"
+    _, windowed, full, *_ = workload(long, "--window-size 99,0 --window-attn-skip-freq 2").layers
+    hidden_keys = sum(max(0, position + 1 - 100) for position in range(1024)) / 1024
+    assert full.flops - windowed.flops == pytest.approx(2 * 2 * 32 * hidden_keys, rel=0.01)

@@ -35,6 +35,12 @@ ARCHITECTURES = {
         f"{LLAMA} --qk-layernorm",
         {"rms": True, "gated": True, "activation": F.silu, "groups": 2, "rotary_base": 10_000},
     ),
+    "windows": ("--window-size 4,0 --window-attn-skip-freq 3", {"windows": (5, 5, None, 5)}),
+    "windows in documents, by softmax": (
+        "--window-size 2,0 --window-attn-skip-freq [0,1]*2 --reset-attention-mask "
+        "--attention-backend softmax",
+        {"windows": (None, 3, None, 3), "reset_attention": True},
+    ),
     "bloom": (
         "--position-embedding-type alibi --embed-layernorm --num-attention-heads 6 --kv-channels 6",
         {"heads": 6, "groups": 6, "slopes": [2**-2, 2**-4, 2**-6, 2**-8, 2**-1, 2**-3]},
