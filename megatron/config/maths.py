@@ -11,7 +11,7 @@ from megatron.config.training import TrainConfig
 
 #: The tokenizer counts by its fingerprint, and a ds_config.json by the flags that it sets.
 _OTHER_SECTIONS = """
-    parallel compute memory_check launch checkpoint logging run tokenizer deepspeed own_code
+    parallel compute memory_check launch checkpoint logging run tokenizer deepspeed
 """.split()  # noqa: SIM905
 #: These change only speed or memory, or say which of two schedules wins.
 _OTHER_FLAGS = """

@@ -28,7 +28,7 @@ class Run(NamedTuple):
     """A short run and its timed iterations."""
 
     job: TrainingJob
-    #: Those after the warm-up.
+    #: The iterations after the warm-up.
     iterations: list[Iteration]
 
 

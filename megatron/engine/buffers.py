@@ -40,7 +40,7 @@ def load_buffers(layers: Sequence[BuiltLayer], checkpoint: Checkpoint, prefix: s
 
 
 def _buffers(layers: Sequence[BuiltLayer], prefix: str) -> Iterator[tuple[str, Tensor]]:
-    """Those that torch's `state_dict` holds."""
+    """The buffers that torch's `state_dict` holds."""
     for layer in layers:
         if buffers := dict(layer.module.named_buffers()):
             kept = layer.module.state_dict(keep_vars=True)

@@ -19,7 +19,7 @@ _STARTS = [[3], [_LENGTH - 70]]
 
 
 def decoding_calls(spec: EngineSpec, world: World) -> Iterator[Call]:
-    """One for each kind of attention, which needs the very binary that this rank's layers will."""
+    """A call for each kind of attention, with the very binary that this rank's layers need."""
     device, dtype = world.device, DTYPES[spec.config.precision.name]
     random = partial(torch.randn, generator=torch.Generator(device).manual_seed(0), device=device)
     for module in attention_modules(spec, world):

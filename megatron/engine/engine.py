@@ -53,7 +53,7 @@ class Engine:
         self.optimizer = Optimizer(
             self.state, world, config.optimizer, config.precision, config.ema_decay
         )
-        self._gradient_check = GradientCheck(self.layers, self.state, world.tp_group)
+        self._gradient_checks = GradientCheck.of(self.layers, self.state)
         self._load()
         #: None until the first step has tried to capture them.
         self._has_graphs: bool | None = None if world.device.type == "cuda" else False
@@ -65,14 +65,16 @@ class Engine:
         if self._has_graphs is None:
             self.state.finish_param_sync()
             self._has_graphs = start_graphs(self.spec, self.world, self._executor, batches[0])
-            self.metrics.discard()
+            if self.spec.graph_obstacle is None:  # The graphs' trials have recorded too.
+                self.metrics.discard()
         # A graph writes to the gradients where they lay at its capture.
         late = self.spec.layout.schedule.is_one_round_trip(len(batches)) and not self._has_graphs
         self.state.begin_gradients(len(batches), late)
         losses = self._executor.run(batches, grad_scale)
         self.state.unshard([])
         self.state.finish_gradients()
-        self._gradient_check()
+        for check in self._gradient_checks:
+            check()
         loss = self._counted(losses) / denominator
         return self.optimizer.measure(loss, self.metrics, self.spec.config.logs_zeros)
 

@@ -11,7 +11,7 @@ from megatron.parallel.world import World
 from megatron.pipeline.capture import capture_graphs, drop_graphs
 from megatron.pipeline.executor import Executor
 
-#: Of a card's memory, for NCCL and validation. The planner cannot see other processes there.
+#: NCCL and validation need this share of a card. The planner cannot see other processes there.
 _LEAST_FREE_SHARE = 0.08
 
 

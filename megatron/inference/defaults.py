@@ -42,5 +42,5 @@ def generate_defaults(typed: GenerateConfig, stored: Mapping[str, JSON]) -> Gene
 
 
 def lacking(settings: Mapping[str, JSON]) -> list[str]:
-    """Those of them that would change a text in transformers, and do not here."""
+    """The settings that would change a text in transformers, and do not here."""
     return [key for key, off in _LACKING.items() if settings.get(key) not in (None, off, [])]

@@ -96,14 +96,17 @@ class Generator:
         last = decode.positions + tokens.new_tensor(
             [[max(p.most_new_tokens - 1, 0)] for p in prompts]
         )
-        forward = partial(self.engine.outputs, [decode], _last_logits)
+
+        def forward(batch: MicroBatch = decode) -> list[Tensor]:
+            cache.start_pass()
+            return self.engine.outputs([batch], _last_logits)
 
         def advanced(logits: list[Tensor], positions: int) -> list[Tensor]:
             decode.positions.add_(1).clamp_(max=last)
             cache.advance(positions)
             return logits
 
-        yield advanced(self.engine.outputs([prefill], _last_logits), width)
+        yield advanced(forward(prefill), width)
         while passes := cache.reserve():
             yield from (
                 advanced(each, 1) for each in self.engine.decode_graphs.repeat(forward, passes)

@@ -20,7 +20,7 @@ class Fact(NamedTuple):
     shown: str
 
 
-#: By a label for the user.
+#: Each fact, by a label for the user.
 Facts = dict[str, Fact]
 
 

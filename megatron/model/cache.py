@@ -26,25 +26,36 @@ class KVCache:
         #: The positions before those of the pass that is under way.
         self._length = 0
         self._length_on_device = torch.zeros(1, dtype=torch.int64, device=device)
-        #: By attention module: [key or value, sample, group, position, channel].
-        self._stored: dict[object, Tensor] = {}
+        #: The calls so far in the pass that is under way. Every pass makes the same ones.
+        self._calls = 0
+        #: By call: [key or value, sample, group, position, channel].
+        self._stored: dict[int, Tensor] = {}
 
     def attend(
         self,
-        layer: object,
         qkv: Tensor,
         heads: kernels.Heads,
         options: kernels.AttentionOptions,
         choice: KernelChoice,
     ) -> Tensor:
         """`kernels.self_attention` for the new positions, which also see the stored ones."""
+        self._calls += 1
         if self._length == 0:
-            return self._prefill(layer, qkv, heads, options, choice)
+            inputs = kernels.split_heads(qkv, heads)
+            key, value = (x.transpose(1, 2) for x in inputs[1:])
+            self._stored[self._calls] = self._allocate(key)
+            keys, values = self._stored[self._calls][:, :, :, : key.shape[2]]
+            keys.copy_(key)
+            values.copy_(value)
+            return kernels.attend(inputs, options, choice)
         rotary, device = heads.rotary, qkv.device
         tables = kernels.rotary_tables(rotary, self._room, device) if rotary else (None, None)
         return kernels.backend(qkv).decode_attention(
-            qkv, self._stored[layer], self._length_on_device, *tables, options
+            qkv, self._stored[self._calls], self._length_on_device, *tables, options
         )
+
+    def start_pass(self) -> None:
+        self._calls = 0
 
     def advance(self, positions: int) -> None:
         """Moves past the positions of the pass that has just ended."""
@@ -55,26 +66,10 @@ class KVCache:
         """Grows if it is full. Returns the number of passes that it then has room for."""
         if self._length == self._room:
             self._room = self._room_beyond(self._length)
-            for layer, stored in self._stored.items():
-                self._stored[layer] = self._allocate(stored[0])
-                self._stored[layer][:, :, :, : self._length] = stored
+            for call, stored in self._stored.items():
+                self._stored[call] = self._allocate(stored[0])
+                self._stored[call][:, :, :, : self._length] = stored
         return min(self._room, self._longest) - self._length
-
-    def _prefill(
-        self,
-        layer: object,
-        qkv: Tensor,
-        heads: kernels.Heads,
-        options: kernels.AttentionOptions,
-        choice: KernelChoice,
-    ) -> Tensor:
-        inputs = kernels.split_heads(qkv, heads)
-        key, value = (x.transpose(1, 2) for x in inputs[1:])
-        self._stored[layer] = self._allocate(key)
-        keys, values = self._stored[layer][:, :, :, : key.shape[2]]
-        keys.copy_(key)
-        values.copy_(value)
-        return kernels.attend(inputs, options, choice)
 
     def _allocate(self, keys: Tensor) -> Tensor:
         samples, groups, _, channels = keys.shape

@@ -106,6 +106,10 @@ class LayerContext:
             )
         return Weight.declare(placement, role, mean=mean, std=std)
 
+    def to_tensor_parallel(self, x: torch.Tensor) -> torch.Tensor:
+        """Takes a tensor that is held as the residual stream is to the ranks' own columns."""
+        return self.residual.to_tensor_parallel(x)
+
     def metric(
         self,
         name: str,

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from megatron import kernels
+from megatron.config.errors import UserError
 from megatron.kernels.attention.kernel import WIDEST_HEAD
 from megatron.kernels.attention.trial import Problem
 from megatron.model.batch import MicroBatch
@@ -19,10 +20,8 @@ class CoreAttention(MegatronModule):
     def __init__(self, context: LayerContext) -> None:
         super().__init__()
         config, self._context = context.config, context
-        all_heads, own = (
-            config.num_attention_heads,
-            context.tp_group.share(config.num_attention_heads),
-        )
+        all_heads = config.num_attention_heads
+        own = context.tp_group.share(all_heads)
         rotary = kernels.Rotary(config.rotary_channels, config.rotary_base, config.rotary_stretch)
         self.heads = kernels.Heads(
             config.query_groups // context.tp_group.size,
@@ -30,8 +29,13 @@ class CoreAttention(MegatronModule):
             config.head_size,
             rotary if rotary.channels else None,
         )
-        window = config.windows[context.layer_number - 1] if context.layer_number else None
-        #: Those that do not depend on the micro-batch.
+        if context.layer_number is None and len(set(config.windows)) > 1:
+            raise UserError(
+                f"--window-attn-skip-freq goes by the blocks' numbers, and {context.name} has "
+                "none. Give its LayerSpec a layer_number."
+            )
+        window = config.windows[(context.layer_number or 1) - 1]
+        #: The options that do not depend on the micro-batch.
         self.options = kernels.AttentionOptions(
             config.head_size**-0.5, first_head=own.start, window=window
         )
@@ -58,7 +62,7 @@ class CoreAttention(MegatronModule):
             documents=batch.documents,
         )
         if batch.cache:
-            return batch.cache.attend(self, qkv, self.heads, options, self.choice)
+            return batch.cache.attend(qkv, self.heads, options, self.choice)
         return kernels.self_attention(qkv, self.heads, options, self.choice, self.recomputes)
 
     def problem(self, device: torch.device, samples: int, positions: int) -> Problem:
@@ -100,9 +104,6 @@ class CoreAttention(MegatronModule):
             qkv + unpacked + with_dropped + in_float32 + 2 * query,
             qkv + with_dropped + max(scores, in_float32 * self.recomputes) + 5 * query,
         )
-
-    def extra_repr(self) -> str:
-        return f"{self.heads}, {self.options}"
 
 
 def alibi_slopes(heads: int) -> list[float]:

@@ -34,8 +34,8 @@ class MetricTable:
         """A table without a device only collects the names that layers declare."""
         self.rows = {name: row for row, name in enumerate(names)}
         self.has_losses = self.is_recording = False
-        #: The auxiliary losses of the layer that is running.
-        self.losses: list[Tensor] = []
+        #: The auxiliary losses of the layer that is running, if backward will follow.
+        self.losses: list[Tensor] | None = None
         #: The gradient of a summed auxiliary loss: the loss scale over the batch's tokens.
         self.grad_scale = torch.zeros((), device=device or "meta")
         self.callbacks: list[tuple[str, Callable[[float], object]]] = []
@@ -89,8 +89,12 @@ class MetricTable:
 
     def attach_losses(self, output: Tensor) -> Tensor:
         """The layer's output, whose backward pass now reaches its auxiliary losses too."""
-        losses, self.losses = self.losses, []
-        return _WithLoss.apply(output, torch.stack(losses).sum(), self.grad_scale)
+        losses, self.losses = self.losses, None
+        return (
+            _WithLoss.apply(output, torch.stack(losses).sum(), self.grad_scale)
+            if losses
+            else output
+        )
 
     def _means(self, sums: list[float]) -> dict[str, float]:
         pairs = zip(self.rows, sums[::2], sums[1::2], strict=True)
@@ -142,8 +146,14 @@ class AuxiliaryLoss(Metric):
         masked, count = self._masked(values, batch)
         if self.table.is_recording:
             self._record(masked.detach(), count)
-        if masked.requires_grad:
-            self.table.losses.append(self.weight * masked.sum())
+        if self.table.losses is None:
+            return
+        if not torch.is_grad_enabled():
+            raise UserError(
+                f"the loss {self.name} would have no gradient. Add it outside torch.no_grad and "
+                "reentrant checkpointing."
+            )
+        self.table.losses.append(self.weight * masked.sum())
 
 
 class _WithLoss(Function):

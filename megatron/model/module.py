@@ -77,7 +77,7 @@ class Collective(NamedTuple):
     during: Literal["F", "B"]
     kind: Literal["all-reduce", "all-gather", "reduce-scatter"]
     axis: Axis
-    #: Of the whole tensor, in bytes.
+    #: The whole tensor's bytes.
     size: int
 
 
@@ -105,7 +105,7 @@ def footprint_of(module: nn.Module, load: Load) -> Footprint:
 
 
 def flops_of(layer: nn.Module, seq_length: int) -> int:
-    """Those of all its modules. A plain torch module counts two for each of its parameters."""
+    """The FLOPs of all its modules. A plain torch module counts two for each parameter."""
     return sum(
         module.flops(seq_length)
         if isinstance(module, MegatronModule)

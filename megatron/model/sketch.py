@@ -34,7 +34,7 @@ def sketch(spec: LayerSpec, context: LayerContext) -> nn.Module:
 
 
 def declarations(model: PipeModel, context: LayerContext, seq_length: int = 1) -> list[Declaration]:
-    """Each layer's. The context's table of metrics also gains their names."""
+    """Reads each layer's declaration. The context's table of metrics also gains their names."""
     names = [spec.name for spec in model.layers]
     if len(set(names)) < len(names):
         raise UserError(f"two layers are named {max(names, key=names.count)}. Rename one.")
@@ -51,7 +51,7 @@ def declarations(model: PipeModel, context: LayerContext, seq_length: int = 1) -
         built_in, trained = is_built_in(layer), [weight.requires_grad for weight in weights]
         ends = index == 0, index == len(names) - 1
         traits = spec.recomputable, spec.splits_sequence, spec.tokenwise, *spec.tied.items()
-        likeness = repr(layer), flops, built_in, ends, traits, *shapes.values(), *trained
+        likeness = _settings(layer), flops, built_in, ends, traits, *shapes.values(), *trained
         found.append(Declaration(shapes, flops, twins.setdefault(likeness, index), built_in))
     return found
 
@@ -109,6 +109,17 @@ def global_names(spec: LayerSpec, layer: nn.Module) -> dict[nn.Parameter, str]:
 
 def global_shape(weight: nn.Parameter) -> Shape:
     return weight.placement.shape if isinstance(weight, Weight) else tuple(weight.shape)
+
+
+def _settings(layer: nn.Module) -> Hashable:
+    """Its modules' types and plain attributes. A user's `repr` may not work on the meta device."""
+    return tuple(
+        (
+            type(module),
+            *(repr(v) for v in vars(module).values() if isinstance(v, int | float | str | tuple)),
+        )
+        for module in layer.modules()
+    )
 
 
 def _parts(layer: nn.Module) -> dict[str, type]:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from megatron.kernels.function import Function
@@ -45,7 +46,7 @@ class ResidualStream:
         return len(self.group.share(length)) if self.split else length
 
     def chunks(self, tokens: int) -> int:
-        """The number that a micro-batch with so many tokens travels in."""
+        """The number of chunks that a micro-batch with so many tokens travels in."""
         ranks = self.group.size
         return (
             2 if ranks > 1 and tokens >= LEAST_TOKENS_TO_CHUNK and tokens % (2 * ranks) == 0 else 1
@@ -100,6 +101,14 @@ class ResidualStream:
     def to_whole(self, held: Tensor) -> Tensor:
         """All tokens, for a layer that every rank runs alike, and so has the same gradients in."""
         return _Convert.apply(held, self._collect, self._keep_own) if self.split else held
+
+    def to_tensor_parallel(self, held: Tensor) -> Tensor:
+        """All tokens, for use with each rank's own columns. Backward sums the ranks' gradients."""
+        return _Convert.apply(
+            held,
+            self._collect,
+            lambda grad: self.start_sum(grad.clone(memory_format=torch.contiguous_format))(),
+        )
 
     def from_whole(self, whole: Tensor) -> Tensor:
         return _Convert.apply(whole, self._keep_own, self._collect) if self.split else whole

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron import kernels
+from megatron.config.errors import UserError
 from megatron.kernels.gradients import accumulate_autograd_gradient
 from megatron.parallel.placement import Placement, Shard
 
@@ -72,6 +73,11 @@ class Weight(nn.Parameter):
         """Draws this rank's part of the values that the name and the seed determine."""
         shape, box, real = self.placement.shape, self.placement.box, self.placement.real
         mean, std = self.distribution
+        if self._version:
+            raise UserError(
+                f"{name} has no values yet when its layer is built, so they cannot be set in "
+                "place. Declare it with std= and mean= instead. A std of 0 gives a constant."
+            )
         values = torch.zeros(box.shape, device=device, dtype=dtype)
         unpadded = values[real.within(box)]
         if std and real.volume:
@@ -91,6 +97,15 @@ class Weight(nn.Parameter):
         for box in placement.box.cut(start, min(start + len(flat), placement.real.volume)):
             values, flat = flat[: box.volume], flat[box.volume :]
             yield Shard(self.global_name, placement.shape, box, values.view(box.shape))
+
+    @property
+    def data(self) -> Tensor:
+        """A declared weight's shares its version, so that `materialize` sees a write to it."""
+        return self.detach() if self.is_meta else Tensor.data.__get__(self)  # type: ignore[attr-defined]
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
 
     @property
     def is_pooled(self) -> bool:

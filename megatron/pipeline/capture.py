@@ -22,9 +22,9 @@ from megatron.pipeline.tape import EagerTape, Tape
 
 T = TypeVar("T")
 
-#: Of a trial gradient: far from both ends of fp16's range.
+#: The size of a trial gradient is far from both ends of fp16's range.
 _GRADIENT_SIZE = 2.0**-8
-#: Of a gradient's norm. In bf16, atomic sums move it by a hundredth over twenty blocks, and a stale
+#: In bf16, atomic sums move a gradient's norm by a hundredth over twenty blocks, and a stale
 #: input by about all of it.
 _TOLERANCE = 0.1
 

@@ -26,7 +26,7 @@ class PipelineLayout:
 
     model: PipeModel
     declared: list[Declaration]
-    #: It has the names of all layers' metrics, and no values.
+    #: A table with the names of all layers' metrics, and no values.
     metrics: MetricTable
     schedule: Schedule
     #: The indexes of each stage's layers.
@@ -81,7 +81,7 @@ class PipelineLayout:
         return {name: layer for layer, shapes in backwards for name in shapes}
 
     def collectives(self, context: LayerContext) -> list[list[Collective]]:
-        """Those that each stage's layers declare, when they are built with this context."""
+        """The collectives that each stage's layers declare, if built with this context."""
         load, twins = Load(context.tp_group.size, seq_length=1), self.distinct_layers().items()
         found = {index: collectives_of(sketch(spec, context), load) for index, spec in twins}
         return [[c for n in stage for c in found[self.declared[n].twin]] for stage in self.stages]

@@ -44,7 +44,7 @@ class BuiltLayer:
     def __call__(self, x: Tensor, batch: MicroBatch) -> Tensor:
         if not self.is_built_in:
             self._seed_torch(batch)
-            self.context.metrics.losses.clear()  # torch's checkpointing leaves some in backward.
+        self.context.metrics.losses = [] if torch.is_grad_enabled() else None
         output = self.module(x, batch)
         samples, length = batch.tokens.shape
         held = self.context.residual.held_length(length)
@@ -55,8 +55,7 @@ class BuiltLayer:
                 f"layer {self.spec.name} must return a tensor of the shape {expected}, but gave "
                 f"{type(output).__name__ if shape is None else tuple(shape)}."
             )
-        if self.context.metrics.losses:
-            output = self.context.metrics.attach_losses(output)
+        output = self.context.metrics.attach_losses(output)
         dtype = self.context.residual_dtype
         return output if self.width is None or output.dtype == dtype else output.to(dtype)
 

@@ -20,6 +20,12 @@ from megatron.pipeline.loss import TOKENS_AT_ONCE
 from megatron.posttrain import losses
 from megatron.posttrain.rows import Rows, last_positions, targets_of
 
+#: PPO records these itself, in the actor's table.
+_OF_ROLLOUTS = "generation_seconds reward kl answer_length tokens_per_sample"
+#: All that post-training records.
+METRICS = f"""{_OF_ROLLOUTS} accuracy chosen_score rejected_score margin ratio clip_fraction
+    unsup_loss critic_loss""".split()
+
 
 @dataclass(frozen=True, kw_only=True)
 class Annotated(Rows):
@@ -124,7 +130,7 @@ class ActorHead(Head):
     def __init__(self, policy: PolicyConfig, context: LayerContext) -> None:
         super().__init__(context.config.vocab_rows(0), context)
         self.clip = policy.clip_ratio
-        self.record = _recorder(context, "ratio clip_fraction unsup_loss")
+        self.record = _recorder(context, f"{_OF_ROLLOUTS} ratio clip_fraction unsup_loss")
 
     def forward(self, x: Tensor, batch: MicroBatch) -> Tensor:
         assert isinstance(batch, Annotated)

@@ -14,7 +14,7 @@ from megatron.config.posttrain import LoraConfig
 from megatron.model.context import LayerContext
 from megatron.model.linear import ParallelLinear, linear_collectives
 from megatron.model.module import Collective, Load
-from megatron.model.sketch import weight_shapes
+from megatron.model.sketch import is_built_in, weight_shapes
 from megatron.model.spec import LayerSpec, PipeModel
 from megatron.parallel.linear import LOCAL, linear
 from megatron.parallel.weight import Weight
@@ -112,5 +112,10 @@ def _adapt(
     for path, module in list(layer.named_modules()):
         is_target = any(target in f"{spec.name}.{path}" for target in config.lora_targets)
         if is_target and isinstance(module, ParallelLinear):
+            if not is_built_in(module):
+                raise UserError(
+                    f"LoRA would lose the code that {spec.name}.{path} adds to our linear layer. "
+                    "Hold that layer in a module of yours instead, or change --lora-targets."
+                )
             layer.set_submodule(path, AdaptedLinear(module, context, config, lr_factor))
     return layer

@@ -18,7 +18,6 @@ from megatron.config.posttrain import PpoConfig
 from megatron.data.tokenizer import Tokenizer
 from megatron.engine.spec import EngineSpec, customized_gpt
 from megatron.model.batch import MicroBatch
-from megatron.model.metrics import MetricTable
 from megatron.model.spec import Customize, PipeModel
 from megatron.optim.optimizer import StepStats
 from megatron.parallel.world import World
@@ -38,7 +37,6 @@ from megatron.training.job import TrainingJob
 
 #: Starts the names of the critic's tensors in the actor's checkpoints.
 _CRITIC = "critic"
-_OF_ROLLOUTS = "generation_seconds", "reward", "kl", "answer_length", "tokens_per_sample"
 
 
 class PpoAlgorithm(Algorithm):
@@ -51,7 +49,6 @@ class PpoAlgorithm(Algorithm):
         self.actor, self.critic, self.reference, self.scorer = self.engines
         if self._policy.offload_reference_model:
             self.reference.state.offload()
-        self._rollouts = MetricTable(_OF_ROLLOUTS, world.device)
 
     def step(self, batches: Sequence[MicroBatch], lr: float, timing: Timing) -> StepStats:
         experience = self._experience(batches, timing)
@@ -70,17 +67,18 @@ class PpoAlgorithm(Algorithm):
         """Answers the prompts. The loss is minus the mean score."""
         for batches in global_batches:
             self._experience(batches, lambda _: contextlib.nullcontext())
-        return -self._rollouts.means().get("reward", 0.0)
+        self.actor.metrics.reduce(self.world.everyone)
+        return -self.actor.metrics.means().get("reward", 0.0)
 
     def take_metrics(self) -> dict[str, float]:
         of_critic = self.critic.metrics.take_means()
         own = {name: of_critic[name] for name in ["critic_loss"] if name in of_critic}
-        return self._rollouts.take_means() | super().take_metrics() | own
+        return super().take_metrics() | own
 
     def _record(self, **metrics: Tensor) -> None:
         """The TP ranks record the same values, which changes no mean."""
         for name, values in metrics.items():
-            self._rollouts.record(name, values.sum(dtype=torch.float64), values.numel())
+            self.actor.metrics.record(name, values.sum(dtype=torch.float64), values.numel())
 
     def _experience(
         self, prompts: Sequence[MicroBatch], timing: Timing
@@ -89,11 +87,9 @@ class PpoAlgorithm(Algorithm):
         with timing("generation"):
             start = time.perf_counter()
             answered = roll_out(self.actor, prompts, self._config, self.job.tokenizer)
-            self._rollouts.record("generation_seconds", time.perf_counter() - start, 1)
+            self.actor.metrics.record("generation_seconds", time.perf_counter() - start, 1)
         with timing("scoring"), self.reference.state.onloaded():
-            judged = [self._judged(batches) for batches in answered]
-            self._rollouts.reduce(self.world.everyone)
-        return judged
+            return [self._judged(batches) for batches in answered]
 
     def _judged(self, batches: Sequence[MicroBatch]) -> Sequence[MicroBatch]:
         """Adds the advantages. The old probabilities come from training's own forward pass."""

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import ClassVar, Generic, TypeVar, cast
 
+from megatron.config.errors import UserError
 from megatron.config.job import Request
 from megatron.config.model import ModelConfig
 from megatron.config.posttrain import PostTrainConfig
@@ -11,10 +12,12 @@ from megatron.data.corpus import Corpus, Targets
 from megatron.data.tokenizer import Tokenizer
 from megatron.engine.spec import EngineSpec, require_gpt_head
 from megatron.model.batch import MicroBatch
+from megatron.model.context import LayerContext
+from megatron.model.sketch import declarations
 from megatron.model.spec import Customize, PipeModel
 from megatron.pipeline.layout import PipelineLayout
 from megatron.posttrain.corpus import Records
-from megatron.posttrain.heads import Annotated
+from megatron.posttrain.heads import METRICS, Annotated
 from megatron.posttrain.lora import with_adapters
 from megatron.posttrain.rows import RowReader
 from megatron.pretrained.inheritance import open_pretrained
@@ -46,7 +49,11 @@ class Step(Recipe, Generic[C]):
 
     def model(self, config: TrainConfig, gpt: PipeModel, own_layers: list[str]) -> PipeModel:
         require_gpt_head(gpt, own_layers)
-        own = cast(C, config)
+        own, context = cast(C, config), LayerContext(config.model)
+        if own_layers:
+            declarations(gpt, context)
+        if taken := context.metrics.rows.keys() & METRICS:
+            raise UserError(f"post-training has a metric named {min(taken)} itself. Rename yours.")
         return with_adapters(self.network(own, gpt), own.model, own.lora, own.learning_rate.lr)
 
     def engines(

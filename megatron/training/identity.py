@@ -19,6 +19,8 @@ from megatron.data.fingerprint import data_fingerprint
 from megatron.data.tokenizer import Tokenizer
 
 TOKENIZER, DATA = "tokenizer", "data"
+#: These count by FILE.py:NAME, in whichever folder the file lies.
+_OWN_CODE = "customize", "param_groups"
 _TRAINING_DATA = (
     "data_path",
     "train_data_path",
@@ -109,6 +111,7 @@ def as_json(flags: Mapping[str, Any]) -> dict[str, JSON]:
 
 def _settings(config: TrainConfig) -> dict[str, JSON]:
     flags, models = maths_flags(config), model_flags(config)
+    flags |= {name: flags[name] and Path(flags[name]).name for name in _OWN_CODE}
     return as_json({k: v for k, v in flags.items() if not (_names_files(k) or k in models)})
 
 

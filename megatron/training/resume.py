@@ -52,7 +52,7 @@ class ResumePoint:
     repeats_itself: bool = False
     #: Where the weights come from, if there is no checkpoint.
     pretrained: Pretrained | None = None
-    #: That of the run which this one continues or evaluates.
+    #: The identity of the run which this one continues or evaluates.
     past_identity: Identity | None = None
     #: How this run's identity differs from that, by setting or input.
     changes: dict[str, str] = field(default_factory=dict)

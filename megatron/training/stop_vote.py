@@ -39,7 +39,7 @@ class StepStatus(NamedTuple):
     stop: Stop | None
     anyone_is_saving: bool
     peak_memory_bytes: int
-    #: By rank.
+    #: How long each rank has worked without waiting.
     busy_seconds: list[float]
 
 

@@ -22,12 +22,11 @@ def test_a_list_is_read_as_python_would(case):
     assert layer_pattern("--x", f" {text}\r", len(bits)) == bits
 
 
-@pytest.mark.parametrize(
-    "text",
-    ["", "0", "-2", "[1,0]", "[2]*4", "[[1]]*4", "[1]*[4]", "[1]+3", "1.5", "print(1)", "[1]*4\0"]
-    + ["[1]*9999*9999*9999", "(" * 5000, "[1]" + "+[]" * 20_000],
-    ids=range(14),
-)
+WRONG = "", "0", "-2", "[1,0]", "[2]*4", "[[1]]*4", "[1]*[4]", "[1]+3", "1.5", "print(1)", "[1]*4\0"
+HUGE = "[1]*9999*9999*9999", "(" * 5000, "[1]" + "+[]" * 20_000
+
+
+@pytest.mark.parametrize("text", WRONG + HUGE, ids=range(14))
 def test_anything_else_is_refused(text):
     with pytest.raises(UserError, match="0 or 1 for each of the 4 layers"):
         layer_pattern("--x", text, 4)

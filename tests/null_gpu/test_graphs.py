@@ -57,7 +57,7 @@ def later_micro_batch(job, world):
         ]
         if executor.loss:
             inputs = (
-                executor.stream.to_whole(grad),
+                executor.residual.to_whole(grad),
                 batch,
                 torch.full((), 0.25, device=world.device),
             )

@@ -1,5 +1,7 @@
 """Pretraining in every precision, schedule and ZeRO stage, and on every kind of card."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.null_gpu.harness import LLAMA, NO_DROPOUT, assert_sound, layout, rig, run
@@ -8,6 +10,8 @@ from tests.null_gpu.harness import LLAMA, NO_DROPOUT, assert_sound, layout, rig,
 RUN = "--train-iters 4 --eval-iters 1 --log-level warning --log-level-replica warning"
 DOCUMENTS = "--reset-attention-mask --reset-position-ids --eod-mask-loss"
 PIPELINE = f"--bf16 {layout(pp=2, dp=2)} --global-batch-size 16 --pipeline-schedule"
+EXAMPLE = Path(__file__).parents[2] / "examples/own_branches.py"
+OWN = f"--customize {EXAMPLE}:customize --param-groups {EXAMPLE}:PARAM_GROUPS"
 SETTINGS = {
     "fp32": "",
     "tf32": f"--tf32 {NO_DROPOUT}",
@@ -31,6 +35,8 @@ SETTINGS = {
     "zb-h1, zero 1": f"{PIPELINE} zb-h1 --zero-stage 1",
     "zb-v, zero 3": f"{PIPELINE} zb-v --zero-stage 3",
     "a ring of three": f"--bf16 {layout(pp=3)} --num-layers 6 --pipeline-schedule interleaved",
+    "qk-norm, windows": "--bf16 --qk-layernorm --window-size 7,0 --window-attn-skip-freq 2",
+    "own branches": f"--bf16 {layout(dp=2)} {OWN}",
     "tp": f"--bf16 {layout(tp=2)}",
     "3d, sequence parallel": f"--bf16 {layout(2, 2, 2)} --sequence-parallel --zero-stage 1",
 }

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import megatron
 from megatron import ColumnParallelLinear, RowParallelLinear, UserError
@@ -174,6 +175,46 @@ class GainOnColumns(nn.Module):
         return self.down(self.up(x).relu() * self.gain)
 
 
+class SharedGate(nn.Module):
+    def __init__(self, context, enters=True):
+        super().__init__()
+        self.up, self.gate = ColumnParallelLinear(32, 64, context), nn.Linear(32, 1)
+        self.down = RowParallelLinear(64, 32, context)
+        self.enter = context.to_tensor_parallel if enters else torch.clone
+        self.size = context.auxiliary_loss("size")
+
+    def forward(self, x, batch):
+        return checkpoint(self.branch, x, batch, use_reentrant=False)
+
+    def branch(self, x, batch):
+        y = self.down(self.up(x) * self.enter(self.gate(x)))
+        self.size(y.square().mean(-1), batch)
+        return y
+
+    def extra_repr(self):
+        return str(self.gate.bias.item())
+
+
+def shared_gate(gpt):
+    return gpt.with_blocks(mlp=SharedGate, tokenwise=True)
+
+
+@pytest.mark.parametrize("flags", ["", "--sequence-parallel"])
+def test_a_value_that_all_columns_share_has_its_gradient_summed(flags):
+    run = train(RUN, layout(tp=2), flags, customize=shared_gate)
+    assert_same_run(run, train_once(RUN, customize=shared_gate))
+
+
+class Reentrant(SharedGate):
+    def forward(self, x, batch):
+        return checkpoint(self.branch, x, batch, use_reentrant=True)
+
+
+def zeroed(zero, context):
+    zero((mlp := megatron.Mlp(context)).down.weight)
+    return mlp
+
+
 class Odd(nn.Module):
     def __init__(self, context, name="odd", width=64):
         super().__init__()
@@ -199,12 +240,20 @@ def with_mlp(mlp, gpt):
         (GainOnColumns, layout(tp=2), r"gradient of blocks.0.mlp.gain differs .* partial=True"),
         (partial(GainOnColumns, size=own_share), layout(tp=2), "gain depends on the layout"),
         (partial(Odd, width=33), layout(tp=2), r"2 TP ranks cannot share .* \(33, 32\)"),
+        (
+            partial(SharedGate, enters=False),
+            layout(2, 2),
+            r"blocks.3 .* context.to_tensor_parallel",
+        ),
+        (Reentrant, "", "size would have no gradient"),
+        (partial(zeroed, nn.init.zeros_), "", "down.weight has no values yet"),
+        (partial(zeroed, lambda weight: weight.data.zero_()), "", "down.weight has no values yet"),
         (Odd, "", r"Odd in blocks.0 must return one tensor .* \(2, 16, 32\)"),
         (partial(Odd, name="scalar"), "", r"scalar needs one value a token, .* \(2, 16\)"),
         (partial(Odd, name="loss"), "", "cannot be named 'loss'"),
         (partial(Odd, name="a | b"), "", "cannot be named"),
     ],
-    ids=["partial", "shape", "indivisible", "output", "scalar", "taken", "separator"],
+    ids=range(11),
 )
 def test_a_mistake_in_a_branch_is_named(mlp, flags, message):
     with pytest.raises(UserError, match=message):
@@ -297,6 +346,75 @@ def test_generate_and_evaluate_run_own_branches(mixes, tmp_path, capfd):
     ids = torch.tensor(IndexedDataset(corpus()).tokens[:17].tolist())
     loss = json.loads(capfd.readouterr().out)["loss"]
     assert loss == pytest.approx(plain.loss(ids[None]).item(), rel=1e-5)
+
+
+TWICE = """
+import torch, megatron
+
+class Twice(megatron.Attention):
+    def forward(self, x, batch):
+        return super().forward(x, batch) - 0.5 * super().forward(x.flip(-1), batch)
+
+class Doubled(megatron.ColumnParallelLinear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+class Counting(torch.nn.Module):
+    def __init__(self, context):
+        super().__init__()
+        self.up, self.accuracy = Doubled(32, 32, context), context.metric("accuracy")
+
+    def forward(self, x, batch):
+        return self.up(x)
+
+cached = lambda gpt: gpt.with_blocks(attention=Twice, tokenwise=True)
+whole = lambda gpt: gpt.with_blocks(attention=Twice)
+counting = lambda gpt: gpt.with_blocks(mlp=Counting)
+doubled = lambda gpt: gpt.with_blocks(mlp=lambda context: Doubled(32, 32, context))
+unnumbered = lambda gpt: megatron.PipeModel(
+    tuple(megatron.LayerSpec(each.name, each.build, tied=each.tied) for each in gpt.layers), 32
+)
+"""
+
+
+@pytest.fixture
+def own(tmp_path):
+    (tmp_path / "own.py").write_text(TWICE)
+    return f"--customize {tmp_path}/own.py"
+
+
+def test_attention_that_runs_twice_has_two_caches(own, tmp_path, capsys):
+    train(RUN, f"{own}:whole --init-method-std 0.3 --save {tmp_path}/model")
+    texts = []
+    for name in "whole", "cached":
+        flags = f"--load {tmp_path}/model {own}:{name} --greedy --max-new-tokens 8 --prompt 44"
+        capsys.readouterr()
+        main(["generate", "--device", "cpu", *flags.split()])
+        texts.append(capsys.readouterr().out)
+    assert texts[0] == texts[1] and len(texts[0].split()) > 4
+
+
+def test_a_block_under_a_new_spec_keeps_its_window_or_is_refused(own):
+    windowed = f"{RUN} --window-size 3,0"
+    assert train(windowed, f"{own}:unnumbered").losses == train(windowed).losses
+    with pytest.raises(UserError, match="Give its LayerSpec a layer_number"):
+        train(windowed, f"{own}:unnumbered --window-attn-skip-freq 2")
+
+
+def test_post_training_refuses_to_lose_a_users_code_or_metric(own):
+    with pytest.raises(UserError, match=r"LoRA would lose the code that blocks\.0\.mlp adds"):
+        rig.run("sft", f"{own}:doubled --lora-rank 2")
+    with pytest.raises(UserError, match="has a metric named accuracy"):
+        rig.run("reward", f"{own}:counting")
+
+
+def test_own_code_counts_in_a_runs_identity_by_its_name_and_not_its_folder(own, tmp_path):
+    chain = f"{RUN} --load {tmp_path}/base --finetune --save {tmp_path}/run --exit-interval 1"
+    train(RUN, f"{own}:whole --save {tmp_path}/base")
+    train(chain, f"{own}:whole")
+    assert train(chain, f"{own.replace('/own.py', '/./own.py')}:whole").iterations[0].number == 2
+    with pytest.raises(UserError, match=r"--customize own\.py:whole -> own\.py:cached"):
+        train(chain, f"{own}:cached")
 
 
 def test_a_last_layer_of_ones_own_cannot_generate(tmp_path):

@@ -121,7 +121,7 @@ def build_config(config: type[C], given: Mapping[str, Any]) -> C:
 
 
 def field_names(config: type[Config]) -> list[str]:
-    """Those of its sections included."""
+    """The names of a Config's fields, with those of its sections."""
     of_fields = (
         field_names(s) if (s := _section(f)) else [f.name] for f in dataclasses.fields(config)
     )

@@ -26,7 +26,7 @@ class Iteration:
     metrics: dict[str, float]
     #: By rank: its seconds without those in which it waited for another. Under NCCL most are NaN.
     busy_seconds: list[float]
-    #: The largest of any rank since the start.
+    #: The most memory of any rank since the start.
     peak_memory_bytes: int
 
     @property
