@@ -57,10 +57,8 @@ class GradientCheck:
         parts = (
             self._layer.context.tp_group.stack(own).cpu().split([*map(len, samples.values())], 1)
         )
-        seen, tolerance = (
-            dict(zip(samples, parts, strict=True)),
-            _TOLERANCES[self._layer.context.dtype],
-        )
+        seen = dict(zip(samples, parts, strict=True))
+        tolerance = _TOLERANCES[self._layer.context.dtype]
         odd = [name for name, x in seen.items() if (x - x[0]).norm() > tolerance * x.norm()]
         if _OUTPUT in odd:  # The cause is in a later layer, whose check names it.
             return

@@ -77,10 +77,8 @@ class Generator:
             if seen is not None:
                 seen = torch.cat([seen, tokens], 1) if step else seen
                 logits = [penalize(each, seen, penalty) for each in logits]
-            chosen, own = (
-                [self._choose(each, numbers, step) for each in logits],
-                tokens[:, 0].zero_(),
-            )
+            chosen = [self._choose(each, numbers, step) for each in logits]
+            own = tokens[:, 0].zero_()
             # One rank of the last stage tells all the ranks of its replica.
             if chosen and world.tp_group.rank == 0:
                 own.copy_(chosen[0])

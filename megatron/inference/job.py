@@ -77,9 +77,8 @@ def prepare(request: Request[InferenceConfig]) -> InferenceJob:
     hardware, tokenizer = checked_hardware(config, request.launch), choose_tokenizer(config)
     config.model.padded_vocab_size(tokenizer.vocab_size, request.topology.tp)
     source = open_pretrained(config.pretrained, config.tokenizer)
-    model, own = customized_gpt(
-        config.model, tokenizer.vocab_size, chosen_customize(config.own_code)
-    )
+    customize = chosen_customize(config.own_code)
+    model, own = customized_gpt(config.model, tokenizer.vocab_size, customize)
     require_own_layers(source.checkpoint, own)
     require_gpt_head(model, own)
     layout = PipelineLayout.of(model, config.engine)
@@ -89,12 +88,10 @@ def prepare(request: Request[InferenceConfig]) -> InferenceJob:
             "it to `megatron ppo` as --reward-checkpoint, and load a language model here."
         )
     if odd := set(layout.shapes) ^ set(source.shapes):
-        kind, fix = (
-            ("", "its --customize")
-            if own
-            else (" is no plain language model: it", "another checkpoint")
+        raise UserError(
+            f"{source.name} is no plain language model, or not that of this --customize: it "
+            f"differs in {min(odd)}. Use another checkpoint, or the function that trained it."
         )
-        raise UserError(f"{source.name}{kind} differs in {min(odd)}. Use {fix}.")
     source.check_fits(layout.shapes)
     job = InferenceJob(
         config=config,

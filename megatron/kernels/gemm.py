@@ -72,10 +72,8 @@ def _matrix(x: Tensor, transposed: bool) -> tuple[tuple[int, int], Memory | None
     *leading, columns = x.shape
     if x.dtype not in FLOATS:
         expect(x.shape, x, strided=True)
-    shape, strides = (
-        (math.prod(leading), columns),
-        (columns, 1) if x.is_contiguous() else x.stride(),
-    )
+    shape = (math.prod(leading), columns)
+    strides = (columns, 1) if x.is_contiguous() else x.stride()
     if transposed:
         return shape[::-1], describe(x, strides[::-1])
     return shape, describe(x, strides)

@@ -34,10 +34,7 @@ from megatron.launch.streams import forgiving_streams
 HUNG = 124
 _ROOT_CAUSE_SECONDS = 3
 #: What the fork server imports. torch would take half a second for the last in the first backward.
-_PRELOADED = [
-    "megatron.training.loop",
-    "torch.fx.experimental.symbolic_shapes",
-]
+_PRELOADED = ["megatron.training.loop", "torch.fx.experimental.symbolic_shapes"]
 
 Main = Callable[[Launch], None]
 _Ranks = dict[Connection, BaseProcess]

@@ -111,11 +111,7 @@ class Rendezvous:
             return store
         host, port = self._place.address
         return TCPStore(
-            host,
-            port,
-            is_master=holds_store,
-            timeout=self._timeout,
-            wait_for_workers=False,
+            host, port, is_master=holds_store, timeout=self._timeout, wait_for_workers=False
         )
 
     def _missing(self, key: str) -> set[int]:

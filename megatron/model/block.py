@@ -22,10 +22,8 @@ class Block(MegatronModule):
         super().__init__()
         config, self._context = context.config, context
         self.skip_from_norm = config.apply_residual_connection_post_layernorm
-        self.is_parallel, self.recomputes = (
-            config.parallel_residual,
-            context.recomputes_linear_inputs,
-        )
+        self.is_parallel = config.parallel_residual
+        self.recomputes = context.recomputes_linear_inputs
         self.attention_norm, self.attention = Norm.of(context), attention(context)
         self.attention_dropout = context.dropout("attention_output", config.hidden_dropout)
         self.mlp_norm, self.mlp = Norm.of(context), mlp(context)

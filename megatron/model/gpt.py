@@ -100,11 +100,9 @@ class Head(MegatronModule):
 
     def __init__(self, vocab_size: int, context: LayerContext) -> None:
         super().__init__()
-        self.group, self.residual, self._for_cpu = (
-            context.tp_group,
-            context.residual,
-            context.for_cpu,
-        )
+        self.group = context.tp_group
+        self.residual = context.residual
+        self._for_cpu = context.for_cpu
         self.norm, self.words = Norm.of(context), _word_table(vocab_size, context)
 
     def logits(self, x: Tensor) -> Tensor:

@@ -140,10 +140,8 @@ class ParamGroup:
 def param_groups(config: OptimizerConfig) -> dict[Role, ParamGroup]:
     """Each role's group, with nothing left as None. By default vectors do not decay."""
     adam = ApexAdamW if config.optimizer_backend == "apex" else AdamW
-    rule, own = (
-        (Sgd if config.optimizer == "sgd" else adam)(config),
-        _own_groups(config.param_groups),
-    )
+    rule = (Sgd if config.optimizer == "sgd" else adam)(config)
+    own = _own_groups(config.param_groups)
     groups = {}
     for role in typing.get_args(Role):
         group, decay = own.get(role, ParamGroup()), config.weight_decay * (role != "vector")

@@ -92,11 +92,9 @@ class GraphLoss:
         batch: MicroBatch,
         grad_scale: Tensor,
     ) -> None:
-        self._x, self._batch, self._seed = (
-            x.clone(),
-            _StaticBatch(batch),
-            torch.zeros_like(grad_scale),
-        )
+        self._x = x.clone()
+        self._batch = _StaticBatch(batch)
+        self._seed = torch.zeros_like(grad_scale)
         work = partial(run, self._x, self._batch.held, self._seed)
         self._graph, (self._loss, self._grad) = capturer.capture(work)
 

@@ -39,10 +39,10 @@ class Layer:
     def __init__(
         self, layout: PipelineLayout, index: int, context: LayerContext, trains: bool
     ) -> None:
-        self.spec, self._context = layout.model.layers[index], context
+        self._model, self._index, self._context = layout.model, index, context
+        self.spec, self.is_first = layout.model.layers[index], index == 0
         _, self.flops, _, self.is_built_in = layout.declared[index]
-        self.is_first, self._is_last = index == 0, index == len(layout.declared) - 1
-        self._module, self._hidden = sketch(self.spec, context), layout.model.hidden_size
+        self._module = sketch(self.spec, context)
         if not trains:
             self._module.requires_grad_(False)
         #: Why its forward cannot run on the meta device, if that was tried and failed.
@@ -69,17 +69,15 @@ class Layer:
 
     def _footprint(self, load: Load, traces: bool) -> Footprint:
         """The last layer runs forward and backward at once, on a few tokens at a time."""
-        if not self._is_last:
+        if self.spec is not self._model.layers[-1]:
             return self._stated(load, traces)
         at_once = TOKENS_AT_ONCE["cpu" if self._context.for_cpu else "cuda"]
         is_cut = self.spec.tokenwise and load.tokens > at_once
         chunk = load._replace(tokens=at_once, seq_length=at_once) if is_cut else load
         _, forward, backward, *_ = self._stated(chunk._replace(splits_backward=False), traces)
-        whole = load.tokens * self._hidden * load.residual_element_size
-        gathered, earlier = (
-            whole * self._context.residual.split,
-            whole - whole * chunk.tokens // load.tokens,
-        )
+        whole = load.tokens * self._model.hidden_size * load.residual_element_size
+        gathered = whole * self._context.residual.split
+        earlier = whole - whole * chunk.tokens // load.tokens
         return Footprint(0, gathered + forward, gathered + max(backward + earlier, 2 * whole))
 
     def _stated(self, load: Load, traces: bool) -> Footprint:
@@ -88,9 +86,7 @@ class Layer:
             return Footprint()
         if not self.is_built_in:
             try:
-                return traced_footprint(
-                    self.spec, self._context, load, self._hidden, self.is_first, self._is_last
-                )
+                return traced_footprint(self._model, self._index, self._context, load)
             except Exception as error:  # It may branch on values, which the meta device lacks.
                 self.trace_failure = str(error).partition("\n")[0].rstrip(".") or repr(error)
         return footprint_of(self._module, load)
@@ -98,6 +94,5 @@ class Layer:
 
 def once_each(shares: Iterable[Share]) -> list[Share]:
     """A tied weight is one tensor, however many of a rank's layers use it."""
-    return list(
-        {share.kind.tied_name or place: share for place, share in enumerate(shares)}.values()
-    )
+    by_name = {share.kind.tied_name or place: share for place, share in enumerate(shares)}
+    return list(by_name.values())

@@ -21,49 +21,43 @@ from megatron.model.batch import MicroBatch
 from megatron.model.build import build_layer
 from megatron.model.context import LayerContext
 from megatron.model.module import Footprint, Load
-from megatron.model.spec import LayerSpec
+from megatron.model.spec import PipeModel
 from megatron.parallel.detours import Echo
 from megatron.parallel.residual import ResidualStream
 from megatron.parallel.weight import Postponed
 from megatron.pipeline.segment import BuiltLayer, Segment, fresh_leaf
 
 
-def traced_footprint(
-    spec: LayerSpec, context: LayerContext, load: Load, hidden: int, is_first: bool, is_last: bool
-) -> Footprint:
+def traced_footprint(model: PipeModel, index: int, context: LayerContext, load: Load) -> Footprint:
+    """Runs one of the model's layers as the pipeline would, without gradients and with them."""
+    spec, is_last = model.layers[index], index == len(model.layers) - 1
     group = dataclasses.replace(context.tp_group, transport=Echo(context.tp_group))
     residual = ResidualStream(group, context.residual.split and not is_last)
-    context, shape = (
-        context.replace(residual=residual),
-        (load.tokens // load.seq_length, load.seq_length),
-    )
+    context = context.replace(residual=residual)
     with torch.random.fork_rng(devices=[]), torch.device("meta"), _FusedAttention():
         module = build_layer(spec, context, {}, {}).train(load.trains)
-        layer = BuiltLayer(
-            int(not is_first), spec, spec.context(context), module, None if is_last else hidden
-        )
+        width = None if is_last else model.hidden_size
+        segment = Segment([BuiltLayer(index, spec, spec.context(context), module, width)], residual)
         # The work on the weights' gradients takes no memory, but what it needs may stay alive.
         postponed: deque[Postponed] = deque(maxlen=None if load.splits_backward else 0)
-        for weight in layer.weights:
+        for weight in segment.weights:
             weight.main_grad = torch.empty_like(weight, dtype=torch.float32)
             weight.postponed = None if weight.is_pooled else postponed
-        ids, segment = torch.empty(shape, dtype=torch.int64), Segment([layer], residual)
-        batch = MicroBatch(ids, ids, torch.empty(shape), ids, None, 0)
-        x = torch.empty(
-            shape[0], residual.held_length(shape[1]), hidden, dtype=context.residual_dtype
-        )
-        grad, leaf = torch.empty(()) if is_last else x, fresh_leaf(ids if is_first else x)
-        with torch.no_grad(), _Census() as census:
-            own_output = segment(leaf, batch).nbytes
+
+        ids = torch.empty(load.tokens // load.seq_length, load.seq_length, dtype=torch.int64)
+        shape = len(ids), residual.held_length(load.seq_length), model.hidden_size
+        leaf = fresh_leaf(torch.empty(shape, dtype=context.residual_dtype) if index else ids)
+        batch = MicroBatch(ids, ids, ids.float(), ids, None, 0)
+        with torch.no_grad(), _Census() as forward:
+            grad = segment(leaf, batch)
         if not load.trains:
-            return Footprint(forward=census.peak - own_output)
-        forward = census.peak - own_output
-        with _Census() as census:
+            return Footprint(forward=forward.peak - grad.nbytes)
+        with _Census() as both:
             output = segment(leaf, batch)
-            kept = census.now - own_output
-            segment.backward(leaf, output, grad.to(output.dtype))
-            output = leaf.grad = None  # type: ignore[assignment]
-        return Footprint(max(0, kept), forward, census.peak - own_output, census.now)
+            kept = max(0, both.now - grad.nbytes)
+            segment.backward(leaf, output, grad)
+            del output, leaf.grad
+        return Footprint(kept, forward.peak - grad.nbytes, both.peak - grad.nbytes, both.now)
 
 
 class _Census(TorchDispatchMode):
@@ -79,9 +73,8 @@ class _Census(TorchDispatchMode):
         result = function(*args, **(kwargs or {}))
         if not (function.is_view or function._schema.is_mutable):
             given = {id(x.untyped_storage()) for x in tree_leaves(args) if isinstance(x, Tensor)}
-            for storage in (
-                x.untyped_storage() for x in tree_leaves(result) if isinstance(x, Tensor)
-            ):
+            made = [x.untyped_storage() for x in tree_leaves(result) if isinstance(x, Tensor)]
+            for storage in made:
                 if id(storage) not in given:
                     self._add(storage.nbytes())
                     weakref.finalize(storage, self._add, -storage.nbytes())

@@ -137,10 +137,8 @@ class PpoAlgorithm(Algorithm):
         self, answers: Sequence[MicroBatch], with_text: Sequence[MicroBatch], lr: float
     ) -> StepStats:
         """Updates both models. If either overflows both skip, so they share a count and a scale."""
-        actor, critic = (
-            self.actor.compute_gradients(with_text),
-            self.critic.compute_gradients(self._for_reward_model(answers)),
-        )
+        actor = self.actor.compute_gradients(with_text)
+        critic = self.critic.compute_gradients(self._for_reward_model(answers))
         if actor.overflowed or critic.overflowed:
             actor = critic = actor._replace(grad_norm=math.inf)
         peak, critic_peak = self._config.learning_rate.lr, self._policy.critic_lr

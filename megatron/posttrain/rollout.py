@@ -33,10 +33,8 @@ def roll_out(
     ]
     ends = stop_tokens(tokenizer)
     # The update assumes that the answers were drawn from the actor's own distribution.
-    generator, size = (
-        Generator(actor, SamplingConfig(), config.run.seed, ends),
-        policy.per_device_generation_batch_size,
-    )
+    generator = Generator(actor, SamplingConfig(), config.run.seed, ends)
+    size = policy.per_device_generation_batch_size
     with actor.state.gathered(), merged(layer.module for layer in actor.layers):
         answers = [
             each

@@ -1,7 +1,7 @@
 """A training job: everything that a rank works out and checks alone, before it meets the others."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, astuple, dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -82,21 +82,16 @@ class TrainingJob(Job):
         facts |= super().facts() | flag_facts({name: flags[name] for name in _IN_STEP})
         named = {input_label(key): each for key, each in identity.inputs.items()}
         named |= {flag_name(flag): each for flag, each in identity.models.items()}
-        facts |= {
-            label: fingerprinted(each.name, each.fingerprint) for label, each in named.items()
-        }
+        facts |= {label: fingerprinted(*astuple(each)) for label, each in named.items()}
         if checkpoint := resume.checkpoint:
             facts["the checkpoint"] = fingerprinted(str(checkpoint.path), checkpoint.fingerprint)
-        state = {"the state at the start": resume.counters, "the learning rate": self.learning_rate}
-        facts |= plain_facts({label: asdict(each) for label, each in state.items()})  # type: ignore[call-overload]
-        corpus = self.corpus
-        histories = {
-            "training": corpus.history(self.batch_schedule.consumed(resume.counters.iteration))
-        }
+        state = {"the state at the start": asdict(resume.counters), "saving": self.config.saves}
+        facts |= plain_facts(state | {"the learning rate": asdict(self.learning_rate)})
+        corpus, consumed = self.corpus, self.batch_schedule.consumed(resume.counters.iteration)
+        histories = {"training": corpus.history(consumed)}
         for split, groups in ("validation", corpus.valid), ("test", corpus.test):
             blends = (each for each in groups.values() if isinstance(each, BlendedStream))
             histories[split] = [len(groups), *(each.history(0).to_json() for each in blends)]
-        facts |= plain_facts({"saving": self.config.saves})
         for split, history in histories.items():
             facts[f"the {split} stream"] = fingerprinted("one", digest(_without_places(history)))
         return facts

@@ -66,11 +66,9 @@ class Trainer:
 
     def iterations(self) -> Iterator[Iteration]:
         """Trains one iteration for each that is taken."""
-        batch_schedule, stream, numbers = (
-            self._job.batch_schedule,
-            self._job.corpus.train,
-            self._remaining(),
-        )
+        batch_schedule = self._job.batch_schedule
+        stream = self._job.corpus.train
+        numbers = self._remaining()
         if not numbers:
             return
         assert stream is not None

@@ -38,13 +38,8 @@ class Saves:
     """A run's checkpoints. It is made after loading, which shows that the resume point is good."""
 
     def __init__(self, algorithm: Algorithm, folder: Path) -> None:
-        job, world, self._algorithm, self._folder = (
-            algorithm.job,
-            algorithm.world,
-            algorithm,
-            folder,
-        )
-        self._job, self._world = job, world
+        job, world = algorithm.job, algorithm.world
+        self._job, self._world, self._algorithm, self._folder = job, world, algorithm, folder
         self._trained = [each for each in algorithm.engines if each.spec.config.trains]
         self._latest = job.resume.counters.iteration
         if superseded := job.resume.superseded:

@@ -81,15 +81,11 @@ class Encoder:
         ends, found = [match.end() for match in matches], []
         for place in places:
             if passed := bisect.bisect(ends, place):
-                index, head = (
-                    indexes[passed - 1],
-                    self.encode(text[matches[passed - 1].start() : place]),
-                )
+                index = indexes[passed - 1]
+                head = self.encode(text[matches[passed - 1].start() : place])
             else:
-                index, head = (
-                    0,
-                    (self._continuation if is_continuation else self.encode)(text[:place]),
-                )
+                index = 0
+                head = (self._continuation if is_continuation else self.encode)(text[:place])
             found.append(index + _common_length(head, ids[index : index + len(head)]))
         return ids, found
 
