@@ -65,7 +65,10 @@ class Checkpoint:
         """Copy the stored values into the shards, reading only the slices that overlap them."""
         for kind, (name, _, box, values) in shards:
             if (slices := self.manifest.tensors[name].slices.get(kind)) is None:
-                raise UserError(f"{self.path} has no {kind} for {name}. Add --no-load-optim.")
+                raise UserError(
+                    f"{self.path} has no {kind} for {name}. Give any --param-groups that it was "
+                    "trained with. Otherwise add --no-load-optim."
+                )
             for stored in slices:
                 if (common := box.overlap(stored.box)).volume:
                     self._check(kind, name, stored)

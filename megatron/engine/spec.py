@@ -43,8 +43,9 @@ def chosen_customize(config: OwnCodeConfig, given: Customize | None = None) -> C
         return given
     if given:
         raise UserError("both --customize and the argument `customize` are given. Keep one.")
-    if not callable(found := load_object("--customize", config.customize)):
-        raise UserError(f"--customize {config.customize} is no function. Name one.")
+    found = load_object("--customize", config.customize)
+    if isinstance(found, type) or not callable(found):
+        raise UserError(f"--customize {config.customize} is no function of a PipeModel. Name one.")
     return found
 
 

@@ -7,10 +7,10 @@ from megatron.config.errors import UserError
 from megatron.model.batch import MicroBatch
 from megatron.model.branches import Attention, Mlp
 from megatron.model.context import LayerContext
-from megatron.model.module import Footprint, Load, MegatronModule, footprint_of
+from megatron.model.module import Footprint, Load, MegatronModule, described, footprint_of
 from megatron.model.norm import Norm
 from megatron.model.recompute import recompute_output
-from megatron.model.spec import Build
+from megatron.model.spec import Build, build_module
 
 
 class Block(MegatronModule):
@@ -24,9 +24,9 @@ class Block(MegatronModule):
         self.skip_from_norm = config.apply_residual_connection_post_layernorm
         self.is_parallel = config.parallel_residual
         self.recomputes = context.recomputes_linear_inputs
-        self.attention_norm, self.attention = Norm.of(context), attention(context)
+        self.attention_norm, self.attention = Norm.of(context), build_module(attention, context)
         self.attention_dropout = context.dropout("attention_output", config.hidden_dropout)
-        self.mlp_norm, self.mlp = Norm.of(context), mlp(context)
+        self.mlp_norm, self.mlp = Norm.of(context), build_module(mlp, context)
         self.mlp_dropout = context.dropout("mlp_output", config.hidden_dropout)
 
     def forward(self, x: Tensor, batch: MicroBatch) -> Tensor:
@@ -59,7 +59,7 @@ class Block(MegatronModule):
         if getattr(output := module(normed, batch), "shape", None) != normed.shape:
             raise UserError(
                 f"{type(module).__name__} in {self._context.name} must return one tensor of its "
-                f"input's shape, which is {tuple(normed.shape)}."
+                f"input's shape, which is {tuple(normed.shape)}, but gave {described(output)}."
             )
         return output.to(normed.dtype), None
 

@@ -18,6 +18,8 @@ from megatron.model.recompute import recompute_output
 class Attention(MegatronModule):
     """Self-attention with one fused projection of queries, keys and values."""
 
+    flags = "qk_layernorm add_qkv_bias"
+
     def __init__(self, context: LayerContext) -> None:
         super().__init__()
         config = context.config
@@ -59,6 +61,8 @@ class Attention(MegatronModule):
 
 class Mlp(MegatronModule):
     """Two linear layers round an activation. If gated, the first's rows alternate gate and up."""
+
+    flags = "activation glu_activation no_bias_gelu_fusion openai_gelu"
 
     def __init__(self, context: LayerContext) -> None:
         super().__init__()

@@ -15,6 +15,8 @@ from megatron.model.module import Footprint, Load, MegatronModule
 class CoreAttention(MegatronModule):
     """Causal attention as the flags describe it, over whole query groups on each TP rank."""
 
+    flags = """window_size window_attn_skip_freq attention_dropout rotary_base rotary_percent
+        use_rope_scaling rope_scaling_factor"""
     slopes: Tensor | None
 
     def __init__(self, context: LayerContext) -> None:

@@ -124,8 +124,9 @@ class Metric:
         if values.shape != mask.shape:
             raise UserError(
                 f"{self.name} needs one value a token, of the shape {tuple(mask.shape)}, but got "
-                f"{tuple(values.shape)}. Declare it with partial=True if, and only if, it is "
-                "computed from the outputs of a column-parallel linear."
+                f"{tuple(values.shape)}. Give it those, and it takes their mean."
+                + " Values from a column-parallel linear need partial=True."
+                * self.residual.split
             )
         return torch.where(mask > 0, values.float(), 0), mask.sum()
 

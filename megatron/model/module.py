@@ -6,9 +6,9 @@ measures a module that declares nothing, by running it on the meta device.
 
 import math
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from megatron.config.topology import Axis
 from megatron.parallel.weight import Weight
@@ -84,6 +84,9 @@ class Collective(NamedTuple):
 class MegatronModule(nn.Module):
     """A module that declares its costs. Only its footprint includes those of its submodules."""
 
+    #: The model's flags that only this module reads, which have no effect in a model without it.
+    flags: ClassVar[str] = ""
+
     def footprint(self, load: Load) -> Footprint:
         return Footprint()
 
@@ -120,6 +123,11 @@ def collectives_of(layer: nn.Module, load: Load) -> list[Collective]:
 
 def declaring(layer: nn.Module) -> list[MegatronModule]:
     return [module for module in layer.modules() if isinstance(module, MegatronModule)]
+
+
+def described(output: object) -> str:
+    """What a user's module has returned, for a message."""
+    return str(tuple(output.shape)) if isinstance(output, Tensor) else type(output).__name__
 
 
 def _elements(weight: nn.Parameter) -> int:

@@ -9,8 +9,8 @@ from torch import nn
 from megatron.config.errors import UserError
 from megatron.config.model import ModelConfig
 from megatron.model.context import LayerContext
-from megatron.model.module import flops_of
-from megatron.model.spec import LayerSpec, PipeModel
+from megatron.model.module import MegatronModule, declaring, flops_of
+from megatron.model.spec import LayerSpec, PipeModel, build_module
 from megatron.parallel.boxes import Shape
 from megatron.parallel.weight import Role, Weight
 
@@ -25,12 +25,14 @@ class Declaration(NamedTuple):
     #: The index of the first layer that is built alike, and so has the same costs.
     twin: int
     is_built_in: bool
+    #: The flags that its modules claim.
+    flags: set[str]
 
 
 def sketch(spec: LayerSpec, context: LayerContext) -> nn.Module:
     """The layer on the meta device. `context` is that of the whole model."""
     with torch.device("meta"):
-        return spec.build(spec.context(context))
+        return build_module(spec.build, spec.context(context))
 
 
 def declarations(model: PipeModel, context: LayerContext, seq_length: int = 1) -> list[Declaration]:
@@ -52,8 +54,15 @@ def declarations(model: PipeModel, context: LayerContext, seq_length: int = 1) -
         ends = index == 0, index == len(names) - 1
         traits = spec.recomputable, spec.splits_sequence, spec.tokenwise, *spec.tied.items()
         likeness = _settings(layer), flops, built_in, ends, traits, *shapes.values(), *trained
-        found.append(Declaration(shapes, flops, twins.setdefault(likeness, index), built_in))
+        flags = {name for module in declaring(layer) for name in module.flags.split()}
+        found.append(Declaration(shapes, flops, twins.setdefault(likeness, index), built_in, flags))
     return found
+
+
+def unread_flags(declared: list[Declaration], config: ModelConfig) -> list[str]:
+    """The flags that are set, but belong to modules that the user has replaced in every layer."""
+    claimed = (name for kind in MegatronModule.__subclasses__() for name in kind.flags.split())
+    return config.set_flags(*(n for n in claimed if not any(n in each.flags for each in declared)))
 
 
 def weight_shapes(model: PipeModel, config: ModelConfig) -> dict[str, Shape]:

@@ -1,18 +1,37 @@
 """A model as a list of layer descriptions, of which a rank builds only its own."""
 
+import contextlib
 import dataclasses
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Self
 
+import torch
 from torch import Tensor, nn
 
+from megatron.config.errors import UserError
 from megatron.model.batch import MicroBatch, unmasked_tokens
 from megatron.model.context import LayerContext
+from megatron.model.module import MegatronModule
 from megatron.parallel.residual import ResidualStream
 
 Build = Callable[[LayerContext], nn.Module]
+
+
+def build_module(build: Build, context: LayerContext) -> nn.Module:
+    """Calls `build`, and refuses what cannot be a layer or a branch."""
+    module = None if isinstance(build, nn.Module) else build(context)
+    if isinstance(module, MegatronModule | torch.jit.ScriptModule):  # A script has no signature.
+        return module
+    with contextlib.suppress(TypeError):
+        if isinstance(module, nn.Module) and inspect.signature(module.forward).bind("x", "batch"):
+            return module
+    raise UserError(
+        f"{context.name} needs a class or a function that takes the context, and gives a module "
+        f"with forward(x, batch). It got {type(build if module is None else module).__name__}."
+    )
 
 
 @dataclass(frozen=True)

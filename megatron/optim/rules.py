@@ -65,7 +65,12 @@ class UpdateRule(FusedRule):
         rounded: Tensor | None,
         step: UpdateStep,
     ) -> None:
-        self.update(master, grad.to(torch.float32, copy=True).mul_(step.grad_factor), state, step)
+        grad = grad.to(torch.float32, copy=True).mul_(step.grad_factor)
+        result: object = self.update(master, grad, state, step)
+        if result is not None and result is not master:
+            raise UserError(
+                f"{type(self).__name__}.update returns a value. Change `weights` in place."
+            )
         if rounded is not None:
             rounded.copy_(master)
 

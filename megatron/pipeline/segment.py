@@ -15,6 +15,7 @@ from megatron.kernels.function import run_backward
 from megatron.kernels.gradients import deferred_sums
 from megatron.model.batch import MicroBatch
 from megatron.model.context import LayerContext
+from megatron.model.module import described
 from megatron.model.sketch import is_built_in
 from megatron.model.spec import LayerSpec
 from megatron.parallel.residual import ResidualStream
@@ -50,10 +51,10 @@ class BuiltLayer:
         held = self.context.residual.held_length(length)
         # A message of another size than its receiver expects would be misread without an error.
         expected = () if self.width is None else (samples, held, self.width)
-        if (shape := getattr(output, "shape", None)) != expected:
+        if getattr(output, "shape", None) != expected:
             raise UserError(
                 f"layer {self.spec.name} must return a tensor of the shape {expected}, but gave "
-                f"{type(output).__name__ if shape is None else tuple(shape)}."
+                f"{described(output)}. Only the last layer gives the loss."
             )
         output = self.context.metrics.attach_losses(output)
         dtype = self.context.residual_dtype

@@ -41,7 +41,7 @@ class Layer:
     ) -> None:
         self._model, self._index, self._context = layout.model, index, context
         self.spec, self.is_first = layout.model.layers[index], index == 0
-        _, self.flops, _, self.is_built_in = layout.declared[index]
+        _, self.flops, _, self.is_built_in, _ = layout.declared[index]
         self._module = sketch(self.spec, context)
         if not trains:
             self._module.requires_grad_(False)

@@ -169,10 +169,11 @@ class OwnCheckpoint(Pretrained):
 def require_own_layers(checkpoint: Checkpoint | None, present: Sequence[str]) -> None:
     """Refuses to run or export a model without some of the layers that it was trained with."""
     if checkpoint and (missing := [n for n in checkpoint.own_layers if n not in present]):
+        used = checkpoint.manifest.run["flags"].get("customize") or "FILE.py:NAME"
         raise UserError(
             f"{checkpoint.path} is no plain language model: `customize` added, changed or removed "
-            f"its layer {missing[0]}, and a checkpoint holds no code. Name that function in "
-            "--customize FILE.py:NAME. Such a model cannot be exported."
+            f"its layer {missing[0]}, and a checkpoint holds no code. It cannot be exported. To "
+            f"run it, give the function that trained it: --customize {used}"
         )
 
 

@@ -18,6 +18,7 @@ from megatron.engine.spec import EngineSpec, chosen_customize, customized_gpt
 from megatron.launch.agreement import Facts, fingerprinted, flag_facts, plain_facts
 from megatron.launch.job import Job
 from megatron.launch.rank import run_rank
+from megatron.model.sketch import unread_flags
 from megatron.model.spec import Customize
 from megatron.optim.learning_rate import LearningRateSchedule
 from megatron.optim.rules import check_rules
@@ -131,6 +132,8 @@ def prepare(
     resume = find_resume_point(config, tokenizer, is_restart, damage, identity)
     notices = [*hardware.notices, *request.notices, *resume.notices]
     notices += _check_source(config, resume, layout, own)
+    if unread := unread_flags(layout.declared, config.model):
+        notices.append(f"These have no effect on your own layers: {' '.join(unread)}")
     if resume.checkpoint:
         keep_generation(tokenizer, resume.checkpoint)
     config = with_exact_models(config, resume)

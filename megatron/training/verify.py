@@ -91,10 +91,15 @@ def verify(job: TrainingJob, world: World, steps: int) -> None:
             for engine, reader in zip(engines, readers, strict=True)
             for batches in reader.read(job.corpus.train, [samples])
         ]
-        ours, expected = stats[0], world.control.exchange(stats[-1])[-1]
+        metrics = [engine.metrics.take_means() for engine in engines]
+        ours, (expected, its_metrics) = (
+            stats[0],
+            world.control.exchange((stats[-1], metrics[-1]))[-1],
+        )
         if not (ours.overflowed or expected.overflowed):
             differences = _swap_gradients(job, world, engines[0], engines[-1])
             _judge(number, ours, expected, differences, tolerance)
+            _judge_metrics(metrics[0], its_metrics, max(tolerance, 1e-2))
             compared += 1
         elif precision.fp16:  # which steps overflow depends on the layout
             log.info(f"Iteration {number} overflowed in fp16, so it is not compared.")
@@ -149,6 +154,15 @@ def _judge(
             raise UserError(f"the {name} is {a}, but {b} in one process. Do not use this layout.")
 
 
+def _judge_metrics(ours: dict[str, float], expected: dict[str, float], tolerance: float) -> None:
+    for name, value in expected.items():
+        if not math.isclose(ours[name], value, rel_tol=tolerance, abs_tol=tolerance / 10):
+            raise UserError(
+                f"the metric {name} is {ours[name]:g}, but {value:g} in one process. If it sums "
+                "over a column-parallel linear's outputs, declare it with partial=True."
+            )
+
+
 def _swap_gradients(
     job: TrainingJob, world: World, ours: Engine, alone: Engine
 ) -> dict[str, float]:
@@ -175,11 +189,14 @@ def _swap_gradients(
             shard.values.copy_(right)
     of_ranks = world.control.exchange((errors, elements))
     floor = 1e-6 * max(norms.values()) or 1.0  # a gradient that should be zero is all rounding
-    differences = {}
+    differences, sizes = {}, {name: math.prod(job.layout.shapes[name]) for name in norms}
     for name, norm in norms.items():
-        copies = sum(each[name] for _, each in of_ranks) / math.prod(job.layout.shapes[name])
+        copies = sum(each[name] for _, each in of_ranks) / sizes[name]
         squares = sum(each[name] for each, _ in of_ranks) / copies
-        differences[name] = math.sqrt(squares) / max(norm, floor)
+        # A key's bias has no gradient but rounding, which is of the size of its weight's gradient.
+        weight = f"{name.removesuffix('.bias')}.weight"
+        beside = norms.get(weight, 0) * math.sqrt(sizes[name] / sizes.get(weight, 1))
+        differences[name] = math.sqrt(squares) / max(norm, floor, beside)
     return differences
 
 

@@ -1,6 +1,7 @@
 """The Python API inside a block: branches, auxiliary losses, metrics, state and update rules."""
 
 import json
+import re
 import subprocess
 import sys
 from functools import partial
@@ -16,6 +17,7 @@ from megatron import ColumnParallelLinear, RowParallelLinear, UserError
 from megatron.cli import main
 from megatron.data.indexed import IndexedDataset
 from megatron.training.loop import Trainer
+from megatron.training.verify import verify
 from tests.harness import (
     EOD,
     NO_DROPOUT,
@@ -248,16 +250,57 @@ def with_mlp(mlp, gpt):
         (Reentrant, "", "size would have no gradient"),
         (partial(zeroed, nn.init.zeros_), "", "down.weight has no values yet"),
         (partial(zeroed, lambda weight: weight.data.zero_()), "", "down.weight has no values yet"),
+        (lambda context: nn.Linear(32, 32), "", r"forward\(x, batch\). It got Linear"),
+        (nn.Identity(), "", "takes the context, .* It got Identity"),
         (Odd, "", r"Odd in blocks.0 must return one tensor .* \(2, 16, 32\)"),
         (partial(Odd, name="scalar"), "", r"scalar needs one value a token, .* \(2, 16\)"),
         (partial(Odd, name="loss"), "", "cannot be named 'loss'"),
         (partial(Odd, name="a | b"), "", "cannot be named"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_a_mistake_in_a_branch_is_named(mlp, flags, message):
     with pytest.raises(UserError, match=message):
         train("--train-iters 1", flags, customize=partial(with_mlp, mlp))
+
+
+RETURNING = """
+import megatron
+
+class R(megatron.UpdateRule):
+    def update(self, weights, grad, state, step):
+        return weights - grad
+
+f = {"vector": megatron.ParamGroup(R())}
+"""
+
+
+class Unsummed(megatron.Mlp):
+    def __init__(self, context):
+        super().__init__(context)
+        self.count = context.metric("columns")
+
+    def forward(self, x, batch):
+        self.count(torch.full(x.shape[:2], len(self.up.weight)), batch)
+        return super().forward(x, batch)
+
+
+def test_verify_finds_a_metric_that_depends_on_the_layout():
+    with pytest.raises(UserError, match="columns is 64, but 128 in one process"):
+        on_ranks(partial(verify, steps=1), RUN, layout(tp=2), customize=partial(with_mlp, Unsummed))
+
+
+def notices(job, world):
+    return job.notices
+
+
+def test_flags_of_the_modules_that_were_replaced_are_named():
+    flags = "--train-iters 1 --qk-layernorm --window-size 3,0 --activation relu"
+    assert (
+        "These have no effect on your own layers: --qk-layernorm --activation"
+        in on_ranks(notices, flags, CUSTOMIZE)[0]
+    )
+    assert on_ranks(notices, flags) == [()]
 
 
 @pytest.mark.parametrize(
@@ -269,6 +312,7 @@ def test_a_mistake_in_a_branch_is_named(mlp, flags, message):
         ("--customize {}:f", "f = 1", "is no function"),
         ("--customize {}:f", "\n1 / 0", "line 2, raised ZeroDivisionError"),
         ("--customize {}:f", "def f(gpt): pass", "must return a PipeModel"),
+        ("--param-groups {}:f", RETURNING, "R.update returns a value"),
         ("--param-groups {}:f", "f = {'matrices': 1}", "must be a dict from roles"),
         (
             "--param-groups {}:f",
@@ -276,7 +320,7 @@ def test_a_mistake_in_a_branch_is_named(mlp, flags, message):
             "an instance",
         ),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_mistake_in_a_file_of_code_is_named(flag, code, message, tmp_path):
     (path := tmp_path / "own.py").write_text(code)
@@ -330,7 +374,7 @@ def test_generate_and_evaluate_run_own_branches(mixes, tmp_path, capfd):
     plain = (PlainShift if mixes else PlainExample)(run.final["weight"], rotary_base=10_000)
     plain.units, prompts = [], [[5, 6, 7, 8], [9]]
     load = ["--load", str(tmp_path / "model"), "--device", "cpu"]
-    with pytest.raises(SystemExit, match="Name that function in --customize"):
+    with pytest.raises(SystemExit, match=f"that trained it: {re.escape(own)}"):
         main(["generate", *load, "--prompt", "1"])
 
     load += own.split()

@@ -80,9 +80,13 @@ def test_a_checkpoint_of_other_layers_is_refused(tmp_path):
 
 
 def test_a_plain_layer_cannot_tie_itself_to_a_padded_table():
+    class Words(nn.Linear):
+        def forward(self, x, batch):
+            return super().forward(x).sum()
+
     def with_a_plain_head(gpt):
         tied = {"weight": "embedding.words"}
-        head = megatron.LayerSpec("head", lambda context: nn.Linear(32, 101), tied=tied)
+        head = megatron.LayerSpec("head", lambda context: Words(32, 101), tied=tied)
         return dataclasses.replace(gpt, layers=(*gpt.layers[:-1], head))
 
     with pytest.raises(megatron.UserError, match="padded or split"):

@@ -75,3 +75,14 @@ def test_a_removed_reduction_is_found_by_name():
     ):
         on_ranks(without_the_sum_over_tied_stages, "--train-iters 1", layout(pp=2))
     assert on_ranks(partial(verify, steps=1), "--train-iters 1", layout(pp=2)) == [None, None]
+
+
+@pytest.mark.parametrize(
+    "flags", ["--bf16", "--hidden-size 256 --num-attention-heads 8 --num-layers 1"]
+)
+def test_a_gradient_that_is_all_rounding_is_no_difference(flags):
+    """Without rotation, the bias of the keys' norm changes no softmax."""
+    found = on_ranks(
+        partial(verify, steps=1), "--train-iters 1 --qk-layernorm", layout(tp=2), flags
+    )
+    assert found == [None, None]

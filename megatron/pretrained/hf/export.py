@@ -25,7 +25,7 @@ from megatron.pretrained.hf.generation_config import TOKEN_KEYS, exported_genera
 from megatron.pretrained.hf.source import CONFIG, INDEX, SINGLE_FILE
 from megatron.pretrained.hf.tensors import Counterpart
 from megatron.pretrained.hf.tokenizer_files import DESCRIPTION, write_json, write_tokenizer
-from megatron.pretrained.reader import OwnCheckpoint, Pretrained
+from megatron.pretrained.reader import OwnCheckpoint, Pretrained, require_own_layers
 
 _BYTES_A_FILE = 5 * 10**9
 #: Left from another model, any of these would change what transformers loads.
@@ -43,6 +43,7 @@ def obstacles(model: ModelConfig, weights: Iterable[str]) -> dict[str, str | Non
 
 
 def choose_family(source: Pretrained, wanted: str | None) -> Family:
+    require_own_layers(source.checkpoint, ())
     found = obstacles(source.model, source.shapes)
     kinds = [wanted] if wanted else list(found)
     if fitting := [kind for kind in kinds if found[kind] is None]:
