@@ -55,12 +55,17 @@ def eager_memory(work: Workload) -> list[Memory]:
     state_of = cache(partial(resident_state, work=work))
     offloads = work.config.offloads and not work.cluster.is_cpu
     batch = _BYTES_A_TOKEN * work.load.tokens * work.micro_batches
-    messages = _MESSAGES_IN_FLIGHT * work.residual_bytes * (work.topology.pp > 1)
+    messages = [_MESSAGES_IN_FLIGHT * (work.topology.pp > 1)] * work.topology.pp
+    if work.topology.pp > 1 and (schedule := work.layout.schedule).chunks == 1:
+        # Each end has one neighbour. Under GPipe the last peaks before it has sent anything.
+        messages[0], messages[-1] = 1, int(schedule.name != "gpipe")
     memories = []
-    for layers, held, peak in zip(work.ranks, *_follow_schedule(work), strict=True):
+    for layers, count, held, peak in zip(
+        work.ranks, messages, *_follow_schedule(work), strict=True
+    ):
         weights, gradients, state = state_of(layers)
         here, away = (0, state) if offloads else (state, 0)
-        workspace = int(peak - held) + messages
+        workspace = int(peak - held) + count * work.residual_bytes
         memories.append(Memory(weights, gradients, here, int(held) + batch, workspace, away))
     return memories
 

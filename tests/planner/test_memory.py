@@ -54,6 +54,8 @@ SETTINGS = {
     "interleaved": f"{layout(pp=2)} --pipeline-schedule interleaved --global-batch-size 10",
     "zb-h1": f"{layout(pp=2)} --pipeline-schedule zb-h1 --checkpoint-activations",
     "zb-v": f"{layout(pp=2)} --pipeline-schedule zb-v --global-batch-size 8",
+    "a head alone": f"{layout(pp=4)} --num-layers 2 --pp-partition-method uniform "
+    "--pipeline-schedule gpipe",
     "3d": f"{layout(2, 2, 2)} --zero-stage 2 --micro-batch-size 1",
 }
 
