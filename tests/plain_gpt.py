@@ -27,7 +27,7 @@ class PlainGpt:
     rotary_base: float | None = None
     rotary_share: float = 1.0
     slopes: list | None = None
-    windows: tuple = (None,) * 4
+    windows: tuple = ()
     skip_from_norm: bool = False
     mask_eod: bool = False
     reset_positions: bool = False
@@ -52,7 +52,8 @@ class PlainGpt:
         for number in range(sum(name.endswith("mlp_norm.weight") for name in w)):
             block = f"blocks.{number}"
             normed = self.norm(x, f"{block}.attention_norm")
-            near = index[:, None] - index < (self.windows[number] or math.inf)
+            window = self.windows[number] if self.windows else None
+            near = index[:, None] - index < (window or math.inf)
             x = (normed if self.skip_from_norm else x) + self.attention(
                 normed, block, visible & near
             )

@@ -15,33 +15,28 @@ from torch import Tensor
 
 
 def accumulate(weights: Sequence[Tensor | None], add_to: Callable[..., Any]) -> tuple[Any, ...]:
-    """Calls `add_to` with each weight's gradient buffer.
+    """Calls `add_to` with the gradient buffers of up to three weights.
 
-    Returns its result, and then what backward should return for each weight: nothing, unless no
-    optimizer owns it. A lone weight that is `postponed` gets the call later, without a result.
+    Returns its result, and then what backward should return for each weight: nothing, if an
+    optimizer owns them all. A matrix that is `postponed` gets the call later, without a result.
     """
-    totals = [getattr(weight, "main_grad", None) for weight in weights]
-    unowned = [n for n, total in enumerate(totals) if total is None and weights[n] is not None]
-    grads: list[Tensor | None] = [None] * len(weights)
-    if not unowned:
-        if len(weights) == 1 and (later := getattr(weights[0], "postponed", None)) is not None:
-            return later.append(partial(add_to, *totals)), None
-        return add_to(*totals), *grads
-    owners: Any = weights
-    for n in unowned:
-        totals[n] = torch.zeros_like(owners[n], dtype=torch.float32)
+    totals = []
+    for weight in weights:
+        if (total := getattr(weight, "main_grad", None)) is None and weight is not None:
+            return _through_autograd(weights, add_to)
+        totals.append(total)
+    if (later := getattr(weight, "postponed", None)) is not None:
+        return later.append(partial(add_to, total)), None
+    return (add_to(*totals), None, None, None)[: len(totals) + 1]
+
+
+def _through_autograd(weights: Sequence[Any], add_to: Callable[..., Any]) -> tuple[Any, ...]:
+    totals = [None if w is None else torch.zeros_like(w, dtype=torch.float32) for w in weights]
     result = add_to(*totals)
-    for n in (n for n in unowned if owners[n].requires_grad):
+    if any(w is not None and w.requires_grad for w in weights):
         deferred_sums.finish()
-        grads[n] = totals[n].to(owners[n].dtype)  # type: ignore[union-attr]
-    return result, *grads
-
-
-def accumulate_autograd_gradient(weight: Tensor) -> None:
-    """A hook for what plain torch operations leave in `.grad`."""
-    if (grad := weight.grad) is not None and getattr(weight, "main_grad", None) is not None:
-        weight.grad = None
-        accumulate([weight], lambda total: total.add_(grad))
+    pairs = zip(weights, totals, strict=True)
+    return result, *(t.to(w.dtype) if t is not None and w.requires_grad else None for w, t in pairs)
 
 
 class DeferredSums:

@@ -57,11 +57,10 @@ class CoreAttention(MegatronModule):
 
     def fused(self, qkv: Tensor, batch: MicroBatch) -> Tensor:
         """`forward` of one tensor, which runs group by group: query heads, a key, a value."""
-        options = self.options._replace(
-            dropout=self.dropout.draw(batch, self.training),
-            document_start=batch.document_start,
-            alibi_slopes=self.slopes,
-            documents=batch.documents,
+        scale, _, first_head, *_, window = self.options
+        dropout = self.dropout.draw(batch, self.training)
+        options = kernels.AttentionOptions(
+            scale, dropout, first_head, batch.document_start, self.slopes, batch.documents, window
         )
         if batch.cache:
             return batch.cache.attend(qkv, self.heads, options, self.choice)

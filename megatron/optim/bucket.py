@@ -11,8 +11,9 @@ from torch import Tensor
 
 from megatron.config.divisors import round_up
 from megatron.config.optimizer import PrecisionConfig
+from megatron.config.topology import Axis
 from megatron.parallel.group import Group, Wait, no_wait
-from megatron.parallel.placement import Axes, Shard
+from megatron.parallel.placement import PARTIAL, REPLICATED, Shard
 from megatron.parallel.weight import POOLED, Role, Weight
 
 #: In elements. The fastest GEMMs and vector loads want aligned addresses.
@@ -23,7 +24,9 @@ class BucketKind(NamedTuple):
     """What the weights of one bucket have in common. The planner reads it too."""
 
     role: Role
-    axes: Axes
+    #: The axes along which it is partial, and those along which it is replicated.
+    partial: tuple[Axis, ...]
+    replicated: tuple[Axis, ...]
     trainable: bool
     lr_factor: float
     #: A weight that several layers use has a bucket to itself.
@@ -31,9 +34,8 @@ class BucketKind(NamedTuple):
 
     @classmethod
     def of(cls, weight: Weight, tied_name: str | None = None) -> Self:
-        return cls(
-            weight.role, weight.placement.axes, weight.requires_grad, weight.lr_factor, tied_name
-        )
+        axes = weight.placement.axes.where(PARTIAL), weight.placement.axes.where(REPLICATED)
+        return cls(weight.role, *axes, weight.requires_grad, weight.lr_factor, tied_name)
 
     @property
     def is_pooled(self) -> bool:

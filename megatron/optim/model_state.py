@@ -18,7 +18,7 @@ from torch import Tensor
 from megatron.config.optimizer import PrecisionConfig
 from megatron.optim.bucket import Bucket, BucketKind, Sharding
 from megatron.parallel.group import Group
-from megatron.parallel.placement import PARTIAL, REPLICATED, Shard
+from megatron.parallel.placement import Shard
 from megatron.parallel.weight import Weight
 from megatron.parallel.world import World
 
@@ -154,10 +154,10 @@ class ModelState:
     def _bucket(self, kind: BucketKind, weights: list[Weight]) -> Bucket:
         if kind.tied_name in self._of_tied:
             return self._of_tied[kind.tied_name]
-        group, summed = self._world.group, kind.axes.where(PARTIAL)
+        group, summed = self._world.group, kind.partial
         tie = self._ties[kind.tied_name] if kind.tied_name else Group()
         partners = *(group(axis) for axis in summed if axis != "dp"), tie
-        copies = *partners, *map(group, kind.axes.where(REPLICATED))
+        copies = *partners, *map(group, kind.replicated)
         sharding = Sharding(
             group("dp") if "dp" in summed else Group(),
             kind.zero_stage(self._zero_stage),

@@ -17,7 +17,7 @@ from typing import Literal, NamedTuple, Self
 from torch import Tensor
 
 from megatron.config.errors import UserError
-from megatron.config.topology import Axis
+from megatron.config.topology import AXES, Axis
 from megatron.parallel.boxes import Box, Shape
 from megatron.parallel.group import Group
 
@@ -39,8 +39,8 @@ class Axes(NamedTuple):
     tp: Spread = REPLICATED
     dp: Spread = PARTIAL
 
-    def where(self, *spreads: Spread) -> list[Axis]:
-        return [axis for axis in ("tp", "dp") if getattr(self, axis) in spreads]
+    def where(self, spread: Spread) -> tuple[Axis, ...]:
+        return tuple(axis for axis in AXES if getattr(self, axis, None) == spread)
 
 
 @dataclass(frozen=True)

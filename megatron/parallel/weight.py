@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from megatron import kernels
 from megatron.config.errors import UserError
-from megatron.kernels.gradients import accumulate_autograd_gradient
 from megatron.parallel.placement import Placement, Shard
 
 #: The optimizer chooses a weight's update rule, rate and decay by it.
@@ -65,8 +64,6 @@ class Weight(nn.Parameter):
         """A weight as this one declares it, with these values."""
         weight = type(self)(values, requires_grad=self.requires_grad)
         vars(weight).update(vars(self), global_name=name)
-        if weight.requires_grad:
-            weight.register_post_accumulate_grad_hook(accumulate_autograd_gradient)
         return weight
 
     def materialize(self, name: str, seed: int, device: torch.device, dtype: torch.dtype) -> Self:

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import cast
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from megatron import kernels
 from megatron.config.errors import UserError
 from megatron.kernels.function import run_backward
-from megatron.kernels.gradients import deferred_sums
+from megatron.kernels.gradients import accumulate, deferred_sums
 from megatron.model.batch import MicroBatch
 from megatron.model.context import LayerContext
 from megatron.model.module import described
@@ -45,7 +45,8 @@ class BuiltLayer:
     def __call__(self, x: Tensor, batch: MicroBatch) -> Tensor:
         if not self.is_built_in:
             self._seed_torch(batch)
-        self.context.metrics.losses = [] if torch.is_grad_enabled() else None
+        if self.context.metrics.has_losses:
+            self.context.metrics.losses = [] if torch.is_grad_enabled() else None
         output = self.module(x, batch)
         samples, length = batch.tokens.shape
         held = self.context.residual.held_length(length)
@@ -56,7 +57,8 @@ class BuiltLayer:
                 f"layer {self.spec.name} must return a tensor of the shape {expected}, but gave "
                 f"{described(output)}. Only the last layer gives the loss."
             )
-        output = self.context.metrics.attach_losses(output)
+        if self.context.metrics.losses is not None:
+            output = self.context.metrics.attach_losses(output)
         dtype = self.context.residual_dtype
         return output if self.width is None or output.dtype == dtype else output.to(dtype)
 
@@ -104,6 +106,10 @@ class Segment:
         if output.requires_grad:
             with deferred_sums:
                 run_backward(output, grad, builds_graphs=not self._is_built_in)
+        for weight in self.weights:  # Plain torch operations leave their gradients in `.grad`.
+            if (left := weight.grad) is not None:
+                weight.grad = None
+                accumulate([weight], partial(Tensor.add_, other=left))
         if not leaf.requires_grad:
             return None
         return torch.zeros_like(leaf) if leaf.grad is None else leaf.grad

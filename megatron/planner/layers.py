@@ -16,7 +16,6 @@ from megatron.model.module import (
 )
 from megatron.model.sketch import as_declared, sketch
 from megatron.optim.bucket import BucketKind
-from megatron.parallel.placement import Sharded
 from megatron.pipeline.layout import PipelineLayout
 from megatron.pipeline.loss import TOKENS_AT_ONCE
 from megatron.planner.trace import traced_footprint
@@ -30,7 +29,7 @@ class Share(NamedTuple):
 
     @property
     def is_sharded(self) -> bool:
-        return isinstance(self.kind.axes.tp, Sharded)
+        return "tp" not in (*self.kind.partial, *self.kind.replicated)
 
 
 class Layer:

@@ -165,3 +165,8 @@ def test_a_window_declares_the_flops_of_the_keys_that_it_sees():
     _, windowed, full, *_ = workload(long, "--window-size 99,0 --window-attn-skip-freq 2").layers
     hidden_keys = sum(max(0, position + 1 - 100) for position in range(1024)) / 1024
     assert full.flops - windowed.flops == pytest.approx(2 * 2 * 32 * hidden_keys, rel=0.01)
+
+
+def test_a_blocks_matrices_are_one_bucket_whichever_way_they_are_sharded():
+    _, block, *_ = workload(MODEL, "--tensor-model-parallel-size 2").layers
+    assert [share.elements for share in block.matrices] == [12 * 32 * 32 // 2]
