@@ -66,6 +66,11 @@ class ResumePoint:
         return dataclasses.replace(spec, source=source, updates=updates, loss_scale=self.loss_scale)
 
     @property
+    def path(self) -> Path | None:
+        """The checkpoint that --load gave."""
+        return self.checkpoint.path if self.checkpoint else None
+
+    @property
     def continued(self) -> Path | None:
         """The checkpoint whose history the run goes on with."""
         if self.checkpoint is None:
