@@ -5,6 +5,8 @@ CUDA_VENV ?= .venv-cuda
 BIN := $(VENV)/bin
 EXTENSION := megatron/_native$(shell $(PYTHON) -c 'import sysconfig as s; print(s.get_config_var("EXT_SUFFIX"))')
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
+MEGATRON_CORE_VERSION := 0.16.1
+MEGATRON_CORE := megatron-core/.installed-$(MEGATRON_CORE_VERSION)
 FORMATTED := $(NATIVE) $(wildcard tests/null_gpu/library/*)
 
 .PHONY: install demo test test-slow test-versions test-sweep test-soak test-cluster test-gpu
@@ -23,13 +25,23 @@ $(VENV)/.extras: $(VENV)/.built
 	$(BIN)/pip install --quiet 'megatron3d[$(EXTRAS)]'
 	touch $@
 
+# Its package is named `megatron` too, so it gets a folder of its own. Without an `__init__.py` it
+# would lose to ours, wherever it stood on the path.
+%/$(MEGATRON_CORE):
+	$*/bin/pip install --quiet --upgrade --no-deps --target $(@D) \
+		megatron-core==$(MEGATRON_CORE_VERSION)
+	touch $(@D)/megatron/__init__.py $@
+
+$(VENV)/$(MEGATRON_CORE): | $(VENV)/.built
+$(CUDA_VENV)/$(MEGATRON_CORE): | $(CUDA_VENV)/.installed
+
 demo: $(VENV)/.built
 	$(BIN)/megatron demo
 
-test: install
+test: install $(VENV)/$(MEGATRON_CORE)
 	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
 
-test-slow: install
+test-slow: install $(VENV)/$(MEGATRON_CORE)
 	$(BIN)/pytest --quiet --numprocesses 2 -m slow
 
 # transformers holds `tokenizers` below 1.0, so that version gets a folder of its own.
@@ -72,12 +84,12 @@ test-null-gpu: $(CUDA_VENV)/.installed $(EXTENSION)
 		tests/null_gpu
 
 # That environment is what a plain `pip install` gets: the newest torch, and none of our extras.
-test-plain-install: $(CUDA_VENV)/.installed $(EXTENSION)
+test-plain-install: $(CUDA_VENV)/.installed $(CUDA_VENV)/$(MEGATRON_CORE) $(EXTENSION)
 	$(CUDA_VENV)/bin/python -m pytest --quiet --numprocesses 2 --dist worksteal \
 		tests/data --ignore tests/data/test_text.py tests/hf \
 		tests/checkpoint/test_files.py tests/training/test_reports.py
 
-bench-host: $(CUDA_VENV)/.installed $(EXTENSION)
+bench-host: $(CUDA_VENV)/.installed $(CUDA_VENV)/$(MEGATRON_CORE) $(EXTENSION)
 	$(CUDA_VENV)/bin/python -m benchmarks.host_time $(if $(BASELINE),--baseline $(BASELINE))
 else
 test-null-gpu test-plain-install bench-host:
@@ -96,7 +108,7 @@ bench-gpu:
 
 # The peers have an environment of their own, since they hold some of our dependencies back.
 bench:
-	DS_BUILD_OPS=0 $(MAKE) install VENV=.venv-bench EXTRAS=bench,dev
+	DS_BUILD_OPS=0 $(MAKE) install .venv-bench/$(MEGATRON_CORE) VENV=.venv-bench EXTRAS=bench,dev
 	.venv-bench/bin/python -m benchmarks.training --chart build/performance.png
 
 docs: install
