@@ -8,12 +8,12 @@ from megatron.config.batch import BatchConfig, DefaultSize
 from megatron.config.engine import EngineConfig
 from megatron.config.fields import Config
 from megatron.config.launch import Launch, LaunchConfig
+from megatron.config.logging import LoggingConfig
 from megatron.config.model import ModelConfig
 from megatron.config.optimizer import PrecisionConfig
 from megatron.config.own_code import OwnCodeConfig
 from megatron.config.parallel import ComputeConfig, ParallelConfig
 from megatron.config.plan import MemoryCheckConfig
-from megatron.config.run import LoggingConfig
 from megatron.config.tokenizer import TokenizerConfig
 from megatron.config.topology import Topology
 

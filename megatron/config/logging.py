@@ -1,0 +1,57 @@
+"""What a run reports, and where to."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from megatron.config.fields import Config, flag
+
+LogLevel = Literal["debug", "info", "warning", "error", "critical"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoggingConfig(Config):
+    """Logging."""
+
+    log_interval: int = flag("Iterations between log lines.", 100, at_least=1)
+    log_params_norm: bool = flag("Also log the norm of the weights.", False)
+    log_num_zeros_in_grad: bool = flag("Also log how many gradients are zero.", False)
+    metrics_file: Path | None = flag("Append one line of JSON an iteration to this file.", None)
+    log_path: Path | None = flag("Folder to write the settings to, as args_<time>.txt.", None)
+    profile: Path | None = flag(
+        "Trace this run's third iteration with torch's profiler, into this folder.",
+        None,
+        bare=Path("profile"),
+    )
+    log_level: LogLevel = flag("Which notices the reporting rank prints.", "info")
+    log_level_replica: LogLevel = flag("Which notices the other ranks print.", "error")
+    tensorboard_dir: Path | None = flag("Folder to write TensorBoard events to.", None)
+    tensorboard_log_interval: int = flag("Iterations between TensorBoard events.", 1, at_least=1)
+    log_timers_to_tensorboard: bool = flag("Chart times and throughput in TensorBoard.", False)
+    log_batch_size_to_tensorboard: bool = flag("Chart the batch size in TensorBoard.", False)
+    log_validation_ppl_to_tensorboard: bool = flag("Chart the validation perplexity.", False)
+    no_log_learning_rate_to_tensorboard: bool = flag(
+        "Do not chart the learning rate.", False, aliases=("--no-log-learnig-rate-to-tensorboard",)
+    )
+    no_log_loss_scale_to_tensorboard: bool = flag("Do not chart the loss scale.", False)
+    wandb_project: str | None = flag("Log to this project of Weights & Biases.", None)
+    wandb_exp_name: str | None = flag(
+        "The run's name in Weights & Biases.", None, aliases=("--wandb-name",)
+    )
+    wandb_entity: str | None = flag("The user or team that owns --wandb-project.", None)
+    wandb_save_dir: Path | None = flag(
+        "Folder for the files of Weights & Biases. Unset: wandb in --save, or the library's own.",
+        None,
+    )
+
+    def logs_weight_norm_at(self, iteration: int) -> bool:
+        charts = self.tensorboard_dir or self.wandb_project
+        charted = bool(charts) and iteration % self.tensorboard_log_interval == 0
+        return self.log_params_norm and (charted or iteration % self.log_interval == 0)
+
+    def unused_flags(self) -> list[str]:
+        if self.wandb_project:  # It takes its interval and its choice of charts from TensorBoard's.
+            return []
+        idle = ("wandb",) if self.tensorboard_dir else ("wandb", "tensorboard")
+        names = (name for name, _ in self.flags() if any(word in name for word in idle))
+        return self.set_flags(*names)
