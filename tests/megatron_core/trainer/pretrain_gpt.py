@@ -1,0 +1,56 @@
+"""Trains on CPU ranks. Each argument is the flags of one run, since importing takes the longest.
+
+A run saves its first weights in SAVE/initial, and `--save-iteration` in SAVE/FORMAT for each of
+its `--formats`.
+"""
+
+import json
+import shlex
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from tests.megatron_core.trainer.arguments import parse
+from tests.megatron_core.trainer.checkpointing import save
+from tests.megatron_core.trainer.data import micro_batches, training_set
+from tests.megatron_core.trainer.on_cpu import use_cpu
+from tests.megatron_core.trainer.training import Trainer
+
+
+def pretrain(rank, args, options, rendezvous):
+    dist.init_process_group("gloo", rendezvous, rank=rank, world_size=args.world_size)
+    trainer, dataset = Trainer(args), training_set(args)
+    batches = [micro_batches(args, dataset) for _ in trainer.chunks]
+    save(trainer, 0, Path(args.save, "initial"), "torch")
+    for iteration in range(1, args.train_iters + 1):
+        scale = trainer.optimizer.get_loss_scale().item()
+        loss, norm = trainer.step(batches)
+        if rank == args.world_size - 1:
+            row = {"iteration": iteration, "loss": loss, "grad_norm": norm, "loss_scale": scale}
+            with Path(args.save, "log.jsonl").open("a") as log:
+                print(json.dumps(row, default=float), file=log)
+        if iteration == options.save_iteration:
+            for form in options.formats:
+                save(trainer, iteration, Path(args.save, form), form)
+    dist.destroy_process_group()
+
+
+def main():
+    use_cpu()
+    torch.set_num_threads(1)
+    for flags in sys.argv[1:]:
+        args, options = parse([*shlex.split(flags), "--use-cpu-initialization"])
+        with tempfile.TemporaryDirectory() as folder:
+            torch.multiprocessing.start_processes(
+                pretrain,
+                (args, options, f"file://{folder}/store"),
+                options.nproc,
+                start_method="fork",
+            )
+
+
+if __name__ == "__main__":
+    main()

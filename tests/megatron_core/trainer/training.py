@@ -1,0 +1,156 @@
+"""One rank's model, optimizer and step, put together as Megatron-LM does it."""
+
+import dataclasses
+from functools import partial
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.activations import squared_relu
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.module import Float16Module
+
+
+class Trainer:
+    """Needs the default process group. `settings` go to the `TransformerConfig`."""
+
+    def __init__(self, args, **settings):
+        parallel_state.initialize_model_parallel(
+            args.tensor_model_parallel_size,
+            args.pipeline_model_parallel_size,
+            args.virtual_pipeline_model_parallel_size,
+        )
+        torch.manual_seed(args.seed + 100 * parallel_state.get_pipeline_model_parallel_rank())
+        self.args, self.config = args, _transformer_config(args, settings)
+        chunks = args.virtual_pipeline_model_parallel_size
+        self.models = [self._model(stage) for stage in (range(chunks) if chunks else [None])]
+        self.chunks = [self._replicated(each) for each in self.models]
+        self.optimizer = get_megatron_optimizer(_from_args(OptimizerConfig, args), self.chunks)
+        self.scheduler = _scheduler(args, self.optimizer)
+        self.config.grad_scale_func = self.optimizer.scale_loss
+        self.config.finalize_model_grads_func = finalize_model_grads
+        if args.overlap_grad_reduce:
+            self.config.no_sync_func = _one_or_all([each.no_sync for each in self.chunks])
+
+    def step(self, batches):
+        """Take a step, with an iterator for each chunk. Only the last stage knows the loss."""
+        args = self.args
+        for chunk in self.chunks:
+            chunk.zero_grad_buffer()
+        self.optimizer.zero_grad()
+        replica_batch = args.global_batch_size // args.data_parallel_size
+        reports = get_forward_backward_func()(
+            forward_step_func=_forward,
+            data_iterator=_one_or_all(batches),
+            model=self.chunks,
+            num_microbatches=replica_batch // args.micro_batch_size,
+            seq_length=args.seq_length,
+            micro_batch_size=args.micro_batch_size,
+            forward_only=False,
+        )
+        is_updated, grad_norm, _ = self.optimizer.step()
+        if is_updated:
+            self.scheduler.step(args.global_batch_size)
+        args.consumed_train_samples += args.global_batch_size
+        if not reports:
+            return None, grad_norm
+        totals = sum(report["lm loss"] for report in reports)
+        dist.all_reduce(totals, group=parallel_state.get_data_parallel_group())
+        return (totals[0] / totals[1]).item(), grad_norm
+
+    def _model(self, stage):
+        args, place = self.args, {"ignore_virtual": False, "vp_stage": stage}
+        model = GPTModel(
+            self.config,
+            get_gpt_layer_local_spec(
+                qk_layernorm=args.qk_layernorm, normalization=args.normalization
+            ),
+            args.padded_vocab_size,
+            args.max_position_embeddings,
+            pre_process=parallel_state.is_pipeline_first_stage(**place),
+            post_process=parallel_state.is_pipeline_last_stage(**place),
+            share_embeddings_and_output_weights=not args.untie_embeddings_and_output_weights,
+            position_embedding_type=args.position_embedding_type,
+            rotary_percent=args.rotary_percent,
+            rotary_base=args.rotary_base,
+            vp_stage=stage,
+        )
+        for weight in model.parameters():
+            tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(weight)
+        return model.cuda()
+
+    def _replicated(self, model):
+        args = self.args
+        ddp_config = _from_args(
+            DistributedDataParallelConfig,
+            args,
+            grad_reduce_in_fp32=args.accumulate_allreduce_grads_in_fp32,
+            bucket_size=args.ddp_bucket_size,
+        )
+        module = Float16Module(self.config, model) if args.bf16 or args.fp16 else model
+        return DistributedDataParallel(
+            self.config, ddp_config, module, disable_bucketing=bool(model.vp_stage)
+        )
+
+
+def _from_args(config_class, args, **settings):
+    names = {field.name for field in dataclasses.fields(config_class)} & vars(args).keys()
+    return config_class(**{name: getattr(args, name) for name in names} | settings)
+
+
+def _transformer_config(args, settings):
+    return _from_args(
+        TransformerConfig,
+        args,
+        num_query_groups=args.num_query_groups if args.group_query_attention else None,
+        activation_func=F.silu if args.swiglu else squared_relu if args.squared_relu else F.gelu,
+        gated_linear_unit=args.swiglu,
+        bias_activation_fusion=args.bias_swiglu_fusion if args.swiglu else args.bias_gelu_fusion,
+        pipeline_dtype=args.params_dtype,
+        deallocate_pipeline_outputs=True,
+        **settings,
+    )
+
+
+def _scheduler(args, optimizer):
+    """Its steps are samples."""
+    return OptimizerParamScheduler(
+        optimizer,
+        init_lr=args.lr_warmup_init,
+        max_lr=args.lr,
+        min_lr=args.min_lr,
+        lr_warmup_steps=args.lr_warmup_iters * args.global_batch_size,
+        lr_decay_steps=args.lr_decay_iters * args.global_batch_size,
+        lr_decay_style=args.lr_decay_style,
+        start_wd=args.start_weight_decay,
+        end_wd=args.end_weight_decay,
+        wd_incr_steps=args.train_iters * args.global_batch_size,
+        wd_incr_style=args.weight_decay_incr_style,
+    )
+
+
+def _one_or_all(of_chunks):
+    return of_chunks if len(of_chunks) > 1 else of_chunks[0]
+
+
+def _forward(batches, model):
+    batch = next(batches)
+    inputs = batch["tokens"], batch["position_ids"], batch.get("attention_mask")
+    return model(*inputs, labels=batch["labels"]), partial(_loss, batch["loss_mask"])
+
+
+def _loss(mask, losses):
+    """The schedule divides the sum by the count, and by the number of micro-batches."""
+    total, count = (losses.float() * mask).sum(), mask.sum().int()
+    return total, count, {"lm loss": torch.stack([total.detach(), count])}
