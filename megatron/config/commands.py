@@ -1,14 +1,14 @@
 """The flags of the smaller commands. Some take them beside those of a training run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from megatron.config.errors import UserError
 from megatron.config.fields import Config, flag
 from megatron.config.launch import LaunchConfig
 from megatron.config.outputs import OVERWRITE
-from megatron.config.parallel import ParallelConfig, ScheduleName
+from megatron.config.parallel import UNEVEN, ParallelConfig, ScheduleName
 
 _MOST_DRAWN_PASSES = 20_000
 
@@ -106,6 +106,11 @@ class InspectConfig(Config):
     quick: bool = flag("Check the manifest or the index, and do not read the rest.", False)
 
 
+def _as_in_a_run(name: str) -> Any:
+    declared = ParallelConfig.__dataclass_fields__[name]
+    return field(default=declared.default, metadata=declared.metadata)
+
+
 @dataclass(frozen=True, kw_only=True)
 class ScheduleConfig(Config):
     """Draw a pipeline schedule, with forward, input gradient and weight gradient equally long."""
@@ -114,6 +119,17 @@ class ScheduleConfig(Config):
     pipeline_model_parallel_size: int = flag("Pipeline ranks.", 4, at_least=1, at_most=128)
     micro_batches: int = flag("Micro-batches in a step.", 8, at_least=1)
     chunks: int | None = flag("Chunks a rank, if interleaved. Unset: 2.", None, at_least=1)
+    num_layers: int | None = flag(
+        "Also list which of so many blocks each rank holds.", None, at_least=1, at_most=10_000
+    )
+    decoder_first_pipeline_num_layers: int | None = _as_in_a_run(
+        "decoder_first_pipeline_num_layers"
+    )
+    decoder_last_pipeline_num_layers: int | None = _as_in_a_run("decoder_last_pipeline_num_layers")
+    account_for_embedding_in_pipeline_split: bool = _as_in_a_run(
+        "account_for_embedding_in_pipeline_split"
+    )
+    account_for_loss_in_pipeline_split: bool = _as_in_a_run("account_for_loss_in_pipeline_split")
     output: Path | None = flag("Also write an image: .png, .svg or .pdf.", None)
     overwrite: bool = flag(OVERWRITE, False)
 
@@ -121,7 +137,18 @@ class ScheduleConfig(Config):
     def stages_a_rank(self) -> int:
         return self.chunks or (2 if self.pipeline_schedule in ("interleaved", "zb-v") else 1)
 
+    @property
+    def parallel(self) -> ParallelConfig:
+        return ParallelConfig(
+            pipeline_model_parallel_size=self.pipeline_model_parallel_size,
+            pipeline_schedule=self.pipeline_schedule,
+            num_virtual_stages_per_pipeline_rank=self.chunks,
+            **{name: getattr(self, name) for name in UNEVEN},
+        )
+
     def check(self) -> None:
+        if (uneven := self.set_flags(*UNEVEN)) and not self.num_layers:
+            raise UserError(f"{uneven[0]} needs the number of blocks. Add --num-layers.")
         if self.chunks and self.pipeline_schedule != "interleaved":
             raise UserError("--chunks belongs to --pipeline-schedule interleaved. Drop it.")
         if self.output and self.output.suffix.lower() not in (".png", ".svg", ".pdf"):

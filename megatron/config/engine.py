@@ -49,7 +49,7 @@ class EngineConfig:
     def __post_init__(self) -> None:
         tp, length = self.parallel.tensor_model_parallel_size, self.batch.seq_length
         self.model.check_split(tp)
-        self.parallel.chunks(self.model.num_layers)
+        self.parallel.stage_blocks(self.model.num_layers)
         if (longest := self.model.max_position_embeddings) is not None and longest < length:
             raise UserError(
                 f"--seq-length {length} is above --max-position-embeddings {longest}. "

@@ -7,10 +7,18 @@ from typing import Literal
 
 from megatron.config.divisors import nearest_divisor, round_up
 from megatron.config.errors import UserError
-from megatron.config.fields import Config, flag
+from megatron.config.fields import Config, flag, flag_name
+from megatron.config.megatron_split import megatron_split
 from megatron.config.topology import Topology
 
 ScheduleName = Literal["gpipe", "1f1b", "interleaved", "zb-h1", "zb-v"]
+
+_END_SIZES = "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"
+_COUNTED_ENDS = "account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"
+#: The flags that make the first and last stages differ from the others.
+UNEVEN = *_END_SIZES, *_COUNTED_ENDS
+#: The two ways to say how many chunks a rank has.
+INTERLEAVING = "num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank"
 
 _LEAST_HIDDEN_TO_RECOMPUTE = 512
 _LONGEST_PATTERN = 200
@@ -41,6 +49,23 @@ class ParallelConfig(Config):
     num_layers_per_virtual_pipeline_stage: int | None = flag(
         "Interleave: give each rank several chunks of this many blocks.", None, at_least=1
     )
+    num_virtual_stages_per_pipeline_rank: int | None = flag(
+        "Interleave: give each rank this many chunks of blocks.", None, at_least=1, at_most=4096
+    )
+    decoder_first_pipeline_num_layers: int | None = flag(
+        "Blocks on the first pipeline rank. The other ranks share the rest evenly.",
+        None,
+        at_least=1,
+    )
+    decoder_last_pipeline_num_layers: int | None = flag(
+        "Blocks on the last pipeline rank. The other ranks share the rest evenly.", None, at_least=1
+    )
+    account_for_embedding_in_pipeline_split: bool = flag(
+        "Count the embedding as a block, so that the first stage gets one block fewer.", False
+    )
+    account_for_loss_in_pipeline_split: bool = flag(
+        "Count the head and loss as a block, so that the last stage gets one block fewer.", False
+    )
     zero_stage: Literal[0, 1, 2, 3] = flag(
         "Shard over the DP ranks: 1 the optimizer's state, 2 the gradients too, 3 the weights too.",
         1,
@@ -51,8 +76,19 @@ class ParallelConfig(Config):
     def schedule(self) -> ScheduleName:
         if self.pipeline_model_parallel_size == 1:
             return "1f1b"
-        interleaves = self.num_layers_per_virtual_pipeline_stage is not None
+        chunks = self.num_virtual_stages_per_pipeline_rank or 1
+        interleaves = self.num_layers_per_virtual_pipeline_stage is not None or chunks > 1
         return self.pipeline_schedule or ("interleaved" if interleaves else "1f1b")
+
+    @property
+    def is_uneven(self) -> bool:
+        """Whether the flags give the ends of the pipeline their own numbers of blocks."""
+        return self.pipeline_model_parallel_size > 1 and bool(self.set_flags(*UNEVEN))
+
+    @property
+    def counted_ends(self) -> int:
+        """How many of the embedding and the loss take the place of a block."""
+        return len(self.set_flags(*_COUNTED_ENDS))
 
     @property
     def splits_sequence(self) -> bool:
@@ -77,20 +113,42 @@ class ParallelConfig(Config):
         if self.schedule not in ("interleaved", "zb-v"):
             return 1
         if size is None:
-            return 2
-        if num_layers % (size * pipe):
+            return self.num_virtual_stages_per_pipeline_rank or 2
+        places = num_layers + self.counted_ends
+        if places % (size * pipe):
             raise UserError(
                 f"--num-layers-per-virtual-pipeline-stage {size} on {pipe} stages needs a multiple "
-                f"of {size * pipe} layers, not {num_layers}. Drop the flag, or use --num-layers "
-                f"{round_up(num_layers, size * pipe)}."
+                f"of {size * pipe} layers, not {places}"
+                + " with those of the --account-for flags"
+                * bool(self.counted_ends)
+                + ". Drop the flag, or use --num-layers "
+                f"{round_up(places, size * pipe) - self.counted_ends}."
             )
-        return num_layers // (size * pipe)
+        return places // (size * pipe)
+
+    def stage_blocks(self, num_layers: int) -> list[range] | None:
+        """Each stage's blocks, or None if the flags leave them to --pp-partition-method."""
+        chunks = self.chunks(num_layers)
+        if not self.is_uneven:
+            return None
+        split = megatron_split(
+            num_layers,
+            self.pipeline_model_parallel_size,
+            chunks,
+            first=self.decoder_first_pipeline_num_layers,
+            last=self.decoder_last_pipeline_num_layers,
+            counts_embedding=self.account_for_embedding_in_pipeline_split,
+            counts_loss=self.account_for_loss_in_pipeline_split,
+        )
+        return list(split.values())
 
     def check(self) -> None:
         if self.use_distributed_optimizer and self.zero_stage == 0:
             self.at_most_one("use_distributed_optimizer", "zero_stage")
+        self.at_most_one(*INTERLEAVING)
         if self.pipeline_schedule not in (None, "interleaved"):
-            self.at_most_one("pipeline_schedule", "num_layers_per_virtual_pipeline_stage")
+            self.at_most_one("pipeline_schedule", *INTERLEAVING)
+        self._check_end_sizes()
         method = self.pp_partition_method
         if method.lower() not in ("flops", "parameters", "uniform") and not _is_pattern(method):
             raise UserError(
@@ -103,9 +161,26 @@ class ParallelConfig(Config):
         if self.tensor_model_parallel_size == 1:
             names += ["sequence_parallel"]
         if self.pipeline_model_parallel_size == 1:
-            names += ["pipeline_schedule", "pp_partition_method"]
-            names += ["num_layers_per_virtual_pipeline_stage"]
+            names += ["pipeline_schedule", "pp_partition_method", *INTERLEAVING, *UNEVEN]
+        if self.is_uneven:
+            names += ["pp_partition_method"]
         return self.set_flags(*names)
+
+    def _check_end_sizes(self) -> None:
+        for name in filter(self.is_set, _END_SIZES):
+            for other in _COUNTED_ENDS:
+                self.at_most_one(name, other)
+            if self.num_layers_per_virtual_pipeline_stage:
+                raise UserError(
+                    f"under {flag_name(name)} the chunks differ in size, so use "
+                    "--num-virtual-stages-per-pipeline-rank in place of "
+                    "--num-layers-per-virtual-pipeline-stage."
+                )
+            if self.schedule == "zb-v":
+                raise UserError(
+                    f"zb-v has both ends of the model on one rank, so {flag_name(name)} does not "
+                    "apply. Use the --account-for flags, or another --pipeline-schedule."
+                )
 
 
 def _is_pattern(method: str) -> bool:

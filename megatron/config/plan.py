@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatron.config.fields import Config, flag
+from megatron.config.parallel import INTERLEAVING, UNEVEN
 
 #: The training flags that `--search` chooses.
 SEARCHED = (
@@ -11,7 +12,8 @@ SEARCHED = (
     "pipeline_model_parallel_size",
     "sequence_parallel",
     "pipeline_schedule",
-    "num_layers_per_virtual_pipeline_stage",
+    *INTERLEAVING,
+    *UNEVEN,
     "zero_stage",
     "use_distributed_optimizer",
     "micro_batch_size",

@@ -16,7 +16,7 @@ from megatron.model.module import Collective, Load, collectives_of
 from megatron.model.sketch import Declaration, declarations, sketch
 from megatron.model.spec import LayerSpec, PipeModel
 from megatron.parallel.boxes import Shape
-from megatron.pipeline.partition import partition
+from megatron.pipeline.partition import cut_at_blocks, partition
 from megatron.pipeline.schedules import Schedule
 
 
@@ -44,7 +44,10 @@ class PipelineLayout:
         """The same model, cut for another pipeline."""
         ranks, method = config.pipeline_model_parallel_size, config.pp_partition_method
         schedule = Schedule(config.schedule, ranks, config.chunks(blocks))
-        stages = partition(self.model.layers, self.declared, method, schedule.stages)
+        if stage_blocks := config.stage_blocks(blocks):
+            stages = cut_at_blocks(self.model.layers, stage_blocks)
+        else:
+            stages = partition(self.model.layers, self.declared, method, schedule.stages)
         return replace(self, schedule=schedule, stages=stages)
 
     @functools.cached_property

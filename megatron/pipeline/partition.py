@@ -27,12 +27,30 @@ def partition(
     return balance(costs, stages)
 
 
+def cut_at_blocks(layers: Sequence[LayerSpec], stage_blocks: Sequence[range]) -> list[range]:
+    """Stages with exactly these blocks. Any other layer stays with the block before it."""
+    places = [index for index, layer in enumerate(layers) if layer.layer_number]
+    if len(places) == stage_blocks[-1].stop:
+        # A last stage without blocks has the layers that follow them all.
+        places.append(places[-1] + 1)
+        stages = _ranges([0, *(places[blocks.start] for blocks in stage_blocks[1:])], len(layers))
+        if all(stages):
+            return stages
+    raise UserError(
+        "uneven first and last stages need GPT's embedding, head and --num-layers blocks, but "
+        "your own model lacks some. Use --pp-partition-method in place of those flags."
+    )
+
+
 def balance(costs: Sequence[int], stages: int) -> list[range]:
     """Fill stages in order under the smallest cap that works, leaving work for each later one."""
     caps = range(max(costs), sum(costs) + 1)
     cap = caps[bisect.bisect_left(caps, True, key=lambda c: len(_fill(costs, c, 0)) <= stages)]
-    starts = _fill(costs, cap, stages)
-    return list(itertools.starmap(range, itertools.pairwise([*starts, len(costs)])))
+    return _ranges(_fill(costs, cap, stages), len(costs))
+
+
+def _ranges(starts: Sequence[int], end: int) -> list[range]:
+    return list(itertools.starmap(range, itertools.pairwise([*starts, end])))
 
 
 def _fill(costs: Sequence[int], cap: int, at_least: int) -> list[int]:

@@ -90,13 +90,8 @@ def _pipelines(split: Workload) -> Iterator[Workload]:
         topology = dataclasses.replace(split.topology, pp=pipe, dp=split.topology.dp // pipe)
         if not _divides_batch(split, 1, topology.dp):
             continue
-        for schedule, blocks_a_stage in _schedules(pipe, blocks):
-            parallel = dataclasses.replace(
-                config.parallel,
-                pipeline_model_parallel_size=pipe,
-                pipeline_schedule=schedule,
-                num_layers_per_virtual_pipeline_stage=blocks_a_stage,
-            )
+        ranks = dataclasses.replace(config.parallel, pipeline_model_parallel_size=pipe)
+        for parallel in _cuts(ranks, blocks):
             try:
                 layout = split.layout.under(parallel, blocks)
             except UserError:  # too few layers for the stages
@@ -105,17 +100,36 @@ def _pipelines(split: Workload) -> Iterator[Workload]:
             yield dataclasses.replace(work, topology=topology, layout=layout)
 
 
-def _schedules(pipe: int, blocks: int) -> Iterator[tuple[ScheduleName, int | None]]:
-    """The schedules to try. GPipe is left out: 1F1B is as fast and never holds more."""
-    yield "1f1b", None
+def _cuts(ranks: ParallelConfig, blocks: int) -> Iterator[ParallelConfig]:
+    """Each schedule, also with the loss or both ends counted as blocks if that evens its stages."""
+    pipe = ranks.pipeline_model_parallel_size
+    for schedule, stages in _schedules(pipe):
+        missing, interleaves = -blocks % stages, schedule == "interleaved"
+        counts = [0] if missing == 0 or not interleaves else []
+        if missing in (1, 2) and not ranks.is_set("pp_partition_method"):
+            counts.append(missing)
+        for ends in counts:
+            size = (blocks + ends) // stages
+            yield dataclasses.replace(
+                ranks,
+                pipeline_schedule=schedule,
+                num_layers_per_virtual_pipeline_stage=size if interleaves else None,
+                account_for_loss_in_pipeline_split=ends > 0,
+                account_for_embedding_in_pipeline_split=ends > 1,
+            )
+
+
+def _schedules(pipe: int) -> Iterator[tuple[ScheduleName, int]]:
+    """The schedules to try, with their stages. 1F1B is as fast as GPipe and never holds more."""
+    yield "1f1b", pipe
     if pipe == 1:
         return
-    yield "zb-h1", None
+    yield "zb-h1", pipe
     if 2 * pipe <= _MOST_STAGES:
-        yield "zb-v", None
+        yield "zb-v", 2 * pipe
     for stages in (pipe * chunks for chunks in _INTERLEAVED_CHUNKS):
-        if blocks % stages == 0 and stages <= _MOST_STAGES:
-            yield "interleaved", blocks // stages
+        if stages <= _MOST_STAGES:
+            yield "interleaved", stages
 
 
 def _zero_stages(work: Workload) -> Iterator[Workload]:

@@ -2,6 +2,7 @@
 
 from megatron.config.engine import EngineConfig
 from megatron.config.fields import flag_name
+from megatron.config.parallel import INTERLEAVING, UNEVEN
 from megatron.config.plan import SEARCHED
 from megatron.planner.workload import Workload
 
@@ -29,13 +30,13 @@ def recomputation(config: EngineConfig) -> str:
 def layout_flags(work: Workload) -> str:
     """The flags of a layout. The global batch is among them, since its default depends on it."""
     parallel, batch, topology = work.config.parallel, work.config.batch, work.topology
-    blocks_a_stage = parallel.num_layers_per_virtual_pipeline_stage
+    cuts = {name: getattr(parallel, name) for name in (*INTERLEAVING, *UNEVEN)}
     flags = {
         f"--tensor-model-parallel-size {topology.tp}": True,
         "--sequence-parallel": parallel.splits_sequence,
         f"--pipeline-model-parallel-size {topology.pp}": True,
         f"--pipeline-schedule {parallel.schedule}": topology.pp > 1,
-        f"--num-layers-per-virtual-pipeline-stage {blocks_a_stage}": blocks_a_stage,
+        **{flag_name(name) + f" {n}" * (n is not True): n for name, n in cuts.items()},
         f"--zero-stage {parallel.zero_stage}": topology.dp > 1,
         f"--micro-batch-size {batch.micro_batch_size}": True,
         f"--global-batch-size {batch.full_size}": True,

@@ -221,14 +221,12 @@ def _alone(spec: EngineSpec) -> EngineSpec:
 
 def _scaled_down(config: TrainConfig, topology: Topology, steps: int) -> TrainConfig:
     """A tiny run that keeps what the layout cuts through: heads, groups, vocabulary and stages."""
-    model, parallel = config.model, config.parallel
-    chunks = parallel.chunks(model.num_layers)
-    if parallel.num_layers_per_virtual_pipeline_stage:
-        parallel = replace(parallel, num_layers_per_virtual_pipeline_stage=1)
+    model = config.model
+    parallel, blocks = _fewer_blocks(config.parallel, model.num_layers)
     length = round_up(_TINY_SEQUENCE, topology.tp)
     model = replace(
         model,
-        num_layers=min(model.num_layers, max(2, chunks * topology.pp)),
+        num_layers=blocks,
         hidden_size=4 * _TINY_HEAD,
         kv_channels=_TINY_HEAD if model.rotary_percent == 1 else model.head_size,
         ffn_hidden_size=round_up(8 * _TINY_HEAD, topology.tp),
@@ -260,3 +258,25 @@ def _scaled_down(config: TrainConfig, topology: Topology, steps: int) -> TrainCo
         checkpoint=CheckpointConfig(),
         tokenizer=tokenizer,
     )
+
+
+def _fewer_blocks(parallel: ParallelConfig, blocks: int) -> tuple[ParallelConfig, int]:
+    """The same stages with one block each, or with two between ends that the flags make shorter."""
+    chunks, ranks = parallel.chunks(blocks), parallel.pipeline_model_parallel_size
+    if parallel.num_layers_per_virtual_pipeline_stage:
+        parallel = replace(
+            parallel,
+            num_layers_per_virtual_pipeline_stage=None,
+            num_virtual_stages_per_pipeline_rank=chunks,
+            pipeline_schedule="interleaved",
+        )
+    if not parallel.is_uneven:
+        return parallel, min(blocks, max(2, chunks * ranks))
+    if parallel.counted_ends:
+        return parallel, min(blocks, 2 * chunks * ranks - parallel.counted_ends)
+    first = parallel.decoder_first_pipeline_num_layers and chunks
+    last = parallel.decoder_last_pipeline_num_layers and chunks
+    parallel = replace(
+        parallel, decoder_first_pipeline_num_layers=first, decoder_last_pipeline_num_layers=last
+    )
+    return parallel, 2 * chunks * ranks - (first or 0) - (last or 0)

@@ -34,7 +34,7 @@ OPTIONS = {
     "architecture": tuple(ARCHITECTURES),
     "micro_batch": (2, 4),
     "backend": ("nccl", "gloo"),
-    "partition": ("type:transformer", "uniform", "flops"),
+    "partition": ("type:transformer", "uniform", "flops", "uneven"),
 }
 RUN = "--num-layers 8 --global-batch-size 24 --train-iters 2 --eval-iters 1 --split 95,5,0"
 
@@ -74,11 +74,21 @@ def name_of(setting):
 def flags_of(setting):
     return f"""
         {layout(setting["tp"], setting["pp"], setting["dp"])}
-        --pipeline-schedule {setting["schedule"]} --pp-partition-method {setting["partition"]}
+        --pipeline-schedule {setting["schedule"]} {_partition(setting)}
         --zero-stage {setting["zero"]} {"--sequence-parallel" * setting["sequence_parallel"]}
         --micro-batch-size {setting["micro_batch"]} --distributed-backend {setting["backend"]}
         {RECOMPUTATIONS[setting["recompute"]]}
     """
+
+
+def _partition(setting):
+    """Eight blocks on zb-v's stages leave no uneven split."""
+    if setting["partition"] != "uneven":
+        return f"--pp-partition-method {setting['partition']}"
+    if setting["pp"] == 3 and setting["schedule"] not in ("interleaved", "zb-v"):
+        return "--account-for-loss-in-pipeline-split"
+    last = "--decoder-last-pipeline-num-layers 2" * (setting["pp"] > 2)
+    return f"--decoder-first-pipeline-num-layers 2 {last}" * (setting["schedule"] != "zb-v")
 
 
 def check(setting):
