@@ -149,6 +149,7 @@ def _derive(args, world_size):
     args.world_size, args.data_parallel_size = world_size, world_size // (tp * pp)
     if layers := args.num_layers_per_virtual_pipeline_stage:
         args.virtual_pipeline_model_parallel_size = args.num_layers // pp // layers
+        args.overlap_p2p_comm = True
     args.params_dtype = torch.bfloat16 if args.bf16 else torch.half if args.fp16 else torch.float
     args.accumulate_allreduce_grads_in_fp32 |= args.bf16
     args.add_qkv_bias |= args.add_bias_linear

@@ -1,23 +1,24 @@
 """megatron-core's GPT dataset, read in Megatron-LM's order of ranks and micro-batches."""
 
 import itertools
+from types import SimpleNamespace
 
 from megatron.core import parallel_state
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 from megatron.core.datasets.utils import get_blend_from_list
-from megatron.core.tokenizers.text.libraries.null_tokenizer import NullTokenizer
 from torch.utils.data import default_collate
 
 
 def training_set(args):
+    size = args.vocab_size
     config = GPTDatasetConfig(
         random_seed=args.seed,
         sequence_length=args.seq_length,
         blend=get_blend_from_list(args.data_path),
         split=args.split,
         path_to_cache=args.data_cache_path,
-        tokenizer=NullTokenizer(args.vocab_size - 1),  # This version adds the end token itself.
+        tokenizer=SimpleNamespace(vocab_size=size, eod=size - 1, unique_identifiers={}),
         reset_position_ids=args.reset_position_ids,
         reset_attention_mask=args.reset_attention_mask,
         eod_mask_loss=args.eod_mask_loss,

@@ -118,7 +118,8 @@ def _transformer_config(args, settings):
         gated_linear_unit=args.swiglu,
         bias_activation_fusion=args.bias_swiglu_fusion if args.swiglu else args.bias_gelu_fusion,
         pipeline_dtype=args.params_dtype,
-        deallocate_pipeline_outputs=True,
+        batch_p2p_comm=not args.overlap_p2p_comm,
+        deallocate_pipeline_outputs=False,  # It would free what Gloo is still sending.
         **settings,
     )
 
