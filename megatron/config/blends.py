@@ -5,6 +5,7 @@ import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Literal
 
@@ -31,6 +32,10 @@ class SplitShare:
         part = SPLITS.index(self.split)
         return range(bounds[part], bounds[part + 1])
 
+    def interval(self) -> "Interval":
+        bounds, part = [*accumulate(self.shares, initial=0.0)], SPLITS.index(self.split)
+        return Interval(bounds[part], bounds[part + 1])
+
 
 @dataclass(frozen=True)
 class Interval:
@@ -49,7 +54,7 @@ class Ingredient:
 
     prefix: Path
     portion: SplitShare | Interval
-    weight: float | None = None  # None weights it by its number of tokens.
+    weight: float | None = None  # None weights it by its size.
 
 
 def parse_split(text: str) -> tuple[float, ...]:

@@ -10,6 +10,7 @@ from megatron.config.errors import UserError
 from megatron.config.fields import Config, flag, flag_name
 
 DataloaderType = Literal["single", "cyclic"]
+SampleOrder = Literal["bigscience", "legacy", "core-0.10", "core"]
 
 _FORMS = ("data_path", "weighted_split_paths", "weighted_split_paths_path")
 _PER_SPLIT = tuple(f"{split}_{form}" for split in SPLITS for form in _FORMS)
@@ -50,8 +51,15 @@ class DataConfig(Config):
         "Folder for sample indexes. Unset: ~/.cache/megatron/indexes.", None
     )
     mock_data: bool = flag("Use synthetic tokens instead of files.", False)
+    sample_order: SampleOrder | None = flag(
+        "Whose sample order to follow: BigScience's, deepspeedai's and early Megatron-LM's "
+        "(legacy), megatron-core's up to 0.10, or its present one. Unset: a resumed run's, or else "
+        "bigscience.",
+        None,
+    )
     dataloader_type: DataloaderType = flag(
-        "Sample order. cyclic shuffles again on each rank, so it depends on the layout.", "single"
+        "How ranks read the samples. cyclic shuffles again on each, so it depends on the layout.",
+        "single",
     )
     eod_mask_loss: bool = flag("Put no loss where the input token ends a document.", False)
     reset_position_ids: bool = flag("Count positions from 0 in each document.", False)
@@ -89,4 +97,4 @@ class DataConfig(Config):
         """The flags that are set but have no effect."""
         if not self.mock_data:
             return []
-        return self.given_paths() + (["--data-cache-path"] if self.data_cache_path else [])
+        return self.given_paths() + self.set_flags("data_cache_path", "sample_order")

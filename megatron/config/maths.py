@@ -13,11 +13,13 @@ from megatron.config.training import TrainConfig
 _OTHER_SECTIONS = """
     parallel compute memory_check launch checkpoint logging run tokenizer deepspeed
 """.split()  # noqa: SIM905
-#: These change only speed or memory, or say which of two schedules wins.
+#: These change only speed or memory, or say which of two schedules wins. The sample order is kept
+#: and compared by the data's history.
 _OTHER_FLAGS = """
     micro_batch_size make_vocab_size_divisible_by pad_vocab_size_to data_cache_path
     optimizer_backend optimizer_cpu_offload override_lr_scheduler use_checkpoint_lr_scheduler
     per_device_generation_batch_size offload_reference_model enable_hybrid_engine max_cut_share
+    sample_order
 """.split()  # noqa: SIM905
 
 

@@ -76,7 +76,7 @@ class PostTrainConfig(TrainConfig):
         always_on = self.data.set_flags(
             "eod_mask_loss", "reset_position_ids", "reset_attention_mask"
         )
-        return super().unused_flags() + always_on
+        return super().unused_flags() + always_on + self.data.set_flags("sample_order")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,6 +13,7 @@ from megatron.data.files import JSON
 from megatron.data.history import History
 from megatron.data.indexed import IndexedDataset
 from megatron.data.mock import MockStream
+from megatron.data.ordering import ORDERINGS, Ordering
 from megatron.data.source import Sampling
 from megatron.data.stream import BlendedStream, Part, SampleStream
 from megatron.data.summary import describe_resume, describe_stream
@@ -28,7 +29,6 @@ __all__ = [
     "require_tokenizer",
 ]
 
-_BLEND_MARGIN = 1.005
 _NO_DATA = "no data given. Add --data-path PREFIX, or --mock-data to try things out."
 
 
@@ -96,6 +96,7 @@ def open_corpus(
         raise UserError(f"--seed is {seed}, but the data order needs one from 0 to {2**32 - 1}.")
     fresh = History(seed, seq_length, config.dataloader_type)
     past = fresh if history is None else History.from_json(history)
+    fresh = replace(fresh, sample_order=config.sample_order or past.sample_order)
     if targets.train and past.sources:
         past.require_same_order(fresh)
     elif targets.train:
@@ -135,7 +136,8 @@ def _open_files(
 ) -> Corpus:
     open_dataset = cache(IndexedDataset)
     indexes = IndexCache(config.data_cache_path)
-    sampling = Sampling(fresh.seq_length, fresh.seed, tokenizer.vocab_size, indexes)
+    ordering = ORDERINGS[fresh.sample_order]
+    sampling = Sampling(fresh.seq_length, fresh.seed, ordering, tokenizer.vocab_size, indexes)
     # Open every file first: a misspelt one should not wait for the others' indexes.
     groups = [
         (split, name, target, ingredients, [open_dataset(each.prefix) for each in ingredients])
@@ -148,10 +150,11 @@ def _open_files(
             require_tokenizer(dataset, tokenizer)
 
     streams: Streams = {split: {} for split in SPLITS}
-    summary = []
+    is_default = fresh.sample_order == History.sample_order
+    summary = [] if is_default else [f"sample order: {fresh.sample_order}"]
     for split, name, target, ingredients, datasets in groups:
         label = split if name == split else f"{split} {name}"
-        parts, empty = _cut_parts(ingredients, datasets)
+        parts, empty = _cut_parts(ingredients, datasets, ordering)
         if empty and split == "train":
             raise UserError(
                 f"{empty[0].prefix} has no tokens to train on among its {len(empty[0]):,} "
@@ -161,26 +164,28 @@ def _open_files(
             summary.append(f"{label}: no documents, so it is skipped")
             continue
         # Megatron takes a lone prefix for a blend if --data-path gives it a weight.
-        is_blend = len(ingredients) > 1 or (config.data_path and ingredients[0].weight)
-        margin = _BLEND_MARGIN if is_blend else 1.0
+        blends_lone = config.is_set("data_path") or (
+            ordering.blends_lone_split_path and config.is_set(f"{split}_data_path")
+        )
+        is_blend = len(ingredients) > 1 or (blends_lone and ingredients[0].weight is not None)
         continued = past if split == "train" else fresh
-        streams[split][name] = stream = BlendedStream(parts, target, margin, sampling, continued)
+        streams[split][name] = stream = BlendedStream(parts, target, is_blend, sampling, continued)
         summary += describe_stream(label, stream, target, fresh.seq_length, len(empty))
         summary += describe_resume(stream, continued)
     return Corpus(streams, [*summary, indexes.describe()], past, indexes.failure)
 
 
 def _cut_parts(
-    ingredients: Sequence[Ingredient], datasets: Sequence[IndexedDataset]
+    ingredients: Sequence[Ingredient], datasets: Sequence[IndexedDataset], ordering: Ordering
 ) -> tuple[list[Part], list[IndexedDataset]]:
     """The parts that have weight and tokens, and the datasets that have only weight."""
     parts, empty = [], []
     for ingredient, dataset in zip(ingredients, datasets, strict=True):
         if ingredient.weight == 0:
             continue
-        documents = ingredient.portion.documents(len(dataset))
-        if tokens := dataset.count_tokens(documents):
-            parts.append(Part(dataset, documents, ingredient.weight or tokens))
+        documents = ordering.documents(ingredient.portion, len(dataset))
+        if dataset.count_tokens(documents):
+            parts.append(Part(dataset, documents, ingredient.weight))
         else:
             empty.append(dataset)
     return parts, empty

@@ -3,12 +3,13 @@
 from dataclasses import asdict, dataclass, field
 from typing import Self
 
+from megatron.config.data import SampleOrder
 from megatron.config.errors import UserError
 from megatron.config.fields import flag_name
 from megatron.data.files import JSON
 from megatron.data.order import Epochs
 
-_VERSION = 1
+_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Phase:
 
     start: int
     sources: list[int]  # positions in `History.sources`
-    shares: list[float]
+    shares: list[float]  # fractions, or for a blend by size the samples in an epoch of each
     offsets: list[int]  # each source's position when the phase starts
 
 
@@ -44,6 +45,7 @@ class History:
     seed: int
     seq_length: int
     dataloader_type: str
+    sample_order: SampleOrder = "bigscience"  # Version 1 knew no other.
     consumed: int = 0
     length: int = 0
     sources: list[SourceRecord] = field(default_factory=list)
@@ -66,7 +68,7 @@ class History:
 
     def require_same_order(self, current: "History") -> None:
         """Refuse flags that cut or shuffle samples another way, which voids saved positions."""
-        for name in ("seed", "seq_length", "dataloader_type"):
+        for name in ("seed", "seq_length", "dataloader_type", "sample_order"):
             before, now = getattr(self, name), getattr(current, name)
             if before != now:
                 raise cannot_continue(

@@ -12,7 +12,6 @@ from megatron.data.cache import IndexCache
 from megatron.data.indexed import IndexedDataset
 
 MAX_ENTRIES = 2**32 - 1  # of documents and of samples in one index, which is uint32
-_NEARLY_WHOLE_EPOCH = 0.95
 
 
 def count_samples(tokens: int, seq_length: int) -> int:
@@ -31,12 +30,15 @@ class Epochs:
     separate_last: bool
 
     @classmethod
-    def covering(cls, samples: int, tokens: int, seq_length: int) -> Self:
-        """The fewest passes over `tokens` that give `samples`."""
+    def covering(cls, samples: int, tokens: int, seq_length: int, nearly_whole: float) -> Self:
+        """The fewest passes over `tokens` that give `samples`.
+
+        The last is shuffled with the others if at least the fraction `nearly_whole` of it is used.
+        """
         count = -(-(samples * seq_length + 1) // tokens)
         from_last = samples - count_samples((count - 1) * tokens, seq_length)
-        nearly_whole = int(_NEARLY_WHOLE_EPOCH * count_samples(tokens, seq_length))
-        return cls(count, count > 1 and from_last < nearly_whole)
+        enough = int(nearly_whole * count_samples(tokens, seq_length))
+        return cls(count, count > 1 and from_last < enough)
 
 
 class SampleIndex:

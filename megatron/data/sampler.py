@@ -25,8 +25,8 @@ def rank_items(
         return batch.reshape(-1, data_parallel_size, micro_batch_size)[:, data_parallel_rank]
 
     # Each rank owns one slice of the stream, and shuffles it anew for every pass.
-    slice_length = len(stream) // (micro_batch_size * data_parallel_size) * micro_batch_size
-    assert slice_length, "a stream holds at least one global batch"
+    rounds = max(len(stream) // (micro_batch_size * data_parallel_size), 1)
+    slice_length = rounds * micro_batch_size
     reads = consumed // data_parallel_size + np.arange(global_batch_size // data_parallel_size)
     passes, items = np.divmod(reads, slice_length)
     for number in np.unique(passes).tolist():

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from megatron.config.errors import UserError
 from megatron.data.cache import IndexCache
 from megatron.data.indexed import IndexedDataset
-from megatron.data.order import Epochs, SampleIndex
+from megatron.data.order import Epochs, SampleIndex, count_samples
+from megatron.data.ordering import Ordering
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Sampling:
 
     seq_length: int
     seed: int
+    ordering: Ordering
     vocab_size: int
     cache: IndexCache
 
@@ -34,6 +36,8 @@ class Source:
     ) -> None:
         self.dataset, self.documents, self._sampling = dataset, documents, sampling
         self.tokens = dataset.count_tokens(documents)
+        #: The samples in one epoch. Less than a sample counts as one.
+        self.size = max(count_samples(self.tokens, sampling.seq_length), 1)
         self.plan: list[Epochs] = []
         self.indexes: list[SampleIndex] = []
         self._check_ids(dataset.probe)
@@ -45,7 +49,10 @@ class Source:
 
     def grow_to(self, samples: int) -> None:
         if (missing := samples - len(self)) > 0:
-            self._add_index(Epochs.covering(missing, self.tokens, self._sampling.seq_length))
+            seq_length, ordering = self._sampling.seq_length, self._sampling.ordering
+            self._add_index(
+                Epochs.covering(missing, self.tokens, seq_length, ordering.nearly_whole_epoch)
+            )
 
     def read(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
         samples = np.empty((len(numbers), self._sampling.seq_length + 1), np.int64)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatron.config.errors import UserError
-from megatron.data.blend import Blend, normalize
+from megatron.data.blend import Blend
 from megatron.data.history import History, Phase, SourceRecord, cannot_continue
 from megatron.data.indexed import IndexedDataset
 from megatron.data.source import Sampling, Source
@@ -31,7 +31,7 @@ class Part:
 
     dataset: IndexedDataset
     documents: range
-    weight: float
+    weight: float | None  # None weights it by its size.
 
 
 class BlendedStream:
@@ -42,15 +42,20 @@ class BlendedStream:
     """
 
     def __init__(
-        self, parts: Sequence[Part], target: int, margin: float, sampling: Sampling, past: History
+        self, parts: Sequence[Part], target: int, is_blend: bool, sampling: Sampling, past: History
     ) -> None:
-        """Each source gets an index for `margin` times its share of `target` samples."""
+        """Index the parts for `target` samples. Megatron may take a lone part for a blend too."""
         self._sampling, self._past = sampling, past
         self._records = list(past.sources)
         self._sources: dict[int, Source] = {}
         self._blends: dict[int, Blend] = {}
         numbers = [self._adopt(part) for part in parts]
-        self._phases = self._continue_phases(numbers, normalize([part.weight for part in parts]))
+        opened = [self._sources[number] for number in numbers]
+        # Without weights, megatron-core indexes one epoch of each source and deals those out.
+        by_size = is_blend and sampling.ordering.is_core and parts[0].weight is None
+        weights = [part.weight or each.tokens for part, each in zip(parts, opened, strict=True)]
+        shares = [each.size for each in opened] if by_size else sampling.ordering.shares(weights)
+        self._phases = self._continue_phases(numbers, [*shares])
         self.phase = self._phases[-1]
         self.sources = [self._sources[number] for number in self.phase.sources]
 
@@ -58,9 +63,12 @@ class BlendedStream:
         if past.dataloader_type == "cyclic" and past.phases:
             self._length = past.length
         else:
-            self._length = max(target, past.consumed + 1)
-            self._grow_sources(margin)
+            items = max(target, past.consumed + 1) - self.phase.start
+            self._length = self.phase.start + self._index_as_megatron(items, is_blend, by_size)
         self._current_blend = self._blend(len(self._phases) - 1)
+        # Where Megatron would run out of a source, it gets another index.
+        for source, end in zip(self.sources, self.positions(self._length), strict=True):
+            source.grow_to(end)
 
     def __len__(self) -> int:
         return self._length
@@ -128,14 +136,22 @@ class BlendedStream:
         earlier = [phase for phase in past.phases if phase.start < past.consumed]
         return [*earlier, Phase(past.consumed, sources, shares, offsets)]
 
-    def _grow_sources(self, margin: float) -> None:
-        """Index enough samples of each source. A blend never takes more than a rounded share."""
-        phase = self.phase
-        items = self._length - phase.start
+    def _index_as_megatron(self, items: int, is_blend: bool, by_size: bool) -> int:
+        """Index what Megatron would for so many items of this phase. Returns the phase's length."""
+        phase, ordering = self.phase, self._sampling.ordering
         for source, share, offset in zip(self.sources, phase.shares, phase.offsets, strict=True):
-            source.grow_to(offset + math.ceil(items * share * margin))
+            if by_size:
+                source.grow_to(source.size)
+            else:
+                source.grow_to(offset + (ordering.demand(items, share) if is_blend else items))
+        # A cyclic order depends on the stream's length, so there it must be Megatron's.
+        if is_blend and ordering.adds_up_shares and self._past.dataloader_type == "cyclic":
+            if by_size:
+                return min(items, sum(source.size for source in self.sources))
+            return ordering.blend_length(items, phase.shares)
         if len(self.sources) == 1:
-            self._length = phase.start + len(self.sources[0]) - phase.offsets[0]
+            return max(items, len(self.sources[0]) - phase.offsets[0])
+        return items
 
     def _blend(self, number: int) -> Blend:
         if number not in self._blends:

@@ -1,6 +1,7 @@
 """The data's lines in the start-up summary."""
 
 from megatron.config.plural import counted
+from megatron.data.blend import normalize
 from megatron.data.history import History
 from megatron.data.stream import BlendedStream
 
@@ -24,8 +25,9 @@ def describe_stream(
 
     if len(sources) > 1 and label.startswith("train"):
         ranked = sorted(range(len(sources)), key=lambda slot: -epochs[slot])
+        shares = normalize(stream.phase.shares)
         lines += [
-            f"  {stream.phase.shares[slot]:.2%} {sources[slot].dataset.prefix} "
+            f"  {shares[slot]:.2%} {sources[slot].dataset.prefix} "
             f"({sources[slot].tokens:,} tokens, {epochs[slot]:,.2f} epochs)"
             for slot in ranked[:_LISTED_SOURCES]
         ]

@@ -52,20 +52,20 @@ def test_each_split_has_its_own_documents_and_order(tmp_path_factory, shares):
 
 @given(st.integers(1, 10**12), st.integers(1, 10**14), st.integers(1, 10**6))
 def test_epochs_are_the_fewest_that_cover(samples, tokens, seq_length):
-    count = Epochs.covering(samples, tokens, seq_length).count
+    count = Epochs.covering(samples, tokens, seq_length, 0.95).count
     assert count_samples((count - 1) * tokens, seq_length) < samples
     assert count_samples(count * tokens, seq_length) >= samples
 
 
 def test_last_epoch_is_separate_below_95_percent():
-    assert Epochs.covering(100 + 94, 1001, 10) == Epochs(2, True)
-    assert Epochs.covering(100 + 95, 1001, 10) == Epochs(2, False)
+    assert Epochs.covering(100 + 94, 1001, 10, 0.95) == Epochs(2, True)
+    assert Epochs.covering(100 + 95, 1001, 10, 0.95) == Epochs(2, False)
 
 
 def test_last_epoch_can_give_one_sample_more_than_the_first():
     """Megatron aborts here."""
     assert (count_samples(19, 10), count_samples(38, 10)) == (1, 3)
-    assert Epochs.covering(3, 19, 10) == Epochs(2, False)
+    assert Epochs.covering(3, 19, 10, 0.95) == Epochs(2, False)
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int8", "int16", "uint16", "int32", "int64"])
