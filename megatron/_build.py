@@ -6,10 +6,12 @@ from pathlib import Path
 from megatron.config.errors import UserError
 
 _PACKAGE = Path(__file__).parent
-NOT_BUILT = (
-    f"the C++ extension is not built for this Python. In {_PACKAGE.parent}, run "
-    "`pip install --editable .` or `python setup.py build_ext --inplace`."
+_HOW = (
+    f"In {_PACKAGE.parent}, run `pip install --editable .` or "
+    "`python setup.py build_ext --inplace`."
 )
+NOT_BUILT = f"the C++ extension is not built for this Python. {_HOW}"
+OUTDATED = f"the C++ extension was built from another version of the code. {_HOW}"
 
 
 def require_extension() -> None:

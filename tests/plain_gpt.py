@@ -24,18 +24,23 @@ class PlainGpt:
     gated: bool = False
     rms: bool = False
     eps: float = 1e-5
+    gain_offset: float = 0
     rotary_base: float | None = None
     rotary_share: float = 1.0
+    rotary_neighbours: bool = False
     slopes: list | None = None
     windows: tuple = ()
     skip_from_norm: bool = False
     mask_eod: bool = False
     reset_positions: bool = False
     reset_attention: bool = False
+    z_loss: float = 0
 
     def loss(self, samples):
         tokens, labels = samples[:, :-1], samples[:, 1:]
-        losses = F.cross_entropy(self.logits(tokens).transpose(1, 2), labels, reduction="none")
+        logits = self.logits(tokens)
+        losses = F.cross_entropy(logits.transpose(1, 2), labels, reduction="none")
+        losses = losses + self.z_loss * logits.logsumexp(-1) ** 2
         return losses[tokens != EOD].mean() if self.mask_eod else losses.mean()
 
     def logits(self, tokens):
@@ -46,7 +51,8 @@ class PlainGpt:
             visible = visible & (start[:, :, None] == start[:, None, :])
         x = w["embedding.words"][tokens]
         if "embedding.norm.weight" in w:
-            x = F.layer_norm(x, x.shape[-1:], w["embedding.norm.weight"], w["embedding.norm.bias"])
+            gain = w["embedding.norm.weight"] + self.gain_offset
+            x = F.layer_norm(x, x.shape[-1:], gain, w["embedding.norm.bias"])
         if "embedding.positions" in w:
             x = x + w["embedding.positions"][index - start if self.reset_positions else index]
         for number in range(sum(name.endswith("mlp_norm.weight") for name in w)):
@@ -65,7 +71,7 @@ class PlainGpt:
         return F.linear(x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
 
     def norm(self, x, name):
-        weight = self.weights[f"{name}.weight"]
+        weight = self.weights[f"{name}.weight"] + self.gain_offset
         if self.rms:
             return F.rms_norm(x, weight.shape, weight, self.eps)
         return F.layer_norm(x, weight.shape, weight, self.weights[f"{name}.bias"], self.eps)
@@ -98,6 +104,10 @@ class PlainGpt:
             return x
         half = int(x.shape[-1] * self.rotary_share) // 2
         angles = torch.arange(x.shape[1])[:, None] / self.rotary_base ** (torch.arange(half) / half)
+        if self.rotary_neighbours:
+            pairs = torch.complex(x[..., : 2 * half : 2], x[..., 1 : 2 * half : 2])
+            turned = torch.view_as_real(pairs * torch.exp(1j * angles)).flatten(-2)
+            return torch.cat([turned, x[..., 2 * half :]], -1)
         turned = torch.complex(x[..., :half], x[..., half : 2 * half]) * torch.exp(1j * angles)
         return torch.cat([turned.real, turned.imag, x[..., 2 * half :]], -1)
 

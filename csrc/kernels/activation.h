@@ -31,6 +31,11 @@ inline Tangent silu(Floats x) {
 
 inline Tangent relu(Floats x) { return {x < 0.f ? Floats{} : x, x <= 0.f ? Floats{} : splat(1)}; }
 
+inline Tangent squared_relu(Floats x) {
+  const Floats r = relu(x).value;
+  return {r * r, r + r};
+}
+
 inline Tangent identity(Floats x) { return {x, splat(1)}; }
 
 template <Tangent function(Floats)>
@@ -45,22 +50,15 @@ inline void with_function(const std::string& name, const Body& body) {
   if (name == "gelu_erf") return body(Function<gelu_erf>());
   if (name == "silu") return body(Function<silu>());
   if (name == "relu") return body(Function<relu>());
+  if (name == "squared_relu") return body(Function<squared_relu>());
   if (name == "identity") return body(Function<identity>());
   throw std::invalid_argument("unknown activation " + name);
 }
 
-// Where the alternating gate and up columns of a span of outputs lie.
-struct GatedSpans {
-  explicit GatedSpans(Span span)
-      : front{2 * span.first, std::min(2 * span.count, int{kLanes})},
-        back{2 * span.first + kLanes, 2 * span.count - front.count} {}
-
-  Pair gate_and_up(Buffer x, Buffer bias) const {
-    return unzip({load(x, front) + load(bias, front), load(x, back) + load(bias, back)});
-  }
-
-  Span front, back;
-};
+inline Pair gate_and_up(Buffer x, Buffer bias, PairSpans spans) {
+  const auto [front, back] = spans;
+  return unzip({load(x, front) + load(bias, front), load(x, back) + load(bias, back)});
+}
 
 inline void activation_forward(Buffer y, Buffer x, Buffer bias, int64_t rows, int64_t columns,
                                const std::string& name, bool gated) {
@@ -70,7 +68,7 @@ inline void activation_forward(Buffer y, Buffer x, Buffer bias, int64_t rows, in
       const Buffer in = x + row * inputs, out = y + row * columns;
       for_each_span(0, columns, [&](Span span) {
         if (!gated) return store(out, span, function(load(in, span) + load(bias, span)).value);
-        const auto [gate, up] = GatedSpans(span).gate_and_up(in, bias);
+        const auto [gate, up] = gate_and_up(in, bias, PairSpans(span));
         store(out, span, function(gate).value * up);
       });
     });
@@ -92,8 +90,8 @@ inline void activation_backward(Buffer grad_x, Buffer bias_sum, Buffer grad, Buf
       for_each_span(0, columns, [&](Span span) {
         const Floats g = load(grad_out, span);
         if (!gated) return emit(span, g * function(load(in, span) + load(bias, span)).slope);
-        const GatedSpans spans(span);
-        const auto [gate, up] = spans.gate_and_up(in, bias);
+        const PairSpans spans(span);
+        const auto [gate, up] = gate_and_up(in, bias, spans);
         const Tangent at_gate = function(gate);
         const Pair gradients = zip(g * up * at_gate.slope, g * at_gate.value);
         emit(spans.front, gradients.first);

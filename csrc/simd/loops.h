@@ -31,6 +31,15 @@ inline Span span_from(int64_t first, int64_t last) {
   return {first, static_cast<int>(std::min<int64_t>(last - first, kLanes))};
 }
 
+// Where a span of pairs lies, if each pair is two neighbouring elements.
+struct PairSpans {
+  explicit PairSpans(Span span)
+      : front{2 * span.first, std::min(2 * span.count, int{kLanes})},
+        back{2 * span.first + kLanes, 2 * span.count - front.count} {}
+
+  Span front, back;
+};
+
 template <class Body>
 [[gnu::flatten]] inline void for_each_span(int64_t first, int64_t last, const Body& body) {
   for (; first + kLanes <= last; first += kLanes) body(Span{first, kLanes});

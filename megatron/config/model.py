@@ -12,7 +12,7 @@ from megatron.config.errors import UserError
 from megatron.config.fields import Config, flag
 from megatron.config.patterns import layer_pattern
 
-Nonlinearity = Literal["gelu_tanh", "gelu_erf", "relu", "silu", "identity"]
+Nonlinearity = Literal["gelu_tanh", "gelu_erf", "relu", "squared_relu", "silu", "identity"]
 
 _GATE_FUNCTIONS: dict[str, Nonlinearity] = {
     "geglu": "gelu_erf",
@@ -21,6 +21,8 @@ _GATE_FUNCTIONS: dict[str, Nonlinearity] = {
     "swiglu": "silu",
 }
 _POSITION_SYNONYMS = {"learned_absolute": "absolute", "rope": "rotary"}
+#: Only pretraining obeys these. The strength of --use-z-loss is PaLM's.
+Z_LOSS_FLAGS, _Z_LOSS_STRENGTH = ("use_z_loss", "z_loss_strength"), 1e-4
 #: Flags that `canonical` omits: second spellings, and what trained weights do not depend on.
 _NOT_CANONICAL = (
     "swiglu",
@@ -28,6 +30,7 @@ _NOT_CANONICAL = (
     "init_method_std",
     "make_vocab_size_divisible_by",
     "pad_vocab_size_to",
+    *Z_LOSS_FLAGS,
 )
 
 
@@ -76,6 +79,9 @@ class ModelConfig(Config):
     )
     rotary_base: float = flag("Base of the rotary frequencies.", 10_000, above=0)
     rotary_percent: float = flag("Share of each head that RoPE turns.", 1.0, above=0, at_most=1)
+    rotary_interleaved: bool = flag(
+        "Let RoPE turn pairs of neighbouring channels, not one from each half.", False
+    )
     use_rope_scaling: bool = flag("Slow the low rotary frequencies, as Llama 3.1 does.", False)
     rope_scaling_factor: float = flag("Slowdown under --use-rope-scaling.", 8.0, at_least=1)
     model_vocab_size: int | None = flag(
@@ -94,6 +100,7 @@ class ModelConfig(Config):
         "Pad the vocabulary to exactly this size.", None, at_least=1, at_most=1 << 31
     )
     activation: Literal["gelu", "relu", "silu"] = flag("An ungated MLP's activation.", "gelu")
+    squared_relu: bool = flag("Use the square of ReLU as an ungated MLP's activation.", False)
     glu_activation: Literal["geglu", "liglu", "reglu", "swiglu"] | None = flag(
         "Use a gated MLP of this kind.", None
     )
@@ -103,6 +110,9 @@ class ModelConfig(Config):
     normalization: Literal["LayerNorm", "RMSNorm"] = flag("Kind of norm.", "LayerNorm")
     layernorm_epsilon: float = flag(
         "Added to a norm's variance.", 1e-5, aliases=("--norm-epsilon",), above=0
+    )
+    apply_layernorm_1p: bool = flag(
+        "Store each norm's gain minus one, which 16 bits hold more exactly.", False
     )
     qk_layernorm: bool = flag("Normalise each query and key head, before its rotation.", False)
     embed_layernorm: bool = flag("Normalise the word embeddings.", False)
@@ -117,6 +127,14 @@ class ModelConfig(Config):
     untie_embeddings_and_output_weights: bool = flag("Give the head its own weight.", False)
     attention_dropout: float = flag("Dropout of attention weights.", 0.1, at_least=0, below=1)
     hidden_dropout: float = flag("Dropout of embeddings and branches.", 0.1, at_least=0, below=1)
+    use_z_loss: bool = flag(
+        "Add the z-loss, 0.0001 x logsumexp(logits)^2, to each token's loss in pretraining.", False
+    )
+    z_loss_strength: float | None = flag(
+        "Add the z-loss with this factor in place of 0.0001, also without --use-z-loss.",
+        None,
+        at_least=0,
+    )
     init_method_std: float = flag("Standard deviation of initial weights.", 0.02, above=0)
 
     @classmethod
@@ -160,6 +178,8 @@ class ModelConfig(Config):
     def nonlinearity(self) -> Nonlinearity:
         if self.gate:
             return _GATE_FUNCTIONS[self.gate]
+        if self.squared_relu:
+            return "squared_relu"
         if self.activation != "gelu":
             return self.activation
         return "gelu_erf" if self.no_bias_gelu_fusion and not self.openai_gelu else "gelu_tanh"
@@ -185,6 +205,13 @@ class ModelConfig(Config):
         """The initial standard deviation of the linears that write to the residual stream."""
         return self.init_method_std / math.sqrt(2 * self.num_layers)
 
+    @property
+    def z_loss(self) -> float:
+        """The factor of the squared log-sum-exp in a token's loss."""
+        if self.z_loss_strength is None:
+            return _Z_LOSS_STRENGTH * self.use_z_loss
+        return self.z_loss_strength
+
     def canonical(self) -> dict[str, Any]:
         """The flags that make this model, in one spelling, without those that it ignores."""
         flags = {
@@ -207,7 +234,8 @@ class ModelConfig(Config):
             "--hidden-size": self.hidden_size,
             "--num-attention-heads": self.num_attention_heads,
             "--glu-activation": self.gate,
-            "--activation": None if self.gate else self.activation,
+            "--squared-relu": self.squared_relu,
+            "--activation": None if self.gate or self.squared_relu else self.activation,
             "--ffn-hidden-size": self.ffn_size,
             "--kv-channels": self.head_size,
             "--num-query-groups": self.query_groups,
@@ -215,7 +243,9 @@ class ModelConfig(Config):
             "--max-position-embeddings": self.max_position_embeddings if learned else None,
             "--position-offset": self.position_offset if learned else None,
             "--rotary-percent": self.rotary_percent if self.rotary_channels else None,
+            "--rotary-interleaved": self.rotary_interleaved and self.positions == "rotary",
             "--normalization": self.normalization,
+            "--apply-layernorm-1p": self.apply_layernorm_1p,
             "--qk-layernorm": self.qk_layernorm,
             "--embed-layernorm": self.embed_layernorm,
             "--apply-residual-connection-post-layernorm": (
@@ -256,6 +286,8 @@ class ModelConfig(Config):
             )
         if self.swiglu and self.glu_activation not in (None, "swiglu"):
             self.at_most_one("swiglu", "glu_activation")
+        for other in "swiglu", "glu_activation", "activation":
+            self.at_most_one("squared_relu", other)
         self.at_most_one("parallel_residual", "apply_residual_connection_post_layernorm")
         if self.ffn_size == 0:
             raise UserError("--swiglu rounds so small an MLP down to 0. Set --ffn-hidden-size.")
@@ -291,7 +323,7 @@ class ModelConfig(Config):
         if not self.group_query_attention:
             names += ["num_query_groups"]
         if self.positions != "rotary":
-            names += ["rotary_base", "rotary_percent", "use_rope_scaling"]
+            names += ["rotary_base", "rotary_percent", "rotary_interleaved", "use_rope_scaling"]
         if self.positions != "rotary" or not self.use_rope_scaling:
             names += ["rope_scaling_factor"]
         if self.positions != "absolute":
@@ -300,7 +332,7 @@ class ModelConfig(Config):
             names += ["window_attn_skip_freq"]
         if self.gate:
             names += ["activation"]
-        if self.gate or self.activation != "gelu":
+        if self.gate or self.squared_relu or self.activation != "gelu":
             names += ["no_bias_gelu_fusion", "openai_gelu"]
         return names
 
@@ -312,5 +344,6 @@ def nonlinearity_flags(function: Nonlinearity, is_gated: bool) -> dict[str, Any]
     return {
         "glu_activation": gate if is_gated else None,
         "activation": function if not is_gated and function in ("relu", "silu") else "gelu",
+        "squared_relu": function == "squared_relu",
         "no_bias_gelu_fusion": not is_gated and function == "gelu_erf",
     }

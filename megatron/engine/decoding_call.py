@@ -32,4 +32,5 @@ def decoding_calls(spec: EngineSpec, world: World) -> Iterator[Call]:
             alibi_slopes=None if module.slopes is None else random(groups * sharing) / _LENGTH,
         )
         length = torch.tensor([_LENGTH], device=device)
-        yield Call("decode_attention", (qkv, cache, length, *tables, options), {})
+        interleaved = rotary is not None and rotary.interleaved
+        yield Call("decode_attention", (qkv, cache, length, *tables, options, interleaved), {})

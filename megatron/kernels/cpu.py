@@ -39,14 +39,14 @@ def add_column_sums(column_sum: Tensor, x: Tensor) -> None:
 
 
 def norm_forward(
-    x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool
+    x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool, plus_one: bool = False
 ) -> tuple[Tensor, Tensor | None, Tensor]:
     rows, columns = _as_matrix(x)
     expect((columns,), weight, bias)
     y = allocate(x, dtype=weight.dtype)
     rstd = x.new_empty(x.shape[:-1], dtype=torch.float32)
     mean = torch.empty_like(rstd) if centre else None
-    launch("norm_forward", y, mean, rstd, x, weight, bias, rows, columns, eps)
+    launch("norm_forward", y, mean, rstd, x, weight, bias, rows, columns, eps, plus_one)
     return y, mean, rstd
 
 
@@ -59,6 +59,7 @@ def norm_backward(
     rstd: Tensor,
     weight_sum: Tensor,
     bias_sum: Tensor | None,
+    plus_one: bool = False,
 ) -> Tensor:
     rows, columns = _as_matrix(x)
     expect(x.shape, grad, grad_skip)
@@ -67,7 +68,8 @@ def norm_backward(
     grad_x = allocate(x)
     inputs = grad, grad_skip, x, weight, mean, rstd
     partials = _partials(x, rows, 2 * columns)
-    launch("norm_backward", grad_x, weight_sum, bias_sum, *inputs, rows, columns, *partials)
+    outputs = grad_x, weight_sum, bias_sum
+    launch("norm_backward", *outputs, *inputs, rows, columns, *partials, plus_one)
     return grad_x
 
 
@@ -130,6 +132,7 @@ def dropout_add_norm_forward(
     bias: Tensor | None,
     eps: float,
     centre: bool,
+    plus_one: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
     shape = samples, positions, columns = x.shape
     expect(shape, x, residual)
@@ -137,9 +140,9 @@ def dropout_add_norm_forward(
     summed, y = allocate(residual), allocate(x, dtype=weight.dtype)
     rstd = x.new_empty((samples, positions), dtype=torch.float32)
     mean = torch.empty_like(rstd) if centre else None
-    inputs = x, x_bias, residual, weight, bias
-    launch("dropout_add_norm_forward", summed, y, mean, rstd, *inputs, *shape, dropout, eps)
-    return summed, y, mean, rstd
+    outputs, inputs = (summed, y, mean, rstd), (x, x_bias, residual, weight, bias)
+    launch("dropout_add_norm_forward", *outputs, *inputs, *shape, dropout, eps, plus_one)
+    return outputs
 
 
 def dropout_add_norm_backward(
@@ -154,6 +157,7 @@ def dropout_add_norm_backward(
     dropout: Dropout | None,
     dtype: torch.dtype,
     x_bias_sum: Tensor | None,
+    plus_one: bool = False,
 ) -> tuple[Tensor, Tensor]:
     shape = samples, positions, columns = summed.shape
     grad_summed = allocate(summed)
@@ -164,7 +168,7 @@ def dropout_add_norm_backward(
     outputs = grad_summed, grad_x, weight_sum, bias_sum, x_bias_sum
     inputs = grad, grad_skip, summed, weight, mean, rstd
     partials = _partials(summed, samples * positions, 3 * columns)
-    launch("dropout_add_norm_backward", *outputs, *inputs, *shape, dropout, *partials)
+    launch("dropout_add_norm_backward", *outputs, *inputs, *shape, dropout, *partials, plus_one)
     return grad_summed, grad_summed if grad_x is None else grad_x
 
 
@@ -190,18 +194,28 @@ def softmax_backward(
 
 
 def unpack_heads(
-    qkv: Tensor, groups: int, channels: int, cos: Tensor | None, sin: Tensor | None
+    qkv: Tensor,
+    groups: int,
+    channels: int,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    interleaved: bool = False,
 ) -> QKV:
     samples, positions, width = qkv.shape
     query = allocate(qkv, (samples, positions, width // channels - 2 * groups, channels))
     shape = samples, positions, groups, channels
     apart = query, allocate(qkv, shape), allocate(qkv, shape)
-    _move_heads(qkv, apart, cos, sin, packs=False)
+    _move_heads(qkv, apart, cos, sin, interleaved, packs=False)
     return apart
 
 
 def pack_heads(
-    query: Tensor, key: Tensor, value: Tensor, cos: Tensor | None, sin: Tensor | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    interleaved: bool = False,
 ) -> Tensor:
     samples, positions, heads, channels = query.shape
     groups = key.shape[2]
@@ -209,7 +223,7 @@ def pack_heads(
     expect((samples, positions, groups, channels), key, value, strided=True)
     qkv = allocate(query, (samples, positions, (heads + 2 * groups) * channels))
     apart = [x if x.stride(3) == 1 else x.contiguous() for x in (query, key, value)]
-    _move_heads(qkv, apart, cos, sin, packs=True)
+    _move_heads(qkv, apart, cos, sin, interleaved, packs=True)
     return qkv
 
 
@@ -220,11 +234,12 @@ def decode_attention(
     cos: Tensor | None,
     sin: Tensor | None,
     options: AttentionOptions,
+    interleaved: bool = False,
 ) -> Tensor:
     (_, _, groups, _, channels), last = cache.shape, int(length)
     if cos is not None and sin is not None:
         cos, sin = cos[last:], sin[last:]
-    query, key, value = unpack_heads(qkv, groups, channels, cos, sin)
+    query, key, value = unpack_heads(qkv, groups, channels, cos, sin, interleaved)
     keys, values = cache[:, :, :, : last + 1].transpose(2, 3)
     keys[:, last:], values[:, last:] = key, value
     if options.document_start is not None:
@@ -240,14 +255,14 @@ def log_sum_exp(logits: Tensor, columns: int) -> Tensor:
 
 
 def cross_entropy_backward(
-    logits: Tensor, columns: int, lse: Tensor, targets: Tensor, grad: Tensor
+    logits: Tensor, columns: int, lse: Tensor, targets: Tensor, grad: Tensor, z_loss: float = 0
 ) -> None:
     rows, width, columns = _logit_sizes(logits, columns)
     # The gradient of a sum is one value, expanded.
     targets, grad = targets.long().contiguous(), grad.float().contiguous()
     expect((rows,), lse, grad, dtypes=_FLOAT32)
     expect((rows,), targets, dtypes=(torch.int64,))
-    launch("cross_entropy_backward", logits, lse, targets, grad, rows, width, columns)
+    launch("cross_entropy_backward", logits, lse, targets, grad, rows, width, columns, z_loss)
 
 
 def sum_of_squares(*flats: Tensor) -> Tensor:
@@ -309,7 +324,12 @@ def _softmax_masks(
 
 
 def _move_heads(
-    qkv: Tensor, apart: Sequence[Tensor], cos: Tensor | None, sin: Tensor | None, packs: bool
+    qkv: Tensor,
+    apart: Sequence[Tensor],
+    cos: Tensor | None,
+    sin: Tensor | None,
+    interleaved: bool,
+    packs: bool,
 ) -> None:
     samples, positions, heads, channels = shape = apart[0].shape
     groups = apart[1].shape[2]
@@ -320,7 +340,7 @@ def _move_heads(
         raise ValueError(f"cannot turn {pairs} pairs of {channels} channels")
     expect((samples, positions, (heads + 2 * groups) * channels), qkv)
     expect((max(rows, positions), pairs), cos, sin)
-    launch("move_heads", qkv, *apart, cos, sin, shape, groups, pairs, packs)
+    launch("move_heads", qkv, *apart, cos, sin, shape, groups, pairs, packs, interleaved)
 
 
 def _logit_sizes(logits: Tensor, columns: int) -> tuple[int, int, int]:

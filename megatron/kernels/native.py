@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
-from megatron._build import NOT_BUILT
+from megatron._build import NOT_BUILT, OUTDATED
 from megatron.config.errors import UserError
 
 FLOATS = torch.float32, torch.bfloat16, torch.float16
@@ -23,7 +23,10 @@ _DTYPE_NUMBERS = {
     for number, dtype in enumerate([*FLOATS, torch.float64, torch.int32, torch.int64], start=1)
 }
 
-_PLAIN = {int, float, tuple, type(None)}
+#: As in csrc/module.cpp. A build from before a `git pull` may have another.
+_INTERFACE = 1
+
+_PLAIN = {bool, int, float, tuple, type(None)}
 
 _chosen_set: str | None = None
 
@@ -98,8 +101,8 @@ def extension() -> ModuleType:
     try:
         # After torch, so that both use the OpenMP runtime that torch has loaded.
         from megatron import _native
-
-        _ = _native.keep_freed_memory  # A build from before a `git pull` may lack it.
-    except (ImportError, AttributeError) as error:
+    except ImportError as error:
         raise UserError(f"{error}: {NOT_BUILT}") from error
+    if getattr(_native, "interface", None) != _INTERFACE:
+        raise UserError(OUTDATED)
     return _native

@@ -12,13 +12,20 @@ from megatron.kernels.philox import Dropout
 
 
 def norm_and_skip(
-    x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, *, centre: bool = True
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float,
+    *,
+    centre: bool = True,
+    plus_one: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The norm of x, and x itself for a skip connection.
 
-    Taking the skip from here lets one backward pass add both gradients.
+    Taking the skip from here lets one backward pass add both gradients. With `plus_one`, the gain
+    is the weight plus one, in float32.
     """
-    return _Norm.apply(x.contiguous(), weight, bias, eps, centre)
+    return _Norm.apply(x.contiguous(), weight, bias, eps, centre, plus_one)
 
 
 def bias_dropout_add_norm(
@@ -31,31 +38,39 @@ def bias_dropout_add_norm(
     eps: float,
     *,
     centre: bool = True,
+    plus_one: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`norm_and_skip` of `bias_dropout_add(x, x_bias, residual, dropout)`."""
     x, residual = x.contiguous(), residual.contiguous()
-    return _DropoutAddNorm.apply(x, x_bias, residual, dropout, weight, bias, eps, centre)
+    return _DropoutAddNorm.apply(x, x_bias, residual, dropout, weight, bias, eps, centre, plus_one)
 
 
 class _Norm(Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        eps: float,
+        centre: bool,
+        plus_one: bool,
     ) -> tuple[Tensor, Tensor]:
-        y, mean, rstd = backend(x).norm_forward(x, weight, bias, eps, centre)
+        y, mean, rstd = backend(x).norm_forward(x, weight, bias, eps, centre, plus_one)
         ctx.save_for_backward(x, mean, rstd)
-        ctx.weights = weight, bias
+        ctx.weights, ctx.plus_one = (weight, bias), plus_one
         ctx.set_materialize_grads(False)
         return y, x
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, grad_skip: Tensor | None) -> Any:
         if grad is None:
-            return grad_skip, None, None, None, None
+            return grad_skip, None, None, None, None, None
         x, mean, rstd = ctx.saved_tensors
         grads = grad.contiguous(), None if grad_skip is None else grad_skip.contiguous()
-        run = partial(backend(x).norm_backward, *grads, x, ctx.weights[0], mean, rstd)
-        return *accumulate(ctx.weights, run), None, None
+        inputs = *grads, x, ctx.weights[0], mean, rstd
+        run = partial(backend(x).norm_backward, *inputs, plus_one=ctx.plus_one)
+        return *accumulate(ctx.weights, run), None, None, None
 
 
 class _DropoutAddNorm(Function):
@@ -70,20 +85,22 @@ class _DropoutAddNorm(Function):
         bias: Tensor | None,
         eps: float,
         centre: bool,
+        plus_one: bool,
     ) -> tuple[Tensor, Tensor]:
         summed, y, mean, rstd = backend(x).dropout_add_norm_forward(
-            x, x_bias, residual, dropout, weight, bias, eps, centre
+            x, x_bias, residual, dropout, weight, bias, eps, centre, plus_one
         )
         ctx.save_for_backward(summed, mean, rstd)
-        ctx.weights, ctx.branch = (weight, bias, x_bias), (dropout, x.dtype)
+        ctx.weights, ctx.options = (weight, bias, x_bias), (dropout, x.dtype, plus_one)
         return y, summed
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, grad_skip: Tensor) -> Any:
         summed, mean, rstd = ctx.saved_tensors
         inputs = grad.contiguous(), grad_skip.contiguous(), summed, ctx.weights[0], mean, rstd
-        run = backend(summed).dropout_add_norm_backward
+        run, (dropout, dtype, plus_one) = backend(summed).dropout_add_norm_backward, ctx.options
         (grad_summed, grad_x), *of_norm, of_x_bias = accumulate(
-            ctx.weights, lambda gain, bias, x_bias: run(*inputs, gain, bias, *ctx.branch, x_bias)
+            ctx.weights,
+            lambda gain, bias, x_bias: run(*inputs, gain, bias, dropout, dtype, x_bias, plus_one),
         )
-        return grad_x, of_x_bias, grad_summed, None, *of_norm, None, None
+        return grad_x, of_x_bias, grad_summed, None, *of_norm, None, None, None

@@ -21,6 +21,7 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "gelu_erf": F.gelu,
     "relu": F.relu,
+    "squared_relu": lambda x: F.relu(x).square(),
     "silu": F.silu,
     "identity": lambda x: x,
 }
@@ -29,6 +30,7 @@ _DERIVATIVES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "gelu_tanh": lambda grad, x: torch.ops.aten.gelu_backward(grad, x, approximate="tanh"),
     "gelu_erf": torch.ops.aten.gelu_backward,
     "relu": lambda grad, x: torch.ops.aten.threshold_backward(grad, x, 0),
+    "squared_relu": lambda grad, x: 2 * grad * F.relu(x),
     "silu": torch.ops.aten.silu_backward,
     "identity": lambda grad, x: grad.clone(),
 }
@@ -52,16 +54,17 @@ def add_column_sums(column_sum: Tensor, x: Tensor) -> None:
 
 
 def norm_forward(
-    x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool
+    x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool, plus_one: bool = False
 ) -> tuple[Tensor, Tensor | None, Tensor]:
     """LayerNorm over the last axis, or RMSNorm without `centre`.
 
-    Returns the result in the weight's dtype, and each row's mean and inverse deviation.
+    With `plus_one`, the gain is the weight plus one. Returns the result in the weight's dtype, and
+    each row's mean and inverse deviation.
     """
     mean = x.float().mean(-1) if centre else None
     centred = x.float() if mean is None else x - mean.unsqueeze(-1)
     rstd = (centred.square().mean(-1) + eps).rsqrt()
-    y = _biased(centred * rstd.unsqueeze(-1) * weight, bias)
+    y = _biased(centred * rstd.unsqueeze(-1) * _gain(weight, plus_one), bias)
     return y.to(weight.dtype), mean, rstd
 
 
@@ -74,6 +77,7 @@ def norm_backward(
     rstd: Tensor,
     weight_sum: Tensor,
     bias_sum: Tensor | None,
+    plus_one: bool = False,
 ) -> Tensor:
     """The gradient of x, plus `grad_skip`, which came round the norm. Both have x's dtype."""
     rstd = rstd.unsqueeze(-1)
@@ -81,7 +85,7 @@ def norm_backward(
     add_column_sums(weight_sum, grad * normed)
     if bias_sum is not None:
         add_column_sums(bias_sum, grad)
-    scaled = grad.float() * weight
+    scaled = grad.float() * _gain(weight, plus_one)
     grad_x = scaled - normed * (scaled * normed).mean(-1, keepdim=True)
     if mean is not None:
         grad_x -= scaled.mean(-1, keepdim=True)
@@ -136,10 +140,11 @@ def dropout_add_norm_forward(
     bias: Tensor | None,
     eps: float,
     centre: bool,
+    plus_one: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
     """The result of `dropout_add_forward`, and then those of `norm_forward` on it."""
     summed = dropout_add_forward(x, x_bias, residual, dropout)
-    return summed, *norm_forward(summed, weight, bias, eps, centre)
+    return summed, *norm_forward(summed, weight, bias, eps, centre, plus_one)
 
 
 def dropout_add_norm_backward(
@@ -154,9 +159,11 @@ def dropout_add_norm_backward(
     dropout: Dropout | None,
     dtype: torch.dtype,
     x_bias_sum: Tensor | None,
+    plus_one: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The gradients of the residual and of x, which may be one tensor."""
-    grad_summed = norm_backward(grad, grad_skip, summed, weight, mean, rstd, weight_sum, bias_sum)
+    inputs = grad, grad_skip, summed, weight, mean, rstd
+    grad_summed = norm_backward(*inputs, weight_sum, bias_sum, plus_one)
     return grad_summed, dropout_add_backward(grad_summed, dropout, dtype, x_bias_sum)
 
 
@@ -195,23 +202,34 @@ def softmax_backward(
 
 
 def unpack_heads(
-    qkv: Tensor, groups: int, channels: int, cos: Tensor | None, sin: Tensor | None
+    qkv: Tensor,
+    groups: int,
+    channels: int,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    interleaved: bool = False,
 ) -> QKV:
     """Copy queries, keys and values out of the fused projection, and rotate the first two.
 
     The float32 tables are [position, n], and may be longer than needed. They turn the channel pairs
-    (i, i + n). Channels from 2n on pass through.
+    (i, i + n), or if `interleaved` (2i, 2i + 1). Channels from 2n on pass through.
     """
     slots = qkv.unflatten(2, (groups, -1, channels))
     query, key, value = slots[:, :, :, :-2].flatten(2, 3), slots[:, :, :, -2], slots[:, :, :, -1]
-    return _rotate(query, cos, sin, 1), _rotate(key, cos, sin, 1), value.contiguous()
+    query, key = (_rotate(x, cos, sin, 1, interleaved) for x in (query, key))
+    return query, key, value.contiguous()
 
 
 def pack_heads(
-    query: Tensor, key: Tensor, value: Tensor, cos: Tensor | None, sin: Tensor | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    interleaved: bool = False,
 ) -> Tensor:
     """The inverse of `unpack_heads`, which is also its gradient. The inputs may be strided."""
-    parts = _rotate(query, cos, sin, -1), _rotate(key, cos, sin, -1), value
+    parts = *(_rotate(x, cos, sin, -1, interleaved) for x in (query, key)), value
     return torch.cat([x.unflatten(2, (key.shape[2], -1)) for x in parts], 3).flatten(2)
 
 
@@ -222,6 +240,7 @@ def decode_attention(
     cos: Tensor | None,
     sin: Tensor | None,
     options: AttentionOptions,
+    interleaved: bool = False,
 ) -> Tensor:
     """Attention for one new token a sample, whose key and value join the cache.
 
@@ -233,7 +252,7 @@ def decode_attention(
     _, samples, groups, room, channels = cache.shape
     if cos is not None and sin is not None:
         cos, sin = cos[length], sin[length]
-    query, key, value = unpack_heads(qkv, groups, channels, cos, sin)
+    query, key, value = unpack_heads(qkv, groups, channels, cos, sin, interleaved)
     cache.index_copy_(3, length, torch.stack([key, value]).transpose(2, 3))
     position = torch.arange(room, device=qkv.device)
     if options.window is not None and options.window < room:
@@ -255,14 +274,15 @@ def log_sum_exp(logits: Tensor, columns: int) -> Tensor:
 
 
 def cross_entropy_backward(
-    logits: Tensor, columns: int, lse: Tensor, targets: Tensor, grad: Tensor
+    logits: Tensor, columns: int, lse: Tensor, targets: Tensor, grad: Tensor, z_loss: float = 0
 ) -> None:
-    """Overwrite logits with (exp(logits - lse) - one_hot(targets)) * grad, row by row.
+    """Overwrite logits with their gradient, if a row's loss is lse - logit[target] + z_loss * lse².
 
     A target outside [0, columns) is another rank's. Columns from `columns` on become zero.
     """
     column = torch.arange(logits.shape[1], device=logits.device)
-    error = (logits - lse.unsqueeze(1)).exp() - (column == targets.unsqueeze(1)).float()
+    lse = lse.unsqueeze(1)
+    error = (logits - lse).exp() * (1 + 2 * z_loss * lse) - (column == targets.unsqueeze(1)).float()
     logits.copy_(torch.where(column < columns, error * grad.unsqueeze(1), 0))
 
 
@@ -297,18 +317,27 @@ def _biased(x: Tensor, bias: Tensor | None) -> Tensor:
     return x.float() if bias is None else x.float() + bias
 
 
+def _gain(weight: Tensor, plus_one: bool) -> Tensor:
+    return weight.float() + 1 if plus_one else weight
+
+
 def _activate(x: Tensor, activation: Activation) -> Tensor:
     function = _FUNCTIONS[activation.function]
     return function(x[..., 0::2]) * x[..., 1::2] if activation.gated else function(x)
 
 
-def _rotate(x: Tensor, cos: Tensor | None, sin: Tensor | None, sign: int) -> Tensor:
+def _rotate(
+    x: Tensor, cos: Tensor | None, sin: Tensor | None, sign: int, interleaved: bool
+) -> Tensor:
     if cos is None or sin is None:
         return x.contiguous()
     positions, pairs = x.shape[1], cos.shape[1]
-    first, second, rest = x.float().split([pairs, pairs, x.shape[3] - 2 * pairs], dim=3)
+    turned, rest = x.float().split([2 * pairs, x.shape[3] - 2 * pairs], dim=3)
+    shape, axis = ((pairs, 2), 4) if interleaved else ((2, pairs), 3)
+    first, second = turned.unflatten(3, shape).unbind(axis)
     cos, sin = cos[:positions, None], sign * sin[:positions, None]
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], 3).to(x.dtype)
+    turned = torch.stack([first * cos - second * sin, second * cos + first * sin], axis)
+    return torch.cat([turned.flatten(3), rest], 3).to(x.dtype)
 
 
 def _drop_hidden(x: Tensor, dropout: Dropout | None) -> Tensor:

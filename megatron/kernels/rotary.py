@@ -1,4 +1,4 @@
-"""Rotary position embedding (Su et al., 2021), pairing each channel with the one half a turn on."""
+"""The angles of the rotary position embedding (Su et al., 2021)."""
 
 import functools
 import math
@@ -19,7 +19,7 @@ def rotary_tables(rotary: Rotary, positions: int, device: torch.device) -> tuple
 
 @functools.cache  # None is ever dropped, since a CUDA graph may hold its address.
 def _tables(rotary: Rotary, positions: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    channels, base, stretch = rotary
+    channels, base, stretch, _ = rotary
     frequency = base ** -(torch.arange(0, channels, 2, dtype=torch.float64) / channels)
     spared = ((8192 * frequency / math.tau - 1) / 3).clamp(0, 1)
     frequency = torch.lerp(frequency / stretch, frequency, spared)

@@ -13,7 +13,7 @@ QKV = tuple[Tensor, Tensor, Tensor]
 class Activation(NamedTuple):
     """An MLP's nonlinearity. If gated, it is `function(gate) * up`, over alternating columns."""
 
-    function: Literal["gelu_tanh", "gelu_erf", "relu", "silu", "identity"]
+    function: Literal["gelu_tanh", "gelu_erf", "relu", "squared_relu", "silu", "identity"]
     gated: bool = False
 
 
@@ -25,6 +25,8 @@ class Rotary(NamedTuple):
     #: Llama 3.1's: it slows the pairs that turn less than once in 8,192 positions, spares those
     #: that turn more than four times, and blends between.
     stretch: float = 1
+    #: Whether pair i is the channels 2i and 2i + 1. Otherwise it is i and i + channels / 2.
+    interleaved: bool = False
 
 
 class Heads(NamedTuple):

@@ -62,7 +62,7 @@ class Attention(MegatronModule):
 class Mlp(MegatronModule):
     """Two linear layers round an activation. If gated, the first's rows alternate gate and up."""
 
-    flags = "activation glu_activation no_bias_gelu_fusion openai_gelu"
+    flags = "activation squared_relu glu_activation no_bias_gelu_fusion openai_gelu"
 
     def __init__(self, context: LayerContext) -> None:
         super().__init__()

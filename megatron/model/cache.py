@@ -50,8 +50,9 @@ class KVCache:
             return kernels.attend(inputs, options, choice)
         rotary, device = heads.rotary, qkv.device
         tables = kernels.rotary_tables(rotary, self._room, device) if rotary else (None, None)
+        interleaved = rotary is not None and rotary.interleaved
         return kernels.backend(qkv).decode_attention(
-            qkv, self._stored[self._calls], self._length_on_device, *tables, options
+            qkv, self._stored[self._calls], self._length_on_device, *tables, options, interleaved
         )
 
     def start_pass(self) -> None:

@@ -16,7 +16,7 @@ class CoreAttention(MegatronModule):
     """Causal attention as the flags describe it, over whole query groups on each TP rank."""
 
     flags = """window_size window_attn_skip_freq attention_dropout rotary_base rotary_percent
-        use_rope_scaling rope_scaling_factor"""
+        rotary_interleaved use_rope_scaling rope_scaling_factor"""
     slopes: Tensor | None
 
     def __init__(self, context: LayerContext) -> None:
@@ -24,7 +24,12 @@ class CoreAttention(MegatronModule):
         config, self._context = context.config, context
         all_heads = config.num_attention_heads
         own = context.tp_group.share(all_heads)
-        rotary = kernels.Rotary(config.rotary_channels, config.rotary_base, config.rotary_stretch)
+        rotary = kernels.Rotary(
+            config.rotary_channels,
+            config.rotary_base,
+            config.rotary_stretch,
+            config.rotary_interleaved,
+        )
         self.heads = kernels.Heads(
             config.query_groups // context.tp_group.size,
             all_heads // config.query_groups,

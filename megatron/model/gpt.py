@@ -98,11 +98,13 @@ class Embedding(MegatronModule):
 class Head(MegatronModule):
     """The last layer: a norm, the logits of this rank's words, and the cross-entropy."""
 
+    flags = "use_z_loss z_loss_strength"
+
     def __init__(self, vocab_size: int, context: LayerContext) -> None:
         super().__init__()
         self.group = context.tp_group
         self.residual = context.residual
-        self._for_cpu = context.for_cpu
+        self._for_cpu, self.z_loss = context.for_cpu, context.config.z_loss
         self.norm, self.words = Norm.of(context), _word_table(vocab_size, context)
 
     def logits(self, x: Tensor) -> Tensor:
@@ -118,7 +120,8 @@ class Head(MegatronModule):
         return logits[..., : self.words.placement.shape[0]]
 
     def forward(self, x: Tensor, batch: MicroBatch) -> Tensor:
-        losses = cross_entropy(self.logits(x), batch.labels, self.words.placement, self.group)
+        logits, vocabulary = self.logits(x), self.words.placement
+        losses = cross_entropy(logits, batch.labels, vocabulary, self.group, self.z_loss)
         return (losses * batch.loss_mask).sum()
 
     def footprint(self, load: Load) -> Footprint:

@@ -10,14 +10,18 @@ from megatron.model.module import MegatronModule
 
 
 class Norm(MegatronModule):
-    """A norm over the last dimension, with its gain and, if it centres, its bias."""
+    """A norm over the last dimension, with its gain and, if it centres, its bias.
+
+    Under --apply-layernorm-1p, its weight is the gain minus one.
+    """
 
     def __init__(
         self, size: int, context: LayerContext, *, eps: float, centre: bool, partial: bool = False
     ) -> None:
         super().__init__()
-        self.eps, self.centre = eps, centre
-        self.weight = context.weight(size, role="vector", partial=partial, mean=1)
+        self.eps, self.centre, self.plus_one = eps, centre, context.config.apply_layernorm_1p
+        start = 0 if self.plus_one else 1
+        self.weight = context.weight(size, role="vector", partial=partial, mean=start)
         self.bias = context.weight(size, role="vector", partial=partial) if centre else None
 
     @classmethod
@@ -29,12 +33,22 @@ class Norm(MegatronModule):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The normalised x, and x for the skip connection."""
-        return kernels.norm_and_skip(x, self.weight, self.bias, self.eps, centre=self.centre)
+        return kernels.norm_and_skip(
+            x, self.weight, self.bias, self.eps, centre=self.centre, plus_one=self.plus_one
+        )
 
     def after_add(
         self, x: Tensor, x_bias: Tensor | None, residual: Tensor, dropout: kernels.Dropout | None
     ) -> tuple[Tensor, Tensor]:
         """`forward` of residual + dropout(x + x_bias), in one pass."""
         return kernels.bias_dropout_add_norm(
-            x, x_bias, residual, dropout, self.weight, self.bias, self.eps, centre=self.centre
+            x,
+            x_bias,
+            residual,
+            dropout,
+            self.weight,
+            self.bias,
+            self.eps,
+            centre=self.centre,
+            plus_one=self.plus_one,
         )

@@ -20,10 +20,15 @@ def embed(ids: Tensor, table: Weight, group: Group) -> Tensor:
     return _Embed.apply(ids, table, group)
 
 
-def cross_entropy(logits: Tensor, targets: Tensor, vocabulary: Placement, group: Group) -> Tensor:
-    """Each token's loss, from this rank's columns of the logits. Backward overwrites the logits."""
-    losses = _CrossEntropy.apply(logits.flatten(0, -2), targets.flatten(), vocabulary, group)
-    return losses.view(targets.shape)
+def cross_entropy(
+    logits: Tensor, targets: Tensor, vocabulary: Placement, group: Group, z_loss: float = 0
+) -> Tensor:
+    """Each token's loss, from this rank's columns of the logits. Backward overwrites the logits.
+
+    It includes `z_loss` times the squared log-sum-exp of all ranks' columns.
+    """
+    rows = logits.flatten(0, -2), targets.flatten()
+    return _CrossEntropy.apply(*rows, vocabulary, group, z_loss).view(targets.shape)
 
 
 class _Embed(Function):
@@ -57,7 +62,12 @@ def _add_rows(total: Tensor, rows: Tensor, grad: Tensor) -> None:
 class _CrossEntropy(Function):
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, targets: Tensor, vocabulary: Placement, group: Group
+        ctx: Any,
+        logits: Tensor,
+        targets: Tensor,
+        vocabulary: Placement,
+        group: Group,
+        z_loss: float,
     ) -> Tensor:
         columns = vocabulary.real.shape[0]  # padding stays out of the softmax
         lse = kernels.backend(logits).log_sum_exp(logits, columns)
@@ -72,13 +82,13 @@ class _CrossEntropy(Function):
             lse_of_ranks, chosen_of_ranks = group.stack(torch.stack([lse, chosen])).unbind(1)
             lse, chosen = lse_of_ranks.logsumexp(0), chosen_of_ranks.sum(0)
         ctx.save_for_backward(logits, lse, targets)
-        ctx.columns = columns
-        return lse - chosen
+        ctx.columns, ctx.z_loss = columns, z_loss
+        return (lse - chosen).addcmul_(lse, lse, value=z_loss) if z_loss else lse - chosen
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         logits, lse, targets = ctx.saved_tensors
         kernels.backend(logits).cross_entropy_backward(
-            logits, ctx.columns, lse, targets, grad.contiguous()
+            logits, ctx.columns, lse, targets, grad.contiguous(), ctx.z_loss
         )
-        return logits, None, None, None
+        return logits, None, None, None, None

@@ -10,6 +10,7 @@ FORMULAS = {
     "gelu_tanh": lambda x: x / 2 * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh()),
     "gelu_erf": lambda x: x / 2 * (1 + (x / math.sqrt(2)).erf()),
     "relu": lambda x: x * (x > 0),
+    "squared_relu": lambda x: x * x * (x > 0),
     "silu": lambda x: x * x.sigmoid(),
     "identity": lambda x: x + 0,
 }

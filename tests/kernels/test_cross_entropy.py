@@ -6,8 +6,11 @@ import torch
 from tests.kernels.compare import assert_rounded, exact, randn
 
 
-@pytest.mark.parametrize(("width", "columns"), [(3, 2), (64, 64), (131, 101), (5003, 5001)])
-def test_cross_entropy_and_its_gradient(backend, dtype, width, columns):
+@pytest.mark.parametrize(
+    ("width", "columns", "z_loss"),
+    [(3, 2, 0), (64, 64, 0), (131, 101, 0), (131, 101, 0.03), (5003, 5001, 0)],
+)
+def test_cross_entropy_and_its_gradient(backend, dtype, width, columns, z_loss):
     kernels, device = backend
     logits, grad = randn(7, width, dtype=dtype, device=device, scale=3), randn(7, device=device)
     logits[:, columns:] = math.nan
@@ -16,13 +19,14 @@ def test_cross_entropy_and_its_gradient(backend, dtype, width, columns):
     leaf = exact(logits).requires_grad_()
     expected = leaf[:, :columns].exp().sum(-1).log()
     picked = [leaf[row, t] if 0 <= t < columns else 0 for row, t in enumerate(targets)]
-    sum(g * (e - p) for g, e, p in zip(exact(grad), expected, picked, strict=True)).backward()
+    rows = zip(exact(grad), expected, picked, strict=True)
+    sum(g * (e - p + z_loss * e**2) for g, e, p in rows).backward()
 
     lse = kernels.log_sum_exp(logits, columns)
     assert lse.dtype == torch.float32
     assert_rounded(lse, expected)
     targets = torch.tensor(targets, device=device)
-    kernels.cross_entropy_backward(logits, columns, lse, targets, grad)
+    kernels.cross_entropy_backward(logits, columns, lse, targets, grad, z_loss)
     assert_rounded(logits, leaf.grad)
 
 

@@ -12,8 +12,12 @@ from megatron.kernels import AttentionOptions
 from tests.kernels.compare import assert_rounded, exact, randn
 
 
-def turn(x, angles):
+def turn(x, angles, interleaved):
     pairs = len(angles)
+    if interleaved:
+        neighbours = torch.complex(x[..., : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2])
+        turned = torch.view_as_real(neighbours * torch.exp(1j * angles)).flatten(-2)
+        return torch.cat([turned, x[..., 2 * pairs :]], -1)
     turned = torch.complex(x[..., :pairs], x[..., pairs : 2 * pairs]) * torch.exp(1j * angles)
     return torch.cat([turned.real, turned.imag, x[..., 2 * pairs :]], -1)
 
@@ -35,6 +39,7 @@ def check(
     alibi=False,
     size=1,
     window=None,
+    interleaved=False,
 ):
     """NaN fills the cache from the token on, and before its window."""
     (kernels, device), samples, room = backend, len(starts), length + 3
@@ -54,10 +59,10 @@ def check(
     qkv, cache = heads.view(samples, 1, -1).to(device, copy=True), before.to(device, copy=True)
 
     out = kernels.decode_attention(
-        qkv, cache, torch.tensor([length], device=device), *tables, options
+        qkv, cache, torch.tensor([length], device=device), *tables, options, interleaved
     )
 
-    turned = turn(exact(heads[:, :, :-1]), angles[length])
+    turned = turn(exact(heads[:, :, :-1]), angles[length], interleaved)
     assert_rounded(cache[0, :, :, length], turned[:, :, -1])
     before[0, :, :, length], before[1, :, :, length] = cache[0, :, :, length], heads[:, :, -1]
     torch.testing.assert_close(cache.cpu(), before, rtol=0, atol=0, equal_nan=True)
@@ -69,6 +74,10 @@ def check(
         for query, slope in zip(queries[row, group], slopes[group].double(), strict=True)
     ]
     assert_rounded(out, torch.cat(expected).view(samples, 1, -1), roundings=3)
+
+
+def test_interleaved_pairs_in_part_of_a_head(backend, dtype):
+    check(backend, dtype, [0], 1, 2, channels=21, length=5, pairs=7, interleaved=True)
 
 
 @pytest.fixture

@@ -52,6 +52,27 @@ def test_the_residual_sum_and_the_norm_in_one_pass(device, dtype, dropout, is_gp
     assert_same_function(fused, oracle, x, x_bias, residual, weight, bias, roundings=3)
 
 
+@pytest.mark.parametrize("is_fused", [False, True], ids=["alone", "after a sum"])
+def test_the_one_is_added_to_the_gain_in_float32(device, dtype, is_fused):
+    """The bias cancels the first row's output but for the weight, which 1 + w would round."""
+    x, zeros = randn(1, 3, 38, dtype=dtype, device=device), torch.zeros(1, 3, 38, device=device)
+    x[0, 0, ::2], x[0, 0, 1::2] = 1, -1
+    weight, bias = randn(38, dtype=dtype, device=device, scale=2e-3), -x[0, 0]
+
+    def ours(x, weight, bias):
+        if is_fused:
+            return bias_dropout_add_norm(
+                x, None, zeros.to(dtype), None, weight, bias, 0, plus_one=True
+            )
+        return norm_and_skip(x, weight, bias, 0, plus_one=True)
+
+    def oracle(x, weight, bias):
+        return F.layer_norm(x, weight.shape, 1 + weight, bias, eps=0), x + 0
+
+    y, _ = assert_same_function(ours, oracle, x, weight, bias, roundings=3)
+    torch.testing.assert_close(y[0, 0], weight * x[0, 0], atol=1e-6, rtol=0.01)
+
+
 def test_a_large_mean_does_not_swamp_the_variance(backend):
     kernels, device = backend
     x = randn(4, 100, device=device) + 1000

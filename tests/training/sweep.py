@@ -12,6 +12,8 @@ ARCHITECTURES = {
     "gpt": "",
     "llama": f"{LLAMA} --num-attention-heads 8 --num-query-groups 4 --kv-channels 8",
     "qk-norm": "--qk-layernorm --position-embedding-type rope --normalization RMSNorm",
+    "nemotron": "--apply-layernorm-1p --squared-relu --position-embedding-type rope "
+    "--rotary-percent 0.5 --rotary-interleaved --z-loss-strength 0.01",
     "windows": "--window-size 4,0 --window-attn-skip-freq 3",
     "bloom": "--position-embedding-type alibi --embed-layernorm",
     "documents": "--eod-mask-loss --reset-position-ids --reset-attention-mask",

@@ -56,6 +56,20 @@ ARCHITECTURES = {
             "eps": 0.1,
         },
     ),
+    "1p, squared ReLU, neighbours, z-loss": (
+        "--apply-layernorm-1p --embed-layernorm --qk-layernorm --squared-relu "
+        "--position-embedding-type rope --rotary-interleaved --rotary-percent 0.75 "
+        "--z-loss-strength 0.05 --eod-mask-loss",
+        {
+            "gain_offset": 1,
+            "activation": lambda x: F.relu(x) ** 2,
+            "rotary_base": 10_000,
+            "rotary_share": 0.75,
+            "rotary_neighbours": True,
+            "z_loss": 0.05,
+            "mask_eod": True,
+        },
+    ),
     "documents, geglu": (
         "--eod-mask-loss --reset-position-ids --reset-attention-mask --glu-activation geglu",
         {

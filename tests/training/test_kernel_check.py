@@ -147,7 +147,7 @@ def test_every_model_of_post_training_is_checked(step, flags, trained):
 
 def check_a_wrong_decoding_kernel(job, world):
     def ignores_padding(*arguments):
-        return cpu.decode_attention(*arguments[:-1], arguments[-1]._replace(document_start=None))
+        return cpu.decode_attention(*arguments[:5], arguments[5]._replace(document_start=None))
 
     planted = SimpleNamespace(**vars(cpu) | {"decode_attention": ignores_padding})
     with dispatch.substituted(world.device, planted):

@@ -16,7 +16,7 @@ from megatron.config.inference import (
 )
 from megatron.config.job import Request
 from megatron.config.launch import LaunchConfig
-from megatron.config.model import ModelConfig
+from megatron.config.model import Z_LOSS_FLAGS, ModelConfig
 from megatron.config.parallel import ParallelConfig
 from megatron.config.tokenizer import TokenizerConfig
 from megatron.config.training import TrainConfig
@@ -70,6 +70,7 @@ def read_model_request(
     used = {name for section in sections for name in field_names(section)}
     used |= {*_shown(own), *_ALSO_USED.split(), "micro_batch_size", "seq_length"}
     used -= {"attention_dropout", "hidden_dropout", "init_method_std", "max_restarts"}
+    used -= set(Z_LOSS_FLAGS)
     # A decoding step has one position to share, and replicas take different numbers of them.
     used -= {"sequence_parallel", "zero_stage"} if decodes else {"cuda_graph_impl"}
     used -= {"seq_length"} if own is GenerateConfig else set()

@@ -12,6 +12,7 @@ from megatron.config.flags.command_line import Inherit, make_request
 from megatron.config.flags.legacy import add_legacy_flags
 from megatron.config.flags.parser import FlagParser, build_config, field_names
 from megatron.config.job import Request
+from megatron.config.model import Z_LOSS_FLAGS
 from megatron.config.posttrain import (
     PostTrainConfig,
     PpoConfig,
@@ -62,6 +63,8 @@ def step_request(
         flags[length_flag(given)] = 1 << 30
     for name in (name for name in given if re.fullmatch(r"(train_|valid_|test_|)data_path", name)):
         flags[name] = _in_megatrons_spelling(given[name])
+    for name in (name for name in Z_LOSS_FLAGS if flags.pop(name, None)):
+        flags["without_effect"] = *flags.get("without_effect", ()), flag_name(name)
     untyped = config.defaults.keys() - given.keys()
     return make_request(config, flags, environ, untyped)
 

@@ -41,7 +41,7 @@ def split_heads(qkv: Tensor, heads: Heads) -> QKV:
     """The fused projection's queries, keys and values, ready for attention. They may be views."""
     if heads.are_views:
         return _views(qkv, heads)
-    return backend(qkv).unpack_heads(qkv, heads.groups, heads.channels, *_tables(qkv, heads))
+    return backend(qkv).unpack_heads(qkv, heads.groups, heads.channels, *_rotation(qkv, heads))
 
 
 class _SelfAttention(Function):
@@ -74,7 +74,7 @@ class _SelfAttention(Function):
         else:
             grads = kernel.backward(grad, inputs, kept, options, None)
             del kept
-            grad_qkv = backend(grad).pack_heads(*grads, *_tables(grad, heads))
+            grad_qkv = backend(grad).pack_heads(*grads, *_rotation(grad, heads))
         return grad_qkv, None, None, None, None
 
 
@@ -86,5 +86,7 @@ def _views(qkv: Tensor, heads: Heads) -> Any:
     return slots.split_with_sizes((heads.sharing, 1, 1), 2)
 
 
-def _tables(x: Tensor, heads: Heads) -> tuple[Tensor | None, Tensor | None]:
-    return rotary_tables(heads.rotary, x.shape[1], x.device) if heads.rotary else (None, None)
+def _rotation(x: Tensor, heads: Heads) -> tuple[Tensor | None, Tensor | None, bool]:
+    if (rotary := heads.rotary) is None:
+        return None, None, False
+    return *rotary_tables(rotary, x.shape[1], x.device), rotary.interleaved

@@ -110,7 +110,7 @@ def _activation_backward(
 def _value_and_slope(z: tl.tensor, FUNCTION: tl.constexpr) -> Any:
     """The function and its derivative, which is compiled away if unused.
 
-    Every function here is z times a share between 0 and 1.
+    Every function here is z times a share of it.
     """
     if FUNCTION == "gelu_tanh":
         # (1 + tanh(u)) / 2 = sigmoid(2u), with 2u = sqrt(8 / pi) * (z + 0.044715 z^3).
@@ -124,6 +124,9 @@ def _value_and_slope(z: tl.tensor, FUNCTION: tl.constexpr) -> Any:
         share_slope = share * (1 - share)
     elif FUNCTION == "relu":
         share, share_slope = (z > 0).to(tl.float32), 0.0
+    elif FUNCTION == "squared_relu":
+        share_slope = (z > 0).to(tl.float32)
+        share = z * share_slope
     else:
         tl.static_assert(FUNCTION == "identity")
         share, share_slope = 1.0, 0.0

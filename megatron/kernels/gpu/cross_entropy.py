@@ -29,11 +29,11 @@ def log_sum_exp(logits: Tensor, columns: int) -> Tensor:
 
 
 def cross_entropy_backward(
-    logits: Tensor, columns: int, lse: Tensor, targets: Tensor, grad: Tensor
+    logits: Tensor, columns: int, lse: Tensor, targets: Tensor, grad: Tensor, z_loss: float = 0
 ) -> None:
     rows, width = logits.shape
     _BACKWARD_TILE.cover(_cross_entropy_backward, rows, width)(
-        logits, lse, targets, grad, rows, columns, width
+        logits, lse, targets, grad, rows, columns, float(z_loss), width
     )
 
 
@@ -71,13 +71,16 @@ def _cross_entropy_backward(
     grad: tl.tensor,
     rows: int,
     columns: int,
+    z_loss: float,
     WIDTH: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
 ) -> None:
     band, column = band_and_columns(WIDTH, TILE_COLUMNS)
     row = rows_from(band * TILE_ROWS, TILE_ROWS)
-    p = tl.exp(load_tile(logits, row, column, rows, WIDTH) - load_vector(lse, row, rows))
-    error = tl.where(column == tl.load(targets + row, row < rows), p - 1, p)
+    row_lse = load_vector(lse, row, rows)
+    p = tl.exp(load_tile(logits, row, column, rows, WIDTH) - row_lse)
+    slope = p * (1 + 2 * z_loss * row_lse)
+    error = tl.where(column == tl.load(targets + row, row < rows), slope - 1, slope)
     grad_logits = tl.where(column < columns, error * load_vector(grad, row, rows), 0.0)
     store_tile(logits, row, column, rows, WIDTH, grad_logits)

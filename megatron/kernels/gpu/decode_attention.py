@@ -39,10 +39,11 @@ def decode_attention(
     cos: Tensor | None,
     sin: Tensor | None,
     options: AttentionOptions,
+    interleaved: bool = False,
 ) -> Tensor:
     _, samples, groups, room, channels = cache.shape
     if channels > _WIDEST_HEAD:
-        return reference.decode_attention(qkv, cache, length, cos, sin, options)
+        return reference.decode_attention(qkv, cache, length, cos, sin, options, interleaved)
     heads, width = qkv.shape[2] // channels - 2 * groups, max(16, power_of_two(channels))
     teams = samples * groups * ceil_div(heads // groups, _HEADS_AT_ONCE)
     splits = min(ceil_div(_PROGRAMS, teams), _MOST_SPLITS)
@@ -74,6 +75,7 @@ def decode_attention(
         min(options.window or room, room),
         splits,
         float(options.scale),
+        interleaved,
     )
     launcher(
         _join_splits, samples * heads, 4, CHANNELS=channels, WIDTH=width, MOST_SPLITS=_MOST_SPLITS
@@ -96,6 +98,7 @@ def _attend_to_split(
     window: int,
     splits: int,
     scale: float,
+    INTERLEAVED: tl.constexpr,
     GROUPS: tl.constexpr,
     SHARING: tl.constexpr,
     CHANNELS: tl.constexpr,
@@ -114,8 +117,9 @@ def _attend_to_split(
     length = tl.load(cached).to(tl.int32)
 
     qkv += group * (SHARING + 2) * CHANNELS
-    q = _rotated(qkv + head * CHANNELS, channel, is_head & is_channel, cos, sin, length, PAIRS)
-    new_key = _rotated(qkv + SHARING * CHANNELS, channel, is_channel, cos, sin, length, PAIRS)
+    query, key = qkv + head * CHANNELS, qkv + SHARING * CHANNELS
+    q = _rotated(query, channel, is_head & is_channel, cos, sin, length, PAIRS, INTERLEAVED)
+    new_key = _rotated(key, channel, is_channel, cos, sin, length, PAIRS, INTERLEAVED)
     new_value = tl.load(qkv + (SHARING + 1) * CHANNELS + channel, is_channel, 0.0)
     if split + team == 0:
         tl.store(keys + length * CHANNELS, new_key, is_channel)
@@ -162,13 +166,18 @@ def _rotated(
     sin: tl.tensor,
     position: tl.tensor,
     PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
 ) -> tl.tensor:
     """Loads heads with their rotary embedding, rounded to their dtype as in training."""
     x = tl.load(heads + channel, inside, 0.0)
     if PAIRS:
-        is_first, turns = channel < PAIRS, channel < 2 * PAIRS
-        partner = tl.load(heads + channel + tl.where(is_first, PAIRS, -PAIRS), inside & turns, 0.0)
-        angle = position * PAIRS + channel % PAIRS
+        if INTERLEAVED:
+            is_first, pair, other = channel % 2 == 0, channel // 2, channel ^ 1
+        else:
+            is_first, pair = channel < PAIRS, channel % PAIRS
+            other = channel + tl.where(is_first, PAIRS, -PAIRS)
+        turns, angle = channel < 2 * PAIRS, position * PAIRS + pair
+        partner = tl.load(heads + other, inside & turns, 0.0)
         along = x.to(tl.float32) * tl.load(cos + angle, turns, 1.0)
         across = partner.to(tl.float32) * tl.load(sin + angle, turns, 0.0)
         x = tl.where(is_first, along - across, along + across).to(x.dtype)

@@ -37,9 +37,9 @@ def _held_tile(columns: int) -> Tile:
 
 
 def norm_forward(
-    x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool
+    x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool, plus_one: bool = False
 ) -> tuple[Tensor, Tensor | None, Tensor]:
-    return _forward(x, weight, bias, eps, centre, (None, None, None, *NO_MASK))
+    return _forward(x, weight, bias, eps, centre, plus_one, (None, None, None, *NO_MASK))
 
 
 def dropout_add_norm_forward(
@@ -51,21 +51,28 @@ def dropout_add_norm_forward(
     bias: Tensor | None,
     eps: float,
     centre: bool,
+    plus_one: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
     summed = torch.empty_like(residual)
     branch = x, x_bias, summed, *mask_arguments(dropout, x)
-    return summed, *_forward(residual, weight, bias, eps, centre, branch)
+    return summed, *_forward(residual, weight, bias, eps, centre, plus_one, branch)
 
 
 def _forward(
-    x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool, branch: _Branch
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float,
+    centre: bool,
+    plus_one: bool,
+    branch: _Branch,
 ) -> tuple[Tensor, Tensor | None, Tensor]:
     out = torch.empty_like(x, dtype=weight.dtype)
     rstd = x.new_empty(x.shape[:-1], dtype=torch.float32)
     mean = torch.empty_like(rstd) if centre else None
     rows, columns = rstd.numel(), x.shape[-1]
     _held_tile(columns).cover(_norm_forward, rows, columns)(
-        x, weight, bias, out, mean, rstd, rows, float(eps), *branch, columns
+        x, weight, bias, out, mean, rstd, rows, float(eps), *branch, plus_one, columns
     )
     return out, mean, rstd
 
@@ -79,9 +86,10 @@ def norm_backward(
     rstd: Tensor,
     weight_sum: Tensor,
     bias_sum: Tensor | None,
+    plus_one: bool = False,
 ) -> Tensor:
     inputs, sums = (grad, x, weight, mean, rstd), (weight_sum, bias_sum, None)
-    return _backward(inputs, grad_skip, sums, (None, *NO_MASK))
+    return _backward(inputs, grad_skip, sums, plus_one, (None, *NO_MASK))
 
 
 def dropout_add_norm_backward(
@@ -96,11 +104,13 @@ def dropout_add_norm_backward(
     dropout: Dropout | None,
     dtype: torch.dtype,
     x_bias_sum: Tensor | None,
+    plus_one: bool = False,
 ) -> tuple[Tensor, Tensor]:
     is_own = dropout is not None or dtype != summed.dtype
     grad_x = torch.empty_like(summed, dtype=dtype) if is_own else None
     inputs, sums = (grad, summed, weight, mean, rstd), (weight_sum, bias_sum, x_bias_sum)
-    grad_summed = _backward(inputs, grad_skip, sums, (grad_x, *mask_arguments(dropout, summed)))
+    branch = grad_x, *mask_arguments(dropout, summed)
+    grad_summed = _backward(inputs, grad_skip, sums, plus_one, branch)
     return grad_summed, grad_summed if grad_x is None else grad_x
 
 
@@ -108,6 +118,7 @@ def _backward(
     inputs: tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor],
     grad_skip: Tensor | None,
     sums: tuple[Tensor | None, ...],
+    plus_one: bool,
     branch: _Branch,
 ) -> Tensor:
     _, x, _, _, rstd = inputs
@@ -116,11 +127,11 @@ def _backward(
         tile, row_sums = _held_tile(columns), None
     else:
         tile, row_sums = _WIDE_TILE, rstd.new_empty(rows, 2)
-        tile.cover(_sum_wide_rows, rows, 1)(*inputs, row_sums, rows, columns)
+        tile.cover(_sum_wide_rows, rows, 1)(*inputs, row_sums, rows, plus_one, columns)
     band_rows = tile.band_rows(rows, columns, _BACKWARD_PROGRAMS)
     grad_x, bands = torch.empty_like(x), [empty_band_sums(each, rows, band_rows) for each in sums]
     tile.cover(_norm_backward, rows, columns, band_rows)(
-        *inputs, row_sums, grad_skip, grad_x, *bands, rows, band_rows, *branch, columns
+        *inputs, row_sums, grad_skip, grad_x, *bands, rows, band_rows, *branch, plus_one, columns
     )
     for total, band_sums in zip(sums, bands, strict=True):
         add_band_sums(total, band_sums)
@@ -149,6 +160,7 @@ def _norm_forward(
     first_sample: tl.tensor,
     gain: float,
     DROPS: tl.constexpr,
+    PLUS_ONE: tl.constexpr,
     COLUMNS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
@@ -170,7 +182,7 @@ def _norm_forward(
         mean = tl.sum(centred, 1, keep_dims=True) / COLUMNS
         centred = tl.where(column < COLUMNS, centred - mean, 0.0)
     rstd = tl.rsqrt(tl.sum(centred * centred, 1, keep_dims=True) / COLUMNS + eps)
-    y = centred * rstd * load_vector(weight, column, COLUMNS)
+    y = centred * rstd * _gain(weight, column, PLUS_ONE, COLUMNS)
     if bias is not None:
         y += load_vector(bias, column, COLUMNS)
     store_tile(out, row, column, rows, COLUMNS, y)
@@ -204,12 +216,13 @@ def _norm_backward(
     first_sample: tl.tensor,
     gain: float,
     DROPS: tl.constexpr,
+    PLUS_ONE: tl.constexpr,
     COLUMNS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
 ) -> None:
     band, column = band_and_columns(COLUMNS, TILE_COLUMNS)
-    scale = load_vector(weight, column, COLUMNS)
+    scale = _gain(weight, column, PLUS_ONE, COLUMNS)
     weight_total = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
     bias_total, branch_total = weight_total, weight_total
     for first in range(band * band_rows, (band + 1) * band_rows, TILE_ROWS):
@@ -252,6 +265,7 @@ def _sum_wide_rows(
     rstds: tl.tensor,
     row_sums: tl.tensor,
     rows: int,
+    PLUS_ONE: tl.constexpr,
     COLUMNS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
@@ -261,11 +275,20 @@ def _sum_wide_rows(
     along_ones = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
     for first in range(0, COLUMNS, TILE_COLUMNS):
         column = first + tl.arange(0, TILE_COLUMNS)[None, :]
-        scaled = load_tile(grad, row, column, rows, COLUMNS) * load_vector(weight, column, COLUMNS)
+        scale = _gain(weight, column, PLUS_ONE, COLUMNS)
+        scaled = load_tile(grad, row, column, rows, COLUMNS) * scale
         along_normed += scaled * _normed(x, means, rstds, row, column, rows, COLUMNS)[0]
         along_ones += scaled
     tl.store(row_sums + 2 * row, tl.sum(along_normed, 1, keep_dims=True), row < rows)
     tl.store(row_sums + 2 * row + 1, tl.sum(along_ones, 1, keep_dims=True), row < rows)
+
+
+@triton.jit
+def _gain(
+    weight: tl.tensor, column: tl.tensor, PLUS_ONE: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    stored = load_vector(weight, column, COLUMNS)
+    return stored + 1 if PLUS_ONE else stored
 
 
 @triton.jit

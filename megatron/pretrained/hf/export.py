@@ -18,6 +18,7 @@ from megatron.data.tokenizer.huggingface import HuggingFaceTokenizer
 from megatron.data.tokenizer.pretrained import SIDE_FILES
 from megatron.parallel.boxes import Box
 from megatron.pretrained.growth import Grown
+from megatron.pretrained.hf.conventions import Conventional, conventional
 from megatron.pretrained.hf.exported_tokenizer import for_scoring, with_trained_format
 from megatron.pretrained.hf.families import FAMILIES
 from megatron.pretrained.hf.family import SCORE, Family
@@ -34,7 +35,7 @@ _REPLACED = "model*.safetensors", INDEX, DESCRIPTION, *FILE_NAMES, *SIDE_FILES
 
 def obstacles(model: ModelConfig, weights: Iterable[str]) -> dict[str, str | None]:
     """For each family, the first option or weight that it cannot express, if any."""
-    names = list(weights)
+    model, names = conventional(model), list(weights)
     return {
         kind: family.obstacle(model)
         or next((f"the weight {n}" for n in names if not family.counterpart(n, model)), None)
@@ -58,7 +59,7 @@ def export(
     """Write the model, its tokenizer and its configs. The folder appears only when it is whole."""
     tokenizer, is_reward = source.tokenizer(), SCORE in source.shapes
     amended = _amended_tokenizer(source, tokenizer)
-    model = Grown(source, tokenizer, amended) if amended else source
+    model = Conventional(Grown(source, tokenizer, amended) if amended else source)
     generation = exported_generation(amended or tokenizer)
     config = family.write_config(model.model) | {
         "architectures": [family.classes[is_reward]],

@@ -30,6 +30,7 @@ _NONLINEARITIES: dict[str, Nonlinearity] = {
     **dict.fromkeys(("gelu", "gelu_python"), "gelu_erf"),
     **dict.fromkeys(("silu", "swish"), "silu"),
     "relu": "relu",
+    "relu2": "squared_relu",
     "linear": "identity",
 }
 #: They give the weights no meaning, so a family may lack them.
