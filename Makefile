@@ -5,8 +5,9 @@ CUDA_VENV ?= .venv-cuda
 BIN := $(VENV)/bin
 EXTENSION := megatron/_native$(shell $(PYTHON) -c 'import sysconfig as s; print(s.get_config_var("EXT_SUFFIX"))')
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
-MEGATRON_CORE_VERSION := 0.16.1
-MEGATRON_CORE := megatron-core/.installed-$(MEGATRON_CORE_VERSION)
+MEGATRON_CORE := megatron-core-0.16.1/.installed
+# The last version whose checkpoints are `fully_sharded_model_space` by default.
+OLDER_MEGATRON_CORE := megatron-core-0.13.1/.installed
 FORMATTED := $(NATIVE) $(wildcard tests/null_gpu/library/*)
 
 .PHONY: install demo test test-slow test-versions test-sweep test-soak test-cluster test-gpu
@@ -27,13 +28,16 @@ $(VENV)/.extras: $(VENV)/.built
 
 # Its package is named `megatron` too, so it gets a folder of its own. Without an `__init__.py` it
 # would lose to ours, wherever it stood on the path.
-%/$(MEGATRON_CORE):
-	$*/bin/pip install --quiet --upgrade --no-deps --target $(@D) \
-		megatron-core==$(MEGATRON_CORE_VERSION)
-	touch $(@D)/megatron/__init__.py $@
+define install-megatron-core
+$(dir $(@D))bin/pip install --quiet --upgrade --no-deps --target $(@D) megatron-core==$*
+touch $(@D)/megatron/__init__.py $@
+endef
 
-$(VENV)/$(MEGATRON_CORE): | $(VENV)/.built
-$(CUDA_VENV)/$(MEGATRON_CORE): | $(CUDA_VENV)/.installed
+$(VENV)/megatron-core-%/.installed: | $(VENV)/.built
+	$(install-megatron-core)
+
+$(CUDA_VENV)/megatron-core-%/.installed: | $(CUDA_VENV)/.installed
+	$(install-megatron-core)
 
 demo: $(VENV)/.built
 	$(BIN)/megatron demo
@@ -41,7 +45,7 @@ demo: $(VENV)/.built
 test: install $(VENV)/$(MEGATRON_CORE)
 	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
 
-test-slow: install $(VENV)/$(MEGATRON_CORE)
+test-slow: install $(VENV)/$(MEGATRON_CORE) $(VENV)/$(OLDER_MEGATRON_CORE)
 	$(BIN)/pytest --quiet --numprocesses 2 -m slow
 
 # transformers holds `tokenizers` below 1.0, so that version gets a folder of its own.

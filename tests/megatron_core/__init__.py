@@ -12,28 +12,26 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-#: Where `make` installs it.
-SITE = Path(sys.prefix, "megatron-core")
+#: The versions that `make` installs.
+CURRENT, OLDER = "0.16.1", "0.13.1"
 
 
-def is_installed():
-    return (SITE / "megatron/__init__.py").exists()
+def site(version=CURRENT):
+    return Path(sys.prefix, f"megatron-core-{version}")
 
 
-def environment():
-    """The variables under which `python -P` finds megatron-core as `megatron`."""
-    return {"PYTHONPATH": f"{SITE}{os.pathsep}{ROOT}"}
-
-
-def run(script, *arguments):
+def run(script, *arguments, version=CURRENT):
     """Run the file `script` under megatron-core, and return what it printed."""
-    if not is_installed():
+    if not (site(version) / ".installed").exists():
         give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        give_up(f"megatron-core is not in {SITE}: `make test` installs it")
+        give_up(f"there is no {site(version)}: `make test-slow` installs it")
+    variables = {
+        "PYTHONPATH": f"{site(version)}{os.pathsep}{ROOT}",
+        "TORCHDYNAMO_DISABLE": "1",  # It would spend most of a test compiling small functions.
+    }
     result = subprocess.run(
         [sys.executable, "-P", script, *map(str, arguments)],
-        # It would spend most of a test compiling its activation functions.
-        env=os.environ | environment() | {"TORCHDYNAMO_DISABLE": "1"},
+        env=os.environ | variables,
         capture_output=True,
         text=True,
     )

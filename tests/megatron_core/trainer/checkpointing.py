@@ -14,7 +14,8 @@ from megatron.core.dist_checkpointing.strategies.fully_parallel import (
 )
 
 #: The first two are values of `--ckpt-format`. The others are `torch_dist` with the distributed
-#: optimizer's state in that form.
+#: optimizer's state in that form. Version 0.16 cannot write `fully_sharded_model_space`, which was
+#: the default up to 0.13.
 FORMATS = (
     "torch",
     "torch_dist",

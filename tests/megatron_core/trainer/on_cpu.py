@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import queue
+import multiprocessing
 
 import torch
 from megatron.core.dist_checkpointing.strategies import filesystem_async
@@ -18,8 +18,13 @@ def use_cpu():
     for name in "tensor", "zeros", "ones", "empty", "arange":
         setattr(torch, name, _on_cpu(getattr(torch, name)))
     CudaRNGStatesTracker.fork = lambda *_: contextlib.nullcontext()
-    # Its own queue lives in a spawned process, which takes seconds to import everything again.
-    filesystem_async._results_queue = queue.Queue()
+    filesystem_async._get_write_results_queue = _results_queue
+
+
+@functools.cache
+def _results_queue():
+    """megatron-core would spawn its process, which takes seconds to import everything again."""
+    return multiprocessing.get_context("fork").Manager().Queue()
 
 
 def _cuda_type(tensor, *arguments, real=torch.Tensor.type):

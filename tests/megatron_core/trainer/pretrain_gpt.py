@@ -10,6 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -40,6 +41,7 @@ def pretrain(rank, args, options, rendezvous):
 
 def main():
     use_cpu()
+    np.product = np.prod  # Version 0.13 was written for NumPy 1.
     torch.set_num_threads(1)
     for flags in sys.argv[1:]:
         args, options = parse([*shlex.split(flags), "--use-cpu-initialization"])

@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
-from megatron.core.activations import squared_relu
 from megatron.core.distributed import (
     DistributedDataParallel,
     DistributedDataParallelConfig,
@@ -114,7 +113,7 @@ def _transformer_config(args, settings):
         TransformerConfig,
         args,
         num_query_groups=args.num_query_groups if args.group_query_attention else None,
-        activation_func=F.silu if args.swiglu else squared_relu if args.squared_relu else F.gelu,
+        activation_func=_activation(args),
         gated_linear_unit=args.swiglu,
         bias_activation_fusion=args.bias_swiglu_fusion if args.swiglu else args.bias_gelu_fusion,
         pipeline_dtype=args.params_dtype,
@@ -122,6 +121,14 @@ def _transformer_config(args, settings):
         deallocate_pipeline_outputs=False,  # It would free what Gloo is still sending.
         **settings,
     )
+
+
+def _activation(args):
+    if args.squared_relu:
+        from megatron.core.activations import squared_relu  # Version 0.13 lacks it.
+
+        return squared_relu
+    return F.silu if args.swiglu else F.gelu
 
 
 def _scheduler(args, optimizer):
