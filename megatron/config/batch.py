@@ -1,8 +1,13 @@
 """Batch sizes and the length of the run."""
 
+import bisect
+import functools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from operator import attrgetter
+from typing import Self
 
+from megatron.config.batch_steps import BatchStep, parse_steps
 from megatron.config.divisors import nearest_divisor, round_up
 from megatron.config.errors import UserError
 from megatron.config.fields import Config, flag
@@ -34,6 +39,12 @@ class BatchConfig(Config):
         None,
         metavar=("START", "STEP", "SAMPLES"),
     )
+    step_batch_size_schedule: tuple[str, ...] = flag(
+        "The global batch size from so many tokens on, as in 0:768 250B:1536. K, M, B and T stand "
+        "for thousand, million, billion and trillion.",
+        (),
+        metavar="TOKENS:SIZE",
+    )
     train_iters: int | None = flag("Updates to train for.", None, at_least=0, at_most=_LONGEST_RUN)
     train_samples: int | None = flag("Samples to train on.", None, at_least=0, at_most=_LONGEST_RUN)
     train_tokens: int | None = flag(
@@ -46,8 +57,13 @@ class BatchConfig(Config):
         "Drop the data of these iterations, counted from 1.", (), metavar="FIRST-LAST"
     )
 
+    @functools.cached_property
+    def steps(self) -> list[BatchStep]:
+        return parse_steps(self.step_batch_size_schedule, self.seq_length)
+
     @property
     def full_size(self) -> int:
+        """The largest global batch of the run."""
         assert self.global_batch_size, "TrainConfig.on() fills it in"
         return int(self.global_batch_size)
 
@@ -62,6 +78,8 @@ class BatchConfig(Config):
 
     def size_after(self, consumed_samples: int) -> int:
         """The global batch size at this point of the run."""
+        if self.steps:
+            return self.steps[self._steps_begun(consumed_samples) - 1].size
         if self.rampup_batch_size is None:
             return self.full_size
         start, step, samples = self.rampup_batch_size
@@ -69,6 +87,22 @@ class BatchConfig(Config):
             return self.full_size
         samples_per_step = samples / ((self.full_size - start) // step)
         return start + step * int(consumed_samples / samples_per_step)
+
+    def next_step(self, consumed_samples: int) -> BatchStep | None:
+        """The first step of --step-batch-size-schedule that lies ahead."""
+        begun = self._steps_begun(consumed_samples)
+        return self.steps[begun] if begun < len(self.steps) else None
+
+    def evaluation_size(self, consumed_samples: int) -> int:
+        """The samples in a batch of validation. They follow a ramp-up, but not the steps."""
+        return self.full_size if self.steps else self.size_after(consumed_samples)
+
+    def on(self, data_size: int) -> Self:
+        """These settings checked against the DP ranks, with the default batch size filled in."""
+        default = self._largest_step or DefaultSize(self.micro_batch_size * data_size)
+        batch = replace(self, global_batch_size=self.global_batch_size or default)
+        batch.check_split(data_size)
+        return batch
 
     def skip_ranges(self) -> list[tuple[int, int]]:
         """The iteration ranges to skip, in order, with overlapping ones merged."""
@@ -82,7 +116,13 @@ class BatchConfig(Config):
 
     def check(self) -> None:
         self.at_most_one("train_iters", "train_samples")
+        self.at_most_one("rampup_batch_size", "step_batch_size_schedule")
         self.skip_ranges()
+        if self.steps and self.global_batch_size not in (None, self._largest_step):
+            raise UserError(
+                f"--global-batch-size is {self.global_batch_size}, but --step-batch-size-schedule "
+                f"goes up to {self._largest_step}. Drop --global-batch-size."
+            )
         if self.rampup_batch_size is None:
             return
         start, step, samples = self.rampup_batch_size
@@ -99,23 +139,38 @@ class BatchConfig(Config):
             )
 
     def check_split(self, data_size: int) -> None:
-        """Refuse a batch that the data-parallel ranks cannot share in whole micro-batches."""
-        sizes = {"--global-batch-size": self.full_size}
+        """Refuse a batch that the data-parallel ranks cannot share in whole micro-batches.
+
+        Smaller steps are left to `check_step`, since a run may resume on more ranks after them.
+        """
+        if self.steps:
+            self.check_step(self.full_size, data_size)
+        self._check_share("--global-batch-size", self.full_size, data_size)
         if self.rampup_batch_size and self.rampup_batch_size[0] < self.full_size:
-            sizes["the START of --rampup-batch-size"] = self.rampup_batch_size[0]
-            sizes["the STEP of --rampup-batch-size"] = self.rampup_batch_size[1]
+            start, step, _ = self.rampup_batch_size
+            self._check_share("the START of --rampup-batch-size", start, data_size)
+            self._check_share("the STEP of --rampup-batch-size", step, data_size)
+
+    def check_step(self, size: int, data_size: int) -> None:
+        self._check_share("a SIZE of --step-batch-size-schedule", size, data_size)
+
+    @property
+    def _largest_step(self) -> int | None:
+        return max((step.size for step in self.steps), default=None)
+
+    def _steps_begun(self, consumed_samples: int) -> int:
+        return bisect.bisect(self.steps, consumed_samples, key=attrgetter("start"))
+
+    def _check_share(self, name: str, size: int, data_size: int) -> None:
         micro = self.micro_batch_size
-        for name, size in sizes.items():
-            if size % (micro * data_size):
-                fix = f"Make it {round_up(size, micro * data_size)}"
-                if size % data_size == 0:
-                    fix += (
-                        f", or use --micro-batch-size {nearest_divisor(size // data_size, micro)}"
-                    )
-                raise UserError(
-                    f"{name} is {size}, which is no multiple of --micro-batch-size {micro} x "
-                    f"{counted(data_size, 'data-parallel rank')}. {fix}."
-                )
+        if size % (micro * data_size):
+            fix = f"Make it {round_up(size, micro * data_size)}"
+            if size % data_size == 0:
+                fix += f", or use --micro-batch-size {nearest_divisor(size // data_size, micro)}"
+            raise UserError(
+                f"{name} is {size}, which is no multiple of --micro-batch-size {micro} x "
+                f"{counted(data_size, 'data-parallel rank')}. {fix}."
+            )
 
 
 def _iteration_range(text: str) -> tuple[int, int]:

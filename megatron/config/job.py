@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
-from megatron.config.batch import BatchConfig, DefaultSize
+from megatron.config.batch import BatchConfig
 from megatron.config.engine import EngineConfig
 from megatron.config.fields import Config
 from megatron.config.launch import Launch, LaunchConfig
@@ -51,12 +51,7 @@ class JobConfig(Config):
 
     def on(self, topology: Topology) -> Self:
         """These settings checked against a layout, with the default batch size filled in."""
-        default = DefaultSize(self.batch.micro_batch_size * topology.dp)
-        batch = dataclasses.replace(
-            self.batch, global_batch_size=self.batch.global_batch_size or default
-        )
-        batch.check_split(topology.dp)
-        return dataclasses.replace(self, batch=batch)
+        return dataclasses.replace(self, batch=self.batch.on(topology.dp))
 
     def check(self) -> None:
         _ = self.engine  # It checks the model against its layout.

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from megatron.config.errors import UserError
-from megatron.config.fields import Config, flag
+from megatron.config.fields import Config, flag, flag_name
 
-DecayStyle = Literal["constant", "linear", "cosine", "WSD"]
+DecayStyle = Literal["constant", "linear", "cosine", "inverse-square-root", "WSD"]
 WsdStyle = Literal["exponential", "linear", "cosine", "minus_sqrt"]
 
 
@@ -49,6 +49,14 @@ class LearningRateConfig(Config):
 
     lr: float | None = flag("Peak learning rate. Required to train.", None, at_least=0)
     min_lr: float = flag("The learning rate at the end of the decay.", 0.0, at_least=0)
+    decoupled_lr: float | None = flag(
+        "Peak learning rate of the word embeddings and the output layer. Unset: --lr.",
+        None,
+        at_least=0,
+    )
+    decoupled_min_lr: float | None = flag(
+        "The rate to which --decoupled-lr decays. Unset: --min-lr.", None, at_least=0
+    )
     lr_decay_style: DecayStyle = flag("Shape of the decay. WSD decays only at the end.", "linear")
     lr_decay_iters: int | None = flag(
         "Iteration at which the decay ends. Unset: the run's last.", None, at_least=1
@@ -62,6 +70,10 @@ class LearningRateConfig(Config):
     lr_warmup_fraction: float | None = flag(
         "Length of the linear warm-up, as a share of the decay's length.", None, at_least=0, below=1
     )
+    lr_warmup_tokens: int | None = flag(
+        "Tokens of linear warm-up. It beats iterations, samples and the fraction.", None, at_least=0
+    )
+    lr_warmup_init: float = flag("The learning rate at the start of the warm-up.", 0.0, at_least=0)
     lr_wsd_decay_iters: int | None = flag("Iterations of WSD's final decay.", None, at_least=1)
     lr_wsd_decay_samples: int | None = flag("Samples of WSD's final decay.", None, at_least=1)
     lr_wsd_decay_style: WsdStyle = flag("Shape of WSD's final decay.", "exponential")
@@ -76,13 +88,22 @@ class LearningRateConfig(Config):
         aliases=("--use-checkpoint-opt-param-scheduler", "--use-checkpoint-opt_param-scheduler"),
     )
 
+    @property
+    def decays_through_token_warmup(self) -> bool:
+        """Whether the decay starts where it would without --lr-warmup-tokens.
+
+        Megatron-DeepSpeed counts a decay in samples from the end of the warm-up in samples.
+        """
+        return self.lr_decay_style in ("linear", "cosine") and not self.lr_decay_tokens
+
     def check(self) -> None:
         self.at_most_one("lr_decay_iters", "lr_decay_samples")
         self.at_most_one("lr_warmup_iters", "lr_warmup_samples", "lr_warmup_fraction")
         self.at_most_one("lr_wsd_decay_iters", "lr_wsd_decay_samples")
         self.at_most_one("override_lr_scheduler", "use_checkpoint_lr_scheduler")
-        if self.lr is not None and self.min_lr > self.lr:
-            raise UserError(f"--min-lr {self.min_lr} is above --lr {self.lr}. Lower it.")
+        self._check_is_below("min_lr", "lr")
+        self._check_is_below("lr_warmup_init", "lr")
+        self._check_is_below("decoupled_min_lr", "decoupled_lr")
         if self.lr_decay_style == "WSD" and not (
             self.lr_wsd_decay_iters or self.lr_wsd_decay_samples
         ):
@@ -94,12 +115,26 @@ class LearningRateConfig(Config):
         if self.lr_decay_style != "WSD":
             names += ["lr_wsd_decay_iters", "lr_wsd_decay_samples", "lr_wsd_decay_style"]
         if self.lr_decay_style == "constant":
-            names += ["min_lr", "lr_decay_tokens"]
+            names += ["min_lr", "decoupled_min_lr", "lr_decay_tokens"]
+        elif self.decoupled_lr is None:
+            names += ["decoupled_min_lr"]
+        warmups = ["lr_warmup_iters", "lr_warmup_samples", "lr_warmup_fraction"]
+        if self.lr_warmup_tokens is not None and not self.decays_through_token_warmup:
+            names += warmups
+        if not (self.lr_warmup_tokens or self.set_flags(*warmups)):
+            names += ["lr_warmup_init"]
         if (
             self.lr_decay_style == "constant" or self.lr_decay_tokens
         ) and not self.lr_warmup_fraction:
             names += lengths
         return self.set_flags(*names)
+
+    def _check_is_below(self, name: str, peak_name: str) -> None:
+        rate, peak = getattr(self, name), getattr(self, peak_name)
+        if rate is not None and peak is not None and rate > peak:
+            raise UserError(
+                f"{flag_name(name)} {rate} is above {flag_name(peak_name)} {peak}. Lower it."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

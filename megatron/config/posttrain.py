@@ -76,7 +76,9 @@ class PostTrainConfig(TrainConfig):
         always_on = self.data.set_flags(
             "eod_mask_loss", "reset_position_ids", "reset_attention_mask"
         )
-        return super().unused_flags() + always_on + self.data.set_flags("sample_order")
+        frozen = ("decoupled_lr", "decoupled_min_lr") * self.lora.only_optimize_lora
+        unused = always_on + self.data.set_flags("sample_order")
+        return super().unused_flags() + unused + self.learning_rate.set_flags(*frozen)
 
 
 @dataclass(frozen=True, kw_only=True)

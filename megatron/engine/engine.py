@@ -78,9 +78,9 @@ class Engine:
         loss = self._counted(losses) / denominator
         return self.optimizer.measure(loss, self.metrics, self.spec.config.logs_zeros)
 
-    def update(self, stats: StepStats, lr: float) -> None:
+    def update(self, stats: StepStats, lr: float, decoupled_lr: float | None = None) -> None:
         """Applies the gradients, unless they have overflowed."""
-        self.optimizer.step(stats, lr)
+        self.optimizer.step(stats, lr, decoupled_lr)
         if not stats.overflowed:
             self.metrics.after_update()
 

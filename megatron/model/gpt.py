@@ -140,4 +140,6 @@ def _word_table(vocab_size: int, context: LayerContext) -> Weight:
     config, group = context.config, context.tp_group
     padded = config.padded_vocab_size(vocab_size, group.size)
     placement = Placement.sharded((vocab_size, config.hidden_size), 0, group, padded)
-    return Weight.declare(placement, "embedding", std=config.init_method_std)
+    table = Weight.declare(placement, "embedding", std=config.init_method_std)
+    table.is_word_table = True
+    return table

@@ -29,13 +29,21 @@ class BucketKind(NamedTuple):
     replicated: tuple[Axis, ...]
     trainable: bool
     lr_factor: float
+    is_word_table: bool
     #: A weight that several layers use has a bucket to itself.
     tied_name: str | None = None
 
     @classmethod
     def of(cls, weight: Weight, tied_name: str | None = None) -> Self:
         axes = weight.placement.axes.where(PARTIAL), weight.placement.axes.where(REPLICATED)
-        return cls(weight.role, *axes, weight.requires_grad, weight.lr_factor, tied_name)
+        return cls(
+            weight.role,
+            *axes,
+            weight.requires_grad,
+            weight.lr_factor,
+            weight.is_word_table,
+            tied_name,
+        )
 
     @property
     def is_pooled(self) -> bool:

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 from megatron.config.batch import BatchConfig
 from megatron.config.errors import UserError
@@ -16,6 +16,15 @@ _DECAYS: dict[str, Callable[[float], float]] = {
     "exponential": lambda done: 2 ** (1 - done) - 1,
     "minus_sqrt": lambda done: 1 - math.sqrt(done),
 }
+_INVERSE_ROOT = "inverse-square-root"
+
+
+class Rates(NamedTuple):
+    """The learning rates of one update."""
+
+    lr: float
+    #: That of the word embeddings and the output layer, if they have their own.
+    decoupled_lr: float | None = None
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,11 @@ class LearningRateSchedule:
     decay_start: float = 0
     decay_end: float = 0
     lowest: float = 0
+    #: Where the warm-up starts.
+    initial: float = 0
+    #: The word embeddings and the output layer may follow the same curve between other rates.
+    decoupled_peak: float | None = None
+    decoupled_lowest: float = 0
 
     @classmethod
     def of(
@@ -38,28 +52,87 @@ class LearningRateSchedule:
         samples_in: Callable[[int], int] | None = None,
     ) -> Self:
         """`samples_in` counts those of the first so many iterations, if their batches differ."""
-        samples_in = samples_in or batch.full_size.__mul__
-        # The iteration with which the decay ends, if the flags give it as one.
-        last = None if config.lr_decay_samples else config.lr_decay_iters or batch.train_iters
-        end: float = samples_in(last) if last else config.lr_decay_samples or batch.run_samples
-        warmup: float = config.lr_warmup_samples or samples_in(config.lr_warmup_iters)
-        if config.lr_warmup_fraction:
-            warmup = config.lr_warmup_fraction * end
         assert config.lr is not None
+        if samples_in is None or batch.steps:  # As in Megatron, steps do not shorten a length.
+            samples_in = batch.full_size.__mul__
+        warmup, decay_start, decay_end = _lengths(config, batch, samples_in)
+        initial = config.lr_warmup_init if warmup else 0
+        constant = cls(config.lr, warmup, initial=initial, decoupled_peak=config.decoupled_lr)
         if config.lr_decay_style == "constant":
-            return cls(config.lr, warmup)
+            return constant
+        is_wsd = config.lr_decay_style == "WSD"
+        its_lowest = config.min_lr if config.decoupled_min_lr is None else config.decoupled_min_lr
+        return replace(
+            constant,
+            decay_style=config.lr_wsd_decay_style if is_wsd else config.lr_decay_style,
+            decay_start=decay_start,
+            decay_end=decay_end,
+            lowest=config.min_lr,
+            decoupled_lowest=0 if config.decoupled_lr is None else its_lowest,
+        )
 
-        if config.lr_decay_tokens:
-            end, last = config.lr_decay_tokens / batch.seq_length, None
-        if warmup >= end > 0:
-            raise UserError(
-                f"the learning rate warms up for {warmup:,.0f} samples, but its decay ends at "
-                f"{end:,.0f} (iterations {warmup / batch.full_size:,.0f} and "
-                f"{end / batch.full_size:,.0f}). Shorten the warm-up, or raise --lr-decay-iters "
-                "or -samples."
+    def __call__(self, samples: int) -> float:
+        return self._between(self.peak, self.lowest, samples)
+
+    def rates(self, samples: int) -> Rates:
+        if self.decoupled_peak is None:
+            return Rates(self(samples))
+        decoupled = self._between(self.decoupled_peak, self.decoupled_lowest, samples)
+        return Rates(self(samples), decoupled)
+
+    def __str__(self) -> str:
+        text = f"{self.peak:g} after {self.warmup_end:,.0f} samples of warm-up"
+        text += f" from {self.initial:g}" * bool(self.initial)
+        if self.decay_style is None:
+            text += ", then constant"
+        else:
+            text += (
+                f", {self.decay_style} to {self.lowest:g} from sample {self.decay_start:,.0f} "
+                f"to {self.decay_end:,.0f}"
             )
-        if config.lr_decay_style != "WSD":
-            return cls(config.lr, warmup, config.lr_decay_style, warmup, end, config.min_lr)
+        if self.decoupled_peak is None:
+            return text
+        end = f" to {self.decoupled_lowest:g}" * bool(self.decay_style)
+        return f"{text} (decoupled: {self.decoupled_peak:g}{end})"
+
+    def _between(self, peak: float, lowest: float, samples: int) -> float:
+        if self.warmup_end and samples <= self.warmup_end:
+            return self.initial + (peak - self.initial) * samples / self.warmup_end
+        if self.decay_style is None or samples <= self.decay_start:
+            return peak
+        if samples > self.decay_end:
+            return lowest
+        if self.decay_style == _INVERSE_ROOT:
+            return max(lowest, peak * math.sqrt(max(self.decay_start, 1) / samples))
+        done = (samples - self.decay_start) / (self.decay_end - self.decay_start)
+        return lowest + (peak - lowest) * _DECAYS[self.decay_style](done)
+
+
+def _lengths(
+    config: LearningRateConfig, batch: BatchConfig, samples_in: Callable[[int], int]
+) -> tuple[float, float, float]:
+    """The samples after which the warm-up ends, the decay starts and the decay ends."""
+    # The iteration with which the decay ends, if the flags give it as one.
+    last = None if config.lr_decay_samples else config.lr_decay_iters or batch.train_iters
+    end: float = samples_in(last) if last else config.lr_decay_samples or batch.run_samples
+    warmup: float = config.lr_warmup_samples or samples_in(config.lr_warmup_iters)
+    if config.lr_warmup_fraction:
+        warmup = config.lr_warmup_fraction * end
+    start = warmup
+    if config.lr_warmup_tokens is not None:
+        warmup = config.lr_warmup_tokens / batch.seq_length
+        start = start if config.decays_through_token_warmup else warmup
+    if config.lr_decay_tokens:
+        end, last = config.lr_decay_tokens / batch.seq_length, None
+
+    if config.lr_decay_style != "constant" and (longest := max(warmup, start)) >= end > 0:
+        raise UserError(
+            f"the learning rate warms up for {longest:,.0f} samples, but its decay ends at "
+            f"{end:,.0f} (iterations {longest / batch.full_size:,.0f} and "
+            f"{end / batch.full_size:,.0f}). Shorten the warm-up, or raise --lr-decay-"
+            + ("tokens." if config.lr_decay_tokens else "iters or -samples.")
+        )
+    if config.lr_decay_style == "WSD":
         iterations = config.lr_wsd_decay_iters or 0
         start = end - (config.lr_wsd_decay_samples or iterations * batch.full_size)
         if last and 0 < iterations <= last:
@@ -69,23 +142,4 @@ class LearningRateSchedule:
                 f"WSD's final decay takes {end - start:,.0f} samples, but only {end - warmup:,.0f} "
                 "follow the warm-up. Lower --lr-wsd-decay-iters or -samples."
             )
-        return cls(config.lr, warmup, config.lr_wsd_decay_style, start, end, config.min_lr)
-
-    def __call__(self, samples: int) -> float:
-        if self.warmup_end and samples <= self.warmup_end:
-            return self.peak * samples / self.warmup_end
-        if self.decay_style is None or samples <= self.decay_start:
-            return self.peak
-        if samples > self.decay_end:
-            return self.lowest
-        done = (samples - self.decay_start) / (self.decay_end - self.decay_start)
-        return self.lowest + (self.peak - self.lowest) * _DECAYS[self.decay_style](done)
-
-    def __str__(self) -> str:
-        start = f"{self.peak:g} after {self.warmup_end:,.0f} samples of warm-up"
-        if self.decay_style is None:
-            return f"{start}, then constant"
-        return (
-            f"{start}, {self.decay_style} to {self.lowest:g} from sample {self.decay_start:,.0f} "
-            f"to {self.decay_end:,.0f}"
-        )
+    return warmup, start, end

@@ -17,15 +17,15 @@ from megatron.optim.rules import UpdateStep
 _CHUNK = 1 << 23
 
 
-def update_on_host(masters: Sequence[MasterState], step: UpdateStep) -> None:
+def update_on_host(updates: Sequence[tuple[MasterState, UpdateStep]]) -> None:
     chunks = [
-        (master, slice(start, start + _CHUNK))
-        for master in masters
+        (master, step, slice(start, start + _CHUNK))
+        for master, step in updates
         for start in range(0, len(master.weights), _CHUNK)
     ]
-    downloads = (_start_download(master.bucket.owned_grads[chunk]) for master, chunk in chunks)
+    downloads = (_start_download(master.bucket.owned_grads[chunk]) for master, _, chunk in chunks)
     arriving = next(downloads, None)
-    for master, chunk in chunks:
+    for master, step, chunk in chunks:
         assert arriving is not None
         gradients, arriving = arriving, next(downloads, None)
         working = master.bucket.owned_values[chunk]

@@ -68,7 +68,7 @@ class Optimizer:
         norm = math.sqrt(squares) / self.loss_scale.value
         return StepStats(total_loss, norm, int(zeros[0]) if zeros else None)
 
-    def step(self, stats: StepStats, lr: float) -> None:
+    def step(self, stats: StepStats, lr: float, decoupled_lr: float | None = None) -> None:
         """Updates the weights or, after an overflow, only the loss scale."""
         config, factor = self._config, 1 / self.loss_scale.value
         self.loss_scale = self.loss_scale.after_step(self._precision, stats.overflowed)
@@ -78,11 +78,13 @@ class Optimizer:
             factor *= min(1.0, config.clip_grad / (stats.grad_norm + 1e-6))
         self.updates += 1
         step = UpdateStep(self.updates, lr, config.weight_decay, factor)
+        of_words = step if decoupled_lr is None else step._replace(lr=decoupled_lr)
+        updates = [(m, of_words if m.bucket.kind.is_word_table else step) for m in self._trained]
         if config.optimizer_cpu_offload:
-            update_on_host(self._trained, step)
+            update_on_host(updates)
             return
-        for master in self._trained:
-            master.update(step)
+        for master, its_step in updates:
+            master.update(its_step)
 
     def weight_norm(self) -> float:
         self._state.finish_param_sync()

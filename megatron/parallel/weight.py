@@ -48,6 +48,8 @@ class Weight(nn.Parameter):
     distribution: tuple[float, float] = 0, 0
     #: Its learning rate over that of its role.
     lr_factor: float = 1
+    #: Whether it is the word embeddings or the output layer, which follow --decoupled-lr.
+    is_word_table: bool = False
     global_name: str
     #: A view of its bucket's gradients, once an optimizer owns the weight.
     main_grad: Tensor | None = None

@@ -170,6 +170,8 @@ def _divides_batch(work: Workload, micro_batch_size: int, data_size: int) -> boo
     try:
         batch = dataclasses.replace(work.config.batch, micro_batch_size=micro_batch_size)
         batch.check_split(data_size)
+        for step in batch.steps:
+            batch.check_step(step.size, data_size)
     except UserError:
         return False
     return True

@@ -19,6 +19,7 @@ from megatron.data.tokenizer import Tokenizer
 from megatron.engine.spec import EngineSpec, customized_gpt
 from megatron.model.batch import MicroBatch
 from megatron.model.spec import Customize, PipeModel
+from megatron.optim.learning_rate import Rates
 from megatron.optim.optimizer import StepStats
 from megatron.parallel.world import World
 from megatron.posttrain import heads, losses
@@ -50,12 +51,12 @@ class PpoAlgorithm(Algorithm):
         if self._policy.offload_reference_model:
             self.reference.state.offload()
 
-    def step(self, batches: Sequence[MicroBatch], lr: float, timing: Timing) -> StepStats:
+    def step(self, batches: Sequence[MicroBatch], rates: Rates, timing: Timing) -> StepStats:
         experience = self._experience(batches, timing)
         with timing("updates"):
             mixed = [(each, [*each, *self._text_for(each)]) for each in experience]
             done = [
-                self._update(*each, lr) for _ in range(self._policy.ppo_epochs) for each in mixed
+                self._update(*each, rates) for _ in range(self._policy.ppo_epochs) for each in mixed
             ]
         if not (applied := [each for each in done if not each.overflowed]):
             return done[-1]
@@ -134,7 +135,7 @@ class PpoAlgorithm(Algorithm):
         return [Annotated.of(text, weight=weight) for text in texts]
 
     def _update(
-        self, answers: Sequence[MicroBatch], with_text: Sequence[MicroBatch], lr: float
+        self, answers: Sequence[MicroBatch], with_text: Sequence[MicroBatch], rates: Rates
     ) -> StepStats:
         """Updates both models. If either overflows both skip, so they share a count and a scale."""
         actor = self.actor.compute_gradients(with_text)
@@ -142,10 +143,10 @@ class PpoAlgorithm(Algorithm):
         if actor.overflowed or critic.overflowed:
             actor = critic = actor._replace(grad_norm=math.inf)
         peak, critic_peak = self._config.learning_rate.lr, self._policy.critic_lr
-        self.actor.update(actor, lr)
-        self.critic.update(
-            critic, lr if critic_peak is None else lr and lr * critic_peak / (peak or 1)
-        )
+        self.actor.update(actor, *rates)
+        factor = 1 if critic_peak is None else critic_peak / (peak or 1)
+        lr, decoupled_lr = rates
+        self.critic.update(critic, lr * factor, decoupled_lr and decoupled_lr * factor)
         return actor
 
 

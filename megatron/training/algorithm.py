@@ -12,6 +12,7 @@ from megatron.engine.engine import Engine
 from megatron.engine.spec import EngineSpec
 from megatron.model.batch import MicroBatch
 from megatron.model.spec import Customize, PipeModel
+from megatron.optim.learning_rate import Rates
 from megatron.optim.optimizer import StepStats
 from megatron.parallel.world import World
 from megatron.training.batches import BatchReader
@@ -32,12 +33,12 @@ class Algorithm:
         self.engines = [Engine(spec, world) for spec in job.engines]
         self.engine = self.engines[0]
 
-    def step(self, batches: Sequence[MicroBatch], lr: float, timing: Timing) -> StepStats:
+    def step(self, batches: Sequence[MicroBatch], rates: Rates, timing: Timing) -> StepStats:
         """One iteration, on this rank's share of a global batch."""
         with timing("forward-backward"):
             stats = self.engine.compute_gradients(self.inputs(batches))
         with timing("optimizer"):
-            self.engine.update(stats, lr)
+            self.engine.update(stats, *rates)
         return stats
 
     def evaluate(self, global_batches: Iterable[Sequence[MicroBatch]]) -> float:

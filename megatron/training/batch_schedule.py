@@ -1,4 +1,4 @@
-"""Which samples each iteration trains on, through ramp-up, skipped ranges and resumes."""
+"""Which samples each iteration trains on, through growing batches, skipped ranges and resumes."""
 
 import bisect
 from dataclasses import dataclass
@@ -67,6 +67,8 @@ class BatchSchedule:
             count = _iterations_left(batch, done, position - dropped, size)
             if count <= 0:
                 return type(self)(tuple(spans), done)
+            if batch.steps:
+                batch.check_step(size, data_parallel_size)
             count = _equal_batches(
                 batch, position, min(count, skips[0][0] - 1 - done) if skips else count
             )
@@ -88,7 +90,8 @@ def _iterations_left(batch: BatchConfig, done: int, trained: int, size: int) -> 
     """How many batches of this size the run has left. Skipped samples do not shorten it."""
     limits = [] if batch.train_iters is None else [batch.train_iters - done]
     if batch.train_samples is not None:
-        limits.append((batch.train_samples - trained) // size)
+        # Under a schedule of steps, Megatron completes a last partial batch.
+        limits.append((batch.train_samples - trained + (size - 1) * bool(batch.steps)) // size)
     if batch.train_tokens is not None:
         limits.append((batch.train_tokens // batch.seq_length - trained) // size)
     return min(limits, default=0)
@@ -97,6 +100,8 @@ def _iterations_left(batch: BatchConfig, done: int, trained: int, size: int) -> 
 def _equal_batches(batch: BatchConfig, position: int, at_most: int) -> int:
     """How many batches from here on have the size of the first."""
     size = batch.size_after(position)
+    if step := batch.next_step(position):
+        return min(at_most, -((position - step.start) // size))
     return bisect.bisect(range(at_most), size, key=lambda n: batch.size_after(position + n * size))
 
 

@@ -129,8 +129,8 @@ class Trainer:
         samples, wishes = self._job.batch_schedule.samples(number), self._config.logging
         with timing("batch-generator"):
             micro_batches = next(batches)
-        lr = self._job.learning_rate(counters.applied_samples)
-        stats = self.algorithm.step(micro_batches, lr, timing)
+        rates = self._job.learning_rate.rates(counters.applied_samples)
+        stats = self.algorithm.step(micro_batches, rates, timing)
         metrics = self.algorithm.take_metrics()
         counters.iteration, counters.updates = number, optimizer.updates
         counters.applied_samples += 0 if stats.overflowed else len(samples)
@@ -154,6 +154,7 @@ class Trainer:
             metrics,
             status.busy_seconds,
             status.peak_memory_bytes,
+            self._job.learning_rate.rates(counters.applied_samples).decoupled_lr,
         )
 
     def _check_health(self, record: Iteration) -> None:
@@ -184,7 +185,7 @@ class Trainer:
             return start
         iteration = self.counters.iteration
         consumed = self._job.batch_schedule.consumed(iteration)
-        size = self._config.batch.size_after(consumed)
+        size = self._config.batch.evaluation_size(consumed)
         end = start + self._config.run.eval_iters * size
         for name, stream in groups.items():
             phase = f"evaluating {name} at iteration {iteration}"

@@ -110,7 +110,7 @@ def verify(job: TrainingJob, world: World, steps: int) -> None:
                 f"{expected.grad_norm} in one process. Do not train with these flags."
             )
         for engine in engines:
-            engine.update(expected, job.learning_rate(applied))
+            engine.update(expected, *job.learning_rate.rates(applied))
         applied += 0 if expected.overflowed else len(samples)
         if compared == steps:
             break
@@ -247,7 +247,8 @@ def _scaled_down(config: TrainConfig, topology: Topology, steps: int) -> TrainCo
     tokenizer = config.tokenizer
     if config.checkpoint.pretrained_checkpoint:
         tokenizer = TokenizerConfig(vocab_size=model.vocab_rows(0))
-    rate = LearningRateConfig(lr=config.learning_rate.lr, lr_decay_style="constant")
+    peak, decoupled = config.learning_rate.lr, config.learning_rate.decoupled_lr
+    rate = LearningRateConfig(lr=peak, decoupled_lr=decoupled, lr_decay_style="constant")
     return replace(
         config,
         model=model,

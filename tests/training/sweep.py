@@ -35,10 +35,12 @@ OPTIONS = {
     "recompute": tuple(RECOMPUTATIONS),
     "architecture": tuple(ARCHITECTURES),
     "micro_batch": (2, 4),
+    "scheduled": (False, True),
     "backend": ("nccl", "gloo"),
     "partition": ("type:transformer", "uniform", "flops", "uneven"),
 }
 RUN = "--num-layers 8 --global-batch-size 24 --train-iters 2 --eval-iters 1 --split 95,5,0"
+SCHEDULED = "--global-batch-size 48 --step-batch-size-schedule 0:24 384:48 --decoupled-lr 3e-3"
 
 
 def draw(count, most_ranks, seed=0):
@@ -94,7 +96,7 @@ def _partition(setting):
 
 
 def check(setting):
-    run = f"{RUN} {ARCHITECTURES[setting['architecture']]}"
+    run = f"{RUN} {ARCHITECTURES[setting['architecture']]} {SCHEDULED * setting['scheduled']}"
     expected = train_once(run, customize=perturbed)
     assert_same_run(train(run, flags_of(setting), customize=perturbed), expected)
 

@@ -1,8 +1,10 @@
 import dataclasses
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from megatron import UserError
 from megatron.config.batch import BatchConfig
 from megatron.training.batch_schedule import BatchSchedule
 
@@ -65,3 +67,71 @@ def test_tokens_set_the_length_alone_and_cap_it_otherwise():
     assert length(train_tokens=83) == length(train_tokens=83, train_iters=50) == 10
     assert length(train_tokens=83, train_samples=6) == 3
     assert length(train_iters=10**15) == 10**15
+
+
+def with_steps(*words, **flags):
+    flags = {"seq_length": 4, "micro_batch_size": 1} | flags
+    return BatchConfig(step_batch_size_schedule=words, **flags)
+
+
+@given(
+    later=st.dictionaries(st.integers(1, 120), st.integers(1, 9), max_size=5),
+    first=st.integers(1, 9),
+    odd_tokens=st.integers(0, 3),
+    length=st.integers(0, 150),
+    skip=st.tuples(st.integers(1, 20), st.integers(0, 4)),
+    stop=st.integers(0, 30),
+)
+def test_steps_equal_counting_one_iteration_at_a_time(later, first, odd_tokens, length, skip, stop):
+    sizes, expected, position = later | {0: first}, [], 0
+
+    def take():
+        nonlocal position
+        size = sizes[max(start for start in sizes if start <= position)]
+        return range(position, position := position + size)
+
+    while sum(map(len, expected)) < length:
+        for _ in range((skip[1] + 1) * (len(expected) + 1 == skip[0])):
+            take()
+        expected.append(take())
+
+    words = (f"{4 * start + odd_tokens}:{size}" for start, size in sizes.items())
+    skips = (f"{skip[0]}-{sum(skip)}",)
+    batch = with_steps(*words, train_samples=length, skip_train_iteration_range=skips).on(1)
+    whole = BatchSchedule().continued(batch, 1)
+    assert batches_of(whole) == expected
+    assert whole.until(min(stop, len(expected))).continued(batch, 1) == whole
+
+
+@pytest.mark.parametrize(
+    "words",
+    [("0:8", "2.4K:16", "1T:2K"), (" 0:8  2.4k:16\n1t:2k\r",), ("1e12:2_000,0:8,", "2400:16")],
+)
+def test_steps_are_read_however_they_are_quoted(words):
+    assert with_steps(*words).steps == [(0, 8), (600, 16), (250 * 10**9, 2000)]
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "message"),
+    [
+        ("", {}, "has 0 steps"),
+        ("0:1 " * 1001, {}, "has 1001 steps"),
+        ("8:2", {}, "Add a step 0:SIZE"),
+        ("0:2 3:4", {}, "sizes 2 and 4 at the same sample"),
+        *((text, {}, "is not TOKENS:SIZE") for text in ["16", "0:0", "0:1T", "inf:2", "1G:2"]),
+        ("0:2 8:4", {"global_batch_size": 2}, "goes up to 4. Drop --global-batch-size"),
+        ("0:2", {"rampup_batch_size": (1, 1, 1)}, "exclude each other"),
+    ],
+    ids=range(11),
+)
+def test_bad_steps_are_refused(text, flags, message):
+    with pytest.raises(UserError, match=message):
+        with_steps(text, **flags)
+
+
+def test_only_the_steps_still_ahead_must_divide_among_the_ranks():
+    batch = with_steps("0:2", "16:8", train_iters=4).on(4)
+    with pytest.raises(UserError, match="--step-batch-size-schedule is 2, which is no multiple"):
+        BatchSchedule().continued(batch, 4)
+    resumed = BatchSchedule().continued(batch, 1).until(2).continued(batch, 4)
+    assert [*map(len, batches_of(resumed))] == [2, 2, 8, 8]

@@ -75,7 +75,7 @@ def read_plan_request(
         return make_request(TrainConfig, given, None), plan
     if not plan.world_size:
         raise UserError("--search needs the number of ranks. Add --world-size.")
-    if "global_batch_size" not in given:
+    if not given.keys() & {"global_batch_size", "step_batch_size_schedule"}:
         raise UserError("--search needs a batch that all layouts share. Add --global-batch-size.")
     smallest = {"micro_batch_size": 1} | given | {"world_size": None, "nproc": None}
     request = make_request(TrainConfig, smallest, None)

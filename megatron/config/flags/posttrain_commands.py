@@ -71,7 +71,8 @@ def step_request(
 
 def length_flag(given: Given) -> str:
     """The one that --epochs stands for: it must count as the other flags do."""
-    by_samples = any(name.endswith("_samples") or name == "rampup_batch_size" for name in given)
+    growing = "rampup_batch_size", "step_batch_size_schedule"
+    by_samples = any(name.endswith("_samples") or name in growing for name in given)
     return "train_samples" if by_samples else "train_iters"
 
 

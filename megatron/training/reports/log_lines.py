@@ -58,6 +58,7 @@ class LogLines(Report):
             f"consumed tokens: {last.consumed_samples * last.seq_length:12d}",
             f"elapsed time per iteration (s): {seconds / len(records):.2f}",
             f"learning rate: {last.learning_rate:.3E}",
+            _optional("decoupled learning rate: {:.3E}", last.decoupled_learning_rate),
             f"global batch size: {last.batch_size:5d}",
             f"{job.recipe.loss_name}: {loss:.6E}",
             _optional("loss scale: {:.1f}", last.loss_scale),

@@ -28,6 +28,8 @@ class Iteration:
     busy_seconds: list[float]
     #: The most memory of any rank since the start.
     peak_memory_bytes: int
+    #: Under --decoupled-lr, that rate for the next update.
+    decoupled_learning_rate: float | None = None
 
     @property
     def tokens(self) -> float:
