@@ -1,14 +1,19 @@
 """Cuts the list of layers into stages."""
 
+from __future__ import annotations
+
 import bisect
 import itertools
 import math
 import re
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from megatron.config.errors import UserError
-from megatron.model.sketch import Declaration
-from megatron.model.spec import LayerSpec
+
+if TYPE_CHECKING:  # `megatron schedule` does without torch.
+    from megatron.model.sketch import Declaration
+    from megatron.model.spec import LayerSpec
 
 
 def partition(
