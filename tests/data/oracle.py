@@ -13,7 +13,7 @@ def split_bounds(shares, documents):
     return [0] + [bound - (bounds[3] - documents) for bound in bounds[1:]]
 
 
-def samples(documents, target, seq_length, seed):
+def samples(documents, target, seq_length, seed, threshold=0.95):
     """Every sample of the index that Megatron builds for `target` samples, in order."""
     tokens = sum(map(len, documents))
 
@@ -23,7 +23,7 @@ def samples(documents, target, seq_length, seed):
     epochs = 1
     while after(epochs) < target:
         epochs += 1
-    separate = epochs > 1 and target - after(epochs - 1) < int(0.95 * after(1))
+    separate = epochs > 1 and target - after(epochs - 1) < int(threshold * after(1))
     random = RandomState(seed)
 
     def shuffled(*parts):
@@ -60,11 +60,11 @@ def deal(shares, count):
     return items
 
 
-def blend(sources, weights, target, seq_length, seed):
+def blend(sources, weights, target, seq_length, seed, threshold=0.95):
     """A blend's first `target` samples."""
     shares = normalized(weights)
     supplies = [
-        samples(documents, math.ceil(target * share * 1.005), seq_length, seed)
+        samples(documents, math.ceil(target * share * 1.005), seq_length, seed, threshold)
         for documents, share in zip(sources, shares, strict=True)
     ]
     return [supplies[source][number] for source, number in deal(shares, target)]

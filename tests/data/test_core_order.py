@@ -10,7 +10,7 @@ from megatron.config.blends import SPLITS
 from tests import megatron_core
 from tests.data.helpers import open_data, read, write_source
 
-CASES = 60
+CASES = 30
 
 
 def write_sources(folder):

@@ -127,6 +127,7 @@ def test_evaluation_keeps_the_training_position(sources):
         ({"seed": 5}, "Use --seed 1234, or add --finetune"),
         ({"seq_length": 8}, "Use --seq-length 4, or add --finetune"),
         ({"dataloader_type": "cyclic"}, "Use --dataloader-type single"),
+        ({"sample_order": "core"}, "Use --sample-order bigscience"),
         ({"split": "9,1"}, "documents 0:36 .* the checkpoint read 0:40"),
         ({"mock_data": True}, "trained on real data"),
     ],

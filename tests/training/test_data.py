@@ -14,7 +14,7 @@ from megatron.config.flags.command_line import read_request
 from megatron.data.indexed import write_dataset
 from megatron.launch.local_ranks import launch
 from megatron.training import algorithm
-from megatron.training.job import run_job
+from megatron.training.job import prepare, run_job
 from megatron.training.loop import Trainer
 from megatron.training.loop import train as train_rank
 from megatron.training.replay import Replay
@@ -88,6 +88,23 @@ def test_samples_prints_what_was_trained_on_through_skips_ramps_and_resumes(
     for iteration, batch in trained.items():
         main(["samples", *command(run, f"--iteration {iteration} --json")])
         assert json.loads(capsys.readouterr().out) == batch
+
+
+def test_a_run_keeps_its_sample_order_without_the_flag(tmp_path, capsys):
+    write_dataset(tmp_path / "a", [range(n, n + 30) for n in range(60)])
+    data = f"--data-path {tmp_path}/a {tmp_path}/a --split 1 --train-iters 90 --num-layers 1"
+    run = f"{data} --save {tmp_path} --load {tmp_path}"
+
+    def second_batch(*flags):
+        capsys.readouterr()
+        main(["samples", *command(*flags, "--iteration 2 --json")])
+        return json.loads(capsys.readouterr().out)
+
+    train(run, "--sample-order core --exit-interval 1")
+    assert not prepare(read_request(command(run), {})).resume.changes
+    assert second_batch(run) == second_batch(data, "--sample-order core") != second_batch(data)
+    with pytest.raises(UserError, match="Use --sample-order core"):
+        train(run, "--sample-order legacy")
 
 
 def test_samples_needs_none_of_the_jobs_ranks_and_prints_text(capsys):
