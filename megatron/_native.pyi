@@ -3,6 +3,9 @@ from types import ModuleType
 import numpy as np
 from numpy.typing import NDArray
 
+# csrc/module.cpp
+interface: int
+
 # csrc/indexes.cpp
 def packed_size(
     lengths: NDArray[np.int32], offsets: NDArray[np.int64], token_bytes: int, /

@@ -151,6 +151,8 @@ def test_another_learning_rate_needs_a_decision(saved):
     ("flags", "message"),
     [
         ("--num-layers 3", "--num-layers is 3, but .* trained with 4"),
+        ("--apply-layernorm-1p", "--apply-layernorm-1p is True, but .* trained with False"),
+        ("--squared-relu", "--squared-relu is True, but .* trained with False"),
         ("--num-attention-heads 2", "--num-attention-heads is 2"),
         ("--position-embedding-type rotary", "--position-embedding-type is rotary"),
         ("--vocab-size 102", "another tokenizer"),

@@ -43,6 +43,7 @@ def test_every_flag_in_the_specification_is_known(megatron_data):
         (f"--seq-length 15 --sequence-parallel {TP2}", 2, "--seq-length 16"),
         (f"--num-layers-per-virtual-pipeline-stage 3 {PP2}", 2, "multiple of 6"),
         ("--fp16 --bf16", 1, "--fp16 and --bf16 exclude each other"),
+        ("--squared-relu --swiglu", 1, "--squared-relu and --swiglu exclude each other"),
         ("--train-samples 8", 1, "exclude each other"),
         ("--kill-switch-path ''", 1, "the path is empty"),
         (f"--lr-decay-tokens {10**400}", 1, "must be below"),

@@ -47,6 +47,7 @@ def plainly(engine, ids, count):
         ("--position-offset 2", "--attention-backend softmax"),
         (LLAMA, ""),
         ("--position-embedding-type rope --rotary-percent 0.5 --parallel-residual", ""),
+        (f"{LLAMA} --rotary-interleaved --rotary-percent 0.75 --qk-layernorm", ""),
         ("--position-embedding-type alibi", ""),
         ("--position-embedding-type alibi", "--attention-backend softmax"),
         ("--position-embedding-type none", ""),

@@ -10,6 +10,7 @@ import pytest
 from megatron.kernels.check import KERNELS
 from tests.harness import ROOT
 from tests.null_gpu.harness import LLAMA, NO_DROPOUT, layout, rig, run
+from tests.training.sweep import ARCHITECTURES
 
 
 def split_at_the_first_model(log):
@@ -34,8 +35,9 @@ def unchecked(log):
         f"--bf16 {LLAMA} {NO_DROPOUT} --checkpoint-activations",
         "--fp16 --fp32-residual-connection --embed-layernorm --parallel-residual",
         f"--bf16 {layout(tp=2, pp=2)} --sequence-parallel",
+        f"--bf16 {ARCHITECTURES['nemotron']}",
     ],
-    ids=["gpt", "llama", "fp16", "tp and pp"],
+    ids=["gpt", "llama", "fp16", "tp and pp", "nemotron"],
 )
 def test_every_binary_that_trains_was_checked(flags):
     for log in run("pretrain", *rig(flags)):

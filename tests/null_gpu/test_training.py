@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.null_gpu.harness import LLAMA, NO_DROPOUT, assert_sound, layout, rig, run
+from tests.training.sweep import ARCHITECTURES
 
 #: By the last step every kernel is loaded, and every graph is captured.
 RUN = "--train-iters 4 --eval-iters 1 --log-level warning --log-level-replica warning"
@@ -36,6 +37,7 @@ SETTINGS = {
     "zb-v, zero 3": f"{PIPELINE} zb-v --zero-stage 3",
     "a ring of three": f"--bf16 {layout(pp=3)} --num-layers 6 --pipeline-schedule interleaved",
     "qk-norm, windows": "--bf16 --qk-layernorm --window-size 7,0 --window-attn-skip-freq 2",
+    "nemotron": f"--bf16 {ARCHITECTURES['nemotron']}",
     "own branches": f"--bf16 {layout(dp=2)} {OWN}",
     "tp": f"--bf16 {layout(tp=2)}",
     "3d, sequence parallel": f"--bf16 {layout(2, 2, 2)} --sequence-parallel --zero-stage 1",

@@ -152,6 +152,13 @@ def test_initial_weights_have_the_stated_distribution():
     assert not torch.equal(weights["blocks.0.mlp.up.weight"], weights["blocks.1.mlp.up.weight"])
 
 
+def test_gains_of_one_plus_the_weight_start_at_one_too():
+    flags = "--train-iters 0 --apply-layernorm-1p --qk-layernorm --embed-layernorm"
+    weights = train(flags).initial["weight"]
+    gains = [weight for name, weight in weights.items() if name.endswith("norm.weight")]
+    assert len(gains) == 4 * 4 + 2 and not torch.cat(gains).any()
+
+
 def test_twenty_steps_of_adamw_with_clipping():
     # A larger epsilon keeps Adam from blowing up the rounding in gradients that should be zero.
     flags = f"{NO_DROPOUT} --train-iters 20 --adam-beta2 0.95 --adam-eps 1e-6 --weight-decay 0.3"

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from megatron.config.notices import log
+from megatron.engine.decoding_call import decoding_calls
 from megatron.engine.kernel_check import calls_of, check_kernels
 from megatron.kernels import cpu, dispatch, reference
 from megatron.kernels.check import KERNELS, recording
@@ -122,8 +123,9 @@ def unchecked_calls(job, world):
     [
         "--bf16 --embed-layernorm --fp32-residual-connection --eval-iters 1 --log-params-norm",
         f"--fp16 --loss-scale 1 {LLAMA} --checkpoint-activations --parallel-residual",
+        "--position-embedding-type rope --rotary-interleaved --apply-layernorm-1p --use-z-loss",
     ],
-    ids=range(2),
+    ids=range(3),
 )
 def test_the_check_makes_every_kind_of_call_that_a_run_does(flags):
     assert on_ranks(unchecked_calls, "--train-iters 1", flags) == [set()]
@@ -157,6 +159,14 @@ def check_a_wrong_decoding_kernel(job, world):
             job, engines=[dataclasses.replace(job.engines[0], config=decoding)]
         )
         return check_alone(job, world), checked(job, world)[1]
+
+
+def decoding_rotations(job, world):
+    return [call.args[-1] for call in decoding_calls(job.engines[0], world)]
+
+
+def test_the_decoding_kernel_is_checked_with_the_models_rotary_pairs():
+    assert on_ranks(decoding_rotations, STEPS, LLAMA, "--rotary-interleaved") == [[True]]
 
 
 def test_the_decoding_kernel_is_checked_if_the_job_decodes():

@@ -161,3 +161,9 @@ def test_a_missing_build_names_the_command(monkeypatch):
     native.extension.cache_clear()
     with pytest.raises(UserError, match=r"python setup\.py build_ext --inplace"):
         cpu.sum_of_squares(torch.ones(1))
+
+
+def test_a_build_of_other_code_is_refused(monkeypatch):
+    monkeypatch.delattr(native.extension(), "interface")
+    with pytest.raises(UserError, match=r"another version of the code.*build_ext --inplace"):
+        native.extension.__wrapped__()
