@@ -10,10 +10,13 @@ T = TypeVar("T")
 
 def in_background(work: Callable[[], T], name: str) -> Future[T]:
     outcome: Future[T] = Future()
+    # The work is let go before its outcome is told. A thread that frees tensors while Python exits
+    # aborts the process.
+    pending = [work]
 
     def run() -> None:
         try:
-            outcome.set_result(work())
+            outcome.set_result(pending.pop()())
         except Exception as error:
             outcome.set_exception(error)
 
