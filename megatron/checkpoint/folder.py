@@ -4,21 +4,24 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
+from megatron.checkpoint.foreign import FOLDER_NAME, format_of, latest_foreign
 from megatron.checkpoint.manifest import MANIFEST, TOKENIZER_FOLDER
 from megatron.config.errors import UserError
 
-_ITERATION = re.compile(r"iter_(\d{7,})")
-_FOREIGN = {
-    "DeepSpeed": r"latest|latest_universal|global_step\d+.*|layer_\d+-model.*",
-    "Megatron-LM": r"latest_checkpointed_iteration\.txt|release|iter_\d+|mp_rank_\d+.*",
+#: Ours takes this ending where one of Megatron's has its name.
+_BESIDE = ".megatron3d"
+_ITERATION = re.compile(rf"iter_(\d{{7,}})(?:{re.escape(_BESIDE)})?")
+_UNREADABLE = {
     "Hugging Face": r"(adapter_)?model.*\.safetensors|pytorch_model.*\.bin|checkpoint-\d+",
-    "torch.distributed.checkpoint": r"\.metadata|.*\.distcp|step-\d+",
+    "torch.distributed.checkpoint": r"step-\d+",
     "PyTorch": r".*\.(pt|pth|ckpt)",
 }
 
 
 def checkpoint_path(folder: Path, iteration: int) -> Path:
-    return folder / f"iter_{iteration:07d}"
+    path = folder / f"iter_{iteration:07d}"
+    is_theirs = path.exists() and not is_checkpoint(path)
+    return path.with_name(path.name + _BESIDE) if is_theirs else path
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -37,41 +40,60 @@ def own_checkpoints(folder: Path) -> dict[int, Path]:
     )
 
 
+def foreign_checkpoints(folder: Path) -> list[Path]:
+    """Those of Megatron and DeepSpeed in a folder, finished or not, in rising order."""
+    named = ((FOLDER_NAME.fullmatch(entry.name), entry) for entry in folder.iterdir())
+    theirs = ((int(name[1] or 0), path) for name, path in named if name and format_of(path))
+    return [path for _, path in sorted(theirs)]
+
+
 def list_checkpoints(folder: Path, flag: str) -> dict[int, Path]:
-    """Like `own_checkpoints`, but refuses a folder that another framework saves to."""
+    """Like `own_checkpoints`, but refuses the folder of a framework whose files we cannot read."""
     if not folder.exists():
         return {}
     if not folder.is_dir():
         raise UserError(f"{flag} {folder} is a file. Give it a folder.")
-    entries, ours = sorted(folder.iterdir()), own_checkpoints(folder)
-    for entry in entries:
-        # One of ours that a running job has just removed is nobody's.
-        if (maker := _framework(entry.name)) and not is_checkpoint(entry) and entry.exists():
-            if maker == "Hugging Face" and flag != "--save" and (folder / "config.json").exists():
-                raise UserError(
-                    f"{flag} {folder} holds a Hugging Face model, not a checkpoint of ours. Train "
-                    f"from it with --pretrained-checkpoint {folder}, or import it with "
-                    "`megatron convert --from-hf`."
-                )
+    for entry in [] if latest_foreign(folder) else sorted(folder.iterdir()):
+        maker = _framework(entry.name)
+        if maker == "Hugging Face" and flag != "--save" and (folder / "config.json").exists():
+            raise UserError(
+                f"{flag} {folder} holds a Hugging Face model, not a checkpoint of ours. Train "
+                f"from it with --pretrained-checkpoint {folder}, or import it with "
+                "`megatron convert --from-hf`."
+            )
+        if maker:
             raise UserError(
                 f"{flag} {folder} holds a {maker} checkpoint ({entry.name}), which megatron3d "
                 "neither reads nor overwrites. Use another folder."
             )
-    return ours
+    return own_checkpoints(folder)
 
 
-def check_can_save(folder: Path, resumed: Path | None, superseded: Collection[Path] = ()) -> None:
-    """Refuse a folder with checkpoints, unless the run continues its latest."""
-    if is_checkpoint(folder):
+def check_can_save(
+    folder: Path, loaded: Path | None = None, iteration: int = 0, superseded: Collection[Path] = ()
+) -> None:
+    """Refuses a folder of checkpoints, unless a run at `iteration` of `loaded` continues them."""
+    if is_checkpoint(folder) or format_of(folder):
         raise UserError(f"--save {folder} is itself a checkpoint. Use the folder above it.")
     leaving = {path.name for path in superseded}
     staying = {n: p for n, p in list_checkpoints(folder, "--save").items() if p.name not in leaving}
-    if staying and not (resumed and resumed.samefile(staying[max(staying)])):
+    theirs = foreign_checkpoints(folder) if folder.exists() else []
+    is_from_here = bool(loaded and folder.exists() and loaded.absolute().parent.samefile(folder))
+    if not staying:
+        if theirs and not is_from_here:
+            raise UserError(
+                f"--save {folder} already holds {theirs[-1].name}, of Megatron or DeepSpeed, which "
+                f"this run does not continue. To do that, use --load {folder}. Or save elsewhere."
+            )
+        return
+    latest = max(staying)
+    continues = loaded and loaded.samefile(staying[latest]) and iteration == latest
+    if not (continues or (is_from_here and iteration > latest)):
         raise UserError(
-            f"--save {folder} already holds iteration {max(staying)}, which this run does not "
+            f"--save {folder} already holds iteration {latest}, which this run does not "
             f"continue. To do that, use --load {folder} without --finetune. Or save elsewhere."
         )
 
 
 def _framework(name: str) -> str | None:
-    return next((maker for maker, names in _FOREIGN.items() if re.fullmatch(names, name)), None)
+    return next((maker for maker, names in _UNREADABLE.items() if re.fullmatch(names, name)), None)

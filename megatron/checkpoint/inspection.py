@@ -22,7 +22,7 @@ def describe_checkpoint(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
     counters, flags = run["counters"], run["flags"]
     yield "iteration", f"{counters['iteration']:,}"
     yield "model", f"{parameters:,} parameters in {len(weights)} tensors"
-    yield from (("", line) for line in _as_flags(run["architecture"]))
+    yield from (("", line) for line in as_flags(run["architecture"]))
     if checkpoint.own_layers:
         yield "own layers", printable(", ".join(checkpoint.own_layers))
     for flag, model in (run.get("identity") or {}).get("models", {}).items():
@@ -34,7 +34,7 @@ def describe_checkpoint(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
     yield "saved under", "TP {} x PP {}; any layout loads it".format(*layout)
 
 
-def _as_flags(architecture: dict[str, object]) -> list[str]:
+def as_flags(architecture: dict[str, object]) -> list[str]:
     flags = [k if value is True else f"{k}={value}" for k, value in architecture.items() if value]
     lines = textwrap.wrap(" ".join(flags), 80, break_on_hyphens=False)
     return [line.replace("=", " ") for line in lines]  # the sign kept each value with its flag

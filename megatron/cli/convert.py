@@ -3,47 +3,72 @@
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from megatron.config.errors import UserError
 from megatron.config.flags.parser import parse_flags
 from megatron.config.inference import ConvertConfig
 from megatron.config.printable import printable
+from megatron.config.tokenizer import TokenizerConfig
+
+if TYPE_CHECKING:
+    from megatron.pretrained.reader import Pretrained
 
 
 def run(argv: Sequence[str]) -> None:
     config = parse_flags("convert", ConvertConfig, argv)
-    if config.from_hf is not None and config.save:
-        _import(config.from_hf, config.save)
-    elif config.to_hf and config.load:
-        _export(config.load, config.to_hf, config)
+    source = _open(config)
+    for notice in source.notices:
+        print(printable(notice), file=sys.stderr)
+    if config.save:
+        _import(source, config.save)
+    elif config.to_hf:
+        _export(source, config.to_hf, config)
 
 
-def _import(name: str, folder: Path) -> None:
+def _open(config: ConvertConfig) -> "Pretrained":
+    from megatron.pretrained.foreign.model import ForeignModel
+    from megatron.pretrained.hf.source import CONFIG, HuggingFaceModel
+    from megatron.pretrained.inheritance import open_checkpoint
+
+    if config.load is None:
+        source: Pretrained = HuggingFaceModel(str(config.from_hf))
+    elif (config.load / CONFIG).exists():
+        raise UserError(
+            f"--load {config.load} is a Hugging Face folder already. To import it, use --from-hf."
+        )
+    else:
+        source = open_checkpoint(config.load, config.tokenizer, averaged=config.ema)
+    if config.tokenizer != TokenizerConfig() and not isinstance(source, ForeignModel):
+        raise UserError(f"{source.name} is converted with its own tokenizer. Drop those flags.")
+    return source
+
+
+def _import(source: "Pretrained", folder: Path) -> None:
     from megatron.data.tokenizer import NullTokenizer
     from megatron.pretrained.hf.source import HuggingFaceModel
     from megatron.training.snapshot import Snapshot
 
-    source = HuggingFaceModel(name)
-    if (tokenizer := source.tokenizer()) is None:
-        tokenizer = NullTokenizer(source.model.vocab_rows(0))
+    if source.checkpoint:
+        raise UserError(f"{source.name} is ours already. To export it, use --to-hf for --save.")
+    own = source.tokenizer()
+    tokenizer = own or NullTokenizer(source.model.vocab_rows(0))
+    what = (
+        "its weights alone. Use it with --pretrained-checkpoint, or --load the original to resume"
+    )
+    if isinstance(source, HuggingFaceModel):
         tokenizer.generation = source.generation
-        print(f"{name} has no tokenizer, so its text is ids (NullTokenizer).", file=sys.stderr)
+        what = f"a {source.family.name} model. Use it with --pretrained-checkpoint"
+        if own is None:
+            notice = f"{source.name} has no tokenizer, so its text is ids (NullTokenizer)."
+            print(notice, file=sys.stderr)
     run = Snapshot.of_import(source, tokenizer).to_json()
-    path = source.save_as_checkpoint(folder, run, tokenizer)
-    print(f"Wrote {path}, a {source.family.name} model. Use it with --pretrained-checkpoint.")
+    print(f"Wrote {source.save_as_checkpoint(folder, run, tokenizer)}, {what}.")
 
 
-def _export(load: Path, folder: Path, config: ConvertConfig) -> None:
+def _export(source: "Pretrained", folder: Path, config: ConvertConfig) -> None:
     from megatron.pretrained.hf.export import choose_family, export
-    from megatron.pretrained.reader import OwnCheckpoint
 
-    if (load / "config.json").exists():
-        raise UserError(
-            f"--load {load} is a Hugging Face folder already. To import it, use --from-hf."
-        )
-    source = OwnCheckpoint(load, averaged=config.ema)
-    for notice in source.notices:
-        print(printable(notice), file=sys.stderr)
     family, dtype = choose_family(source, config.family), config.dtype or source.dtype
     export(source, family, folder, dtype, overwrite=config.overwrite)
     print(f"Wrote {source.name} to {folder}, as {family.name} in {dtype}.")

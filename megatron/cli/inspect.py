@@ -15,31 +15,44 @@ def run(argv: Sequence[str]) -> None:
 
 
 def _inspect_checkpoints(folder: Path, quick: bool) -> None:
-    from megatron.checkpoint.folder import is_checkpoint, list_checkpoints
-    from megatron.checkpoint.inspection import check_checkpoint, describe_checkpoint
-    from megatron.checkpoint.load import Checkpoint
+    from megatron.checkpoint.folder import foreign_checkpoints, is_checkpoint, list_checkpoints
+    from megatron.checkpoint.foreign import format_of
 
-    paths = (
-        [folder] if is_checkpoint(folder) else [*list_checkpoints(folder, "the folder").values()]
-    )
+    paths = [folder]
+    if not (is_checkpoint(folder) or format_of(folder)):
+        ours = list_checkpoints(folder, "the folder").values()
+        paths = [*(path for path in foreign_checkpoints(folder) if path not in ours), *ours]
     if not paths:
         raise UserError(f"{folder} holds no checkpoint. For a dataset, give its prefix.")
     latest, faults = None, []
     for path in paths:
         try:
-            checkpoint = Checkpoint(path)
-            if not quick:
-                check_checkpoint(checkpoint)
-            latest, verdict = checkpoint, "its files are there" if quick else "good"
+            latest = path, _examine(path, quick)
+            verdict = "its files are there" if quick else "good"
         except UserError as error:
             faults.append(error)
-            verdict = "damaged"
+            verdict = "damaged" if is_checkpoint(path) else "cannot be read"
         print(f"{path}: {verdict}", flush=True)
     if latest:
-        print(f"\n{latest.path}")
-        _print(describe_checkpoint(latest))
+        print(f"\n{latest[0]}")
+        _print(latest[1])
     if faults:
         raise UserError("\n".join(map(str, faults)))
+
+
+def _examine(path: Path, quick: bool) -> Iterable[tuple[str, str]]:
+    """Checks one checkpoint, and gives its description."""
+    from megatron.checkpoint.folder import is_checkpoint
+    from megatron.checkpoint.inspection import check_checkpoint, describe_checkpoint
+    from megatron.checkpoint.load import Checkpoint
+    from megatron.pretrained.foreign.inspection import examine_foreign
+
+    if not is_checkpoint(path):
+        return examine_foreign(path, quick)
+    checkpoint = Checkpoint(path)
+    if not quick:
+        check_checkpoint(checkpoint)
+    return describe_checkpoint(checkpoint)
 
 
 def _inspect_dataset(prefix: Path, quick: bool) -> None:

@@ -9,18 +9,21 @@ from megatron.config.errors import UserError
 from megatron.config.fields import Config, flag
 from megatron.config.job import JobConfig
 from megatron.config.outputs import OVERWRITE
+from megatron.config.tokenizer import TokenizerConfig
 
 _DEFAULT_NEW_TOKENS = 128
 
 
 @dataclass(frozen=True, kw_only=True)
 class ConvertConfig(Config):
-    """Convert from Hugging Face (--from-hf, --save) or to it (--to-hf, --load)."""
+    """Convert a model from Hugging Face, Megatron or DeepSpeed, or to Hugging Face."""
 
     from_hf: str | None = flag("Hub name or folder to import.", None, metavar="NAME_OR_DIR")
-    save: Path | None = flag("Folder to write the imported checkpoint to.", None)
+    save: Path | None = flag("Folder to write the model of --from-hf or --load to, as ours.", None)
     to_hf: Path | None = flag("Folder to write the Hugging Face model to.", None)
-    load: Path | None = flag("Checkpoint to export, or a folder for its latest.", None)
+    load: Path | None = flag(
+        "Checkpoint to convert, or a folder for its latest: ours, Megatron's or DeepSpeed's.", None
+    )
     family: Literal["gpt2", "gpt_neox", "opt", "bloom", "llama"] | None = flag(
         "Architecture to export as. Unset: the one that fits.", None
     )
@@ -30,14 +33,22 @@ class ConvertConfig(Config):
 
     ema: bool = flag("Export the moving average that `megatron ppo --enable-ema` keeps.", False)
     overwrite: bool = flag(OVERWRITE, False)
+    #: For a checkpoint of Megatron's or DeepSpeed's, which holds none.
+    tokenizer: TokenizerConfig
 
     def check(self) -> None:
         inwards = self.set_flags("from_hf", "save")
-        outwards = self.set_flags("to_hf", "load", "family", "dtype", "ema", "overwrite")
+        outwards = self.set_flags("to_hf", "family", "dtype", "ema", "overwrite")
         if inwards and outwards:
             raise UserError(f"{inwards[0]} imports, and {outwards[0]} exports. Keep one direction.")
-        if len(inwards) < 2 and not (self.to_hf and self.load):
-            raise UserError("give --from-hf NAME_OR_DIR --save DIR, or --to-hf DIR --load DIR.")
+        self.at_most_one("from_hf", "load")
+        if not (self.set_flags("from_hf", "load") and (self.save or self.to_hf)):
+            raise UserError(
+                "give --from-hf NAME_OR_DIR --save DIR, --load DIR --save DIR, or --load DIR "
+                "--to-hf DIR."
+            )
+        if self.tokenizer.chat_template is not None:
+            raise UserError("--chat-template is for training. Drop it.")
 
 
 @dataclass(frozen=True, kw_only=True)

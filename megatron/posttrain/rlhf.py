@@ -28,7 +28,7 @@ def run_rlhf(steps: Mapping[type[PostTrainConfig], Given], environ: Mapping[str,
             for kind, given in steps.items()
         }
     behind = [kind.command for kind in (SftConfig, RewardConfig) if not _is_done(jobs[kind])]
-    if behind and jobs[PpoConfig].resume.continued:
+    if behind and jobs[PpoConfig].resume.checkpoint:
         raise UserError(
             f"{behind[0]} has iterations left, but PPO has already started from it. Move "
             f"{steps[PpoConfig]['save']} away to redo PPO, or undo the change of flags."

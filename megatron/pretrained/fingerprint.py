@@ -5,6 +5,7 @@ import hashlib
 from safetensors import safe_open
 
 from megatron.data.files import digest
+from megatron.pretrained.foreign.model import ForeignModel
 from megatron.pretrained.growth import Grown
 from megatron.pretrained.hf.source import HuggingFaceModel
 from megatron.pretrained.reader import OwnCheckpoint, Pretrained
@@ -18,6 +19,8 @@ def model_fingerprint(source: Pretrained) -> str:
         return model_fingerprint(source.source)
     if isinstance(source, OwnCheckpoint):
         return source.fingerprint
+    if isinstance(source, ForeignModel):
+        return source.source.fingerprint
     assert isinstance(source, HuggingFaceModel)
     samples = {}
     for path in set(source.files.values()):

@@ -9,6 +9,7 @@ from megatron.config.errors import UserError
 from megatron.config.flags.parser import build_config
 from megatron.config.job import JobConfig
 from megatron.config.model import ModelConfig
+from megatron.config.run import CheckpointConfig
 from megatron.config.tokenizer import TokenizerConfig
 
 if TYPE_CHECKING:
@@ -20,36 +21,53 @@ _LONGEST_DEFAULT_SEQUENCE = 2048
 
 
 def open_pretrained(name: str, flags: TokenizerConfig | None = None) -> "Pretrained":
-    """A name on the Hub, a Hugging Face folder, one of our checkpoints or a folder of them.
+    """A name on the Hub, a Hugging Face folder, a checkpoint or a folder of them.
 
     With the run's tokenizer `flags`, the model gains the tokens of their --chat-template.
     """
     from megatron.data.tokenizer.templates import with_template
     from megatron.pretrained.growth import Grown
 
-    source = _open(name)
+    source = _open(name, flags)
     if flags is None or flags.chat_template is None:
         return source
     before = _tokenizer_for(source, flags)
     return Grown(source, before, with_template(before, _template(flags.chat_template)))
 
 
-def _open(name: str) -> "Pretrained":
-    from megatron.pretrained.hf.source import HuggingFaceModel
+def open_checkpoint(
+    path: Path, flags: TokenizerConfig | None = None, *, averaged: bool = False
+) -> "Pretrained":
+    """A checkpoint of ours, Megatron's or DeepSpeed's, or the latest in a folder of them."""
+    from megatron.checkpoint.choice import choose_checkpoint
+    from megatron.pretrained.foreign.model import ForeignModel
     from megatron.pretrained.reader import OwnCheckpoint
+
+    if (foreign := choose_checkpoint(CheckpointConfig(load=path)).foreign) is None:
+        return OwnCheckpoint(path, averaged)
+    if averaged:
+        raise UserError(f"{foreign} holds no moving average. Drop --ema.")
+    return ForeignModel.open(foreign, flags)
+
+
+def _open(name: str, flags: TokenizerConfig | None = None) -> "Pretrained":
+    from megatron.pretrained.hf.source import HuggingFaceModel
 
     if not name.strip():
         raise UserError("the model's name is empty. Is a variable in your script unset?")
-    return OwnCheckpoint(Path(name)) if _is_ours(Path(name)) else HuggingFaceModel(name)
+    path = Path(name)
+    return open_checkpoint(path, flags) if _has_checkpoints(path) else HuggingFaceModel(name)
 
 
-def _is_ours(path: Path) -> bool:
-    from megatron.checkpoint.folder import is_checkpoint, list_checkpoints
+def _has_checkpoints(path: Path) -> bool:
+    from megatron.checkpoint.folder import foreign_checkpoints, is_checkpoint, list_checkpoints
+    from megatron.checkpoint.foreign import format_of, latest_foreign
     from megatron.pretrained.hf.source import CONFIG
 
     if not path.is_dir() or (path / CONFIG).exists():
         return False
-    return bool(is_checkpoint(path) or list_checkpoints(path, "the folder"))
+    is_theirs = format_of(path) or latest_foreign(path) or foreign_checkpoints(path)
+    return bool(is_theirs or is_checkpoint(path) or list_checkpoints(path, "the folder"))
 
 
 def inherit(given: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -87,7 +105,7 @@ def choose_tokenizer(config: JobConfig) -> "Tokenizer":
     if name is None:
         chosen = load_tokenizer(dataclasses.replace(flags, chat_template=None))
     else:
-        chosen = _tokenizer_for(_open(name), flags)
+        chosen = _tokenizer_for(_open(name, flags), flags)
     if flags.chat_template is None:
         return chosen
     return with_template(chosen, _template(flags.chat_template))
@@ -96,10 +114,9 @@ def choose_tokenizer(config: JobConfig) -> "Tokenizer":
 def _template(name: str) -> "Template":
     """One of our checkpoints can lend its template too."""
     from megatron.data.tokenizer.templates import read_template, template_of
-    from megatron.pretrained.reader import OwnCheckpoint
 
-    if _is_ours(Path(name)):
-        return template_of(OwnCheckpoint(Path(name)).tokenizer(), name)
+    if _has_checkpoints(Path(name)) and (tokenizer := _open(name).tokenizer()):
+        return template_of(tokenizer, name)
     return read_template(name)
 
 

@@ -97,7 +97,7 @@ class Pretrained(ABC):
             for name, shape in self.shapes.items()
             for band in Box.whole(shape).bands()
         ]
-        check_can_save(folder, None)
+        check_can_save(folder)
         with claimed(folder, Group()):
             save_checkpoint(path, shards, run, tokenizer, Group(), self.read)
         return path
@@ -107,7 +107,7 @@ class OwnCheckpoint(Pretrained):
     """One checkpoint, or the latest in a folder of them. Adapters come merged."""
 
     def __init__(self, path: Path, averaged: bool = False) -> None:
-        checkpoint, _, self.notices = choose_checkpoint(CheckpointConfig(load=path))
+        checkpoint, _, self.notices, _ = choose_checkpoint(CheckpointConfig(load=path))
         assert checkpoint
         self.checkpoint = checkpoint
         self._checkpoint, self._run = checkpoint, checkpoint.manifest.run

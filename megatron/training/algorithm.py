@@ -91,7 +91,7 @@ class Recipe:
                 seq_length=config.batch.seq_length,
                 seed=config.run.seed,
                 targets=targets,
-                history=resume.data,
+                history=resume.data_history,
             )
         except MemoryError:
             raise UserError(

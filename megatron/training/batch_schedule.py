@@ -30,6 +30,10 @@ class BatchSchedule:
     spans: tuple[BatchSpan, ...] = ()
     last_iteration: int = 0
 
+    def knows(self, iteration: int) -> bool:
+        """Whether it has an iteration's batch. A run that was taken over may lack early ones."""
+        return not (self.spans and 0 < iteration <= self.spans[0].iterations)
+
     def span(self, iteration: int) -> BatchSpan:
         number = bisect.bisect_left(self.spans, iteration, key=lambda each: each.iterations)
         return self.spans[number - 1]

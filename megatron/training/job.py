@@ -5,7 +5,6 @@ from dataclasses import asdict, astuple, dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
-from megatron.checkpoint.folder import check_can_save
 from megatron.checkpoint.manifest import Damaged
 from megatron.config.errors import UserError
 from megatron.config.fields import flag_name
@@ -84,7 +83,7 @@ class TrainingJob(Job):
         named = {input_label(key): each for key, each in identity.inputs.items()}
         named |= {flag_name(flag): each for flag, each in identity.models.items()}
         facts |= {label: fingerprinted(*astuple(each)) for label, each in named.items()}
-        if checkpoint := resume.checkpoint:
+        if checkpoint := resume.checkpoint or (resume.foreign and resume.foreign.source):
             facts["the checkpoint"] = fingerprinted(str(checkpoint.path), checkpoint.fingerprint)
         state = {"the state at the start": asdict(resume.counters), "saving": self.config.saves}
         facts |= plain_facts(state | {"the learning rate": asdict(self.learning_rate)})
@@ -144,7 +143,7 @@ def prepare(
         learning_rate, changes = choose_learning_rate(config, resume, batch_schedule)
         notices += changes
         if config.checkpoint.save:
-            check_can_save(config.checkpoint.save, resume.continued, resume.superseded)
+            resume.check_can_save(config.checkpoint.save)
     recipe.check_data(config, tokenizer, sample_targets(config, batch_schedule))
     job = TrainingJob(
         config=config,
@@ -186,6 +185,11 @@ def _check_source(
         require_own_layers(checkpoint, own)
     if resume.checkpoint:
         resume.checkpoint.check_fits(layout.shapes)
+    if resume.foreign and (odd := resume.foreign.model(False).check_fits(layout.shapes)):
+        raise UserError(
+            f"this model has other weights than {resume.path}. {odd[0]}. To start from those that "
+            "it has, name it in --pretrained-checkpoint."
+        )
     notices = resume.pretrained.check_fits(layout.shapes) if resume.pretrained else []
     if checkpoint and (missing := [name for name in checkpoint.own_layers if name not in own]):
         notices.append(f"Own layers of {checkpoint.path} that are left out: {', '.join(missing)}")
@@ -197,9 +201,9 @@ def _check_is_unfinished(
 ) -> list[str]:
     """The last jobs of a chain find their run finished. Any other job was meant to train."""
     done = resume.counters.iteration
-    if not (resume.checkpoint and done and done == batch_schedule.last_iteration):
+    if not (resume.path and done and done == batch_schedule.last_iteration):
         return []
-    folder = resume.checkpoint.path.parent
+    folder = resume.path.parent
     state = f"run in {folder} has finished, at iteration {done}, so nothing is left to train"
     advice = (
         f"For a new run from its weights, use --pretrained-checkpoint {folder}, and another folder "

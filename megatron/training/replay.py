@@ -48,6 +48,11 @@ class Replay:
             raise UserError("these flags train on nothing. Drop --eval-only, or lengthen the run.")
         if iteration > last:
             raise UserError(f"--iteration is {iteration}, but the run ends with {last}.")
+        if not self.batch_schedule.knows(iteration):
+            raise UserError(
+                f"Megatron trained iteration {iteration} with batch sizes that its checkpoint does "
+                "not record. Choose a later one."
+            )
         span, samples = self.batch_schedule.span(iteration), self.batch_schedule.samples(iteration)
         of_ranks = [
             rank_items(

@@ -10,7 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from megatron.checkpoint.choice import choose_checkpoint
+from megatron.checkpoint.choice import Choice, choose_checkpoint
+from megatron.checkpoint.folder import check_can_save
+from megatron.checkpoint.foreign import latest_foreign
 from megatron.checkpoint.load import Checkpoint
 from megatron.checkpoint.manifest import Damaged
 from megatron.checkpoint.save import was_ever_claimed
@@ -26,11 +28,13 @@ from megatron.data.tokenizer import Tokenizer
 from megatron.engine.spec import EngineSpec
 from megatron.optim.learning_rate import LearningRateSchedule
 from megatron.optim.loss_scale import LossScale
+from megatron.pretrained.foreign.model import ForeignCheckpoint
 from megatron.pretrained.inheritance import open_pretrained
 from megatron.pretrained.reader import Pretrained
 from megatron.training.batch_schedule import BatchSchedule
 from megatron.training.identity import Identity
 from megatron.training.snapshot import Counters, Snapshot, stored_flags
+from megatron.training.takeover import Takeover
 
 
 @dataclass(frozen=True)
@@ -58,25 +62,30 @@ class ResumePoint:
     changes: dict[str, str] = field(default_factory=dict)
     #: The fingerprint of the checkpoint that the command's --load gave, if that is not --save.
     loaded: str | None = None
+    #: In place of `checkpoint`, one of Megatron's or DeepSpeed's.
+    foreign: Takeover | None = None
+    #: The iteration of their latest checkpoint in --save, which those of this run come after.
+    beside: int | None = None
 
     def loading(self, spec: EngineSpec) -> EngineSpec:
         """The spec of an engine that starts from here."""
         updates = self.counters.updates if self.loads_moments else None
-        source = self.checkpoint or self.pretrained
+        foreign = self.foreign and self.foreign.model(self.loads_moments)
+        source = self.checkpoint or foreign or self.pretrained
         return dataclasses.replace(spec, source=source, updates=updates, loss_scale=self.loss_scale)
 
     @property
     def path(self) -> Path | None:
         """The checkpoint that --load gave."""
-        return self.checkpoint.path if self.checkpoint else None
+        source = self.checkpoint or self.foreign
+        return source.path if source else None
 
     @property
-    def continued(self) -> Path | None:
-        """The checkpoint whose history the run goes on with."""
-        if self.checkpoint is None:
-            return None
-        is_at_it = self.counters.iteration == self.checkpoint.manifest.run["counters"]["iteration"]
-        return self.checkpoint.path if is_at_it else None
+    def data_history(self) -> JSON:
+        return self.foreign.data_history if self.foreign and self.counters.iteration else self.data
+
+    def check_can_save(self, folder: Path) -> None:
+        check_can_save(folder, self.path, self.counters.iteration, self.superseded)
 
 
 def find_resume_point(
@@ -87,32 +96,47 @@ def find_resume_point(
     identity: Identity | None = None,
 ) -> ResumePoint:
     """Finds where the run starts. The caller may have its `identity` already."""
-    wishes, identity = config.checkpoint, identity or Identity.of(config, tokenizer)
+    resume = _find(
+        config, tokenizer, is_restart, damage, identity or Identity.of(config, tokenizer)
+    )
+    theirs = latest_foreign(save) if config.saves and (save := config.checkpoint.save) else None
+    return dataclasses.replace(resume, beside=theirs.iteration) if theirs else resume
+
+
+def _find(
+    config: TrainConfig,
+    tokenizer: Tokenizer,
+    is_restart: bool,
+    damage: Sequence[Damaged],
+    identity: Identity,
+) -> ResumePoint:
+    wishes = config.checkpoint
     only_resumes = wishes.loads_own_saves and not (wishes.finetune or wishes.no_load_optim)
     if is_restart or (wishes.load and not only_resumes):
         wishes = _own_progress(config, identity) or wishes
     if wishes.load is None:
         return dataclasses.replace(_new_run(config), repeats_itself=is_restart)
     choice = choose_checkpoint(wishes, damage)
-    has_weights = choice.checkpoint or wishes.pretrained_checkpoint
-    if not has_weights and (wishes.finetune or config.run.eval_only):
+    if choice.checkpoint:
+        resume = _from(choice.checkpoint, wishes, config, tokenizer, identity)
+    elif choice.foreign:
+        source = ForeignCheckpoint(choice.foreign, config.model)
+        resume = _from_foreign(Takeover(source, config, tokenizer), wishes)
+    elif not wishes.pretrained_checkpoint and (wishes.finetune or config.run.eval_only):
         raise UserError(f"--load {wishes.load} holds no weights to start from. Correct it.")
-    resume = (
-        _from(choice.checkpoint, wishes, config, tokenizer, identity)
-        if choice.checkpoint
-        else _new_run(config)
-    )
-    has_run = choice.checkpoint is not None or was_ever_claimed(wishes.load)
+    else:
+        resume = _new_run(config)
+    has_run = resume.path is not None or was_ever_claimed(wishes.load)
     loaded = None
     if choice.checkpoint and wishes is not config.checkpoint:
         loaded = choice.checkpoint.manifest.run.get("loaded")
-    elif choice.checkpoint and config.saves and not wishes.loads_own_saves:
-        loaded = choice.checkpoint.fingerprint
+    elif config.saves and not wishes.loads_own_saves:
+        loaded = resume.foreign.source.fingerprint if resume.foreign else _fingerprint(choice)
     return dataclasses.replace(
         resume,
         loaded=loaded,
         notices=(*choice.notices, *resume.notices),
-        superseded=choice.superseded if resume.continued and config.saves else (),
+        superseded=choice.superseded if config.saves and not wishes.finetune else (),
         repeats_itself=config.saves and (is_restart or (wishes.loads_own_saves and has_run)),
     )
 
@@ -124,13 +148,20 @@ def with_resumed_batch_size(config: TrainConfig, data_size: int, is_restart: boo
     if is_stated or config.run.eval_only or not isinstance(batch.global_batch_size, DefaultSize):
         return config
     resumed = _own_checkpoint(config) if wishes.load or is_restart else None
+    choice = Choice(resumed)
     if resumed is None and wishes.load and not wishes.finetune:
-        resumed = choose_checkpoint(wishes).checkpoint
-    if not (resumed and (size := resumed.manifest.run["flags"].get("global_batch_size"))):
+        choice = choose_checkpoint(wishes)
+    if choice.checkpoint:
+        path, flags = choice.checkpoint.path, choice.checkpoint.manifest.run["flags"]
+    elif choice.foreign and (theirs := ForeignCheckpoint(choice.foreign, config.model)).iteration:
+        path, flags = theirs.path, theirs.args
+    else:
+        return config
+    if not (size := flags.get("global_batch_size")):
         return config
     if size % (batch.micro_batch_size * data_size):
         raise UserError(
-            f"the run in {resumed.path} has batches of {size}, which is no multiple of "
+            f"the run in {path} has batches of {size}, which is no multiple of "
             f"--micro-batch-size {batch.micro_batch_size} x "
             f"{counted(data_size, 'data-parallel rank')}. Change one of those, or set another "
             "--global-batch-size."
@@ -190,9 +221,16 @@ def _started_alike(run: JSON, wishes: CheckpointConfig) -> bool:
     if load == wishes.load.resolve():  # It may have gained checkpoints since, or be gone.
         return True
     with contextlib.suppress(UserError):  # what is wrong with --load is said under that name
-        if named := choose_checkpoint(wishes).checkpoint:
-            return named.fingerprint == run.get("loaded")
+        return (named := _fingerprint(choose_checkpoint(wishes))) is not None and named == run.get(
+            "loaded"
+        )
     return False
+
+
+def _fingerprint(choice: Choice) -> str | None:
+    if choice.foreign:
+        return ForeignCheckpoint(choice.foreign).fingerprint
+    return choice.checkpoint.fingerprint if choice.checkpoint else None
 
 
 def _from(
@@ -223,43 +261,73 @@ def _from(
         )
     # The learning rate has a notice of its own.
     notices = f"Resuming from {path}.", *now_in_force(changes, dict(config.learning_rate.flags()))
+    resume = dataclasses.replace(resume, learning_rate=past.learning_rate, notices=notices)
     if wishes.no_load_optim:
-        # Megatron counts the schedule as part of the optimizer; DeepSpeed does not.
-        keeps_schedule = config.deepspeed.deepspeed
-        restarted = "moments" if keeps_schedule else "moments and the learning rate"
-        counters = dataclasses.replace(past.counters, updates=0)
-        if not keeps_schedule:
-            counters.applied_samples, counters.schedule_start = 0, counters.iteration
-        return dataclasses.replace(
-            resume,
-            counters=counters,
-            learning_rate=past.learning_rate if keeps_schedule else None,
-            notices=(*notices, f"The {restarted} start again, as --no-load-optim asks."),
-        )
+        return _with_fresh_optimizer(resume, config)
     if past.flags["no_save_optim"] or past.flags["optimizer"] != config.optimizer.optimizer:
         raise UserError(
             f"{path} holds no state for --optimizer {config.optimizer.optimizer}. "
             "Add --no-load-optim to go on with a fresh one."
         )
+    scale = past.loss_scale if config.precision.has_dynamic_scale else None
+    return dataclasses.replace(resume, loads_moments=True, loss_scale=scale)
+
+
+def _from_foreign(foreign: Takeover, wishes: CheckpointConfig) -> ResumePoint:
+    source, config, path = foreign.source, foreign.config, foreign.path
+    if config.command != TrainConfig.command:
+        raise UserError(
+            f"{source.format.title} saved {path}, so `megatron {config.command}` cannot resume it. "
+            "To start from its weights, name it in --pretrained-checkpoint."
+        )
+    _require_same_architecture(config.model, source.format.model, path)
+    if wishes.finetune or source.iteration == 0:
+        notices = f"Starting at iteration 0 with the weights of {path}.", *foreign.model_changes()
+        return ResumePoint(foreign=foreign, notices=notices)
+    with source.reading():
+        past = foreign.counters(), foreign.batch_schedule()
+        resume = ResumePoint(None, False, *past, foreign=foreign)
+        if config.run.eval_only:
+            notices = f"Evaluating {path}.", *foreign.model_changes()
+            return dataclasses.replace(resume, notices=notices)
+        notices = f"Resuming from {path}, which {source.format.title} saved.", *foreign.notices()
+        resume = dataclasses.replace(resume, learning_rate=foreign.learning_rate(), notices=notices)
+        if wishes.no_load_optim:
+            return _with_fresh_optimizer(resume, config)
+        resume.counters.updates, scale, lacks = foreign.optimizer()
+    return dataclasses.replace(
+        resume, loads_moments=True, loss_scale=scale, notices=notices + lacks
+    )
+
+
+def _with_fresh_optimizer(resume: ResumePoint, config: TrainConfig) -> ResumePoint:
+    # Megatron counts the schedule as part of the optimizer; DeepSpeed does not.
+    keeps_schedule = config.deepspeed.deepspeed
+    restarted = "moments" if keeps_schedule else "moments and the learning rate"
+    counters = dataclasses.replace(resume.counters, updates=0)
+    if not keeps_schedule:
+        counters.applied_samples, counters.schedule_start = 0, counters.iteration
     return dataclasses.replace(
         resume,
-        loads_moments=True,
-        learning_rate=past.learning_rate,
-        loss_scale=past.loss_scale if config.precision.has_dynamic_scale else None,
-        notices=notices,
+        counters=counters,
+        learning_rate=resume.learning_rate if keeps_schedule else None,
+        notices=(*resume.notices, f"The {restarted} start again, as --no-load-optim asks."),
     )
+
+
+def _require_same_architecture(model: ModelConfig, trained: ModelConfig, path: Path) -> None:
+    for name, now in model.architecture().items():
+        if (before := trained.architecture()[name]) != now:
+            raise UserError(
+                f"{name} is {now}, but {path} was trained with {before}. "
+                "Use the checkpoint's model flags."
+            )
 
 
 def _require_same_model(
     config: TrainConfig, tokenizer: Tokenizer, past: Snapshot, checkpoint: Checkpoint
 ) -> None:
-    trained = ModelConfig.from_stored(past.flags).architecture()
-    for name, now in config.model.architecture().items():
-        if (before := trained[name]) != now:
-            raise UserError(
-                f"{name} is {now}, but {checkpoint.path} was trained with {before}. "
-                "Use the checkpoint's model flags."
-            )
+    _require_same_architecture(config.model, ModelConfig.from_stored(past.flags), checkpoint.path)
     # A folder whose tokenizer.model was once read alone is now read with its other files.
     was_converted = (past.tokenizer["kind"], tokenizer.kind) == ("sentencepiece", "huggingface")
     is_same = past.tokenizer["fingerprint"] == tokenizer.fingerprint

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from megatron.checkpoint.folder import check_can_save
 from megatron.checkpoint.retention import SET_ASIDE, set_aside
 from megatron.checkpoint.save import claimed
 from megatron.checkpoint.saver import Saver
@@ -29,7 +28,7 @@ def holding_save_folder(job: TrainingJob, world: World) -> Iterator[None]:
             log.warning(f"The file system of {folder} has no locks to keep a second job out.")
         with world.together():
             if world.rank == 0:  # another job may have saved since `prepare` looked
-                check_can_save(folder, job.resume.continued, job.resume.superseded)
+                job.resume.check_can_save(folder)
                 (folder / INTERRUPTED).unlink(missing_ok=True)
         yield
 
@@ -99,4 +98,5 @@ class Saves:
             job.identity.to_json(),
             job.resume.loaded,
             job.own_layers,
+            job.resume.beside,
         )

@@ -17,6 +17,8 @@ def choose_learning_rate(
 
     def samples_in(iterations: int) -> int:
         known = min(start + iterations, batch_schedule.last_iteration)
+        if not batch_schedule.knows(known):
+            return iterations * config.batch.full_size
         beyond = (start + iterations - known) * config.batch.full_size
         return batch_schedule.trained(known) - batch_schedule.trained(start) + beyond
 
@@ -35,7 +37,8 @@ def choose_learning_rate(
 
 def _was_made_from_these_flags(config: TrainConfig, resume: ResumePoint) -> bool:
     """Whether the saved schedule came from the same flags. If so it stays, in any release."""
-    assert resume.checkpoint
+    if resume.checkpoint is None:  # Megatron counts any iteration as a batch of today's size.
+        return resume.learning_rate == LearningRateSchedule.of(config.learning_rate, config.batch)
     deciding = dict(config.learning_rate.flags()) | dict(config.batch.flags())
     was_kept = resume.checkpoint.manifest.run["flags"]["use_checkpoint_lr_scheduler"]
     return not (was_kept or resume.changes.keys() & deciding.keys())

@@ -49,6 +49,8 @@ class Snapshot:
     loaded: str | None = None
     #: The layers in which the model departs from the GPT of its flags.
     own_layers: list[str] = field(default_factory=list)
+    #: The iteration of Megatron's or DeepSpeed's latest checkpoint in the same folder.
+    beside: int | None = None
 
     @classmethod
     def of_import(cls, source: Pretrained, tokenizer: Tokenizer) -> Self:
@@ -77,6 +79,7 @@ class Snapshot:
             stored.get("identity"),
             stored.get("loaded"),
             stored.get("own_layers", []),
+            stored.get("beside"),
         )
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from megatron.checkpoint.folder import is_checkpoint, own_checkpoints
+from megatron.checkpoint.folder import foreign_checkpoints, is_checkpoint, own_checkpoints
 from megatron.checkpoint.manifest import MANIFEST
 from megatron.checkpoint.save import first_claimed
 from megatron.config.errors import UserError
@@ -97,7 +97,9 @@ def _has_grown_since(folder: str, resumed: Path) -> bool:
 
 def _checkpoints_in(name: str) -> list[Path]:
     path = Path(name)
-    return [*own_checkpoints(path).values()] if path.is_dir() and not is_checkpoint(path) else []
+    if not path.is_dir() or is_checkpoint(path):
+        return []
+    return [*foreign_checkpoints(path), *own_checkpoints(path).values()]
 
 
 def _is_same_place(one: str | Path, other: str | Path) -> bool:

@@ -26,7 +26,7 @@ from megatron.pretrained.hf.generation_config import TOKEN_KEYS, exported_genera
 from megatron.pretrained.hf.source import CONFIG, INDEX, SINGLE_FILE
 from megatron.pretrained.hf.tensors import Counterpart
 from megatron.pretrained.hf.tokenizer_files import DESCRIPTION, write_json, write_tokenizer
-from megatron.pretrained.reader import OwnCheckpoint, Pretrained, require_own_layers
+from megatron.pretrained.reader import Pretrained, require_own_layers
 
 _BYTES_A_FILE = 5 * 10**9
 #: Left from another model, any of these would change what transformers loads.
@@ -54,10 +54,11 @@ def choose_family(source: Pretrained, wanted: str | None) -> Family:
 
 
 def export(
-    source: OwnCheckpoint, family: Family, folder: Path, dtype_name: str, *, overwrite: bool = False
+    source: Pretrained, family: Family, folder: Path, dtype_name: str, *, overwrite: bool = False
 ) -> None:
     """Write the model, its tokenizer and its configs. The folder appears only when it is whole."""
-    tokenizer, is_reward = source.tokenizer(), SCORE in source.shapes
+    tokenizer = source.tokenizer() or NullTokenizer(source.model.vocab_rows(0))
+    is_reward = SCORE in source.shapes
     amended = _amended_tokenizer(source, tokenizer)
     model = Conventional(Grown(source, tokenizer, amended) if amended else source)
     generation = exported_generation(amended or tokenizer)
@@ -76,12 +77,11 @@ def export(
         write_json(draft / CONFIG, config)
 
 
-def _amended_tokenizer(source: OwnCheckpoint, tokenizer: Tokenizer) -> HuggingFaceTokenizer | None:
+def _amended_tokenizer(source: Pretrained, tokenizer: Tokenizer) -> HuggingFaceTokenizer | None:
     """A post-trained model's tokenizer, with what transformers needs to use it as we do."""
-    assert source.checkpoint
-    command = source.checkpoint.manifest.run["flags"].get("command", "pretrain")
-    if isinstance(tokenizer, NullTokenizer):
+    if source.checkpoint is None or isinstance(tokenizer, NullTokenizer):
         return None
+    command = source.checkpoint.manifest.run["flags"].get("command", "pretrain")
     if SCORE in source.shapes:
         return for_scoring(with_trained_format(tokenizer))
     return None if command == "pretrain" else with_trained_format(tokenizer)

@@ -1,0 +1,168 @@
+"""What the `args` in a checkpoint say of its run, in the terms of our settings.
+
+They are the parsed flags of one of three forks, under the names that it keeps them by.
+"""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from megatron.config.batch import BatchConfig
+from megatron.config.data import DataConfig
+from megatron.config.errors import UserError
+from megatron.config.flags.parser import build_config, field_names
+from megatron.config.model import ModelConfig
+from megatron.config.optimizer import LearningRateConfig
+from megatron.config.tokenizer import TokenizerConfig
+from megatron.pretrained.foreign.pickles import StandIn, fields_of
+
+Arguments = Mapping[str, Any]
+
+_SAME_IN_MODEL = """
+    num_layers hidden_size num_attention_heads ffn_hidden_size kv_channels group_query_attention
+    num_query_groups max_position_embeddings rotary_base rotary_percent rotary_interleaved
+    use_rope_scaling rope_scaling_factor glu_activation swiglu squared_relu openai_gelu
+    layernorm_epsilon apply_layernorm_1p qk_layernorm embed_layernorm add_qkv_bias
+    apply_residual_connection_post_layernorm untie_embeddings_and_output_weights attention_dropout
+    hidden_dropout init_method_std make_vocab_size_divisible_by
+""".split()  # noqa: SIM905
+_RENAMED = {
+    "norm_epsilon": "layernorm_epsilon",
+    "layernorm_zero_centered_gamma": "apply_layernorm_1p",
+    "rope_theta": "rotary_base",
+}
+#: Options that change the model's maths and that we lack, with their values that ask for nothing.
+_LACKING: dict[str, tuple[Any, ...]] = {
+    "num_experts": (1, [1]),
+    "softmax_type": ("vanilla",),
+    "rope_type": ("rope",),
+    "rotary_seq_len_interpolation_factor": (1,),
+    **dict.fromkeys(
+        """
+        multi_latent_attention mtp_num_layers is_hybrid_model hybrid_override_pattern qk_l2_norm
+        no_rope_freq quick_geglu glu_linear_offset activation_func_clamp_value softmax_scale use_mup
+        attention_output_gate experimental_attention_variant attn_logit_softcapping
+        heterogeneous_layers_config_path retro_add_retriever retro_project_dir
+        decoder_seq_length
+        """.split(),  # noqa: SIM905
+        (),
+    ),
+}
+_POSITIONS = {1: "rotary", 2: "absolute", 3: "alibi"}
+#: Their scheduler's state, which counts samples, by the flags that it stands for.
+_SCHEDULER = {
+    "max_lr": "lr",
+    "min_lr": "min_lr",
+    "decay_style": "lr_decay_style",
+    "lr_decay_style": "lr_decay_style",
+    "decay_steps": "lr_decay_samples",
+    "lr_decay_steps": "lr_decay_samples",
+    "warmup_steps": "lr_warmup_samples",
+    "lr_warmup_steps": "lr_warmup_samples",
+}
+
+
+def plain_arguments(stored: Any) -> dict[str, Any]:
+    """A stored Namespace as a dictionary, without what is unset. An enum becomes its value."""
+    values = (
+        (name, value.arguments[-1] if isinstance(value, StandIn) and value.arguments else value)
+        for name, value in fields_of(stored).items()
+    )
+    return {name: value for name, value in values if value is not None}
+
+
+def is_from_bigscience(args: Arguments) -> bool:
+    """Whether BigScience's fork wrote them. Only it has this flag."""
+    return "embed_layernorm" in args or "glu_activation" in args
+
+
+def model_of(args: Arguments) -> ModelConfig:
+    lacking = [name for name, idle in _LACKING.items() if args.get(name) and args[name] not in idle]
+    if lacking:
+        raise UserError(f"it was trained with {', '.join(lacking)}, which we lack.")
+    flags = _picked(args, *_SAME_IN_MODEL) | {
+        ours: args[theirs] for theirs, ours in _RENAMED.items() if theirs in args
+    }
+    if "num_key_value_heads" in args:
+        flags |= {"group_query_attention": True, "num_query_groups": args["num_key_value_heads"]}
+    if window := args.get("window_size"):
+        flags["window_size"] = ",".join(map(str, window))
+        flags |= {key: str(value) for key, value in _picked(args, "window_attn_skip_freq").items()}
+    flags |= {
+        "position_embedding_type": _positions(args),
+        "normalization": "RMSNorm"
+        if "rms" in args.get("normalization", "").lower()
+        else "LayerNorm",
+        "disable_bias_linear": not args.get("add_bias_linear", True),
+        "no_bias_gelu_fusion": not args.get("bias_gelu_fusion", True),
+    }
+    return build_config(ModelConfig, flags)
+
+
+def batch_of(args: Arguments) -> BatchConfig:
+    """Its batches. Under --train-samples, Megatron has filled in --train-iters itself."""
+    length = "train_samples" if args.get("train_samples") else "train_iters"
+    flags = _picked(args, length, "seq_length", "micro_batch_size", "global_batch_size")
+    flags |= _picked(args, "step_batch_size_schedule")
+    if ramp := args.get("rampup_batch_size"):
+        flags["rampup_batch_size"] = tuple(map(int, ramp))
+    return build_config(BatchConfig, flags)
+
+
+def learning_rate_of(args: Arguments, scheduler: Arguments) -> LearningRateConfig:
+    """Its schedule. The scheduler's state decides, since it may have overruled the flags."""
+    overruled = "lr_decay_iters", "lr_warmup_iters", "lr_warmup_fraction"
+    flags = _picked(
+        args, *(name for name in field_names(LearningRateConfig) if name not in overruled)
+    )
+    flags |= {ours: scheduler[theirs] for theirs, ours in _SCHEDULER.items() if theirs in scheduler}
+    return build_config(LearningRateConfig, flags)
+
+
+def training_data_of(
+    args: Arguments, locate: Callable[[list[str]], list[str]]
+) -> DataConfig | None:
+    """Its training data, if they name it. `locate` gives today's place for each of its prefixes."""
+    flags: dict[str, Any] = _picked(args, "dataloader_type")
+    if groups := args.get("train_weighted_split_paths"):
+        weights, ranges = (
+            args[f"train_weighted_split_{each}"][0] for each in ("weights", "splits")
+        )
+        entries = (" ".join(each) for each in zip(weights, ranges, locate(groups[0]), strict=True))
+        flags["train_weighted_split_paths"] = (f"train: {', '.join(entries)}",)
+    elif name := next((n for n in ("train_data_path", "data_path") if args.get(n)), None):
+        words = list(map(str, args[name]))
+        has_weights = len(words) > 1 and words[0].replace(".", "").replace("e-", "").isdigit()
+        prefixes = slice(1, None, 2) if has_weights else slice(None)
+        words[prefixes] = locate(words[prefixes])
+        flags |= {name: tuple(words)} | (_picked(args, "split") if name == "data_path" else {})
+    else:
+        return None
+    return build_config(DataConfig, flags)
+
+
+def tokenizer_of(args: Arguments) -> TokenizerConfig | None:
+    """Its tokenizer, if that is one of ours and its files are still where they were."""
+    files = _picked(args, "vocab_file", "merge_file", "tokenizer_model", "tokenizer_name_or_path")
+    if not (files and all(Path(each).exists() for each in files.values())):
+        return None
+    flags = {name: Path(each) if name.endswith("_file") else each for name, each in files.items()}
+    try:
+        return build_config(
+            TokenizerConfig, flags | _picked(args, "tokenizer_type", "vocab_extra_ids")
+        )
+    except UserError:
+        return None
+
+
+def _positions(args: Arguments) -> Any:
+    if args.get("use_rotary_position_embeddings"):
+        return "rotary"
+    kind = args.get("position_embedding_type", "absolute")
+    if "absolute" in str(kind) and not args.get("add_position_embedding", True):
+        return "none"
+    return _POSITIONS.get(kind, kind)
+
+
+def _picked(args: Arguments, *names: str) -> dict[str, Any]:
+    return {name: args[name] for name in names if name in args}

@@ -1,0 +1,133 @@
+"""What each format of checkpoint gives: a header, and any weight or moment by our name for it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+from megatron.config.errors import UserError
+from megatron.config.model import ModelConfig
+from megatron.model.gpt import gpt
+from megatron.model.sketch import weight_shapes
+from megatron.optim.rules import WEIGHT
+from megatron.parallel.boxes import Shape
+from megatron.pretrained.foreign.arguments import plain_arguments
+from megatron.pretrained.foreign.lazy import Lazy, deferred, joined
+from megatron.pretrained.foreign.names import HEAD, WORDS, our_name, shard_dim
+from megatron.pretrained.foreign.pickles import TorchFile, leaves
+
+#: The optimizer's float32 copy of a weight. `WEIGHT` is the copy that the model computes with.
+MASTER = "master"
+MOMENTS = "exp_avg", "exp_avg_sq"
+_COUNTERS = """
+    step common_step base_optimizer_state_step scale growth_tracker hysteresis_tracker cur_scale
+    cur_iter last_overflow_iter cur_hysteresis scale_window
+""".split()  # noqa: SIM905
+
+
+class Format(ABC):
+    """One checkpoint's files. Each is opened when a value in it is first needed."""
+
+    title: ClassVar[str]
+
+    def __init__(self, path: Path, header: Mapping[str, Any], model: ModelConfig) -> None:
+        self.path, self.header, self.model = path, header, model
+        self.args = plain_arguments(header.get("args"))
+
+    @classmethod
+    @abstractmethod
+    def read_header(cls, path: Path) -> Mapping[str, Any]:
+        """The dictionary with `args`, `iteration` and the scheduler's state."""
+
+    @abstractmethod
+    def tensor(self, kind: str, name: str) -> Lazy:
+        """A weight or its state, joined over TP, with padding and with rows in their order."""
+
+    @abstractmethod
+    def table_rows(self) -> int:
+        """The rows of the word embeddings, with their padding."""
+
+    @abstractmethod
+    def counters(self) -> dict[str, float] | None:
+        """Adam's step and the loss scaler's state, by their names. None without an optimizer."""
+
+    @property
+    def tp(self) -> int:
+        """The number of TP ranks that saved it."""
+        return self.args.get("tensor_model_parallel_size", self.args.get("model_parallel_size", 1))
+
+    @property
+    def qkv_version(self) -> float:
+        """Before version 2, queries, keys and values lay in other orders."""
+        return self.header.get("checkpoint_version", 0)
+
+    def glu_shards(self, name: str) -> int:
+        """How many pairs of halves a gated MLP's first weight or bias has."""
+        return self.tp
+
+    @cached_property
+    def shapes(self) -> dict[str, Shape]:
+        """The weights' whole shapes, padding included."""
+        rows = self.table_rows()
+        return {
+            name: (rows, *shape[1:]) if name in (WORDS, HEAD) else shape
+            for name, shape in self._unpadded_shapes.items()
+        }
+
+    @cached_property
+    def _unpadded_shapes(self) -> dict[str, Shape]:
+        return weight_shapes(gpt(self.model, vocab_size=1), self.model)
+
+    def shard_shape(self, name: str) -> Shape:
+        """A weight's shape on one of their TP ranks. Their last stage has a copy of a tied head."""
+        shape, dim = self.shapes[WORDS if name == HEAD else name], shard_dim(name)
+        return tuple(size // self.tp if each == dim else size for each, size in enumerate(shape))
+
+    def shards(self, kind: str, name: str, find: Callable[[int], Lazy]) -> list[Lazy]:
+        """What `find` gives for each TP rank."""
+        label, shape = self.label(kind, name), self.shard_shape(name)
+        return [deferred(label, shape, partial(find, tp)) for tp in range(self.tp)]
+
+    def joined_shards(self, kind: str, name: str, find: Callable[[int], Lazy]) -> Lazy:
+        shards, dim = self.shards(kind, name, find), shard_dim(name)
+        return shards[0] if dim is None else joined(self.label(kind, name), shards, dim)
+
+    def by_our_names(
+        self, file: Path, stored: Iterable[tuple[str, Any]], first_block: int = 0
+    ) -> dict[str, Any]:
+        """The stored weights in their order. One that the model has no place for is refused."""
+        named = {}
+        for theirs, value in stored:
+            if (name := our_name(theirs, first_block)) is None:
+                continue
+            if name not in self._unpadded_shapes and name != HEAD:
+                raise UserError(
+                    f"{file} holds {theirs}, for which this GPT has no place. Check the model's "
+                    "flags; only a dense GPT can be read."
+                )
+            named[name] = value
+        return named
+
+    def require(self, name: str, held: Collection[str], file: Path) -> None:
+        if name not in held:
+            raise UserError(
+                f"{file} lacks {name}. Check that the files and the model's flags belong together."
+            )
+
+    def label(self, kind: str, name: str) -> str:
+        return (
+            f"{name} in {self.path}" if kind == WEIGHT else f"the {kind} of {name} in {self.path}"
+        )
+
+    def cannot_place(self, cause: str) -> UserError:
+        return UserError(
+            f"the optimizer's state in {self.path} cannot be placed for certain: {cause}. Add "
+            "--no-load-optim to go on with the weights and a fresh optimizer."
+        )
+
+
+def counters_in(file: TorchFile, tree: Any) -> dict[str, float]:
+    """The counters anywhere in an optimizer's state. Each group or weight may repeat the step."""
+    found = {path.rpartition(".")[2]: v for path, v in leaves(tree).items() if v is not None}
+    return {name: file.number(found[name]) for name in _COUNTERS if name in found}

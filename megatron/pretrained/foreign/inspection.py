@@ -1,0 +1,60 @@
+"""What `megatron inspect` says of a checkpoint of Megatron or DeepSpeed."""
+
+import math
+from pathlib import Path
+
+from megatron.checkpoint.inspection import as_flags
+from megatron.config.errors import UserError
+from megatron.config.printable import printable
+from megatron.optim.rules import WEIGHT
+from megatron.parallel.boxes import Box
+from megatron.pretrained.foreign.format import MASTER, MOMENTS
+from megatron.pretrained.foreign.model import ForeignCheckpoint
+from megatron.pretrained.foreign.names import WORDS
+
+
+def examine_foreign(path: Path, quick: bool) -> list[tuple[str, str]]:
+    """Reads all that a run would, or if `quick` some rows of each tensor, and describes it."""
+    source = ForeignCheckpoint(path)
+    args, kinds = source.args, [WEIGHT]
+    try:
+        with source.reading():
+            has_state = source.format.counters() is not None
+        state = "weights, masters and Adam's moments" if has_state else "weights alone"
+    except UserError as error:
+        has_state, state = False, f"weights; {error}"
+    kinds += [MASTER, *MOMENTS] * has_state
+    for name, shape in source.shapes.items():
+        whole = Box.whole(shape)
+        for box in _some_rows(whole) if quick else whole.bands():
+            for kind in kinds:
+                source.read(name, box, kind)
+            if has_state:
+                source.check_master(name, box)
+
+    parameters = sum(map(math.prod, source.shapes.values()))
+    layout = (
+        source.format.tp,
+        *(args.get(f"{n}_parallel_size", 1) for n in ("pipeline_model", "data")),
+    )
+    consumed = args.get("consumed_train_samples")
+    rows = [
+        ("format", source.format.title),
+        (
+            "iteration",
+            f"{source.iteration:,}" + (f", after {consumed:,} samples" if consumed else ""),
+        ),
+        ("model", f"{parameters:,} parameters in {len(source.shapes)} tensors, with padding"),
+        *(("", line) for line in as_flags(source.format.model.architecture())),
+        ("tokenizer", f"{args.get('tokenizer_type', 'unknown')}, {source.shapes[WORDS][0]:,} rows"),
+        ("state", state),
+        ("saved under", "TP {} x PP {} x DP {}; any layout loads it".format(*layout)),
+    ]
+    return [(label, printable(text)) for label, text in rows]
+
+
+def _some_rows(whole: Box, count: int = 64) -> list[Box]:
+    """Rows from all over a tensor, so that each of its shards is opened."""
+    rows, *rest = whole.shape
+    numbers = sorted({*range(0, rows, -(-rows // count)), rows - 1})
+    return [Box((row, *whole.offset[1:]), (1, *rest)) for row in numbers] if rest else [whole]
