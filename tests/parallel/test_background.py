@@ -15,4 +15,5 @@ def test_the_work_is_freed_before_its_outcome_is_told():
             time.sleep(0.05)
             freed.append(True)
 
-    assert in_background(Work(), "test").result() == 7 and freed
+    outcome = in_background(Work(), "test")
+    assert outcome.result() == 7 and freed
