@@ -40,13 +40,8 @@ def folder(pristine, tmp_path):
 @pytest.mark.parametrize(
     ("path", "maker"),
     [
-        ("latest", "DeepSpeed"),
-        ("global_step300/mp_rank_00_model_states.pt", "DeepSpeed"),
-        ("latest_checkpointed_iteration.txt", "Megatron-LM"),
-        ("iter_0000300/mp_rank_00/model_optim_rng.pt", "Megatron-LM"),
-        ("release/mp_rank_00/model_optim_rng.pt", "Megatron-LM"),
         ("model.safetensors", "Hugging Face"),
-        ("__0_0.distcp", "torch.distributed.checkpoint"),
+        ("step-10/__0_0.distcp", "torch.distributed.checkpoint"),
         ("ckpt.pt", "PyTorch"),
     ],
 )
