@@ -4,8 +4,10 @@ import argparse
 from collections.abc import Iterator
 
 from megatron.config import commands, inference, plan, posttrain, preprocess
+from megatron.config.fields import flag_name
 from megatron.config.flags.command_line import training_parser
-from megatron.config.flags.legacy import ONLY_ONE, REFUSED, WITHOUT_EFFECT
+from megatron.config.flags.equivalents import VALUES, Equivalents
+from megatron.config.flags.foreign import foreign_flags
 from megatron.config.flags.model_commands import model_parser
 from megatron.config.flags.parser import FlagParser
 from megatron.config.flags.posttrain_commands import posttrain_parser, rlhf_parser
@@ -45,6 +47,26 @@ def shown(actions: list[argparse.Action]) -> list[argparse.Action]:
     return [each for each in actions if each.help != argparse.SUPPRESS and each.dest != "help"]
 
 
+def other_megatrons() -> Iterator[str]:
+    yield "### Other Megatrons' spellings\n"
+    yield from table(shown(FlagParser("", Equivalents)._actions))
+    yield "| Flag | Their value | Ours |\n|---|---|---|"
+    for name, values in VALUES.items():
+        yield from (f"| `{flag_name(name)}` | `{a}` | `{b}` |" for a, b in values.items())
+    for is_refused, title, column in (
+        (True, "Refused", "Instead"),
+        (False, "Without effect", "Kind"),
+    ):
+        yield f"\n### {title}\n\n| {column} | Flags |\n|---|---|"
+        groups: dict[str, list[str]] = {}
+        for name, flag in foreign_flags().items():
+            if flag.is_refused == is_refused:
+                unless = f" (unless {' or '.join(flag.harmless)})" if flag.harmless else ""
+                groups.setdefault(flag.why, []).append(f"`{name}`{unless}")
+        yield from (f"| {why} | {' '.join(names)} |" for why, names in groups.items())
+    yield ""
+
+
 def post_training() -> Iterator[str]:
     common = {action.dest for action in training_parser()._actions}
     steps = posttrain.SftConfig, posttrain.RewardConfig, posttrain.DpoConfig, posttrain.PpoConfig
@@ -62,12 +84,7 @@ def lines() -> Iterator[str]:
         if actions := shown(group._group_actions):
             yield f"### {group.title}\n"
             yield from table(actions)
-    yield "### Accepted, and reported as having no effect\n"
-    yield " ".join(f"`{name}`" for name in " ".join(WITHOUT_EFFECT.values()).split()) + "\n"
-    yield "### Refused\n\n| Flag | Instead |\n|---|---|"
-    yield from (f"| `{name}` | {advice} |" for name, advice in REFUSED.items())
-    yield from (f"| `{name}` other than 1 | {advice} |" for name, advice in ONLY_ONE.items())
-    yield ""
+    yield from other_megatrons()
     yield from post_training()
     for command, config in OTHERS.items():
         runs_a_model = issubclass(config, inference.ModelCommandConfig)

@@ -5,7 +5,6 @@ import sys
 import pytest
 
 import megatron
-from megatron.config.flags.legacy import ONLY_ONE, REFUSED
 from tests.harness import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -14,11 +13,6 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob
 def test_the_flag_reference_is_what_help_says():
     fresh = subprocess.check_output([sys.executable, "-m", "docs.make_flags"], cwd=ROOT, text=True)
     assert (ROOT / "docs/flags.md").read_text() == fresh, "run `make docs`"
-
-
-def test_the_page_for_megatrons_users_lists_every_refused_flag():
-    page = (ROOT / "docs/from-megatron.md").read_text()
-    assert [name for name in REFUSED | ONLY_ONE if f"`{name}`" not in page] == []
 
 
 def test_the_api_page_lists_every_public_name():

@@ -4,11 +4,11 @@ import dataclasses
 import math
 import types
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import MISSING, dataclass
 from typing import Any, Literal
 
-from megatron.config.errors import UserError
+from megatron.config.errors import Problems, UserError
 
 
 @dataclass(frozen=True)
@@ -61,11 +61,15 @@ class Config:
     """
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            if "flag" in field.metadata and value is not None:
-                _check_value(field, value)
+        found = (value_problem(each, getattr(self, each.name)) for each in dataclasses.fields(self))
+        if problems := [problem for problem in found if problem]:
+            raise Problems(*problems)
         self.check()
+
+    @classmethod
+    def omissions(cls, flags: Mapping[str, Any]) -> list[str]:
+        """What these flags fail to say, beyond the fields that are always required."""
+        return []
 
     def check(self) -> None:
         """Refuse combinations of values that cannot work."""
@@ -95,9 +99,15 @@ class Config:
                 yield field.name, value
 
 
-def _check_value(field: dataclasses.Field[Any], value: Any) -> None:
-    if wanted := _unmet_limit(field.metadata["flag"], choices(field.type), value):
-        raise UserError(f"{flag_name(field.name)} is {value}, but must be {wanted}.")
+def section_of(field: dataclasses.Field[Any]) -> type[Config] | None:
+    return None if "flag" in field.metadata else typing.cast(type[Config], field.type)
+
+
+def value_problem(field: dataclasses.Field[Any], value: Any) -> str | None:
+    if value is None or section_of(field):
+        return None
+    wanted = _unmet_limit(field.metadata["flag"], choices(field.type), value)
+    return wanted and f"{flag_name(field.name)} is {value}, but must be {wanted}."
 
 
 def _unmet_limit(limits: Flag, allowed: tuple[Any, ...], value: Any) -> str | None:

@@ -1,6 +1,7 @@
 """What the settings of all commands that run a model on ranks have in common."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
@@ -76,3 +77,5 @@ class Request(Generic[J]):
     launch: Launch
     topology: Topology
     notices: tuple[str, ...] = ()
+    #: The flags that ask for this again, by field name.
+    flags: Mapping[str, Any] = dataclasses.field(default_factory=dict)

@@ -15,6 +15,8 @@ from typing import Any
 from megatron.config.errors import UserError
 from megatron.config.fields import Config, flag
 
+CODE_FLAGS = "customize", "param_groups"
+
 
 @dataclass(frozen=True, kw_only=True)
 class OwnCodeConfig(Config):

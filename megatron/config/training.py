@@ -1,11 +1,12 @@
 """All the settings of a training run, and the checks that span their sections."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from megatron.config.data import DataConfig
 from megatron.config.engine import EngineConfig
-from megatron.config.errors import UserError
+from megatron.config.errors import Problems, UserError
 from megatron.config.job import JobConfig
 from megatron.config.optimizer import LearningRateConfig, OptimizerConfig
 from megatron.config.run import CheckpointConfig, DeepSpeedConfig, RunConfig
@@ -48,16 +49,23 @@ class TrainConfig(JobConfig):
     def saves(self) -> bool:
         return self.checkpoint.save is not None and not self.run.eval_only
 
+    @classmethod
+    def omissions(cls, flags: Mapping[str, Any]) -> list[str]:
+        problems = []
+        if all(
+            flags.get(name) is None for name in ("train_iters", "train_samples", "train_tokens")
+        ):
+            problems += ["say how long to train: --train-iters, --train-samples or --train-tokens."]
+        if flags.get("lr") is None:
+            problems += ["add the required --lr."]
+        return [] if flags.get("eval_only") else problems
+
     def check(self) -> None:
         super().check()
         if self.run.eval_only:
             return
-        if not self.batch.set_flags("train_iters", "train_samples", "train_tokens"):
-            raise UserError(
-                "say how long to train: --train-iters, --train-samples or --train-tokens."
-            )
-        if self.learning_rate.lr is None:
-            raise UserError("add the required --lr.")
+        if problems := self.omissions(dict(self.flags())):
+            raise Problems(*problems)
         in_iterations = self.learning_rate.set_flags(
             "lr_decay_iters", "lr_warmup_iters", "lr_wsd_decay_iters"
         )

@@ -1,6 +1,6 @@
 """A training job: everything that a rank works out and checks alone, before it meets the others."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, astuple, dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -55,6 +55,8 @@ class TrainingJob(Job):
     batch_schedule: BatchSchedule
     learning_rate: LearningRateSchedule
     identity: Identity
+    #: The flags that ask for this job again.
+    flags: Mapping[str, object]
 
     @cached_property
     def corpus(self) -> Corpus:
@@ -159,6 +161,7 @@ def prepare(
         batch_schedule=batch_schedule,
         learning_rate=learning_rate,
         identity=identity,
+        flags=request.flags,
     )
     return _completed(job, recipe.engines(job, gpt, customize), typed=request.config)
 

@@ -12,6 +12,7 @@ from megatron.optim.rules import AVERAGE, WEIGHT
 from megatron.parallel.world import World
 from megatron.training.algorithm import Algorithm
 from megatron.training.job import TrainingJob
+from megatron.training.repeating import save_flags
 from megatron.training.snapshot import Counters, Snapshot, run_flags
 
 #: An empty file, which tells a batch script to requeue its job.
@@ -30,6 +31,9 @@ def holding_save_folder(job: TrainingJob, world: World) -> Iterator[None]:
             if world.rank == 0:  # another job may have saved since `prepare` looked
                 job.resume.check_can_save(folder)
                 (folder / INTERRUPTED).unlink(missing_ok=True)
+        with world.together():
+            if world.is_last:
+                save_flags(job, folder)
         yield
 
 

@@ -106,4 +106,4 @@ def test_any_json_is_read_or_refused_cleanly(tmp_path_factory, content):
     try:
         assert request_of(tmp_path_factory.getbasetemp(), content, "--fp16").config.precision.fp16
     except UserError as error:
-        assert "\n" not in str(error)
+        assert not any("\n" in problem for problem in error.args)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from megatron import UserError
 from megatron.config.flags.command_line import read_request, training_parser
-from megatron.config.flags.legacy import ONLY_ONE, REFUSED, WITHOUT_EFFECT
+from megatron.config.flags.foreign import foreign_flags
 from megatron.config.topology import Topology
 from tests.harness import ROOT, command
 
@@ -27,7 +27,7 @@ def test_every_flag_in_the_specification_is_known(megatron_data):
     text = (megatron_data.parents[1] / "spec/flags.md").read_text().partition("## Tools")[0]
     named = set(re.findall(r"(?<![\w-])--[a-zA-Z][\w-]+", text))
     assert len(named) > 200
-    assert named - set(training_parser()._option_string_actions) == set()
+    assert named - set(training_parser()._option_string_actions) - set(foreign_flags()) == set()
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_every_flag_in_the_specification_is_known(megatron_data):
         ("--lr nan", 1, "must be a finite number"),
         ("--hidden-dropout 1", 1, "must be below 1"),
         ("--zero-stage 4", 1, "one of 0, 1, 2, 3"),
-        ("--num-layers four", 1, "invalid int value"),
+        ("--num-layers four", 1, "--num-layers is 'four', but must be a whole number"),
         ("--num-layer 4", 1, "Did you mean --num-layers"),
         ("--micro_batch_size=4", 1, "Did you mean --micro-batch-size"),
         ("--eval-only False", 1, "ambiguous"),
@@ -59,11 +59,9 @@ def test_every_flag_in_the_specification_is_known(megatron_data):
         ("--skip-train-iteration-range 5-3", 1, "FIRST-LAST"),
         ("--tokenizer-type BertWordPieceCase", 1, "BertWordPieceCase is not supported"),
         ("--nproc 2", 2, "Drop --nproc"),
-        *((f"{name} 1", 1, f"{name} is not supported") for name in REFUSED),
-        *((f"{name} 2", 1, f"{name} 2 is not supported") for name in ONLY_ONE),
         ("--oops -1 --num-layer=4", 1, "no flag --oops. .*\n.*no flag --num-layer. Did you"),
         ("--use-bnb-optimiser", 1, "no flag --use-bnb-optimiser. (?!.*bnb)"),
-        ("--lr 1 2", 1, "'2' belongs to no flag"),
+        ("--lr 1 2", 1, "'2', after --lr, belongs to no flag"),
     ],
 )  # fmt: skip
 def test_a_mistake_is_refused_with_its_numbers_and_a_fix(flags, size, message):
@@ -100,13 +98,14 @@ def test_todays_megatron_flags_keep_their_meaning():
 
 
 def test_flags_without_effect_are_reported_in_one_line_and_hidden_from_help():
+    names = {name: "none" * (flag.count != 0) for name, flag in foreign_flags().items()}
     names = {
-        name: "x" * (count != 0) for count, of in WITHOUT_EFFECT.items() for name in of.split()
-    } | dict.fromkeys(ONLY_ONE, "1")
+        name: word for name, word in names.items() if word or not foreign_flags()[name].is_refused
+    }
     idle = "--rotary-base 5 --sgd-momentum 0.5 --save-interval 3 --zero-stage 3 --sequence-parallel"
     (notice,) = request_of(idle, *(f"{name} {value}" for name, value in names.items())).notices
     assert set(notice.split(": ")[1].split()) == {*names, *re.findall(r"--\S+", idle)}
-    assert not set(names) & set(training_parser().format_help().split())
+    assert not set(names) & set(re.findall(r"^  (--\S+)", training_parser().format_help(), re.M))
     assert request_of().notices == ()
 
 

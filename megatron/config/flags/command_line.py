@@ -2,7 +2,7 @@
 
 Each source of settings is a flat mapping by field name. They are laid over one another, and the
 dataclasses are then built once. From the weakest to the strongest, the sources are the command's
-defaults, the model of --pretrained-checkpoint, the typed flags, and a ds_config.json.
+defaults, the model of --pretrained-checkpoint, --config, the typed flags, and a ds_config.json.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -10,11 +10,11 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from megatron.config.commands import IndexConfig
-from megatron.config.errors import UserError
+from megatron.config.errors import Problems, UserError
 from megatron.config.fields import Config, flag_name
+from megatron.config.flags.building import build_config, config_problems, field_names
 from megatron.config.flags.deepspeed import DeepSpeedFile
-from megatron.config.flags.legacy import add_legacy_flags
-from megatron.config.flags.parser import FlagParser, build_config, field_names
+from megatron.config.flags.job_parser import JobParser
 from megatron.config.job import JobConfig, Request
 from megatron.config.plan import HARDWARE, SEARCHED, PlanConfig
 from megatron.config.tokenizer import TokenizerConfig
@@ -23,23 +23,25 @@ from megatron.config.training import TrainConfig
 C = TypeVar("C", bound=Config)
 J = TypeVar("J", bound=JobConfig)
 
+_NOT_REPEATED = "deepspeed_config", "local_rank", "without_effect"
+
 #: Adds to the typed flags those of --pretrained-checkpoint, which a higher layer has to read.
 Inherit = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 
 
-def training_parser(command: str = "pretrain", own: type[Config] = TrainConfig) -> FlagParser:
+def training_parser(command: str = "pretrain", own: type[Config] = TrainConfig) -> JobParser:
     """The training flags, after those that are the command's `own`."""
-    parser = FlagParser(command, own)
+    parser = JobParser(command, own, is_complete=True)
     if own is not TrainConfig:
         parser.add_config(TrainConfig)
-    add_legacy_flags(parser)
     return parser
 
 
 def read_request(
     argv: Sequence[str], environ: Mapping[str, str], inherit: Inherit = dict
 ) -> Request[TrainConfig]:
-    return make_request(TrainConfig, inherit(training_parser().given(argv)), environ)
+    given = training_parser().given(argv)
+    return make_request(TrainConfig, inherit(given), environ, typed=given)
 
 
 def read_request_with(
@@ -89,15 +91,21 @@ def make_request(
     given: Mapping[str, Any],
     environ: Mapping[str, str] | None,
     untyped: Collection[str] = (),
+    typed: Mapping[str, Any] | None = None,
 ) -> Request[J]:
     """Builds the settings, and checks them against the number of ranks.
 
     Without `environ` the command runs outside the job, whose size is in the flags or the smallest.
-    The `untyped` flags are the command's defaults, so no notice names them.
+    The `untyped` flags are the command's defaults, so no notice names them. `typed` is the part of
+    `given` that the user wrote.
     """
     path = given.get("deepspeed_config") if given.get("deepspeed") else None
-    file = DeepSpeedFile(path) if path else None
-    config = build_config(kind, file.overrule(given) if file else given)
+    try:
+        file = DeepSpeedFile(path) if path else None
+        flags = file.overrule(given) if file else given
+    except UserError as error:
+        raise Problems(*error.args, *config_problems(kind, given)) from None
+    config = build_config(kind, flags)
     launch, parallel = config.launch.launch(environ or {}), config.parallel
     size = given.get("world_size") or config.launch.nproc if environ is None else launch.world_size
     smallest = parallel.tensor_model_parallel_size * parallel.pipeline_model_parallel_size
@@ -116,4 +124,29 @@ def make_request(
         unused += [f"{file.path.name}:{key}" for key in file.unused]
     if unused := [name for name in unused if name not in map(flag_name, untyped)]:
         notices.append(f"These have no effect here: {' '.join(dict.fromkeys(unused))}")
-    return Request(config, launch, topology, tuple(notices))
+    notices += _differing_defaults(config)
+    return Request(config, launch, topology, tuple(notices), _repeating(typed or {}, given, flags))
+
+
+def _differing_defaults(config: JobConfig) -> list[str]:
+    model = config.model
+    is_implied = model.nonlinearity == "gelu_tanh" and not (model.openai_gelu or config.pretrained)
+    if not (model.disable_bias_linear and is_implied):
+        return []
+    return [
+        "GELU has its tanh form. Under --disable-bias-linear, Megatron has the erf form: add "
+        "--no-bias-gelu-fusion for that, or --openai-gelu to keep this one."
+    ]
+
+
+def _repeating(
+    typed: Mapping[str, Any], given: Mapping[str, Any], overruled: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The flags that repeat a command. They stand in for its ds_config.json, which may not last."""
+    changed = (name for name in {*given, *overruled} if given.get(name) != overruled.get(name))
+    flags = {**typed, **{name: overruled.get(name) for name in changed}}
+    return {
+        name: value
+        for name, value in flags.items()
+        if name not in _NOT_REPEATED and value is not None
+    }

@@ -1,6 +1,5 @@
 """Reads ds_config.json, and lays it over the flags by Megatron-DeepSpeed's rules."""
 
-import difflib
 import fnmatch
 import json
 import math
@@ -8,8 +7,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from megatron.config.errors import UserError
+from megatron.config.errors import MOST_PROBLEMS, Problems, UserError, collecting
 from megatron.config.fields import flag_name
+from megatron.config.flags.spelling import intended
 
 _LARGEST_FILE = 1 << 20
 _DEEPEST_KEY = 16
@@ -67,8 +67,14 @@ class DeepSpeedFile:
         self.notices: list[str] = []
         self.unused: list[str] = []
         self._values: dict[str, Any] = {}
+        problems: list[str] = []
         for key, value in self._leaves(self._read()):
-            self._take(key, value)
+            with collecting(problems):
+                self._take(key, value)
+            if len(problems) > MOST_PROBLEMS:
+                break
+        if problems:
+            raise Problems(*problems)
 
     def overrule(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The typed flags, with those that the file decides replaced."""
@@ -153,8 +159,8 @@ class DeepSpeedFile:
                 f"{self.path} sets {key} to {json.dumps(value)}, which is not supported. "
                 f"Write {json.dumps(_ONLY_DEFAULT[key])}, or remove it."
             )
-        elif nearest := difflib.get_close_matches(key, _KEYS, n=1, cutoff=0.8):
-            raise UserError(f"{self.path} has the unknown key {key}. Did you mean {nearest[0]}?")
+        elif nearest := intended(key, _KEYS):
+            raise UserError(f"{self.path} has the unknown key {key}. Did you mean {nearest}?")
         else:
             section = key.partition(".")[0]
             fix = "Use the --lr flags instead." if section == "scheduler" else "Remove it."

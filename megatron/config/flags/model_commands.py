@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 
 from megatron.config.errors import UserError
 from megatron.config.fields import flag_name
+from megatron.config.flags.building import build_config, field_names
 from megatron.config.flags.command_line import Inherit, make_request
-from megatron.config.flags.legacy import add_legacy_flags
-from megatron.config.flags.parser import FlagParser, build_config, field_names
+from megatron.config.flags.job_parser import JobParser
 from megatron.config.inference import (
     DecodingConfig,
     GenerateConfig,
@@ -47,11 +47,10 @@ def _shown(own: type[ModelCommandConfig]) -> dict[str, str]:
     return _SHOWN | _SHOWN_FOR_SAMPLING if own is GenerateConfig else _SHOWN
 
 
-def model_parser(command: str, own: type[ModelCommandConfig]) -> FlagParser:
+def model_parser(command: str, own: type[ModelCommandConfig]) -> JobParser:
     """Megatron's scripts pass their training flags too. Those stay out of --help."""
-    parser = FlagParser(command, own)
+    parser = JobParser(command, own)
     parser.add_config(TrainConfig, shown=_shown(own))
-    add_legacy_flags(parser)
     return parser
 
 

@@ -2,24 +2,46 @@
 
 import argparse
 import dataclasses
-import difflib
 import inspect
-import re
+import sys
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import MISSING
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
-from megatron.config.errors import UserError
-from megatron.config.fields import Config, Flag, choices, flag_name, without_none
-from megatron.config.flags.legacy import Refuse
+from megatron.config.errors import MOST_PROBLEMS, Problems, UserError, collecting
+from megatron.config.fields import Config, Flag, choices, flag_name, section_of, without_none
+from megatron.config.flags.building import build_config, config_problems, field_names
+from megatron.config.flags.spelling import intended
+from megatron.config.flags.words import Typed, own_words, split_flags
+
+__all__ = ["FlagParser", "Reading", "build_config", "field_names", "parse_flags"]
 
 C = TypeVar("C", bound=Config)
 
 
+@dataclasses.dataclass
+class Reading:
+    """The values of some flags by field name, and what is wrong with those flags."""
+
+    given: dict[str, Any] = dataclasses.field(default_factory=dict)
+    problems: list[str] = dataclasses.field(default_factory=list)
+    #: The fields that the user tried to give, in vain. Their absence is no second mistake.
+    doubtful: set[str] = dataclasses.field(default_factory=set)
+
+    def overlay(self, other: "Reading") -> None:
+        self.given |= other.given
+        self.problems += other.problems
+        self.doubtful |= other.doubtful
+
+
 class FlagParser(argparse.ArgumentParser):
-    """A parser whose result holds only the flags that were typed."""
+    """A parser whose result holds only the flags that were typed.
+
+    argparse keeps the declarations and prints --help. It would stop reading at the first mistake,
+    so the reading is ours.
+    """
 
     def __init__(
         self,
@@ -38,31 +60,89 @@ class FlagParser(argparse.ArgumentParser):
             allow_abbrev=allow_abbrev,
             argument_default=argparse.SUPPRESS,
         )
+        self._configs: list[type[Config]] = []
         self.add_config(config)
 
-    def add_config(self, config: type[Config], shown: Mapping[str, str] | None = None) -> None:
+    def add_config(
+        self, config: type[Config], shown: Mapping[str, str] | None = None, title: str = ""
+    ) -> None:
         """Flags that it has already are passed over.
 
         With `shown`, --help lists only those, each with the help given there unless it is empty.
         """
-        self._add_fields(config, self, shown)
+        self._configs.append(config)
+        self._add_fields(config, self.add_argument_group(title) if title else self, shown)
 
     def given(self, argv: Sequence[str]) -> dict[str, Any]:
-        """The typed flags' values, by field name."""
-        if "\r" in argv:
-            self.error(
-                "the script has Windows line ends, which cut the command short. Run dos2unix on it."
-            )
-        namespace, leftovers = self.parse_known_args([word.removesuffix("\r") for word in argv])
-        if leftovers:
-            self.error(self._explain_unknown(leftovers))
-        return {
-            name: tuple(value) if isinstance(value, list) else value
-            for name, value in vars(namespace).items()
-        }
+        """The typed flags' values, by field name. One error lists all that is wrong with them."""
+        flags = [self._written_out(each) for each in split_flags(argv)]
+        if any(each.name in ("-h", "--help") for each in flags):
+            self.print_help()
+            sys.exit()
+        reading = self._read(flags)
+        if reading.problems:
+            raise Problems(*reading.problems, *self._further_problems(reading))
+        return reading.given
 
-    def error(self, message: str) -> NoReturn:
-        raise UserError(message)
+    def _written_out(self, flag: Typed) -> Typed:
+        if not (self.allow_abbrev and flag.name) or flag.name in self._option_string_actions:
+            return flag
+        known = self._option_string_actions.items()
+        names = {action.dest: name for name, action in known if name.startswith(flag.name)}
+        if len(names) > 1:
+            raise UserError(f"{flag.name} could be {' or '.join(names.values())}. Write it out.")
+        return Typed(next(iter(names.values()), flag.name), flag.words)
+
+    def _read(self, flags: Sequence[Typed]) -> Reading:
+        reading = Reading()
+        for flag in flags:
+            if len(reading.problems) > MOST_PROBLEMS:
+                break
+            with collecting(reading.problems):
+                strays = self._read_flag(flag, reading) if flag.name else flag.words
+                for action in self._get_positional_actions():
+                    if strays and action.dest not in reading.given:
+                        reading.given[action.dest] = _value(action, action.dest.upper(), strays[0])
+                        strays = strays[1:]
+                self._refuse_strays(flag, strays)
+        return reading
+
+    def _read_flag(self, flag: Typed, reading: Reading) -> Sequence[str]:
+        """Returns the words that follow its values."""
+        if not (action := self._option_string_actions.get(flag.name)):
+            meant = self._suggestion(flag.name)
+            if meant in self._option_string_actions:
+                reading.doubtful.add(self._option_string_actions[meant].dest)
+            fix = f"Did you mean {meant}?" if meant else f"See `{self.prog} --help`."
+            raise UserError(f"there is no flag {flag.name}. {fix}")
+        try:
+            words = own_words(flag, 1 if action.nargs is None else action.nargs)
+            values = tuple(_value(action, flag.name, word) for word in words)
+        except UserError:
+            reading.doubtful.add(action.dest)
+            raise
+        if isinstance(action, argparse._ExtendAction):
+            reading.given[action.dest] = reading.given.get(action.dest, ()) + values
+        elif action.nargs in (None, 0, "?"):
+            reading.given[action.dest] = values[0] if values else action.const
+        else:
+            reading.given[action.dest] = values
+        return flag.words[len(words) :]
+
+    def _refuse_strays(self, flag: Typed, strays: Sequence[str]) -> None:
+        if strays:
+            place = f", after {flag.name}," if flag.name else ""
+            raise UserError(
+                f"{strays[0]!r}{place} belongs to no flag. Remove it, or quote a value that has "
+                "spaces."
+            )
+
+    def _suggestion(self, name: str, others: Collection[str] = ()) -> str | None:
+        return intended(name, [*self._option_string_actions, *others])
+
+    def _further_problems(self, reading: Reading) -> list[str]:
+        """What building the settings would find in the flags that could be read."""
+        return config_problems(self._configs[0], reading.given, reading.doubtful)
 
     def _add_fields(
         self,
@@ -71,7 +151,7 @@ class FlagParser(argparse.ArgumentParser):
         shown: Mapping[str, str] | None,
     ) -> None:
         for field in dataclasses.fields(config):
-            if inner := _section(field):
+            if inner := section_of(field):
                 title = (inspect.getdoc(inner) or field.name).splitlines()[0].rstrip(".")
                 self._add_fields(inner, self.add_argument_group(title), shown)
             elif (declared := field.metadata["flag"]).positional:
@@ -88,18 +168,6 @@ class FlagParser(argparse.ArgumentParser):
                     options["help"] = argparse.SUPPRESS
                 section.add_argument(*names, dest=field.name, **options)
 
-    def _explain_unknown(self, words: Sequence[str]) -> str:
-        names = [word.partition("=")[0] for word in words if re.match(r"--|-[a-zA-Z]", word)]
-        if not names:
-            return f"{words[0]!r} belongs to no flag. Remove it, or quote a value that has spaces."
-        known = [n for n, does in self._option_string_actions.items() if type(does) is not Refuse]
-        lines = []
-        for name in dict.fromkeys(names):
-            nearest = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.75)
-            fix = f"Did you mean {nearest[0]}?" if nearest else f"See `{self.prog} --help`."
-            lines.append(f"there is no flag {name}. {fix}")
-        return "\n".join(lines)
-
 
 def parse_flags(
     command: str, config: type[C], argv: Sequence[str], *, allow_abbrev: bool = False
@@ -107,39 +175,15 @@ def parse_flags(
     return build_config(config, FlagParser(command, config, allow_abbrev=allow_abbrev).given(argv))
 
 
-def build_config(config: type[C], given: Mapping[str, Any]) -> C:
-    """Make a Config, sections included, from one flat mapping of field names."""
-    if missing := [flag_name(name) for name in _required(config) if name not in given]:
-        raise UserError(f"add the required {', '.join(missing)}.")
-    values = {}
-    for field in dataclasses.fields(config):
-        if inner := _section(field):
-            values[field.name] = build_config(inner, given)
-        elif field.name in given:
-            values[field.name] = given[field.name]
-    return config(**values)
-
-
-def field_names(config: type[Config]) -> list[str]:
-    """The names of a Config's fields, with those of its sections."""
-    of_fields = (
-        field_names(s) if (s := _section(f)) else [f.name] for f in dataclasses.fields(config)
-    )
-    return [name for names in of_fields for name in names]
-
-
-def _required(config: type[Config]) -> list[str]:
-    names = []
-    for field in dataclasses.fields(config):
-        if inner := _section(field):
-            names += _required(inner)
-        elif field.default is MISSING:
-            names.append(field.name)
-    return names
-
-
-def _section(field: dataclasses.Field[Any]) -> type[Config] | None:
-    return None if "flag" in field.metadata else typing.cast(type[Config], field.type)
+def _value(action: argparse.Action, name: str, word: str) -> Any:
+    assert callable(action.type)
+    try:
+        return action.type(word)
+    except argparse.ArgumentTypeError as error:
+        raise UserError(f"{name}: {error}") from None
+    except ValueError:
+        wanted = "a whole number" if action.type is int else "a number"
+        raise UserError(f"{name} is {word!r}, but must be {wanted}.") from None
 
 
 def _argument(field: dataclasses.Field[Any], declared: Flag, default: Any) -> dict[str, Any]:

@@ -8,9 +8,9 @@ from typing import Any
 
 from megatron.config.errors import UserError
 from megatron.config.fields import flag_name
+from megatron.config.flags.building import build_config, field_names
 from megatron.config.flags.command_line import Inherit, make_request
-from megatron.config.flags.legacy import add_legacy_flags
-from megatron.config.flags.parser import FlagParser, build_config, field_names
+from megatron.config.flags.job_parser import JobParser
 from megatron.config.job import Request
 from megatron.config.model import Z_LOSS_FLAGS
 from megatron.config.posttrain import (
@@ -30,17 +30,14 @@ _WEIGHTED = re.compile(r"(.+):([-+.\deE]+)")
 Given = dict[str, Any]
 
 
-def posttrain_parser(config: type[PostTrainConfig]) -> FlagParser:
-    parser = FlagParser(config.command, config, defaults=config.defaults)
-    add_legacy_flags(parser)
-    return parser
+def posttrain_parser(config: type[PostTrainConfig]) -> JobParser:
+    return JobParser(config.command, config, defaults=config.defaults)
 
 
-def rlhf_parser() -> FlagParser:
-    parser = FlagParser("rlhf", RlhfConfig, defaults=PostTrainConfig.defaults)
+def rlhf_parser() -> JobParser:
+    parser = JobParser("rlhf", RlhfConfig, defaults=PostTrainConfig.defaults)
     for step in STEPS:
         parser.add_config(step)
-    add_legacy_flags(parser)
     return parser
 
 
@@ -66,7 +63,7 @@ def step_request(
     for name in (name for name in Z_LOSS_FLAGS if flags.pop(name, None)):
         flags["without_effect"] = *flags.get("without_effect", ()), flag_name(name)
     untyped = config.defaults.keys() - given.keys()
-    return make_request(config, flags, environ, untyped)
+    return make_request(config, flags, environ, untyped, typed=given)
 
 
 def length_flag(given: Given) -> str:
