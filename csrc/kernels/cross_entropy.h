@@ -24,18 +24,20 @@ inline void log_sum_exp(Buffer out, Buffer logits, int64_t rows, int64_t width, 
 
 inline void cross_entropy_backward(Buffer logits, Buffer lse, Buffer targets, Buffer grad,
                                    int64_t rows, int64_t width, int64_t columns, float z_loss) {
-  parallel_for(rows, width, [=](int64_t row) {
-    const Buffer values = logits + row * width;
-    const float row_lse = lse.as<float>()[row], weight = grad.as<float>()[row];
-    const float lse_slope = 1 + 2 * z_loss * row_lse;
-    const int32_t target = std::clamp<int64_t>(targets.as<int64_t>()[row], -1, columns);
-    Ints column = lane_numbers<Ints>();
-    for_each_span(0, columns, [&](Span span) {
-      const Floats slope = exp(load(values, span) - row_lse) * lse_slope;
-      store(values, span, (column == target ? slope - 1.f : slope) * weight);
-      column += kLanes;
+  with_constant(z_loss != 0, [=](auto has_z_loss) {
+    parallel_for(rows, width, [=](int64_t row) {
+      const Buffer values = logits + row * width;
+      const float row_lse = lse.as<float>()[row], weight = grad.as<float>()[row];
+      const float lse_slope = has_z_loss ? 1 + 2 * z_loss * row_lse : 1;
+      const int32_t target = std::clamp<int64_t>(targets.as<int64_t>()[row], -1, columns);
+      Ints column = lane_numbers<Ints>();
+      for_each_span(0, columns, [&](Span span) {
+        const Floats slope = exp(load(values, span) - row_lse) * lse_slope;
+        store(values, span, (column == target ? slope - 1.f : slope) * weight);
+        column += kLanes;
+      });
+      clear(values, columns, width);
     });
-    clear(values, columns, width);
   });
 }
 

@@ -8,12 +8,14 @@
 
 namespace megatron::TARGET {
 
-inline Floats gain(Buffer weight, Span span, bool plus_one) {
+template <class Constant>
+inline Floats gain(Buffer weight, Span span, Constant plus_one) {
   return plus_one ? load(weight, span) + 1.f : load(weight, span);
 }
 
+template <class Constant>
 inline void norm_row(Buffer y, Buffer its_mean, Buffer its_rstd, Buffer x, Buffer weight,
-                     Buffer bias, int64_t columns, float eps, bool plus_one) {
+                     Buffer bias, int64_t columns, float eps, Constant plus_one) {
   float mean = 0;
   if (its_mean) {
     Floats sum = {};
@@ -33,9 +35,11 @@ inline void norm_row(Buffer y, Buffer its_mean, Buffer its_rstd, Buffer x, Buffe
   });
 }
 
+template <class Constant>
 inline void norm_backward_row(Buffer grad_x, Buffer weight_partial, Buffer bias_partial,
                               Buffer grad, Buffer grad_skip, Buffer x, Buffer weight,
-                              Buffer its_mean, Buffer its_rstd, int64_t columns, bool plus_one) {
+                              Buffer its_mean, Buffer its_rstd, int64_t columns,
+                              Constant plus_one) {
   const float mean = its_mean ? *its_mean.as<float>() : 0, rstd = *its_rstd.as<float>();
   Floats sum = {}, dot = {};
   for_each_span(0, columns, [&](Span span) {
@@ -56,9 +60,11 @@ inline void norm_backward_row(Buffer grad_x, Buffer weight_partial, Buffer bias_
 
 inline void norm_forward(Buffer y, Buffer means, Buffer rstds, Buffer x, Buffer weight, Buffer bias,
                          int64_t rows, int64_t columns, float eps, bool plus_one) {
-  parallel_for(rows, columns, [=](int64_t row) {
-    const int64_t at = row * columns;
-    norm_row(y + at, means + row, rstds + row, x + at, weight, bias, columns, eps, plus_one);
+  with_constant(plus_one, [=](auto one) {
+    parallel_for(rows, columns, [=](int64_t row) {
+      const int64_t at = row * columns;
+      norm_row(y + at, means + row, rstds + row, x + at, weight, bias, columns, eps, one);
+    });
   });
 }
 
@@ -66,11 +72,13 @@ inline void dropout_add_norm_forward(Buffer summed, Buffer y, Buffer means, Buff
                                      Buffer x_bias, Buffer residual, Buffer weight, Buffer bias,
                                      int64_t samples, int64_t positions, int64_t columns,
                                      Dropout dropout, float eps, bool plus_one) {
-  parallel_for(samples * positions, columns, [=](int64_t row) {
-    const int64_t at = row * columns;
-    dropout_add_row(summed + at, x + at, x_bias, residual + at, columns,
-                    hidden_mask(dropout, row, positions));
-    norm_row(y + at, means + row, rstds + row, summed + at, weight, bias, columns, eps, plus_one);
+  with_constant(plus_one, [=](auto one) {
+    parallel_for(samples * positions, columns, [=](int64_t row) {
+      const int64_t at = row * columns;
+      dropout_add_row(summed + at, x + at, x_bias, residual + at, columns,
+                      hidden_mask(dropout, row, positions));
+      norm_row(y + at, means + row, rstds + row, summed + at, weight, bias, columns, eps, one);
+    });
   });
 }
 
@@ -79,10 +87,13 @@ inline void norm_backward(Buffer grad_x, Buffer weight_sum, Buffer bias_sum, Buf
                           Buffer grad_skip, Buffer x, Buffer weight, Buffer means, Buffer rstds,
                           int64_t rows, int64_t columns, Buffer partials, int64_t chunks,
                           bool plus_one) {
-  for_rows_in_chunks(rows, 2 * columns, partials, chunks, [=](int64_t row, Buffer partial) {
-    const int64_t at = row * columns;
-    norm_backward_row(grad_x + at, partial, bias_sum ? partial + columns : Buffer{}, grad + at,
-                      grad_skip + at, x + at, weight, means + row, rstds + row, columns, plus_one);
+  with_constant(plus_one, [=](auto one) {
+    for_rows_in_chunks(rows, 2 * columns, partials, chunks, [=](int64_t row, Buffer partial) {
+      const int64_t at = row * columns;
+      const Buffer bias_partial = bias_sum ? partial + columns : Buffer{};
+      norm_backward_row(grad_x + at, partial, bias_partial, grad + at, grad_skip + at, x + at,
+                        weight, means + row, rstds + row, columns, one);
+    });
   });
   add_partials(weight_sum, columns, partials, chunks, 2 * columns);
   add_partials(bias_sum, columns, partials + columns, chunks, 2 * columns);
@@ -96,14 +107,16 @@ inline void dropout_add_norm_backward(Buffer grad_summed, Buffer grad_x, Buffer 
                                       int64_t columns, Dropout dropout, Buffer partials,
                                       int64_t chunks, bool plus_one) {
   const int64_t rows = samples * positions;
-  for_rows_in_chunks(rows, 3 * columns, partials, chunks, [=](int64_t row, Buffer partial) {
-    const int64_t at = row * columns;
-    norm_backward_row(grad_summed + at, partial, bias_sum ? partial + columns : Buffer{}, grad + at,
-                      grad_skip + at, summed + at, weight, means + row, rstds + row, columns,
-                      plus_one);
-    if (!grad_x && !x_bias_sum) return;
-    dropout_backward_row(grad_x + at, partial + 2 * columns, grad_summed + at, columns,
-                         hidden_mask(dropout, row, positions));
+  with_constant(plus_one, [=](auto one) {
+    for_rows_in_chunks(rows, 3 * columns, partials, chunks, [=](int64_t row, Buffer partial) {
+      const int64_t at = row * columns;
+      const Buffer bias_partial = bias_sum ? partial + columns : Buffer{};
+      norm_backward_row(grad_summed + at, partial, bias_partial, grad + at, grad_skip + at,
+                        summed + at, weight, means + row, rstds + row, columns, one);
+      if (!grad_x && !x_bias_sum) return;
+      dropout_backward_row(grad_x + at, partial + 2 * columns, grad_summed + at, columns,
+                           hidden_mask(dropout, row, positions));
+    });
   });
   add_partials(weight_sum, columns, partials, chunks, 3 * columns);
   add_partials(bias_sum, columns, partials + columns, chunks, 3 * columns);

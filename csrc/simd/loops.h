@@ -21,6 +21,12 @@ inline void parallel_for(int64_t items, int64_t item_size, const Body& body) {
   run_on_threads(items, items * item_size, run_range<Body>, &body);
 }
 
+// Calls body(option), compiled once for each value, so that an option costs nothing when off.
+template <class Body>
+inline void with_constant(bool option, const Body& body) {
+  option ? body(std::true_type()) : body(std::false_type());
+}
+
 // The elements that one vector holds. Only the last span of a range is short of kLanes.
 struct Span {
   int64_t first;
