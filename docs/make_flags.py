@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from megatron.config import commands, inference, plan, posttrain, preprocess
 from megatron.config.fields import flag_name
 from megatron.config.flags.command_line import training_parser
-from megatron.config.flags.equivalents import VALUES, Equivalents
+from megatron.config.flags.equivalents import OFF_AT_ZERO, VALUES, Equivalents
 from megatron.config.flags.foreign import foreign_flags
 from megatron.config.flags.model_commands import model_parser
 from megatron.config.flags.parser import FlagParser
@@ -50,6 +50,7 @@ def shown(actions: list[argparse.Action]) -> list[argparse.Action]:
 def other_megatrons() -> Iterator[str]:
     yield "### Other Megatrons' spellings\n"
     yield from table(shown(FlagParser("", Equivalents)._actions))
+    yield f"{', '.join(f'`{flag_name(name)}`' for name in OFF_AT_ZERO)} are off at 0.\n"
     yield "| Flag | Their value | Ours |\n|---|---|---|"
     for name, values in VALUES.items():
         yield from (f"| `{flag_name(name)}` | `{a}` | `{b}` |" for a, b in values.items())

@@ -23,7 +23,7 @@ _KEPT_WITH_LORA = "lora_alpha", "lora_lr"
 def read_step(
     kind: type[PostTrainConfig], given: Given, environ: Mapping[str, str] | None
 ) -> Request[PostTrainConfig]:
-    request = step_request(kind, _kept(kind, given) | given, environ, inherit)
+    request = step_request(kind, given, environ, inherit, _kept(kind, given))
     config = request.config
     if (epochs := config.records.epochs) is None:
         return request

@@ -156,3 +156,16 @@ def test_the_defaults_are_trls():
         DpoConfig, posttrain_parser(DpoConfig).given(given[:at] + given[at + 2 :]), {}
     ).config
     assert (config.learning_rate.lr, config.lora.lora_alpha) == (1e-6, 32)
+
+
+def test_the_flags_that_a_step_saves_repeat_it_and_stay_the_same_on_resuming(tmp_path):
+    flags = f"--lora-rank 2 --save {tmp_path} --load {tmp_path} --exit-interval 1"
+    expected = request_for("dpo", flags).config
+    for _ in range(2):
+        main(["dpo", *command("dpo", flags)])
+    (saved,) = tmp_path.glob("flags*")
+    given = posttrain_parser(DpoConfig).given(["--config", str(saved)])
+    repeated = read_step(DpoConfig, given, {}).config
+    assert (repeated.batch, repeated.model, repeated.records, repeated.learning_rate) == (
+        (expected.batch, expected.model, expected.records, expected.learning_rate)
+    )

@@ -25,6 +25,7 @@ VALUES = {
     "tokenizer_type": {"HFTokenizer": "HuggingFaceTokenizer"},
     "lr_wsd_decay_style": {"1-sqrt": "minus_sqrt"},
 }
+OFF_AT_ZERO = "loss_scale", "exit_interval", "exit_duration_in_mins"
 _ZERO_STAGES = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
 _CHECKPOINTS = "iter_*", "global_step*", "release"
 
@@ -47,7 +48,9 @@ class Equivalents(Config):
     padded_vocab_size: int | None = flag("--pad-vocab-size-to.", None)
     data_args_path: Path | None = flag("A file with the words of --data-path.", None)
     per_split_data_args_path: Path | None = flag(
-        "A JSON file whose train, valid and test are --train-data-path and its two fellows.", None
+        "A JSON file whose train, valid and test are --train-data-path, --valid-data-path and "
+        "--test-data-path.",
+        None,
     )
     no_data_sharding: bool = flag("Nothing. It is refused with --dataloader-type cyclic.", False)
     enable_zbh1_pipeline: bool = flag("--pipeline-schedule zb-h1.", False)
@@ -114,8 +117,12 @@ def translate(given: Given, theirs: Equivalents) -> None:
 
 def respell_values(given: Given) -> None:
     for name in VALUES.keys() & given.keys():
+        word = given[name].removeprefix("AttnBackend.")  # Megatron-LM prints its values so.
         ours = {theirs.lower(): value for theirs, value in VALUES[name].items()}
-        given[name] = ours.get(given[name].lower(), given[name])
+        given[name] = ours.get(word.lower(), word)
+    for name in OFF_AT_ZERO:
+        if given.get(name) == 0:
+            del given[name]
     if "split" in given:  # Megatron-LM picks out the numbers, so its scripts leave quotes in.
         given["split"] = given["split"].strip("'\"")
 

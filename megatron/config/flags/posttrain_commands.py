@@ -46,7 +46,10 @@ def step_request(
     given: Given,
     environ: Mapping[str, str] | None,
     inherit: Inherit,
+    kept: Given | None = None,
 ) -> Request[PostTrainConfig]:
+    """`kept` are the values that a resumed run had, for flags that are not given."""
+    typed, given = given, (kept or {}) | given
     if "pretrained_checkpoint" not in given:
         raise UserError("add the required --pretrained-checkpoint.")
     flags = dict(inherit(_with_defaults(config, given)))
@@ -63,7 +66,7 @@ def step_request(
     for name in (name for name in Z_LOSS_FLAGS if flags.pop(name, None)):
         flags["without_effect"] = *flags.get("without_effect", ()), flag_name(name)
     untyped = config.defaults.keys() - given.keys()
-    return make_request(config, flags, environ, untyped, typed=given)
+    return make_request(config, flags, environ, untyped, typed)
 
 
 def length_flag(given: Given) -> str:
