@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 
 from megatron.config.commands import SamplesConfig
+from megatron.config.flags.building import build_config
 from megatron.config.flags.command_line import read_request_with
-from megatron.config.flags.parser import build_config
 from megatron.config.flags.posttrain_commands import posttrain_parser
 from megatron.config.job import Request
 from megatron.config.posttrain import KINDS, PostTrainConfig

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from megatron.config.errors import UserError
-from megatron.config.flags.parser import build_config
+from megatron.config.flags.building import build_config
 from megatron.config.job import JobConfig
 from megatron.config.model import ModelConfig
 from megatron.config.run import CheckpointConfig

@@ -12,11 +12,9 @@ from typing import Any, TypeVar
 
 from megatron.config.errors import MOST_PROBLEMS, Problems, UserError, collecting
 from megatron.config.fields import Config, Flag, choices, flag_name, section_of, without_none
-from megatron.config.flags.building import build_config, config_problems, field_names
+from megatron.config.flags.building import build_config, config_problems
 from megatron.config.flags.spelling import intended
 from megatron.config.flags.words import Typed, own_words, split_flags
-
-__all__ = ["FlagParser", "Reading", "build_config", "field_names", "parse_flags"]
 
 C = TypeVar("C", bound=Config)
 
@@ -113,6 +111,8 @@ class FlagParser(argparse.ArgumentParser):
             meant = self._suggestion(flag.name)
             if meant in self._option_string_actions:
                 reading.doubtful.add(self._option_string_actions[meant].dest)
+            if flag.words:  # One of them may be the command's argument.
+                reading.doubtful.update(each.dest for each in self._get_positional_actions())
             fix = f"Did you mean {meant}?" if meant else f"See `{self.prog} --help`."
             raise UserError(f"there is no flag {flag.name}. {fix}")
         try:

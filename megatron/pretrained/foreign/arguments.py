@@ -10,7 +10,7 @@ from typing import Any
 from megatron.config.batch import BatchConfig
 from megatron.config.data import DataConfig
 from megatron.config.errors import UserError
-from megatron.config.flags.parser import build_config, field_names
+from megatron.config.flags.building import build_config, field_names
 from megatron.config.model import ModelConfig
 from megatron.config.optimizer import LearningRateConfig
 from megatron.config.tokenizer import TokenizerConfig
