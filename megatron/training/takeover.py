@@ -70,6 +70,12 @@ class Takeover:
             )
         if self._scheduler is None:
             notices.append(f"{self.path} holds no learning rate, so the flags' schedule goes on.")
+        before = args.get("micro_batch_size"), args.get("data_parallel_size")
+        if config.data.dataloader_type == "cyclic" and all(before):
+            notices.append(
+                "The cyclic order goes on only under the same --micro-batch-size and number of "
+                "data-parallel ranks, which were {} and {}.".format(*before)
+            )
         if config.model.hidden_dropout or config.model.attention_dropout:
             notices.append("Dropout draws other masks than Megatron's would.")
         return notices
@@ -138,7 +144,9 @@ class Takeover:
             self.tokenizer,
             seq_length=batch.seq_length,
             seed=seed,
-            targets=Targets(max(batch.run_samples, self._consumed), 0, 0),
+            targets=Targets(
+                max(arguments.sample_target(args) or batch.run_samples, self._consumed), 0, 0
+            ),
         )
         return corpus.history(self._consumed)
 
@@ -166,11 +174,12 @@ class Takeover:
 
 def _loss_scale(state: dict[str, float]) -> LossScale | None:
     if "growth_tracker" in state:
-        patience = max(0, int(state["hysteresis_tracker"]))
-        return LossScale(state["scale"], patience, int(state["growth_tracker"]))
+        patience = max(0, state["hysteresis_tracker"])
+        return LossScale(state["scale"], int(patience), int(state["growth_tracker"]))
     if "last_overflow_iter" in state:
         clean_steps = (state["cur_iter"] - state["last_overflow_iter"] - 1) % state["scale_window"]
-        return LossScale(float(state["cur_scale"]), int(state["cur_hysteresis"]), int(clean_steps))
+        patience = state.get("cur_hysteresis", 1)  # At stage 0, every overflow halves the scale.
+        return LossScale(float(state["cur_scale"]), int(patience), int(clean_steps))
     return None
 
 

@@ -103,10 +103,18 @@ def batch_of(args: Arguments) -> BatchConfig:
     """Its batches. Under --train-samples, Megatron has filled in --train-iters itself."""
     length = "train_samples" if args.get("train_samples") else "train_iters"
     flags = _picked(args, length, "seq_length", "micro_batch_size", "global_batch_size")
-    flags |= _picked(args, "step_batch_size_schedule")
+    if steps := args.get("step_batch_size_schedule"):
+        flags |= {"step_batch_size_schedule": (steps,), "global_batch_size": None}
     if ramp := args.get("rampup_batch_size"):
         flags["rampup_batch_size"] = tuple(map(int, ramp))
-    return build_config(BatchConfig, flags)
+    return build_config(BatchConfig, flags).on(1)
+
+
+def sample_target(args: Arguments) -> int:
+    """The samples that its indexes were built for, which decides their order. 0 if unknown."""
+    return args.get("train_samples") or args.get("train_iters", 0) * args.get(
+        "global_batch_size", 0
+    )
 
 
 def learning_rate_of(args: Arguments, scheduler: Arguments) -> LearningRateConfig:

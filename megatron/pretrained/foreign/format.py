@@ -58,6 +58,10 @@ class Format(ABC):
         return self.args.get("tensor_model_parallel_size", self.args.get("model_parallel_size", 1))
 
     @property
+    def pp(self) -> int:
+        return self.args.get("pipeline_model_parallel_size", 1)
+
+    @property
     def qkv_version(self) -> float:
         """Before version 2, queries, keys and values lay in other orders."""
         return self.header.get("checkpoint_version", 0)

@@ -30,8 +30,7 @@ class Legacy(Format):
         super().__init__(path, header, model)
         self._has_stages = any(path.glob("mp_rank_*_*"))
         self._chunks = sum(f"model{number}" in header for number in range(len(header))) or 1
-        pp = self.args.get("pipeline_model_parallel_size", 1)
-        self._stages = Stages(self.args, model.num_layers, pp, self._chunks)
+        self._stages = Stages(self.args, model.num_layers, self.pp, self._chunks)
         self._file, self._weights = cache(self._open), cache(self._name)
         self._state = cache(self._place)
 
