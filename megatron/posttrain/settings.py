@@ -13,7 +13,7 @@ from megatron.config.posttrain import PostTrainConfig
 from megatron.config.run import CheckpointConfig
 from megatron.posttrain.entry import STEPS
 from megatron.pretrained.inheritance import choose_tokenizer, inherit
-from megatron.training.resume import find_resume_point, with_resumed_batch_size
+from megatron.training.start import find_resume_point, with_resumed_batch_size
 
 #: A resumed run keeps its own values of these, whatever their defaults have become.
 _KEPT = "lr", "seq_length", "max_prompt_seq_len", "max_answer_seq_len", "max_cut_share"

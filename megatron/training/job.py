@@ -31,9 +31,10 @@ from megatron.pretrained.reader import Pretrained, require_own_layers
 from megatron.training.algorithm import PRETRAINING, Recipe
 from megatron.training.batch_schedule import BatchSchedule
 from megatron.training.identity import Identity, input_label
-from megatron.training.resume import ResumePoint, find_resume_point, with_resumed_batch_size
+from megatron.training.resume import ResumePoint
 from megatron.training.schedule_choice import choose_learning_rate
 from megatron.training.sources import identify_models, with_exact_models
+from megatron.training.start import find_resume_point, with_resumed_batch_size
 
 _LENGTHS = "train_iters", "train_samples", "train_tokens", "epochs"
 #: Beside the layout, these decide which messages the ranks send, and when.

@@ -16,7 +16,7 @@ from megatron.pretrained.inheritance import choose_tokenizer
 from megatron.training.algorithm import PRETRAINING, Recipe
 from megatron.training.batch_schedule import BatchSchedule
 from megatron.training.job import sample_targets
-from megatron.training.resume import find_resume_point, with_resumed_batch_size
+from megatron.training.start import find_resume_point, with_resumed_batch_size
 
 
 @dataclass(frozen=True)

@@ -206,10 +206,10 @@ def test_a_missing_or_cut_file_is_named(name, file, harm, tmp_path):
 def test_a_file_that_was_packed_again_is_refused(tmp_path):
     _, saved = random_run()
     file = write_legacy(tmp_path, saved) / "mp_rank_00" / "model_optim_rng.pt"
-    with zipfile.ZipFile(shutil.copy(file, tmp_path)) as old:
-        with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as new:
-            for each in old.namelist():
-                new.writestr(each, old.read(each))
+    copy = shutil.copy(file, tmp_path)
+    with zipfile.ZipFile(copy) as old, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as new:
+        for each in old.namelist():
+            new.writestr(each, old.read(each))
     with pytest.raises(UserError, match="torch did not write it"):
         ForeignCheckpoint(file.parents[1])
 
@@ -266,6 +266,6 @@ def test_no_code_in_a_file_runs(name, tmp_path):
 def test_a_file_that_names_the_operating_system_is_refused(tmp_path):
     _, saved = random_run()
     saved.header["planted"] = Planted(os.mkdir, str(tmp_path / "ran"))
-    with pytest.raises(UserError, match="holds more than data.*Nothing in it was run"):
+    with pytest.raises(UserError, match=r"holds more than data.*Nothing in it was run"):
         ForeignCheckpoint(write_legacy(tmp_path / "run", saved))
     assert not (tmp_path / "ran").exists()

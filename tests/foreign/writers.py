@@ -1,4 +1,4 @@
-"""Writes a model's state as Megatron and DeepSpeed would, in plain torch and apart from our readers.
+"""Writes a model's state as Megatron and DeepSpeed would, in plain torch, apart from our readers.
 
 The real code's files are in test_shared_runs.py and tests/megatron_core. These writers reach the
 variants that cannot be made here: deepspeedai's fork, Transformer Engine, and older versions.
@@ -371,7 +371,8 @@ def write_torch_dist(folder, saved, flat_state=False, stacked=True, common_file=
                         )
             for kind in saved.state if flat_state else ():
                 for number, bucket in enumerate(buckets(saved, kind, names, rank)):
-                    key = f"optimizer.distributed.dp_group_idx_{writer}.gbuf_idx_0.dtype_(a, b).bucket_idx_{number}"
+                    key = f"optimizer.distributed.dp_group_idx_{writer}.gbuf_idx_0"
+                    key += f".dtype_(torch.bfloat16, torch.float32).bucket_idx_{number}"
                     start = 0
                     for x in bucket.chunk(saved.dp):
                         files.add(

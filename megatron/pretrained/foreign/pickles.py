@@ -55,7 +55,7 @@ class TorchFile:
     def __init__(self, path: Path, span: range | None = None) -> None:
         self.path, self._start = path, span.start if span else 0
         with _reading(path) as file:
-            self.content = _load(cast(BinaryIO, _Window(file, span)) if span else file)
+            self.content = _load(path, cast(BinaryIO, _Window(file, span)) if span else file)
 
     def lazy(self, tensor: Any) -> Lazy:
         """One of the tensors in `content`."""
@@ -123,7 +123,7 @@ def damaged(path: Path, how: str) -> UserError:
     return UserError(f"{path} is damaged: {how}. Restore it, or use another checkpoint.")
 
 
-def _load(file: BinaryIO) -> Any:
+def _load(path: Path, file: BinaryIO) -> Any:
     is_archive = file.read(2) == b"PK"
     file.seek(0)
     if is_archive:
@@ -134,11 +134,18 @@ def _load(file: BinaryIO) -> Any:
         names = torch.serialization.get_unsafe_globals_in_checkpoint(file)
     else:
         steps = (step for _ in range(_LEADING_PICKLES) for step in pickletools.genops(file))
-        names = [str(name).replace(" ", ".") for op, name, _ in steps if op.name == "GLOBAL"]
+        named = (str(name) for step, name, _ in steps if step.name == "GLOBAL")
+        names = [name.replace("__builtin__", "builtins").replace(" ", ".") for name in named]
     file.seek(0)
     stand_ins: list[Any] = [(_CONTAINERS.get(name, StandIn), name) for name in names]
     with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings(action="ignore"):
-        return torch.load(file, "meta" if is_archive else "cpu", weights_only=True)
+        try:
+            return torch.load(file, "meta" if is_archive else "cpu", weights_only=True)
+        except pickle.UnpicklingError:
+            raise UserError(
+                f"{path} holds more than data, or is damaged. Nothing in it was run. Use another "
+                "checkpoint."
+            ) from None
 
 
 @contextlib.contextmanager
@@ -148,11 +155,8 @@ def _reading(path: Path) -> Iterator[BinaryIO]:
             yield file
     except FileNotFoundError:
         raise damaged(path, "the file is missing") from None
-    except pickle.UnpicklingError:
-        raise UserError(
-            f"{path} holds more than data, or is damaged. Nothing in it was run. Use another "
-            "checkpoint."
-        ) from None
+    except UserError:
+        raise
     except Exception as error:  # An unpickler fails on bad bytes in any way at all.
         if isinstance(error, OSError) and error.filename:
             raise
