@@ -28,7 +28,8 @@ def _inspect_checkpoints(folder: Path, quick: bool) -> None:
     for path in paths:
         try:
             latest = path, _examine(path, quick)
-            verdict = "its files are there" if quick else "good"
+            whole = "good" if is_checkpoint(path) else "readable"  # Theirs have no checksums.
+            verdict = "its files are there" if quick else whole
         except UserError as error:
             faults.append(error)
             verdict = "damaged" if is_checkpoint(path) else "cannot be read"

@@ -272,7 +272,7 @@ def test_other_commands_take_the_architecture_from_its_arguments(tmp_path, capsy
 
     main(["inspect", str(path.parent)])
     said = capsys.readouterr().out
-    assert "global_step3: good" in said and "--num-layers 2 --hidden-size 32" in said
+    assert "global_step3: readable" in said and "--num-layers 2 --hidden-size 32" in said
     assert "after 24 samples" in said and "TP 2 x PP 2 x DP 1" in said
     run = train(RUN, f"--pretrained-checkpoint {path.parent} --train-iters 2")
     assert torch.equal(run.initial["weight"][name], weight.bfloat16().float())
