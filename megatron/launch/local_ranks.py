@@ -133,8 +133,9 @@ def _supervise(ranks: _Ranks) -> None:
     while running and time.monotonic() < deadline:
         if signals.heard() and not has_forwarded:
             has_forwarded = True
+            number = signal.SIGTERM if signals.heard() == signal.SIGTERM else signal.SIGUSR1
             with contextlib.suppress(ProcessLookupError):  # one rank's vote is enough
-                os.kill(ranks[running[0]].pid or 0, signal.SIGUSR1)
+                os.kill(ranks[running[0]].pid or 0, number)
         ready = wait(running, timeout=0.05)
         for pipe in [pipe for pipe in running if pipe in ready]:
             running.remove(pipe)

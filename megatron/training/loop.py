@@ -3,12 +3,12 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
+from megatron.config.blends import Split
 from megatron.config.errors import UserError
 from megatron.config.notices import log
-from megatron.data.corpus import SampleStream
 from megatron.model.batch import MicroBatch
 from megatron.optim.replicas import drifted_tensors
 from megatron.parallel.world import World
@@ -16,6 +16,7 @@ from megatron.training.job import TrainingJob
 from megatron.training.log_files import despite_disk_faults
 from megatron.training.meters import Stopwatch, Tracer
 from megatron.training.reports import Evaluation, Iteration, Report, open_reports
+from megatron.training.reports.milestones import Milestones
 from megatron.training.reports.summary import describe
 from megatron.training.saving import Saves, holding_save_folder
 from megatron.training.stop_vote import StepStatus, Stop, StopVote
@@ -42,12 +43,15 @@ class Trainer:
 
     def __init__(self, job: TrainingJob, world: World) -> None:
         self._job, self._config, self._world = job, job.config, world
+        self._milestones = milestones = Milestones(job, speaks=world.is_last)
+        milestones.loading()
         self.algorithm = job.recipe.algorithm(job, world)
+        milestones.loaded()
         self.engine = self.algorithm.engine
         self.counters = dataclasses.replace(job.resume.counters)
         self._reader = job.recipe.reader(job.config, job.tokenizer.eod, world)
-        folder = job.config.checkpoint.save
-        self.saves = Saves(self.algorithm, folder) if folder and job.config.saves else None
+        folder = job.config.checkpoint.save if job.config.saves else None
+        self.saves = Saves(self.algorithm, folder, milestones) if folder else None
         self._stop_vote, self._stopwatch = StopVote(job, world), Stopwatch(world.heartbeat)
         self._tracer = Tracer(job.config.logging.profile, self._remaining(), world.rank)
         self._reports: Sequence[Report] = ()
@@ -75,6 +79,7 @@ class Trainer:
         batches = self._reader.read(stream, map(batch_schedule.samples, numbers))
         self._stopwatch.lap()
         for number in numbers:
+            self._milestones.skipping_before(number)
             with self._tracer.watching(number):
                 record = self._step(number, batches)
             yield record
@@ -84,29 +89,28 @@ class Trainer:
 
     def _run(self) -> None:
         self._vote()
-        reason = self._reason_to_stop()
+        stop, last = self._stop, self._job.batch_schedule.last_iteration
         if not self._config.run.eval_only:
-            reason = reason or self._train()
+            stop = stop or self._train()
             self._tracer.finish()
-        if not reason:
+        if not stop:
             # The position stays, so that a job that loads the last checkpoint reads the same.
             start = self.counters.validated_samples
-            self._evaluate(self._job.corpus.valid, start, "the end of training for val data")
+            self._evaluate("valid", start, "the end of training for val data")
         self.save(is_last=True)
-        if not reason:
-            self._evaluate(self._job.corpus.test, 0, "the end of training for test data")
+        if not stop:
+            self._evaluate("test", 0, "the end of training for test data")
         if self._is_urgent:
-            reason = self._reason_to_stop()
+            stop = self._stop
+            for report in self._reports:
+                report.hurry()
             # An evaluation that outlasts a whole job must not be requeued for ever.
-            if (
-                self.saves
-                and self._job.resume.counters.iteration < self._job.batch_schedule.last_iteration
-            ):
+            if self.saves and self._job.resume.counters.iteration < last:
                 self.saves.ask_for_another_job()
-        if reason:
-            log.info(f"Stopping after iteration {self.counters.iteration}: {reason}.")
+        if stop:
+            self._milestones.exiting(stop, self.counters.iteration)
 
-    def _train(self) -> str | None:
+    def _train(self) -> Stop | None:
         """Trains, and returns why it stopped early, if it did."""
         run, checkpoint = self._config.run, self._config.checkpoint
         for record in self.iterations():
@@ -115,10 +119,12 @@ class Trainer:
             self._check_health(record)
             if _is_due(record.number, run.eval_interval):
                 self._validate(f"iteration {record.number}")
+            for report in self._reports:
+                report.validated()
             if _is_due(record.number, run.exit_interval):
-                return f"--exit-interval is {run.exit_interval}"
-            if reason := self._reason_to_stop():
-                return reason
+                return self._stop or Stop.EXIT_INTERVAL
+            if self._stop:
+                return self._stop
             if _is_due(record.number, checkpoint.save_interval, checkpoint.keep_every):
                 self.save()
         return None
@@ -175,12 +181,11 @@ class Trainer:
 
     def _validate(self, when: str) -> None:
         counters = self.counters
-        counters.validated_samples = self._evaluate(
-            self._job.corpus.valid, counters.validated_samples, when
-        )
+        counters.validated_samples = self._evaluate("valid", counters.validated_samples, when)
 
-    def _evaluate(self, groups: Mapping[str, SampleStream], start: int, when: str) -> int:
+    def _evaluate(self, split: Split, start: int, when: str) -> int:
         """Evaluates each group, and returns the position after it, even if it was cut short."""
+        groups = self._job.corpus.test if split == "test" else self._job.corpus.valid
         if not groups:
             return start
         iteration = self.counters.iteration
@@ -199,7 +204,7 @@ class Trainer:
                 log.info(f"The evaluation at {when} was cut short.")
                 break
             for report in self._reports:
-                report.evaluation(Evaluation(name, when, iteration, consumed, loss, metrics))
+                report.evaluation(Evaluation(split, name, when, iteration, consumed, loss, metrics))
         self._stopwatch.lap()
         return end
 
@@ -225,9 +230,6 @@ class Trainer:
     @property
     def _is_urgent(self) -> bool:
         return self._stop is not None and self._stop.is_urgent
-
-    def _reason_to_stop(self) -> str | None:
-        return self._stop_vote.explain(self._stop) if self._stop else None
 
 
 def _is_due(iteration: int, *intervals: int | None) -> bool:

@@ -13,6 +13,7 @@ from megatron.parallel.world import World
 from megatron.training.algorithm import Algorithm
 from megatron.training.job import TrainingJob
 from megatron.training.repeating import save_flags
+from megatron.training.reports.milestones import Milestones
 from megatron.training.snapshot import Counters, Snapshot, run_flags
 
 #: An empty file, which tells a batch script to requeue its job.
@@ -40,11 +41,11 @@ def holding_save_folder(job: TrainingJob, world: World) -> Iterator[None]:
 class Saves:
     """A run's checkpoints. It is made after loading, which shows that the resume point is good."""
 
-    def __init__(self, algorithm: Algorithm, folder: Path) -> None:
+    def __init__(self, algorithm: Algorithm, folder: Path, milestones: Milestones) -> None:
         job, world = algorithm.job, algorithm.world
         self._job, self._world, self._algorithm, self._folder = job, world, algorithm, folder
         self._trained = [each for each in algorithm.engines if each.spec.config.trains]
-        self._latest = job.resume.counters.iteration
+        self._latest, self._milestones = job.resume.counters.iteration, milestones
         if superseded := job.resume.superseded:
             with world.together():
                 set_aside(superseded if world.rank == 0 else ())
@@ -64,6 +65,7 @@ class Saves:
             return
         self._latest = counters.iteration
         self._world.heartbeat.enter(f"saving iteration {self._latest}")
+        self._milestones.saving(self._latest)
         self._algorithm.finish_param_sync()
         overlap = self.saver.can_overlap and not is_last
         run = self._snapshot(counters).to_json()
@@ -81,7 +83,7 @@ class Saves:
         if saved := self.saver.finish():
             for failure in saved.failures:
                 log.warning(f"An attempt to save failed: {failure}")
-            log.info(f"Saved {saved.path}")
+            self._milestones.saved(self._latest)
 
     def ask_for_another_job(self) -> None:
         with self._world.together():

@@ -3,6 +3,7 @@
 import collections
 import enum
 import os
+import signal
 import time
 from typing import NamedTuple
 
@@ -22,10 +23,12 @@ _SECONDS_TO_SPARE = 20
 class Stop(enum.IntEnum):
     """Why to stop early. If ranks differ, the highest counts."""
 
-    EXIT_DURATION = 1
-    KILL_SWITCH = 2
-    TIME_LIMIT = 3
-    SIGNAL = 4
+    EXIT_INTERVAL = 1
+    EXIT_DURATION = 2
+    KILL_SWITCH = 3
+    TIME_LIMIT = 4
+    SIGNAL = 5
+    SIGTERM = 6
 
     @property
     def is_urgent(self) -> bool:
@@ -64,18 +67,9 @@ class StopVote:
         stop = Stop(int(max(stops))) if any(stops) else None
         return StepStatus(stop, any(saving), int(max(peaks)), busy_seconds)
 
-    def explain(self, stop: Stop) -> str:
-        minutes = self._run.exit_duration_in_mins or 0
-        return {
-            Stop.EXIT_DURATION: f"--exit-duration-in-mins is {minutes:g}",
-            Stop.KILL_SWITCH: f"{self._run.kill_switch_path} exists",
-            Stop.TIME_LIMIT: "SLURM's time limit is near",
-            Stop.SIGNAL: "a signal asked for it",
-        }[stop]
-
     def _own_reason(self, seconds_to_save: float) -> int:
-        if signals.heard():
-            return Stop.SIGNAL
+        if heard := signals.heard():
+            return Stop.SIGTERM if heard == signal.SIGTERM else Stop.SIGNAL
         if self._run.kill_switch_path and self._run.kill_switch_path.exists():
             return Stop.KILL_SWITCH
         if not self._steps:  # a job that stopped without a step would be requeued for ever

@@ -45,7 +45,7 @@ def test_the_demo_runs_from_a_wheel_and_survives_an_interruption(installed, tmp_
     with subprocess.Popen(
         demo, stdout=subprocess.PIPE, preexec_fn=heed_signals, **options
     ) as interrupted:
-        assert any(line.startswith("Saved") for line in interrupted.stdout)
+        assert any("successfully saved" in line for line in interrupted.stdout)
         interrupted.send_signal(signal.SIGINT)
         interrupted.communicate()
     done = subprocess.run(demo, capture_output=True, **options)

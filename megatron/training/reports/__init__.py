@@ -43,8 +43,8 @@ def open_reports(job: TrainingJob) -> Iterator[list[Report]]:
             *stack.enter_context(progress_bar(job)),
         ]
         if config.metrics_file and trains:
-            file = stack.enter_context(contextlib.closing(LogFile(config.metrics_file)))
-            reports.append(MetricsFile(file))
+            rows = MetricsFile(job, config.metrics_file)
+            reports.append(stack.enter_context(contextlib.closing(rows)))
         if folder := config.tensorboard_dir:
             if job.resume.repeats_itself:
                 with despite_disk_faults(folder):

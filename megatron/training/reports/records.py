@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from megatron.config.blends import Split
 from megatron.optim.optimizer import StepStats
 
 
@@ -45,7 +46,8 @@ class Iteration:
 class Evaluation:
     """The result of evaluating one group of data."""
 
-    #: valid, test, or a group's name.
+    split: Split
+    #: The group's name, or else the split's.
     name: str
     when: str
     iteration: int
@@ -66,3 +68,9 @@ class Report:
 
     def evaluation(self, record: Evaluation) -> None:
         """Called after each group's evaluation."""
+
+    def validated(self) -> None:
+        """Called after an iteration's validation, if one was due, and before its save."""
+
+    def hurry(self) -> None:
+        """Called if a signal or a time limit ends the run, so that closing must be quick."""
