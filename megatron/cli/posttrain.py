@@ -16,4 +16,5 @@ def run_command(kind: type[PostTrainConfig], argv: Sequence[str]) -> None:
         from megatron.posttrain.settings import read_step
 
         request = read_step(kind, given, os.environ)
+        request.config.logging.require_libraries()
     run_step(request)

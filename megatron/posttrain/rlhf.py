@@ -69,7 +69,9 @@ def _preflight(
     """All the checks of a step's start: flags, layout, memory, checkpoints and every record."""
     with _named(kind):
         recipe = Ppo(is_preflight=True) if kind is PpoConfig else STEPS[kind.command]
-        job = prepare(read_step(kind, given, environ), recipe=recipe)
+        request = read_step(kind, given, environ)
+        request.config.logging.require_libraries()
+        job = prepare(request, recipe=recipe)
         if not job.batch_schedule.last_iteration or job.config.run.eval_only:
             raise UserError("it would train nothing. Raise --train-iters, and drop --eval-only.")
         _ = job.corpus

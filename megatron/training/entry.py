@@ -26,6 +26,7 @@ def pretrain(flags: str | Sequence[object], *, customize: "Customize | None" = N
     argv = shlex.split(flags) if isinstance(flags, str) else list(map(str, flags))
     with reported_by_first(not is_first_on_machine(os.environ)):
         request = read_request(argv, os.environ, inherit)
+        request.config.logging.require_libraries()
     launch(request, partial(_train, customize=customize))
 
 

@@ -93,6 +93,8 @@ def rlhf_steps(argv: Sequence[str]) -> dict[type[PostTrainConfig], Given]:
             flags |= {output: given[output] / name} if output in given else {}
         if metrics := given.get("metrics_file"):
             flags["metrics_file"] = metrics.with_stem(f"{metrics.stem}-{name}")
+        if title := given.get("wandb_exp_name"):
+            flags["wandb_exp_name"] = f"{title}-{name}"
         try:
             alone = posttrain_parser(step).given(shlex.split(own[f"{name}_flags"]))
         except ValueError as error:
