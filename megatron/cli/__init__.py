@@ -20,6 +20,7 @@ COMMANDS = {
     "plan": "Estimate a run's memory and speed, or search for a layout",
     "index": "Build a run's sample indexes ahead of it",
     "pretrain": "Train a GPT",
+    "plot": "Draw the curves of one or several runs",
     "verify": "Check that a layout gives the gradients of one process",
     "bandwidth": "Measure the collectives between the ranks of a job",
     "samples": "Print the text that an iteration trains on",

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from megatron.config.errors import UserError
 from megatron.config.fields import Config, flag
 from megatron.config.launch import LaunchConfig
-from megatron.config.outputs import OVERWRITE
+from megatron.config.outputs import OVERWRITE, require_image
 from megatron.config.parallel import UNEVEN, ParallelConfig, ScheduleName
 
 _MOST_DRAWN_PASSES = 20_000
@@ -151,8 +151,7 @@ class ScheduleConfig(Config):
             raise UserError(f"{uneven[0]} needs the number of blocks. Add --num-layers.")
         if self.chunks and self.pipeline_schedule != "interleaved":
             raise UserError("--chunks belongs to --pipeline-schedule interleaved. Drop it.")
-        if self.output and self.output.suffix.lower() not in (".png", ".svg", ".pdf"):
-            raise UserError(f"--output {self.output} must end in .png, .svg or .pdf.")
+        require_image(self.output)
         passes = self.pipeline_model_parallel_size * self.stages_a_rank * self.micro_batches
         if passes > _MOST_DRAWN_PASSES:
             raise UserError(

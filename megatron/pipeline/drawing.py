@@ -4,7 +4,7 @@ from pathlib import Path
 
 from rich.text import Text
 
-from megatron.config.errors import UserError
+from megatron.data.images import new_figure, save_figure
 from megatron.pipeline.actions import Action
 from megatron.pipeline.schedules import Schedule
 from megatron.pipeline.timeline import Timeline
@@ -51,14 +51,9 @@ def as_text(timeline: Timeline, width: int) -> Text:
 
 
 def save_image(timeline: Timeline, path: Path) -> None:
-    try:
-        from matplotlib import rc_context
-        from matplotlib.figure import Figure
-    except ImportError:
-        raise UserError("images need matplotlib: pip install 'megatron3d[plots]'.") from None
     schedule = timeline.schedule
     inches = 1.2 + 0.2 * timeline.length
-    figure = Figure((min(max(inches, 8), _LARGEST_IMAGE_INCHES), 1.1 + 0.3 * schedule.ranks))
+    figure = new_figure(min(max(inches, 8), _LARGEST_IMAGE_INCHES), 1.1 + 0.3 * schedule.ranks)
     axes = figure.add_subplot(xlim=(0, timeline.length), ylim=(schedule.ranks - 0.5, -0.5))
     for rank, slots in enumerate(timeline.slots):
         spans = [(start, end - start) for _, start, end in slots]
@@ -71,10 +66,7 @@ def save_image(timeline: Timeline, path: Path) -> None:
     axes.set_title(caption(timeline), loc="left", size=9)
     axes.tick_params(labelsize=8)
     figure.tight_layout()
-    # Without a date or random ids, the same picture is the same file.
-    date = {".svg": "Date", ".pdf": "CreationDate"}.get(path.suffix.lower())
-    with rc_context({"svg.hashsalt": "megatron"}):
-        figure.savefig(path, dpi=110, metadata={date: None} if date else None)
+    save_figure(figure, path)
 
 
 def _is_odd_chunk(schedule: Schedule, action: Action) -> bool:

@@ -50,5 +50,5 @@ if __name__ == "__main__":
     try:
         main()
     except Exception as error:
-        _tell(f"wandb has failed: {error}")
-        sys.exit(1)
+        _tell(f"wandb has failed: {error!r}")
+        os._exit(1)  # Its exit hook would only fail again.

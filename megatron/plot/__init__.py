@@ -1,0 +1,1 @@
+"""Draws the curves in runs' metrics files."""
