@@ -27,7 +27,10 @@ class Milestones:
         self._print(f"saving checkpoint at iteration {iteration:7d} to {self._wishes.save}")
 
     def saved(self, iteration: int) -> None:
-        where = f"at iteration {iteration:7d} to {self._wishes.save}"
+        """Megatron-LM has changed one word here, so a run in its sample order gets its line."""
+        history = self._job.corpus.history(0) or {}
+        word = "from" if history.get("sample_order", "").startswith("core") else "at"
+        where = f"{word} iteration {iteration:7d} to {self._wishes.save}"
         self._print(f"  successfully saved checkpoint {where}")
 
     def skipping_before(self, iteration: int) -> None:

@@ -17,7 +17,10 @@ def main() -> None:
     start = json.loads(sys.stdin.readline())
     sys.argv = start.pop("argv")  # wandb shows it as the run's command.
     run, exit_code = _open_run(start), 1
-    first_step = run.step  # A resumed run takes no earlier one.
+    if not (run.offline or run.disabled):
+        _tell(f"wandb: logging to {run.url}")
+    # A resumed run would warn of each step that it already has.
+    first_step = run.summary.get("_step", -1) + 1 if run.resumed else 0
     for line in sys.stdin:
         if not line.endswith("\n"):  # The rank was killed.
             break
