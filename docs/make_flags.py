@@ -11,6 +11,7 @@ from megatron.config.flags.foreign import foreign_flags
 from megatron.config.flags.model_commands import model_parser
 from megatron.config.flags.parser import FlagParser
 from megatron.config.flags.posttrain_commands import posttrain_parser, rlhf_parser
+from megatron.config.plot import PlotConfig
 
 OTHERS = {
     "plan": plan.PlanConfig,
@@ -21,6 +22,7 @@ OTHERS = {
     "generate": inference.GenerateConfig,
     "evaluate": inference.EvaluateConfig,
     "inspect": commands.InspectConfig,
+    "plot": PlotConfig,
     "schedule": commands.ScheduleConfig,
     "bandwidth": commands.BandwidthConfig,
     "train-tokenizer": preprocess.TrainTokenizerConfig,

@@ -77,7 +77,6 @@ def records_in(path):
             record = b""
 
 
-@pytest.mark.slow
 def test_the_library_keeps_megatrons_keys_offline(tmp_path):
     pretrain(tmp_path, "--wandb-exp-name first --wandb-entity lab")
     [path] = tmp_path.glob("run/wandb/wandb/offline-run-*/*.wandb")
@@ -112,6 +111,7 @@ def test_a_chain_is_one_run_until_it_goes_back(tmp_path, calls, monkeypatch):
     assert first == second != third and calls("finish") == [[0]] * 3
 
 
+@pytest.mark.slow
 def test_post_training_logs_its_own_metrics(tmp_path, calls):
     main(["reward", *rig.command("reward", "--train-iters 1 --eval-iters 1 --wandb-project gpt")])
     keys = {key for _, values in calls("log") for key in values}

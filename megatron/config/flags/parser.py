@@ -99,7 +99,11 @@ class FlagParser(argparse.ArgumentParser):
             with collecting(reading.problems):
                 strays = self._read_flag(flag, reading) if flag.name else flag.words
                 for action in self._get_positional_actions():
-                    if strays and action.dest not in reading.given:
+                    if strays and action.nargs == "+":
+                        more = (_value(action, action.dest.upper(), word) for word in strays)
+                        reading.given[action.dest] = *reading.given.get(action.dest, ()), *more
+                        strays = ()
+                    elif strays and action.dest not in reading.given:
                         reading.given[action.dest] = _value(action, action.dest.upper(), strays[0])
                         strays = strays[1:]
                 self._refuse_strays(flag, strays)

@@ -19,7 +19,7 @@ from megatron.training.reports.stale import (
     supersede_rows,
 )
 from megatron.training.reports.tensorboard import TensorBoardEvents
-from megatron.training.reports.wandb_run import wandb_run
+from megatron.training.reports.wandb_run import open_wandb_run
 
 __all__ = ["Evaluation", "Iteration", "Report", "open_reports"]
 
@@ -39,7 +39,7 @@ def open_reports(job: TrainingJob) -> Iterator[list[Report]]:
             supersede_rows(config.metrics_file, start)
     with contextlib.ExitStack() as stack:
         # It is opened first so that it closes last, since that may take a while.
-        remote = [stack.enter_context(wandb_run(job))] if config.wandb_project else []
+        remote = [stack.enter_context(open_wandb_run(job))] if config.wandb_project else []
         reports: list[Report] = [
             *remote,
             LogLines(job),

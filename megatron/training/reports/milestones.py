@@ -28,7 +28,7 @@ class Milestones:
 
     def saved(self, iteration: int) -> None:
         """Megatron-LM has changed one word here, so a run in its sample order gets its line."""
-        history = self._job.corpus.history(0) or {}
+        history = self._job.corpus.history(self._job.batch_schedule.consumed(iteration)) or {}
         word = "from" if history.get("sample_order", "").startswith("core") else "at"
         where = f"{word} iteration {iteration:7d} to {self._wishes.save}"
         self._print(f"  successfully saved checkpoint {where}")

@@ -42,7 +42,8 @@ def _open_run(arguments: dict[str, Any]) -> Any:
     except wandb.Error as error:
         _tell(f"Cannot start wandb online ({error}). It logs offline, for `wandb sync`.")
         wandb.teardown()
-        return wandb.init(**arguments | {"mode": "offline", "resume": None})
+        arguments |= {"mode": "offline", "resume": None}
+        return wandb.init(**arguments)
 
 
 def _tell(text: str) -> None:

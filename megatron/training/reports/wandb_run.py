@@ -20,7 +20,7 @@ _SECONDS_TO_FINISH, _SECONDS_IN_A_HURRY = 60, 10
 
 
 @contextlib.contextmanager
-def wandb_run(job: TrainingJob) -> Iterator[Report]:
+def open_wandb_run(job: TrainingJob) -> Iterator[Report]:
     """A report to --wandb-project. A run that ends in an exception is marked as failed."""
     arguments = _init_arguments(job)
     pipe = WandbPipe()
