@@ -140,7 +140,7 @@ def test_a_fault_neither_ends_nor_holds_the_run(
     assert message in "".join(capfd.readouterr())
 
 
-def test_a_signal_to_the_whole_job_costs_no_record(tmp_path, calls, monkeypatch):
+def test_its_process_outlasts_a_signal_to_the_whole_job(tmp_path, calls, monkeypatch):
     def signal_all(*_):
         while not calls("init"):
             time.sleep(0.01)

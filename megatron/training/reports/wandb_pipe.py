@@ -23,7 +23,7 @@ class WandbPipe:
     """Sends messages to wandb_process.py, and never waits for it until `close`."""
 
     def __init__(self) -> None:
-        # A signal to the whole job must leave it to log the last iterations.
+        # A signal to the whole job must leave it to finish the run.
         with signals.blocked():
             self._process = subprocess.Popen(
                 [sys.executable, "-P", _SCRIPT], stdin=subprocess.PIPE, start_new_session=True
@@ -48,7 +48,8 @@ class WandbPipe:
         """Gives wandb this long to finish."""
         with self._process:
             try:
-                self._process.communicate(bytes(self._backlog), 0 if self._has_failed else seconds)
+                if not self._has_failed:
+                    self._process.communicate(bytes(self._backlog), seconds)
             except subprocess.TimeoutExpired:
                 log.error("wandb has not finished in time. `wandb sync` uploads what it has kept.")
             finally:
