@@ -22,6 +22,8 @@ _AXIS_KEYS = {
 #: More than an image has columns of pixels.
 _BUCKETS = 2000
 _LISTED_KEYS = 40
+#: An axis beyond this would overflow.
+_LARGEST = 1e300
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,7 @@ def _curves(run: str, table: Table, x: Floats, metric: str, config: PlotConfig) 
             continue
         rows, values = table.columns[key]
         is_shown = (iterations[rows] >= config.from_iteration) & np.isfinite(x[rows])
-        is_good = np.isfinite(values) & ((values > 0) | (not config.log_scale))
+        is_good = (abs(values) < _LARGEST) & ((values > 0) | (not config.log_scale))
         if bad := int((is_shown & ~is_good).sum()):
             kind = "a positive number" if config.log_scale else "finite"
             first = iterations[rows[is_shown & ~is_good][0]]

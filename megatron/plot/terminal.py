@@ -8,6 +8,7 @@ import plotext
 from rich.console import Console
 from rich.text import Text
 
+from megatron.config.errors import UserError
 from megatron.config.printable import printable
 from megatron.plot.curves import Chart, Floats
 
@@ -20,6 +21,8 @@ _POINT_MARKS = "ox*@%&"
 
 def print_chart(chart: Chart, console: Console) -> None:
     """Prints a chart, and below it a legend with each curve's last and lowest value."""
+    if not console.encoding.startswith("utf"):
+        raise UserError("this terminal is not UTF-8. Set PYTHONIOENCODING=utf-8, or use --output.")
     has_colour = bool(console.color_system) and not console.no_color
     width, height = max(console.width, 40), min(max(console.height - len(chart.curves) - 2, 12), 24)
     scale = np.log10 if chart.is_logarithmic else np.asarray
