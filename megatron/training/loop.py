@@ -29,7 +29,7 @@ def train(job: TrainingJob, world: World) -> None:
     if not job.config.saves and not job.config.run.eval_only:
         log.warning("There is no --save, so the trained model will not be kept.")
     with holding_save_folder(job, world), contextlib.ExitStack() as stack:
-        trainer = Trainer(job, world)
+        trainer = Trainer(job, world, speaks=world.is_last)
         with world.together():
             reports = stack.enter_context(open_reports(job)) if world.is_last else []
             if profile := job.config.logging.profile:
@@ -41,9 +41,10 @@ def train(job: TrainingJob, world: World) -> None:
 class Trainer:
     """Takes an algorithm through the iterations of a run, and tells the reports."""
 
-    def __init__(self, job: TrainingJob, world: World) -> None:
+    def __init__(self, job: TrainingJob, world: World, speaks: bool = False) -> None:
+        """With `speaks`, this rank prints Megatron's lines about loading, saving and stopping."""
         self._job, self._config, self._world = job, job.config, world
-        self._milestones = milestones = Milestones(job, speaks=world.is_last)
+        self._milestones = milestones = Milestones(job, speaks)
         milestones.loading()
         self.algorithm = job.recipe.algorithm(job, world)
         milestones.loaded()
