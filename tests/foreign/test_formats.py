@@ -47,7 +47,7 @@ DEEPSPEED_LLAMA = (
     _OURS,
     _THEIRS
     | {"normalization": "rmsnorm", "use_rotary_position_embeddings": True}
-    | {"num_key_value_heads": 6, "num_experts": [1]},
+    | {"num_key_value_heads": 6, "num_experts": [1], "apply_layernorm_1p": True},
 )
 QWEN = (
     _OURS | {"qk_layernorm": True},

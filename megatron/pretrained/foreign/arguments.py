@@ -85,6 +85,8 @@ def model_of(args: Arguments) -> ModelConfig:
     }
     if "num_key_value_heads" in args:
         flags |= {"group_query_attention": True, "num_query_groups": args["num_key_value_heads"]}
+    if args.get("normalization") == "rmsnorm":  # In deepspeedai's spelling, which ignores the flag.
+        flags["apply_layernorm_1p"] = False
     if window := args.get("window_size"):
         flags["window_size"] = ",".join(map(str, window))
         flags |= {key: str(value) for key, value in _picked(args, "window_attn_skip_freq").items()}
