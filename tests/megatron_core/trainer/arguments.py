@@ -17,6 +17,7 @@ _VALUES = {
     "num_attention_heads": int,
     "num_query_groups": 1,
     "kv_channels": int,
+    "transformer_impl": "local",
     "normalization": "LayerNorm",
     "position_embedding_type": "learned_absolute",
     "max_position_embeddings": int,
@@ -56,6 +57,8 @@ _VALUES = {
     "tensor_model_parallel_size": 1,
     "pipeline_model_parallel_size": 1,
     "num_layers_per_virtual_pipeline_stage": int,
+    "pipeline_model_parallel_layout": str,
+    "cuda_graph_impl": "none",
     "ddp_bucket_size": int,
     "save": str,
 }
@@ -74,7 +77,6 @@ _NEGATIONS = {
 #: More of what real `args` hold, at values that no flag of this trainer changes.
 _FIXED = {
     "model_type": ModelType.encoder_or_decoder,
-    "transformer_impl": "local",
     "use_legacy_models": False,
     "add_position_embedding": True,
     "use_rotary_position_embeddings": False,
@@ -147,9 +149,11 @@ def _flag(name):
 def _derive(args, world_size):
     tp, pp = args.tensor_model_parallel_size, args.pipeline_model_parallel_size
     args.world_size, args.data_parallel_size = world_size, world_size // (tp * pp)
+    stages = (args.pipeline_model_parallel_layout or "").count("|") + 1
     if layers := args.num_layers_per_virtual_pipeline_stage:
-        args.virtual_pipeline_model_parallel_size = args.num_layers // pp // layers
-        args.overlap_p2p_comm = True
+        stages = args.num_layers // layers
+    if stages > pp:
+        args.virtual_pipeline_model_parallel_size, args.overlap_p2p_comm = stages // pp, True
     args.params_dtype = torch.bfloat16 if args.bf16 else torch.half if args.fp16 else torch.float
     args.accumulate_allreduce_grads_in_fp32 |= args.bf16
     args.add_qkv_bias |= args.add_bias_linear

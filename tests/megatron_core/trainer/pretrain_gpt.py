@@ -1,11 +1,10 @@
-"""Trains on CPU ranks. Each argument is the flags of one run, since importing takes the longest.
+"""Trains on CPU ranks, and writes each iteration's loss and gradient norm to SAVE/log.jsonl.
 
-A run saves its first weights in SAVE/initial, and `--save-iteration` in SAVE/FORMAT for each of
-its `--formats`.
+It saves its first weights in SAVE/initial, and `--save-iteration` in SAVE/FORMAT for each of its
+`--formats`.
 """
 
 import json
-import shlex
 import sys
 import tempfile
 from pathlib import Path
@@ -17,18 +16,19 @@ import torch.distributed as dist
 from tests.megatron_core.trainer.arguments import parse
 from tests.megatron_core.trainer.checkpointing import save
 from tests.megatron_core.trainer.data import micro_batches, training_set
+from tests.megatron_core.trainer.layers import layer_spec
 from tests.megatron_core.trainer.on_cpu import use_cpu
 from tests.megatron_core.trainer.training import Trainer
 
 
 def pretrain(rank, args, options, rendezvous):
     dist.init_process_group("gloo", rendezvous, rank=rank, world_size=args.world_size)
-    trainer, dataset = Trainer(args), training_set(args)
+    trainer, dataset = Trainer(args, layer_spec(args)), training_set(args)
     batches = [micro_batches(args, dataset) for _ in trainer.chunks]
     save(trainer, 0, Path(args.save, "initial"), "torch")
     for iteration in range(1, args.train_iters + 1):
-        scale = trainer.optimizer.get_loss_scale().item()
         loss, norm = trainer.step(batches)
+        scale = trainer.optimizer.get_loss_scale().item()
         if rank == args.world_size - 1:
             row = {"iteration": iteration, "loss": loss, "grad_norm": norm, "loss_scale": scale}
             with Path(args.save, "log.jsonl").open("a") as log:
@@ -43,15 +43,10 @@ def main():
     use_cpu()
     np.product = np.prod  # Version 0.13 was written for NumPy 1.
     torch.set_num_threads(1)
-    for flags in sys.argv[1:]:
-        args, options = parse([*shlex.split(flags), "--use-cpu-initialization"])
-        with tempfile.TemporaryDirectory() as folder:
-            torch.multiprocessing.start_processes(
-                pretrain,
-                (args, options, f"file://{folder}/store"),
-                options.nproc,
-                start_method="fork",
-            )
+    args, options = parse([*sys.argv[1:], "--use-cpu-initialization"])
+    with tempfile.TemporaryDirectory() as folder:
+        shared = args, options, f"file://{folder}/store"
+        torch.multiprocessing.start_processes(pretrain, shared, options.nproc, start_method="fork")
 
 
 if __name__ == "__main__":

@@ -13,27 +13,30 @@ from megatron.core.distributed import (
     finalize_model_grads,
 )
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 
 
 class Trainer:
-    """Needs the default process group. `settings` go to the `TransformerConfig`."""
+    """It needs the default process group. `spec` says what a block is made of."""
 
-    def __init__(self, args, **settings):
+    def __init__(self, args, spec):
         parallel_state.initialize_model_parallel(
             args.tensor_model_parallel_size,
             args.pipeline_model_parallel_size,
             args.virtual_pipeline_model_parallel_size,
         )
         torch.manual_seed(args.seed + 100 * parallel_state.get_pipeline_model_parallel_rank())
-        self.args, self.config = args, _transformer_config(args, settings)
+        if not args.use_cpu_initialization:
+            has_graphs = args.cuda_graph_impl != "none"
+            model_parallel_cuda_manual_seed(args.seed, use_cudagraphable_rng=has_graphs)
+        self.args, self.config = args, _transformer_config(args)
         chunks = args.virtual_pipeline_model_parallel_size
-        self.models = [self._model(stage) for stage in (range(chunks) if chunks else [None])]
+        self.models = [self._model(spec, stage) for stage in (range(chunks) if chunks else [None])]
         self.chunks = [self._replicated(each) for each in self.models]
         self.optimizer = get_megatron_optimizer(_from_args(OptimizerConfig, args), self.chunks)
         self.scheduler = _scheduler(args, self.optimizer)
@@ -68,13 +71,11 @@ class Trainer:
         dist.all_reduce(totals, group=parallel_state.get_data_parallel_group())
         return (totals[0] / totals[1]).item(), grad_norm
 
-    def _model(self, stage):
+    def _model(self, spec, stage):
         args, place = self.args, {"ignore_virtual": False, "vp_stage": stage}
         model = GPTModel(
             self.config,
-            get_gpt_layer_local_spec(
-                qk_layernorm=args.qk_layernorm, normalization=args.normalization
-            ),
+            spec,
             args.padded_vocab_size,
             args.max_position_embeddings,
             pre_process=parallel_state.is_pipeline_first_stage(**place),
@@ -108,7 +109,7 @@ def _from_args(config_class, args, **settings):
     return config_class(**{name: getattr(args, name) for name in names} | settings)
 
 
-def _transformer_config(args, settings):
+def _transformer_config(args):
     return _from_args(
         TransformerConfig,
         args,
@@ -119,7 +120,6 @@ def _transformer_config(args, settings):
         pipeline_dtype=args.params_dtype,
         batch_p2p_comm=not args.overlap_p2p_comm,
         deallocate_pipeline_outputs=False,  # It would free what Gloo is still sending.
-        **settings,
     )
 
 
