@@ -53,6 +53,8 @@ def list_checkpoints(folder: Path, flag: str) -> dict[int, Path]:
         return {}
     if not folder.is_dir():
         raise UserError(f"{flag} {folder} is a file. Give it a folder.")
+    if format_of(folder.absolute().parent) and flag != "--save":
+        raise UserError(f"{flag} {folder} is one part of a checkpoint. Give the folder above it.")
     for entry in [] if latest_foreign(folder) else sorted(folder.iterdir()):
         maker = _framework(entry.name)
         if maker == "Hugging Face" and flag != "--save" and (folder / "config.json").exists():
@@ -83,7 +85,8 @@ def check_can_save(
         if theirs and not is_from_here:
             raise UserError(
                 f"--save {folder} already holds {theirs[-1].name}, of Megatron or DeepSpeed, which "
-                f"this run does not continue. To do that, use --load {folder}. Or save elsewhere."
+                "this does not continue. Save elsewhere, or to train on from it, give the same "
+                "folder as --load."
             )
         return
     latest = max(staying)

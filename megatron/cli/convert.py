@@ -67,8 +67,11 @@ def _import(source: "Pretrained", folder: Path) -> None:
 
 
 def _export(source: "Pretrained", folder: Path, config: ConvertConfig) -> None:
+    from megatron.checkpoint.foreign import format_of, latest_foreign
     from megatron.pretrained.hf.export import choose_family, export
 
+    if format_of(folder) or latest_foreign(folder):
+        raise UserError(f"--to-hf {folder} holds Megatron's checkpoints. Name another folder.")
     family, dtype = choose_family(source, config.family), config.dtype or source.dtype
     export(source, family, folder, dtype, overwrite=config.overwrite)
     print(f"Wrote {source.name} to {folder}, as {family.name} in {dtype}.")

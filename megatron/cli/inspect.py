@@ -10,7 +10,8 @@ from megatron.config.flags.parser import parse_flags
 
 def run(argv: Sequence[str]) -> None:
     config = parse_flags("inspect", InspectConfig, argv)
-    path = config.path.parent if config.path.name == "manifest.json" else config.path
+    is_part = config.path.name == "manifest.json" or config.path.suffix in (".pt", ".distcp")
+    path = config.path.parent if is_part else config.path
     (_inspect_checkpoints if path.is_dir() else _inspect_dataset)(path, config.quick)
 
 

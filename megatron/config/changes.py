@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from megatron.config.fields import flag_name
+from megatron.config.model import ModelConfig
 
 _LONGEST_SHOWN = 80
 #: These act only on a new run.
@@ -23,3 +24,11 @@ def now_in_force(changes: Mapping[str, str], unsaid: Iterable[str] = ()) -> list
     """A notice of the changes, if there are any: flags beat the checkpoint."""
     said = [words for name, words in changes.items() if name not in (*_BESIDE_THE_POINT, *unsaid)]
     return [f"Changed since then, and now in force: {', '.join(said)}"] if said else []
+
+
+def changes_to(
+    trained: ModelConfig, model: ModelConfig, others: Mapping[str, str] | None = None
+) -> list[str]:
+    """A notice of what a model's flags change, however they are spelt, and of the `others`."""
+    changes = changed_flags(trained.canonical(), model.canonical())
+    return now_in_force({**changes, **(others or {})}, ["model_vocab_size"])

@@ -117,7 +117,8 @@ class ModelCommandConfig(Config):
     """The flags of any command that runs a trained model."""
 
     load: str = flag(
-        "The model: our checkpoint or a folder of them, a Hugging Face folder, or a Hub name.",
+        "The model: a checkpoint of ours, Megatron's or DeepSpeed's, a folder of them, a Hugging "
+        "Face folder, or a Hub name.",
         aliases=("--pretrained-checkpoint",),
         metavar="NAME_OR_DIR",
     )

@@ -13,7 +13,7 @@ from megatron.config.posttrain import PostTrainConfig
 from megatron.config.run import CheckpointConfig
 from megatron.posttrain.entry import STEPS
 from megatron.pretrained.inheritance import choose_tokenizer, inherit
-from megatron.training.start import find_resume_point, with_resumed_batch_size
+from megatron.training.start import find_resume_point, with_resumed_defaults
 
 #: A resumed run keeps its own values of these, whatever their defaults have become.
 _KEPT = "lr", "seq_length", "max_prompt_seq_len", "max_answer_seq_len", "max_cut_share"
@@ -28,7 +28,7 @@ def read_step(
     if (epochs := config.records.epochs) is None:
         return request
     is_restart, tokenizer = request.launch.restarts > 0, choose_tokenizer(config)
-    batch = with_resumed_batch_size(config, request.topology.dp, is_restart).batch
+    batch = with_resumed_defaults(config, request.topology.dp, is_restart).batch
     records = STEPS[kind.command].records(config, tokenizer)
     records.check_paths()
     samples = epochs * records.samples_an_epoch(find_resume_point(config, tokenizer, is_restart))

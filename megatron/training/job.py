@@ -34,7 +34,7 @@ from megatron.training.identity import Identity, input_label
 from megatron.training.resume import ResumePoint
 from megatron.training.schedule_choice import choose_learning_rate
 from megatron.training.sources import identify_models, with_exact_models
-from megatron.training.start import find_resume_point, with_resumed_batch_size
+from megatron.training.start import find_resume_point, with_resumed_defaults
 
 _LENGTHS = "train_iters", "train_samples", "train_tokens", "epochs"
 #: Beside the layout, these decide which messages the ranks send, and when.
@@ -121,7 +121,7 @@ def prepare(
     `damage` is what an attempt to load has already found.
     """
     topology, is_restart = request.topology, request.launch.restarts > 0
-    config = with_resumed_batch_size(request.config, topology.dp, is_restart)
+    config = with_resumed_defaults(request.config, topology.dp, is_restart)
     hardware, tokenizer = checked_hardware(config, request.launch), choose_tokenizer(config)
     if optimizer := config.engine.optimizer:
         check_rules(optimizer, hardware.device)

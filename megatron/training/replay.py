@@ -16,7 +16,7 @@ from megatron.pretrained.inheritance import choose_tokenizer
 from megatron.training.algorithm import PRETRAINING, Recipe
 from megatron.training.batch_schedule import BatchSchedule
 from megatron.training.job import sample_targets
-from megatron.training.start import find_resume_point, with_resumed_batch_size
+from megatron.training.start import find_resume_point, with_resumed_defaults
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Replay:
     @classmethod
     def open(cls, request: Request[TrainConfig], recipe: Recipe = PRETRAINING) -> Self:
         """Builds the same indexes as the run itself."""
-        config = with_resumed_batch_size(request.config, request.topology.dp, is_restart=False)
+        config = with_resumed_defaults(request.config, request.topology.dp, is_restart=False)
         tokenizer = choose_tokenizer(config)
         without_moments = replace(config.checkpoint, no_load_optim=True)
         resume = find_resume_point(replace(config, checkpoint=without_moments), tokenizer)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from megatron.checkpoint.folder import check_can_save
 from megatron.checkpoint.load import Checkpoint
-from megatron.config.changes import changed_flags, now_in_force
+from megatron.config.changes import changes_to, now_in_force
 from megatron.config.errors import UserError
 from megatron.config.model import ModelConfig
 from megatron.config.run import CheckpointConfig
@@ -19,7 +19,7 @@ from megatron.optim.loss_scale import LossScale
 from megatron.pretrained.reader import Pretrained
 from megatron.training.batch_schedule import BatchSchedule
 from megatron.training.identity import Identity
-from megatron.training.snapshot import Counters, Snapshot, stored_flags
+from megatron.training.snapshot import Counters, Snapshot
 from megatron.training.takeover import Takeover
 
 
@@ -84,7 +84,7 @@ def from_checkpoint(
     path = checkpoint.path
     past = Snapshot.from_json(checkpoint.manifest.run)
     _require_same_model(config, tokenizer, past, checkpoint)
-    model_changes = now_in_force(changed_flags(past.flags, stored_flags(config.model)))
+    model_changes = changes_to(ModelConfig.from_stored(past.flags), config.model)
     if wishes.finetune or past.counters.iteration == 0:
         notices = f"Starting at iteration 0 with the weights of {path}.", *model_changes
         return ResumePoint(checkpoint, notices=notices)
@@ -122,14 +122,15 @@ def from_foreign(foreign: Takeover, wishes: CheckpointConfig) -> ResumePoint:
             "To start from its weights, name it in --pretrained-checkpoint."
         )
     _require_same_architecture(config.model, source.format.model, path)
+    model_changes = changes_to(source.format.model, config.model)
     if wishes.finetune or source.iteration == 0:
-        notices = f"Starting at iteration 0 with the weights of {path}.", *foreign.model_changes()
+        notices = f"Starting at iteration 0 with the weights of {path}.", *model_changes
         return ResumePoint(foreign=foreign, notices=notices)
     with source.reading():
         past = foreign.counters(), foreign.batch_schedule()
         resume = ResumePoint(None, False, *past, foreign=foreign)
         if config.run.eval_only:
-            notices = f"Evaluating {path}.", *foreign.model_changes()
+            notices = f"Evaluating {path}.", *model_changes
             return dataclasses.replace(resume, notices=notices)
         notices = f"Resuming from {path}, which {source.format.title} saved.", *foreign.notices()
         resume = dataclasses.replace(resume, learning_rate=foreign.learning_rate(), notices=notices)

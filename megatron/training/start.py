@@ -16,6 +16,7 @@ from megatron.checkpoint.manifest import Damaged
 from megatron.checkpoint.save import was_ever_claimed
 from megatron.config.batch import DefaultSize
 from megatron.config.errors import UserError
+from megatron.config.model import ModelConfig
 from megatron.config.plural import counted
 from megatron.config.run import CheckpointConfig
 from megatron.config.training import TrainConfig
@@ -81,32 +82,47 @@ def _find(
     )
 
 
-def with_resumed_batch_size(config: TrainConfig, data_size: int, is_restart: bool) -> TrainConfig:
-    """The config with a resumed run's batch size, unless a flag or ds_config.json states one."""
-    batch, wishes = config.batch, config.checkpoint
+def with_resumed_defaults(config: TrainConfig, data_size: int, is_restart: bool) -> TrainConfig:
+    """The config with a resumed run's batch size and form of GELU, where no flag states them."""
+    batch, model, wishes = config.batch, config.model, config.checkpoint
     is_stated = config.deepspeed.deepspeed and config.deepspeed.deepspeed_config
-    if is_stated or config.run.eval_only or not isinstance(batch.global_batch_size, DefaultSize):
+    needs_size = isinstance(batch.global_batch_size, DefaultSize) and not is_stated
+    # Without biases Megatron has no fused GELU, and so takes the erf form.
+    needs_form = model.disable_bias_linear and model.nonlinearity == "gelu_tanh"
+    needs_form &= not (model.openai_gelu or wishes.pretrained_checkpoint)
+    if not (needs_size or needs_form):
         return config
-    resumed = _own_checkpoint(config) if wishes.load or is_restart else None
-    choice = Choice(resumed)
-    if resumed is None and wishes.load and not wishes.finetune:
-        choice = choose_checkpoint(wishes)
-    if choice.checkpoint:
-        path, flags = choice.checkpoint.path, choice.checkpoint.manifest.run["flags"]
-    elif choice.foreign and (theirs := ForeignCheckpoint(choice.foreign, config.model)).iteration:
-        path, flags = theirs.path, theirs.args
-    else:
-        return config
-    if not (size := flags.get("global_batch_size")):
-        return config
-    if size % (batch.micro_batch_size * data_size):
-        raise UserError(
-            f"the run in {path} has batches of {size}, which is no multiple of "
-            f"--micro-batch-size {batch.micro_batch_size} x "
-            f"{counted(data_size, 'data-parallel rank')}. Change one of those, or set another "
-            "--global-batch-size."
-        )
-    return dataclasses.replace(config, batch=dataclasses.replace(batch, global_batch_size=size))
+    path, trained, size = _stored_settings(config, is_restart)
+    if needs_form and (trained is None or trained.nonlinearity == "gelu_erf"):
+        model = dataclasses.replace(model, no_bias_gelu_fusion=True)
+    if needs_size and size and not config.run.eval_only:
+        if size % (batch.micro_batch_size * data_size):
+            raise UserError(
+                f"the run in {path} has batches of {size}, which is no multiple of "
+                f"--micro-batch-size {batch.micro_batch_size} x "
+                f"{counted(data_size, 'data-parallel rank')}. Change one of those, or set another "
+                "--global-batch-size."
+            )
+        batch = dataclasses.replace(batch, global_batch_size=size)
+    return dataclasses.replace(config, batch=batch, model=model)
+
+
+def _stored_settings(
+    config: TrainConfig, is_restart: bool
+) -> tuple[Path | None, ModelConfig | None, int | None]:
+    """The checkpoint that a run will load, its model, and its batch size if the run goes on."""
+    wishes = config.checkpoint
+    own = _own_checkpoint(config) if wishes.load or is_restart else None
+    choice = Choice(own) if own or not wishes.load else choose_checkpoint(wishes)
+    goes_on = own or not wishes.finetune
+    if checkpoint := choice.checkpoint:
+        flags = checkpoint.manifest.run["flags"]
+        size = flags.get("global_batch_size") if goes_on else None
+        return checkpoint.path, ModelConfig.from_stored(flags), size
+    if choice.foreign and (theirs := ForeignCheckpoint(choice.foreign, config.model)).args:
+        size = theirs.args.get("global_batch_size") if goes_on and theirs.iteration else None
+        return theirs.path, theirs.model, size
+    return None, None, None
 
 
 def _new_run(config: TrainConfig) -> ResumePoint:

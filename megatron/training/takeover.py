@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from megatron.config.batch import BatchConfig
-from megatron.config.changes import changed_flags, now_in_force
+from megatron.config.changes import changed_flags, changes_to
 from megatron.config.errors import UserError
 from megatron.config.training import TrainConfig
 from megatron.data.corpus import Targets, open_corpus
@@ -27,7 +27,10 @@ from megatron.training.batch_schedule import BatchSchedule, BatchSpan
 from megatron.training.snapshot import Counters
 
 #: These mean the same in all forks, and a ds_config.json does not overrule them.
-_COMPARED = "global_batch_size weight_decay adam_beta1 adam_beta2 adam_eps fp16 bf16".split()  # noqa: SIM905
+_COMPARED = """
+    global_batch_size weight_decay adam_beta1 adam_beta2 adam_eps fp16 bf16 eod_mask_loss
+    reset_position_ids reset_attention_mask
+""".split()  # noqa: SIM905
 
 
 @dataclass(frozen=True)
@@ -54,15 +57,12 @@ class Takeover:
             )
         return (ForeignState if with_moments else ForeignModel)(source, self.tokenizer, rows)
 
-    def model_changes(self, others: dict[str, str] | None = None) -> list[str]:
-        before, now = self.source.format.model.canonical(), self.config.model.canonical()
-        return now_in_force(changed_flags(before, now) | (others or {}), ["model_vocab_size"])
-
     def notices(self) -> list[str]:
         """What the run changes, and what the checkpoint lacks."""
         args, config = self.source.args, self.config
-        compared = {name: value for name, value in config.flags() if name in _COMPARED}
-        notices = self.model_changes(changed_flags(args, compared))
+        names = _COMPARED + ["clip_grad"] * (not args.get("deepspeed"))
+        others = changed_flags(args, {name: now for name, now in config.flags() if name in names})
+        notices = changes_to(self.source.format.model, config.model, others)
         if "consumed_train_samples" not in args:
             notices.append(
                 f"{self.path} holds no position in the data. As in Megatron, it is the iteration "

@@ -6,8 +6,10 @@ import torch
 from megatron import UserError
 from megatron.checkpoint.load import Checkpoint
 from megatron.cli import main
+from megatron.config.flags.command_line import read_request
 from megatron.parallel.boxes import Box
 from megatron.parallel.placement import Shard
+from megatron.training.job import prepare
 from tests.harness import LLAMA, assert_same_tensors, command, layout, train, train_once
 
 RUN = "--train-iters 6 --lr-decay-style cosine --lr-warmup-iters 1 --eval-iters 1 --eval-interval 2"
@@ -216,3 +218,12 @@ def test_resuming_a_finished_run_writes_nothing(tmp_path):
 def test_a_finished_run_repeats_its_last_evaluations(tmp_path):
     first, again = (train(RUN, chain(tmp_path)) for _ in range(2))
     assert again.evaluations == first.evaluations[-2:]
+
+
+@pytest.mark.parametrize(("first", "form"), [("", "gelu_erf"), ("--openai-gelu", "gelu_tanh")])
+def test_gelu_without_biases_has_megatrons_form_unless_the_run_began_with_another(
+    first, form, tmp_path
+):
+    flags = f"{RUN} --num-layers 1 --disable-bias-linear {chain(tmp_path)}"
+    train(flags, first, "--exit-interval 1")
+    assert prepare(read_request(command(flags), {})).config.model.nonlinearity == form

@@ -150,12 +150,6 @@ def test_blends_are_read_from_files(tmp_path):
             data_of("--per-split-data-args-path", text)
 
 
-def test_a_gelu_that_megatron_would_change_is_pointed_out():
-    assert "--no-bias-gelu-fusion" in request_of("--disable-bias-linear").notices[0]
-    for choice in "--no-bias-gelu-fusion", "--openai-gelu", "--swiglu":
-        assert request_of("--disable-bias-linear", choice).notices == ()
-
-
 def test_one_message_has_all_that_is_wrong(tmp_path):
     (file := Path(tmp_path, "ds.json")).write_text('{"scheduler": {"type": "a"}, "fp8": true}')
     flags = f"""

@@ -22,6 +22,7 @@ from megatron.pretrained.foreign import pickles
 from megatron.pretrained.foreign.model import ForeignCheckpoint, ForeignState
 from tests.foreign.writers import (
     CORE,
+    ENGINE,
     MOMENTS,
     Saved,
     write_deepspeed,
@@ -47,7 +48,12 @@ DEEPSPEED_LLAMA = (
     _OURS,
     _THEIRS
     | {"normalization": "rmsnorm", "use_rotary_position_embeddings": True}
-    | {"num_key_value_heads": 6, "num_experts": [1], "apply_layernorm_1p": True},
+    | {
+        "num_key_value_heads": 6,
+        "num_experts": [1],
+        "apply_layernorm_1p": True,
+        "embed_layernorm": False,
+    },
 )
 QWEN = (
     _OURS | {"qk_layernorm": True},
@@ -61,6 +67,11 @@ FORMATS = {
     "legacy, version 1": (write_legacy, [GPT], {"version": 1.0}),
     "legacy, interleaved": (partial(write_legacy, parts=CORE, chunks=2), [GPT, QWEN], {"pp": 2}),
     "distrib_optim.pt": (partial(write_legacy, parts=CORE, distributed=True), [GPT, QWEN], {}),
+    "padded buckets": (
+        partial(write_legacy, parts=ENGINE, distributed=True, padded=True),
+        [GPT],
+        {},
+    ),
     "bigscience": (write_deepspeed, [GPT, BLOOM], {}),
     "bigscience, by shapes": (partial(write_deepspeed, optimizer="shapes"), [GPT, BLOOM], {}),
     "bigscience, elastic": (partial(write_deepspeed, optimizer="elastic"), [BLOOM], {}),
@@ -144,6 +155,18 @@ def test_copies_of_a_norm_that_drifted_are_averaged(tmp_path):
     torch.testing.assert_close(read, saved.state["weight"][name] + 0.5)
 
 
+def test_weights_that_are_one_update_behind_their_masters_are_no_obstacle(tmp_path):
+    _, saved = random_run(dtype=torch.float16)
+    for x in saved.state["weight"].values():
+        x *= 0.002
+    file = write_legacy(tmp_path, saved, distributed=True) / "mp_rank_00" / "model_optim_rng.pt"
+    content = torch.load(file, weights_only=False)
+    for x in filter(torch.is_tensor, content["model"]["language_model"].values()):
+        x += 3e-4 * torch.randn_like(x).sign()
+    torch.save(content, file)
+    assert all(torch.equal(*pair) for pair in filled(file.parents[1], saved))
+
+
 def test_state_in_the_wrong_place_is_refused(tmp_path):
     _, saved = random_run(dtype=torch.bfloat16)
     file = write_legacy(tmp_path, saved) / "mp_rank_00" / "model_optim_rng.pt"
@@ -216,7 +239,7 @@ def test_a_file_that_was_packed_again_is_refused(tmp_path):
 
 @pytest.mark.parametrize("name", ["legacy", "bigscience", "torch_dist"])
 def test_a_rank_reads_only_what_it_needs(name, tmp_path, monkeypatch):
-    _, saved = random_run(tp=2, pp=4, dp=2)
+    _, saved = random_run(tp=2, pp=4, dp=12)
     path, opened, elements = FORMATS[name][0](tmp_path, saved), set(), []
     real_open, real_read = Path.open, pickles.TorchFile._read
 
@@ -231,6 +254,7 @@ def test_a_rank_reads_only_what_it_needs(name, tmp_path, monkeypatch):
     at_the_start = "mp_rank_00_000", "mp_rank_00_model", "layer_01-model_00", "common", "metadata"
     own = "mp_rank_01_002", "mp_rank_05_optim", "layer_05-model_01", "__5_0"
     assert [p for p in opened if not any(part in p for part in at_the_start + own)] == []
+    assert sum("zero_pp_rank" in p for p in opened) <= 5  # of the rank's 12
 
 
 class Planted:

@@ -172,6 +172,14 @@ def test_weights_alone_need_no_load_optim(tmp_path):
     assert run.losses == pytest.approx(train_once(RUN).losses[3:4], rel=1e-5)
 
 
+def test_the_position_in_a_newer_checkpoint_is_in_a_file_of_its_own(tmp_path):
+    counts = {"consumed_train_samples": torch.tensor(16), "consumed_valid_samples": torch.tensor(8)}
+    torch.save(
+        counts, write_torch_dist(tmp_path, saved_run(consumed_train_samples=0)) / "train_state.pt"
+    )
+    assert batch_of(4, f"--load {tmp_path}") == batch_of(3)
+
+
 def test_what_a_checkpoint_lacks_is_named(tmp_path):
     write_torch_dist(tmp_path, replace(saved_run(), header={"args": None}))
     job = job_of(f"--load {tmp_path} --fp16")
@@ -270,6 +278,8 @@ def test_other_commands_take_the_architecture_from_its_arguments(tmp_path, capsy
             said.append(capsys.readouterr().out)
         assert said[0] and said[0] == said[1]
 
+    with pytest.raises(SystemExit, match="Name another folder"):
+        main(f"convert --load {path} --to-hf {path} --overwrite".split())
     main(["inspect", str(path.parent)])
     said = capsys.readouterr().out
     assert "global_step3: readable" in said and "--num-layers 2 --hidden-size 32" in said

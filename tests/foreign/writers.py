@@ -36,6 +36,17 @@ CORE = {
 }
 
 
+#: Megatron's legacy model on Transformer Engine's own layer.
+ENGINE = {
+    "attention_norm.": "self_attention.layernorm_qkv.layer_norm_",
+    "attention.qkv.": "self_attention.layernorm_qkv.",
+    "attention.output.": "self_attention.proj.",
+    "mlp_norm.": "layernorm_mlp.layer_norm_",
+    "mlp.up.": "layernorm_mlp.fc1_",
+    "mlp.down.": "layernorm_mlp.fc2_",
+}
+
+
 @dataclass
 class Address:
     numel: int
@@ -168,7 +179,7 @@ def save(content, path, **options):
     torch.save(content, path, **options)
 
 
-def write_legacy(folder, saved, parts=OLD, chunks=1, distributed=False, zipped=True):
+def write_legacy(folder, saved, parts=OLD, chunks=1, distributed=False, zipped=True, padded=False):
     path = Path(folder, f"iter_{saved.iteration:07d}")
     for stage in range(saved.pp):
         held = [saved.stage(c * saved.pp + stage, chunks * saved.pp, parts) for c in range(chunks)]
@@ -189,7 +200,14 @@ def write_legacy(folder, saved, parts=OLD, chunks=1, distributed=False, zipped=T
                     for names, _ in held
                 ]
                 dtypes = saved.dtype, torch.float32
-                save({n: {dtypes: b} for n, b in enumerate(buffers)}, home / "distrib_optim.pt")
+                state = {n: {dtypes: b} for n, b in enumerate(buffers)}
+                if padded:  # Up to 0.6 each bucket is a tensor of its own, padded for the DP ranks.
+                    ((names, _),) = held
+                    sizes = [*map(len, buckets(saved, "weight", names, rank))]
+                    for key, x in buffers[0].items():
+                        buffers[0][key] = [torch.cat([b, b[:5]]) for b in x.split(sizes)]
+                    state["per_bucket_numel_unpadded"] = [{dtypes: sizes}]
+                save(state, home / "distrib_optim.pt")
             elif saved.dtype != torch.float32:
                 content["optimizer"] = {"optimizer": inner, "fp32_from_fp16_params": masters}
             content["optimizer"] |= saved.extras

@@ -124,19 +124,7 @@ def make_request(
         unused += [f"{file.path.name}:{key}" for key in file.unused]
     if unused := [name for name in unused if name not in map(flag_name, untyped)]:
         notices.append(f"These have no effect here: {' '.join(dict.fromkeys(unused))}")
-    notices += _differing_defaults(config)
     return Request(config, launch, topology, tuple(notices), _repeating(typed or {}, given, flags))
-
-
-def _differing_defaults(config: JobConfig) -> list[str]:
-    model = config.model
-    is_implied = model.nonlinearity == "gelu_tanh" and not (model.openai_gelu or config.pretrained)
-    if not (model.disable_bias_linear and is_implied):
-        return []
-    return [
-        "GELU has its tanh form. Under --disable-bias-linear, Megatron has the erf form: add "
-        "--no-bias-gelu-fusion for that, or --openai-gelu to keep this one."
-    ]
 
 
 def _repeating(

@@ -30,6 +30,8 @@ _SHOWN = {
     "device": "",
     "tensor_model_parallel_size": "",
     "pipeline_model_parallel_size": "",
+    "tokenizer_model": "For a model that brings no tokenizer: a SentencePiece model, or a Hugging "
+    "Face folder or Hub name. The other tokenizer flags of training work too.",
     "chat_template": "Use this chat template: a Jinja file, or another model's. It implies --chat.",
     "bf16": "Run the model in bfloat16.",
     "fp16": "Run the model in float16.",

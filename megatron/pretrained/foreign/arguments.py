@@ -43,10 +43,17 @@ _LACKING: dict[str, tuple[Any, ...]] = {
         no_rope_freq quick_geglu glu_linear_offset activation_func_clamp_value softmax_scale use_mup
         attention_output_gate experimental_attention_variant attn_logit_softcapping
         heterogeneous_layers_config_path retro_add_retriever retro_project_dir
-        decoder_seq_length
+        decoder_seq_length enable_mhc_connections
         """.split(),  # noqa: SIM905
         (),
     ),
+}
+#: With the names under which newer versions copy them into a checkpoint.
+_TOKENIZER_FILES = {
+    "vocab_file": "vocab.json",
+    "merge_file": "merges.txt",
+    "tokenizer_model": "tokenizer.model",
+    "tokenizer_name_or_path": "",
 }
 _POSITIONS = {1: "rotary", 2: "absolute", 3: "alibi"}
 #: Their scheduler's state, which counts samples, by the flags that it stands for.
@@ -69,11 +76,6 @@ def plain_arguments(stored: Any) -> dict[str, Any]:
         for name, value in fields_of(stored).items()
     )
     return {name: value for name, value in values if value is not None}
-
-
-def is_from_bigscience(args: Arguments) -> bool:
-    """Whether BigScience's fork wrote them. Only it has this flag."""
-    return "embed_layernorm" in args or "glu_activation" in args
 
 
 def model_of(args: Arguments) -> ModelConfig:
@@ -151,12 +153,17 @@ def training_data_of(
     return build_config(DataConfig, flags)
 
 
-def tokenizer_of(args: Arguments) -> TokenizerConfig | None:
-    """Its tokenizer, if that is one of ours and its files are still where they were."""
-    files = _picked(args, "vocab_file", "merge_file", "tokenizer_model", "tokenizer_name_or_path")
-    if not (files and all(Path(each).exists() for each in files.values())):
+def tokenizer_of(args: Arguments, copies: Path) -> TokenizerConfig | None:
+    """Its tokenizer, if that is one of ours and its files are among the `copies` or still there."""
+    flags: dict[str, Any] = {}
+    for name, stored in _picked(args, *_TOKENIZER_FILES).items():
+        is_folder = "HuggingFace" in args.get("tokenizer_type", "")
+        places = copies if is_folder else copies / _TOKENIZER_FILES[name], Path(stored)
+        if (place := next((each for each in places if each.exists()), None)) is None:
+            return None
+        flags[name] = place if name.endswith("_file") else str(place)
+    if not flags:
         return None
-    flags = {name: Path(each) if name.endswith("_file") else each for name, each in files.items()}
     try:
         return build_config(
             TokenizerConfig, flags | _picked(args, "tokenizer_type", "vocab_extra_ids")
@@ -168,6 +175,8 @@ def tokenizer_of(args: Arguments) -> TokenizerConfig | None:
 def _positions(args: Arguments) -> Any:
     if args.get("use_rotary_position_embeddings"):
         return "rotary"
+    if args.get("use_alibi_position_embeddings"):
+        return "alibi"
     kind = args.get("position_embedding_type", "absolute")
     if "absolute" in str(kind) and not args.get("add_position_embedding", True):
         return "none"

@@ -59,12 +59,7 @@ class DeepSpeed(Format):
 
     @classmethod
     def read_header(cls, path: Path) -> Mapping[str, Any]:
-        if any(path.glob("zero_pp_rank_*_model_states.pt")):
-            raise UserError(
-                f"{path} was saved under ZeRO-3, whose files we do not read. Make a universal "
-                "checkpoint of it with DeepSpeed's ds_to_universal.py."
-            )
-        return model_states(path, 0).content
+        return _read_header(path)
 
     def table_rows(self) -> int:
         return self._weight(WORDS, 0).shape[0] * self.tp
@@ -112,7 +107,7 @@ class Universal(Format):
 
     @classmethod
     def read_header(cls, path: Path) -> Mapping[str, Any]:
-        return model_states(path, 0).content
+        return _read_header(path)
 
     def table_rows(self) -> int:
         return self._file(MASTER, WORDS).content["param"].shape[0]
@@ -149,3 +144,11 @@ class Universal(Format):
     def _file(self, kind: str, name: str) -> TorchFile:
         self.require(name, self._folders, self.path / "zero")
         return TorchFile(self._folders[name] / f"{kind if kind in MOMENTS else 'fp32'}.pt")
+
+
+def _read_header(path: Path) -> Mapping[str, Any]:
+    if any(path.glob("zero_pp_rank_*_model_states.pt")):
+        raise UserError(
+            f"{path} comes from ZeRO-3, whose checkpoints we cannot read. Use one of a lower stage."
+        )
+    return model_states(path, 0).content

@@ -26,6 +26,10 @@ _COUNTERS = """
 """.split()  # noqa: SIM905
 
 
+class Unplaced(UserError):
+    """The optimizer's state cannot be matched with the weights, which may still be good."""
+
+
 class Format(ABC):
     """One checkpoint's files. Each is opened when a value in it is first needed."""
 
@@ -124,8 +128,8 @@ class Format(ABC):
             f"{name} in {self.path}" if kind == WEIGHT else f"the {kind} of {name} in {self.path}"
         )
 
-    def cannot_place(self, cause: str) -> UserError:
-        return UserError(
+    def cannot_place(self, cause: str) -> Unplaced:
+        return Unplaced(
             f"the optimizer's state in {self.path} cannot be placed for certain: {cause}. Add "
             "--no-load-optim to go on with the weights and a fresh optimizer."
         )

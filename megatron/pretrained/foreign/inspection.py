@@ -4,11 +4,10 @@ import math
 from pathlib import Path
 
 from megatron.checkpoint.inspection import as_flags
-from megatron.config.errors import UserError
 from megatron.config.printable import printable
 from megatron.optim.rules import WEIGHT
 from megatron.parallel.boxes import Box
-from megatron.pretrained.foreign.format import MASTER, MOMENTS
+from megatron.pretrained.foreign.format import MASTER, MOMENTS, Unplaced
 from megatron.pretrained.foreign.model import ForeignCheckpoint
 from megatron.pretrained.foreign.names import WORDS
 
@@ -16,21 +15,16 @@ from megatron.pretrained.foreign.names import WORDS
 def examine_foreign(path: Path, quick: bool) -> list[tuple[str, str]]:
     """Reads all that a run would, or if `quick` some rows of each tensor, and describes it."""
     source = ForeignCheckpoint(path)
-    args, kinds = source.args, [WEIGHT]
-    try:
-        with source.reading():
-            has_state = source.format.counters() is not None
-        state = "weights, masters and Adam's moments" if has_state else "weights alone"
-    except UserError as error:
-        has_state, state = False, f"weights; {error}"
-    kinds += [MASTER, *MOMENTS] * has_state
-    for name, shape in source.shapes.items():
-        whole = Box.whole(shape)
-        for box in _some_rows(whole) if quick else whole.bands():
-            for kind in kinds:
-                source.read(name, box, kind)
-            if has_state:
-                source.check_master(name, box)
+    args, state = source.args, "weights alone"
+    with source.reading():
+        has_state = source.format.counters() is not None
+    _read(source, [WEIGHT], quick)
+    if has_state:
+        try:
+            _read(source, [MASTER, *MOMENTS], quick)
+            state = "weights, masters and Adam's moments"
+        except Unplaced as error:
+            state = f"weights; {error}"
 
     parameters = sum(map(math.prod, source.shapes.values()))
     layout = (
@@ -51,6 +45,16 @@ def examine_foreign(path: Path, quick: bool) -> list[tuple[str, str]]:
         ("saved under", "TP {} x PP {} x DP {}; any layout loads it".format(*layout)),
     ]
     return [(label, printable(text)) for label, text in rows]
+
+
+def _read(source: ForeignCheckpoint, kinds: list[str], quick: bool) -> None:
+    for name, shape in source.shapes.items():
+        whole = Box.whole(shape)
+        for box in _some_rows(whole) if quick else whole.bands():
+            for kind in kinds:
+                source.read(name, box, kind)
+            if MASTER in kinds:
+                source.check_master(name, box)
 
 
 def _some_rows(whole: Box, count: int = 64) -> list[Box]:

@@ -12,7 +12,7 @@ from megatron.pretrained.foreign.format import MASTER, MOMENTS, Format, counters
 from megatron.pretrained.foreign.lazy import Lazy, run_of
 from megatron.pretrained.foreign.names import WORDS
 from megatron.pretrained.foreign.pickles import TorchFile, leaves
-from megatron.pretrained.foreign.placing import buffer_starts, group_orders
+from megatron.pretrained.foreign.placing import buffer_starts, group_orders, joined_buckets
 from megatron.pretrained.foreign.stages import Stages
 
 _MAIN, _DISTRIBUTED = "model_optim_rng.pt", "distrib_optim.pt"
@@ -85,8 +85,7 @@ class Legacy(Format):
         file = TorchFile(file.path.with_name(_DISTRIBUTED))
         state: State = {}
         for number, weights in enumerate(chunks):
-            (buffer,) = file.content[number].values()
-            state |= self._in_buffer(flat_state(file, buffer), weights)
+            state |= self._in_buffer(flat_state(file, file.content, number), weights)
         return state
 
     def _by_index(
@@ -116,8 +115,14 @@ class Legacy(Format):
         }
 
 
-def flat_state(file: TorchFile, buffer: Mapping[str, Any]) -> dict[str, Lazy]:
-    """One of the distributed optimizer's buffers, gathered from all DP ranks, by kind of state."""
-    return {
-        kind: file.lazy(buffer["param" if kind == MASTER else kind]) for kind in (MASTER, *MOMENTS)
-    }
+def flat_state(file: TorchFile, state: Mapping[Any, Any], chunk: int) -> dict[str, Lazy]:
+    """A chunk's buffer of the distributed optimizer, gathered from all DP ranks, by kind."""
+    (buffer,), flat = state[chunk].values(), {}
+    sizes = state.get("per_bucket_numel_unpadded")
+    for kind in MASTER, *MOMENTS:
+        if isinstance(stored := buffer["param" if kind == MASTER else kind], list):
+            buckets = [*map(file.lazy, stored)]
+            flat[kind] = joined_buckets(str(file.path), buckets, sizes and sizes[chunk])
+        else:
+            flat[kind] = file.lazy(stored)
+    return flat

@@ -26,8 +26,8 @@ from megatron.pretrained.foreign.format import MASTER, MOMENTS, Format
 from megatron.pretrained.foreign.lazy import Lazy, reordered
 from megatron.pretrained.foreign.legacy import Legacy
 from megatron.pretrained.foreign.names import HEAD, WORDS, glu_rows, old_qkv_rows
-from megatron.pretrained.foreign.pickles import damaged, fields_of
-from megatron.pretrained.foreign.placing import agree
+from megatron.pretrained.foreign.pickles import TorchFile, damaged, fields_of
+from megatron.pretrained.foreign.placing import misfit
 from megatron.pretrained.foreign.torch_dist import TorchDist
 from megatron.pretrained.reader import Pretrained
 
@@ -37,6 +37,8 @@ _FORMATS: dict[str, type[Format]] = {
     "universal": Universal,
     "deepspeed": DeepSpeed,
 }
+#: Newer versions of Megatron-LM count their samples here, and no longer in their arguments.
+_COUNTS = "train_state.pt"
 _FINGERPRINTED = WORDS, "blocks.0.attention.qkv.weight", "blocks.0.mlp.down.weight"
 
 
@@ -51,6 +53,8 @@ class ForeignCheckpoint:
         with self.reading():
             self.header: Mapping[str, Any] = _FORMATS[kind].read_header(path)
             self.args = arguments.plain_arguments(self.header.get("args"))
+            if (path / _COUNTS).exists():
+                self.args |= _consumed_samples(TorchFile(path / _COUNTS))
             self.model = self._stored_model() if "hidden_size" in self.args else fallback
             if self.model is None:
                 raise UserError(
@@ -94,7 +98,8 @@ class ForeignCheckpoint:
         stored, step = self.shapes[WORDS][0], self.args.get("make_vocab_size_divisible_by", 128)
         if size := self.header.get("checkpoint_info", {}).get("original_vocab_size"):
             return size <= rows <= stored
-        return 0 <= stored - rows < step * self.format.tp
+        is_as_asked = self.args.get("pad_vocab_size_to") == stored
+        return rows <= stored and (is_as_asked or stored - rows < step * self.format.tp)
 
     def read(self, name: str, box: Box, kind: str = WEIGHT) -> Tensor:
         with self.reading():
@@ -102,7 +107,7 @@ class ForeignCheckpoint:
 
     def check_master(self, name: str, box: Box) -> None:
         """Shows that the optimizer's state has not been misplaced, by us or by their code."""
-        if not agree(partial(self.read, name, kind=MASTER), partial(self.read, name), box):
+        if misfit(partial(self.read, name, kind=MASTER), partial(self.read, name), box) > 1:
             raise self.format.cannot_place(f"its master of {name} differs from that weight")
 
     def _stored_model(self) -> ModelConfig:
@@ -114,12 +119,17 @@ class ForeignCheckpoint:
     def _with_our_rows(self, kind: str, name: str) -> Lazy:
         tensor, model = self.format.tensor(kind, name), self.format.model
         if model.gate and ".mlp.up." in name:
-            gate_first = not arguments.is_from_bigscience(self.args)
+            gate_first = "glu_activation" not in self.args  # That is BigScience's flag.
             order = glu_rows(model, self.format.glu_shards(name), gate_first=gate_first)
             return reordered(tensor, order)
         if ".qkv." in name and (version := self.format.qkv_version) < 2:
             return reordered(tensor, old_qkv_rows(model, self.format.tp, version))
         return tensor
+
+
+def _consumed_samples(file: TorchFile) -> dict[str, float]:
+    names = "consumed_train_samples", "consumed_valid_samples"
+    return {name: file.number(file.content[name]) for name in names}
 
 
 class ForeignModel(Pretrained):
@@ -145,7 +155,7 @@ class ForeignModel(Pretrained):
         flags = flags and dataclasses.replace(flags, chat_template=None)
         with source.reading():
             named = flags if flags != TokenizerConfig() else None
-            named = named or arguments.tokenizer_of(source.args)
+            named = named or arguments.tokenizer_of(source.args, path / "tokenizer")
             tokenizer = load_tokenizer(named) if named else None
             is_padded = tokenizer and source.holds_only_padding_after(tokenizer.vocab_size)
         rows = tokenizer.vocab_size if tokenizer and is_padded else source.shapes[WORDS][0]

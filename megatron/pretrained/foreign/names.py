@@ -18,14 +18,15 @@ _OUTSIDE_BLOCKS = {
 }
 #: In the order of a block's parameters, without Transformer Engine.
 BLOCK = {
-    "attention_norm": r"input_(layer)?norm|self_attention\.linear_qkv\.layer_norm",
-    "attention.output": r"(self_)?attention\.(dense|linear_proj)",
-    "attention.qkv": r"(self_)?attention\.(query_key_value|linear_qkv)",
+    "attention_norm": r"input_(layer)?norm|self_attention\.(linear|layernorm)_qkv\.layer_norm",
+    "attention.output": r"(self_)?attention\.(dense|(linear_)?proj)",
+    "attention.qkv": r"(self_)?attention\.(query_key_value|(linear|layernorm)_qkv)",
     "attention.q_norm": r"self_attention\.q_layernorm",
     "attention.k_norm": r"self_attention\.k_layernorm",
-    "mlp_norm": r"(post_attention|pre_mlp)_(layer)?norm|mlp\.linear_fc1\.layer_norm",
-    "mlp.up": r"mlp\.(dense_h_to_4h|linear_fc1)",
-    "mlp.down": r"mlp\.(dense_4h_to_h|linear_fc2)",
+    "mlp_norm": r"(post_attention|pre_mlp)_(layer)?norm"
+    r"|(mlp\.linear_fc1|layernorm_mlp)\.layer_norm",
+    "mlp.up": r"mlp\.(dense_h_to_4h|linear_fc1)|layernorm_mlp\.fc1",
+    "mlp.down": r"mlp\.(dense_4h_to_h|linear_fc2)|layernorm_mlp\.fc2",
 }
 #: Stored among the weights, but not trained.
 _BUFFERS = re.compile(r"_extra_state|inv_freq")

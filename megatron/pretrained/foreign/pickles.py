@@ -61,8 +61,9 @@ class TorchFile:
         """One of the tensors in `content`."""
         if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
             raise UserError(
-                f"{self.path} holds something else where plain floating-point numbers belong. Save "
-                "it again without quantized weights or optimizer state."
+                f"{self.path} holds something else where plain floating-point numbers belong. We "
+                "cannot read quantized weights, nor the state of --use-precision-aware-optimizer. "
+                "To do without that state, add --no-load-optim."
             )
         return Lazy(tuple(tensor.shape), partial(self._read, tensor.detach()))
 

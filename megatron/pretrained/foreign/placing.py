@@ -7,17 +7,19 @@ rank's weights, and are checked against the weights' shapes or values.
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from megatron.config.divisors import round_up
 from megatron.parallel.boxes import Box, Shape
-from megatron.pretrained.foreign.lazy import Lazy, run_of
+from megatron.pretrained.foreign.lazy import Lazy, joined, run_of
 from megatron.pretrained.foreign.names import HEAD, WORDS
 
 #: In elements. Each weight starts this far into its bucket, or a multiple of it.
 _ALIGNMENT = 64
+#: What one of Adam's updates may add to an element.
+_LARGEST_UPDATE = 1e-3
 
 
 def group_orders(shapes: Mapping[str, Shape]) -> Iterator[list[str]]:
@@ -39,22 +41,31 @@ def buffer_starts(masters: Lazy, weights: Sequence[tuple[str, Lazy]]) -> dict[st
     starts, end, bucket_start = {}, 0, 0
     for name, weight in reversed(weights):
         start = bucket_start + round_up(end - bucket_start, _ALIGNMENT)
-        if start != end and not holds(masters, start, weight):
+        if start != end and misfit_at(masters, end, weight) < misfit_at(masters, start, weight):
             start = bucket_start = end
         starts[name], end = start, start + math.prod(weight.shape)
-    return starts if (end,) == masters.shape else None
+    return starts if end <= masters.shape[0] else None
 
 
-def holds(masters: Lazy, start: int, weight: Lazy) -> bool:
-    """Whether a flat buffer has this weight's master at `start`."""
+def misfit_at(masters: Lazy, start: int, weight: Lazy) -> float:
+    """The `misfit` of a weight, if its master is at `start` in a flat buffer."""
     if start + math.prod(weight.shape) > masters.shape[0]:
-        return False
-    return agree(run_of(masters, start, weight.shape).read, weight.read, Box.whole(weight.shape))
+        return math.inf
+    return misfit(run_of(masters, start, weight.shape).read, weight.read, Box.whole(weight.shape))
 
 
-def agree(master: Callable[[Box], Tensor], weight: Callable[[Box], Tensor], box: Box) -> bool:
-    """Whether a master rounds to its weight, in a vector's box or the first row of a matrix's."""
+def misfit(master: Callable[[Box], Tensor], weight: Callable[[Box], Tensor], box: Box) -> float:
+    """How far a master is from its weight, in a box's first row. Above 1, it is another tensor.
+
+    More than rounding may part them: some versions save weights that are one update old.
+    """
     row = Box(box.offset, (1, *box.shape[1:])) if len(box.shape) > 1 else box
     wide, narrow = master(row).float(), weight(row).float()
-    # The coarsest type is bfloat16, and the finest steps of float16 are 6e-8.
-    return torch.allclose(wide, narrow, rtol=2**-7, atol=1e-7 + 2**-12 * narrow.abs().max().item())
+    allowed = narrow.norm() / 4 + _LARGEST_UPDATE * math.sqrt(row.volume)
+    return ((wide - narrow).norm() / allowed).nan_to_num(math.inf).item()
+
+
+def joined_buckets(label: str, buckets: Sequence[Lazy], unpadded: Any) -> Lazy:
+    """A buffer's buckets end to end. Older versions pad them, and may record their true sizes."""
+    (sizes,) = unpadded.values() if unpadded else [[bucket.shape[0] for bucket in buckets]]
+    return joined(label, [run_of(each, 0, (n,)) for each, n in zip(buckets, sizes, strict=True)])

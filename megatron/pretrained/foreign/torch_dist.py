@@ -21,7 +21,7 @@ from megatron.pretrained.foreign.lazy import Lazy, deferred, joined, run_of, sel
 from megatron.pretrained.foreign.legacy import flat_state
 from megatron.pretrained.foreign.names import HEAD, WORDS, shard_dim
 from megatron.pretrained.foreign.pickles import TorchFile, fields_of, read_pickle
-from megatron.pretrained.foreign.placing import buffer_starts, holds
+from megatron.pretrained.foreign.placing import buffer_starts, joined_buckets, misfit_at
 from megatron.pretrained.foreign.stages import Stages
 
 _COMMON, _COMMON_OBJECT = "common.pt", "common_state"
@@ -51,8 +51,14 @@ class TorchDist(Format):
 
     @classmethod
     def read_header(cls, path: Path) -> Mapping[str, Any]:
-        entry = None if (path / _COMMON).exists() else _read_index(path).get(_COMMON_OBJECT)
-        return _object(entry).content[0] if entry else TorchFile(path / _COMMON).content
+        if (path / _COMMON).exists():
+            return TorchFile(path / _COMMON).content
+        if entry := _read_index(path).get(_COMMON_OBJECT):
+            return _object(entry).content[0]
+        raise UserError(
+            f"{path} has no {_COMMON}. Restore it. If this is torch_dcp, fsdp_dtensor or another "
+            "trainer's checkpoint, we cannot read it: save it with --ckpt-format torch_dist."
+        )
 
     @cached_property
     def tp(self) -> int:
@@ -71,7 +77,7 @@ class TorchDist(Format):
 
     def tensor(self, kind: str, name: str) -> Lazy:
         key, layer = self._key(name)
-        if kind != WEIGHT and self._buffers:
+        if kind != WEIGHT and self._buckets:
             return self._from_buckets(kind, name)
         keys = [f"optimizer.state.{each}.{key}" for each in _THEIR_KINDS.get(kind, ())]
         key = next((each for each in keys if each in self._index), key)
@@ -135,32 +141,36 @@ class TorchDist(Format):
         return tiled(label, shape, tiles)
 
     @cached_property
-    def _buffers(self) -> dict[str, dict[int, dict[str, Lazy]]]:
-        """The flat state, if that is the format: by rank's key, chunk and kind."""
-        buckets: dict[tuple[str, int, str], list[tuple[int, str]]] = defaultdict(list)
-        for match in filter(None, map(_BUCKET.fullmatch, self._index)):
+    def _buckets(self) -> dict[str, dict[int, dict[str, list[str]]]]:
+        """The keys of the flat state, if that is the format: by rank, chunk and kind."""
+        buckets: dict[str, Any] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
+        matches = filter(None, map(_BUCKET.fullmatch, self._index))
+        for match in sorted(matches, key=lambda each: int(each[3])):
             kind = MASTER if match[4] == "param" else match[4]
-            buckets[match[1], int(match[2]), kind].append((int(match[3]), match[0]))
-        buffers: dict[str, dict[int, dict[str, Lazy]]] = defaultdict(lambda: defaultdict(dict))
-        for (rank, chunk, kind), keys in buckets.items():
-            parts = [self._deferred(key) for _, key in sorted(keys)]
-            buffers[rank][chunk][kind] = joined(f"{rank} in {self.path}", parts)
+            buckets[match[1]][int(match[2])][kind].append(match[0])
         gathered = (key for key in self._index if key.endswith(".param_state"))
-        return {key.removesuffix(".param_state"): {} for key in gathered} | buffers
-
-    def _deferred(self, key: str) -> Lazy:
-        return deferred(key, self._index[key].shape or (), partial(self._tensor, key))
+        return {key.removesuffix(".param_state"): {} for key in gathered} | buckets
 
     def _buffers_of(self, pp: int, tp: int) -> dict[int, dict[str, Lazy]]:
-        if buffers := self._buffers[rank := _OF_RANK.format(pp * self.tp + tp)]:
-            return buffers
-        file = _object(self._index[f"{rank}.param_state"])
-        chunks = {n: each for n, each in file.content[0].items() if isinstance(n, int)}
-        return {n: flat_state(file, *each.values()) for n, each in chunks.items()}
+        """A rank's flat state, by chunk and kind."""
+        rank = _OF_RANK.format(pp * self.tp + tp)
+        if not self._buckets[rank]:
+            file = _object(self._index[f"{rank}.param_state"])
+            (state,) = file.content
+            return {n: flat_state(file, state, n) for n in state if isinstance(n, int)}
+        entry = self._index.get(f"{rank}.per_bucket_numel_unpadded")
+        sizes = _object(entry).content[0] if entry else None
+        return {
+            chunk: {
+                kind: joined_buckets(rank, [*map(self._tensor, keys)], sizes and sizes[chunk])
+                for kind, keys in kinds.items()
+            }
+            for chunk, kinds in self._buckets[rank].items()
+        }
 
     @cached_property
     def _stages(self) -> Stages:
-        pp, chunks = len(self._buffers) // self.tp, len(self._buffers_of(0, 0))
+        pp, chunks = len(self._buckets) // self.tp, len(self._buffers_of(0, 0))
         return Stages(self.args, self.model.num_layers, pp, chunks)
 
     def _from_buckets(self, kind: str, name: str) -> Lazy:
@@ -185,7 +195,7 @@ class TorchDist(Format):
             weights = [(name, self._their_shard(name, tp)) for name in names]
             if starts := buffer_starts(flat[MASTER], weights):
                 witness = next((each for each in weights if ".output.weight" in each[0]), None)
-                if witness is None or holds(flat[MASTER], starts[witness[0]], witness[1]):
+                if witness is None or misfit_at(flat[MASTER], starts[witness[0]], witness[1]) <= 1:
                     return flat, starts
         raise self.cannot_place(
             f"the buckets of stage {pp} do not hold the weights in a known order"

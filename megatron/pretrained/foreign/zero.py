@@ -33,7 +33,8 @@ class Partitioned:
     """The state under ZeRO-1, ZeRO-2 or the bf16 optimizer."""
 
     def __init__(self, owner: Format, our_name: Callable[[str], str | None]) -> None:
-        self._owner, self._our_name, self._fragments = owner, our_name, cache(self._read_fragments)
+        self._owner, self._our_name = owner, cache(our_name)
+        self._file, self._fragments = cache(self._open), cache(self._read_fragments)
         self._prefix = "bf16_" * any(owner.path.glob("bf16_zero_*"))
 
     def counters(self) -> dict[str, float]:
@@ -46,22 +47,62 @@ class Partitioned:
         depth = name.startswith("head.") if block is None else block / owner.model.num_layers
         # Which stage has a block is not stored, so the likeliest is tried first.
         for stage in sorted(range(owner.pp), key=lambda n: abs(n + 0.49 - depth * owner.pp)):
-            if fragments := self._fragments(stage * owner.tp + tp).get(name):
+            rank = stage * owner.tp + tp
+            if fragments := self._predicted(name, rank) or self._fragments(rank).get(name):
                 label, shape = owner.label(kind, name), owner.shard_shape(name)
                 flat = partial(joined, label, [fragment(kind) for fragment in fragments])
                 return run_of(deferred(label, (math.prod(shape),), flat), 0, shape)
         raise owner.cannot_place(f"no partition has {name}")
 
-    def _file(self, dp: int, rank: int) -> TorchFile:
+    def _open(self, dp: int, rank: int) -> TorchFile:
         return TorchFile(self._owner.path / (self._prefix + _PARTITION.format(dp, rank)))
 
+    def _predicted(self, name: str, rank: int) -> list[Fragment]:
+        """A weight's parts, without opening the files of all DP ranks. Empty if that fails.
+
+        A group is a run of the matrices or of the vectors, and its partitions are equally long.
+        """
+        owner, state = self._owner, self._file(0, rank).content["optimizer_state_dict"]
+        alike = [n for n, shape in owner.shapes.items() if len(shape) == len(owner.shapes[name])]
+        sizes = [math.prod(owner.shard_shape(n)) for n in alike[: alike.index(name) + 1]]
+        firsts = (self._our_name(next(iter(m), "")) for m in state.get("param_slice_mappings", ()))
+        groups = [(alike.index(n), g) for g, n in enumerate(firsts) if n in alike[: len(sizes)]]
+        if not groups:
+            return []
+        first, group = max(groups)
+        start, stop = sum(sizes[first:-1]), sum(sizes[first:])
+        length = len(state["single_partition_of_fp32_groups"][group])
+        places = [
+            (dp, max(start - dp * length, 0), min(stop - dp * length, length))
+            for dp in range(start // length, -(-stop // length))
+        ]
+        if places[-1][0] >= _count(state) or not self._is_at(name, rank, group, *places[0]):
+            return []
+        return [partial(self._predicted_part, name, rank, group, place) for place in places]
+
+    def _predicted_part(
+        self, name: str, rank: int, group: int, place: tuple[int, int, int], kind: str
+    ) -> Lazy:
+        def find() -> Lazy:
+            if not self._is_at(name, rank, group, *place):
+                raise self._owner.cannot_place(f"the partitions of {name} are uneven")
+            return _fragment([self._file(dp, rank)], group, start, stop - start, kind)
+
+        dp, start, stop = place
+        return deferred(name, (stop - start,), find)
+
+    def _is_at(self, name: str, rank: int, group: int, dp: int, start: int, stop: int) -> bool:
+        mapping = self._file(dp, rank).content["optimizer_state_dict"]["param_slice_mappings"][
+            group
+        ]
+        found = (fields_of(at) for n, at in mapping.items() if self._our_name(n) == name)
+        return next(found, None) == {"start": start, "numel": stop - start}
+
     def _read_fragments(self, rank: int) -> dict[str | None, list[Fragment]]:
-        """The parts of a model-parallel rank's weights, in the order of its DP ranks."""
-        first = self._file(0, rank)
-        count = first.content["optimizer_state_dict"]["partition_count"]
-        others = range(1, max(count) if isinstance(count, list) else count)
-        files = [first, *(self._file(dp, rank) for dp in others)]
-        is_mapped = "param_slice_mappings" in first.content["optimizer_state_dict"]
+        """The parts of all of a model-parallel rank's weights, in the order of its DP ranks."""
+        first = self._file(0, rank).content["optimizer_state_dict"]
+        files = [self._file(dp, rank) for dp in range(_count(first))]
+        is_mapped = "param_slice_mappings" in first
         fragments: dict[str | None, list[Fragment]] = defaultdict(list)
         for theirs, fragment in _mapped(files) if is_mapped else self._in_order(files, rank):
             fragments[self._our_name(theirs)].append(fragment)
@@ -78,6 +119,12 @@ class Partitioned:
             for name, shape in shapes.items():
                 yield name, partial(_fragment, files, group, start, math.prod(shape))
                 start += math.prod(shape)
+
+
+def _count(state: Any) -> int:
+    """The number of DP ranks."""
+    count = state["partition_count"]
+    return max(count) if isinstance(count, list) else count
 
 
 def _mapped(files: list[TorchFile]) -> Iterator[tuple[str, Fragment]]:
