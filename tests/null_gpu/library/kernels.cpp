@@ -3,6 +3,7 @@
 #include <elf.h>
 
 #include <cstring>
+#include <fstream>
 #include <unordered_map>
 #include <vector>
 
@@ -171,6 +172,13 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
     size_t bytes = header->e_shoff + header->e_shnum * header->e_shentsize;
     (*module)->cubin.assign(static_cast<const char*>(image), bytes);
   }
+  return CUDA_SUCCESS;
+}
+
+CUresult cuModuleLoad(CUmodule* module, const char* path) {
+  std::ifstream file(path, std::ios::binary);
+  *module = new CUmod_st;
+  (*module)->cubin.assign(std::istreambuf_iterator<char>(file), {});
   return CUDA_SUCCESS;
 }
 
