@@ -1,4 +1,4 @@
-"""The host's time to issue a GPU's work, on a null GPU, in turns with plain PyTorch.
+"""The host's time to issue a GPU's work on a null GPU, in turns with PyTorch and megatron-core.
 
 It needs torch's CUDA build, which `make bench-host` installs. The null GPU's launches cost nothing,
 so the driver's few microseconds for each are in no figure.
@@ -51,6 +51,8 @@ def main() -> None:
                 racers = {who: partial(contenders.ours, each) for who, each in setups.items()}
                 if case.flags is None:
                     racers["PyTorch, eager"] = partial(contenders.plain_pytorch, setups[OURS])
+                if case.unit != "token":
+                    racers["megatron-core"] = partial(contenders.megatron_core, setups[OURS])
                 turns = _race(racers, options.rounds, case.turn)
                 _report_times(f"{case.title}: ms a {case.unit}", turns)
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.host_time.cases import CONTEXT, GPT2, ROWS, Case
+from benchmarks.training.contenders import model_flags, use_megatron_core
 from tests.null_gpu.control import recording
 
 #: Enough for a graph to be captured and checked.
@@ -47,6 +48,23 @@ def plain_pytorch(setup: Setup, driver: Connection) -> None:
 
     step = eager(dataclasses.replace(GPT2, data=setup.data))
     _serve(lambda steps: Turn(_seconds(setup, step, steps) / steps), driver)
+
+
+def megatron_core(setup: Setup, driver: Connection) -> None:
+    """Its sequence parallelism needs Apex or Transformer Engine, so it gets a larger card."""
+    os.environ["NULL_GPU_GIB"] = "256"
+    os.environ.update(TORCH_CPP_LOG_LEVEL="ERROR", TQDM_DISABLE="1")  # It is noisy in a capture.
+    use_megatron_core()
+    from benchmarks.training.megatron_core_peers import on_null_gpu
+
+    case = setup.case
+    flags = case.flags or model_flags(GPT2)
+    flags = flags.replace("--sequence-parallel", "").replace("--mock-data", "")
+    flags += f" --nproc {case.ranks}" + " --cuda-graph-impl local" * case.allows_graphs
+    _fake_other_ranks(case.ranks)
+    step, blocks = on_null_gpu(dataclasses.replace(GPT2, data=setup.data), flags)
+    units = blocks if case.unit == "block" else 1
+    _serve(lambda steps: Turn(_seconds(setup, step, steps) / steps / units), driver)
 
 
 def launches(setup: Setup, driver: Connection) -> None:
@@ -154,10 +172,7 @@ def _decoding(setup: Setup) -> Take:
 
 
 def _rank_zero(setup: Setup, *more_flags: str) -> tuple[Any, Any]:
-    """Its job and world, with no other rank running. NCCL needs none here, and Gloo is faked."""
-    import torch.distributed as dist
-    import torch.testing._internal.distributed.fake_pg  # noqa: F401
-
+    """Its job and world, with no other rank running."""
     from megatron.config.flags.command_line import read_request
     from megatron.parallel.device import activate
     from megatron.parallel.world import World
@@ -170,10 +185,21 @@ def _rank_zero(setup: Setup, *more_flags: str) -> tuple[Any, Any]:
     job = prepare(read_request(words, {**os.environ, **sizes}))
     activate(job.hardware.device, job.config.compute, job.launch)
     if case.ranks > 1:
-        os.environ["TORCH_NCCL_RANKS_PER_ROOT"] = str(case.ranks)  # Or it waits for other roots.
-        dist.init_process_group("fake", rank=0, world_size=case.ranks, store=dist.HashStore())
-        new_group = dist.new_group
-        dist.new_group = lambda ranks, timeout, backend, *options: new_group(
-            ranks, timeout, backend.replace("gloo", "fake"), *options
-        )
+        _fake_other_ranks(case.ranks)
     return job, World(job.topology, job.hardware.device, "nccl")
+
+
+def _fake_other_ranks(ranks: int) -> None:
+    """NCCL needs no other rank here, and Gloo is faked."""
+    import torch.distributed as dist
+    import torch.testing._internal.distributed.fake_pg  # noqa: F401
+
+    os.environ["TORCH_NCCL_RANKS_PER_ROOT"] = str(ranks)  # Or it waits for other roots.
+    dist.init_process_group("fake", rank=0, world_size=ranks, store=dist.HashStore())
+    new_group = dist.new_group
+
+    def without_gloo(ranks: Any, timeout: Any, backend: Any, *more: Any, **options: Any) -> Any:
+        backend = (backend or "nccl").replace("gloo", "fake")
+        return new_group(ranks, timeout, backend, *more, **options)
+
+    dist.new_group = without_gloo

@@ -66,6 +66,7 @@ def main() -> None:
     parser.add_argument("--gpu", action="store_true", help="the scenarios for one card")
     parser.add_argument("--rounds", type=int, default=7, help="turns for each contender")
     parser.add_argument("--no-peers", action="store_true", help="time only megatron3d")
+    parser.add_argument("--peer", default="", help="time only the peers whose names start so")
     parser.add_argument("--chart", type=Path, help="write a bar chart to this image")
     options = parser.parse_args()
     scenarios = GPU if options.gpu else CPU
@@ -79,7 +80,8 @@ def main() -> None:
             if name == "launch":
                 report_launch_time(scenario, options.rounds)
                 continue
-            scenario = replace(scenario, peers=()) if options.no_peers else scenario
+            peers = tuple(peer for peer in scenario.peers if peer.startswith(options.peer))
+            scenario = replace(scenario, peers=() if options.no_peers else peers)
             turns = race(scenario, options.rounds if scenario.for_speed else 1)
             rates[scenario.title] = report(scenario, turns)
             if not scenario.for_speed:

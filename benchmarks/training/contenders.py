@@ -3,7 +3,9 @@
 import importlib
 import os
 import resource
+import sys
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from multiprocessing.connection import Connection
@@ -29,6 +31,18 @@ CONTENDERS = {
     "pipelining ZB-V": ("two_ranks", "pipeline", {"zero_bubble": True}),
     "DeepSpeed ZeRO-1": ("deepspeed_peers", "zero1", {}),
     "DeepSpeed pipeline": ("deepspeed_peers", "pipeline", {}),
+    "megatron-core": ("megatron_core_peers", "on_cpu", {}),
+    "megatron-core, fused": ("megatron_core_peers", "on_cpu", {"fused": True}),
+    "megatron-core, fused, ZeRO-1": (
+        "megatron_core_peers",
+        "on_cpu",
+        {"fused": True, "flags": "--use-distributed-optimizer --overlap-param-gather"},
+    ),
+    "megatron-core, fused, interleaved": (
+        "megatron_core_peers",
+        "on_cpu",
+        {"fused": True, "layout": "Ett|tt|tt|L"},
+    ),
 }
 
 
@@ -38,17 +52,34 @@ class Turn(NamedTuple):
     peak_bytes: int
 
 
-def flags_of(scenario: Scenario) -> list[str]:
+def model_flags(scenario: Scenario) -> str:
+    """Those that we and Megatron-LM share."""
     return f"""
         --num-layers {scenario.layers} --hidden-size {scenario.hidden}
         --num-attention-heads {scenario.heads} --seq-length {scenario.length}
         --max-position-embeddings {scenario.length} --vocab-size {scenario.vocabulary}
         --micro-batch-size {scenario.micro_batch} --global-batch-size {scenario.batch}
         --hidden-dropout {scenario.dropout} --attention-dropout {scenario.dropout}
-        --train-iters 200 --lr 1e-4 --eval-iters 0 --device {scenario.device}
-        --train-data-path {scenario.data} --data-cache-path {scenario.data.parent}
-        {"" if scenario.precision == "fp32" else f"--{scenario.precision}"} {scenario.flags}
+        --tensor-model-parallel-size {scenario.tp} --pipeline-model-parallel-size {scenario.pp}
+        --lr 1e-4 {"" if scenario.precision == "fp32" else f"--{scenario.precision}"}
+    """
+
+
+def flags_of(scenario: Scenario) -> list[str]:
+    return f"""
+        {model_flags(scenario)} --train-iters 200 --eval-iters 0 --device {scenario.device}
+        --train-data-path {scenario.data} --data-cache-path {scenario.data.parent} {scenario.flags}
     """.split()
+
+
+def use_megatron_core() -> None:
+    """From now on, `megatron` in this process is NVIDIA's package."""
+    from tests.megatron_core import site
+
+    if not site().is_dir():
+        sys.exit(f"There is no {site()}: `make bench` and `make bench-host` install it.")
+    sys.path.insert(0, str(site()))
+    warnings.simplefilter("ignore")  # It warns of each optional package that it lacks.
 
 
 def contend(name: str, scenario: Scenario, driver: Connection) -> None:
@@ -59,6 +90,8 @@ def contend(name: str, scenario: Scenario, driver: Connection) -> None:
     else:
         module, function, options = CONTENDERS[name.removesuffix(COMPILED)]
         scenario = replace(scenario, compiles_blocks=name.endswith(COMPILED))
+        if name.startswith("megatron-core"):
+            use_megatron_core()
         make_step = getattr(importlib.import_module(f"benchmarks.training.{module}"), function)
         _serve(make_step(scenario, **options), scenario, driver)
 

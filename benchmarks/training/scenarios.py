@@ -22,6 +22,8 @@ class Scenario:
     flags: str = ""
     dropout: float = 0.0
     ranks: int = 1
+    tp: int = 1
+    pp: int = 1
     device: str = "cpu"
     precision: str = "fp32"
     steps_a_turn: int = 1
@@ -49,8 +51,9 @@ def _also_compiled(*peers: str) -> tuple[str, ...]:
     return tuple(peer + ending for peer in peers for ending in ("", COMPILED))
 
 
+_CORE = "megatron-core", "megatron-core, fused"
 _ALONE = "PyTorch, untuned", "PyTorch", "torch.compile", "transformers"
-_SMALL = Scenario("Small model", 6, 384, 6, 512, 8192, 1, 8, _ALONE, steps_a_turn=2)
+_SMALL = Scenario("Small model", 6, 384, 6, 512, 8192, 1, 8, _ALONE + _CORE, steps_a_turn=2)
 _GPT2 = Scenario("GPT-2 124M", 12, 768, 12, 1024, 50257, 1, 2, _ALONE)
 _MEMORY = replace(
     _GPT2,
@@ -71,22 +74,31 @@ CPU = {
         title="DP=2 with ZeRO-1",
         ranks=2,
         flags="--zero-stage 1",
-        peers=_also_compiled("DDP", "FSDP2", "DeepSpeed ZeRO-1"),
+        peers=(
+            *_also_compiled("DDP", "FSDP2", "DeepSpeed ZeRO-1"),
+            *_CORE,
+            "megatron-core, fused, ZeRO-1",
+        ),
     ),
     "pp": replace(
         _SMALL,
         title="PP=2",
         ranks=2,
-        flags="--pipeline-model-parallel-size 2 --pipeline-schedule zb-v "
-        "--pp-partition-method flops",
-        peers=("pipelining ZB-V", *_also_compiled("pipelining 1F1B", "DeepSpeed pipeline")),
+        pp=2,
+        flags="--pipeline-schedule zb-v --pp-partition-method flops",
+        peers=(
+            "pipelining ZB-V",
+            *_also_compiled("pipelining 1F1B", "DeepSpeed pipeline"),
+            *_CORE,
+            "megatron-core, fused, interleaved",
+        ),
     ),
     "tp": replace(
         _SMALL,
         title="TP=2",
         ranks=2,
-        flags="--tensor-model-parallel-size 2",
-        peers=_also_compiled("DTensor"),
+        tp=2,
+        peers=(*_also_compiled("DTensor"), *_CORE),
     ),
     "memory": _MEMORY,
     # Here gradients and activations are alive together, for every contender.

@@ -40,6 +40,7 @@ class Trainer:
         self.chunks = [self._replicated(each) for each in self.models]
         self.optimizer = get_megatron_optimizer(_from_args(OptimizerConfig, args), self.chunks)
         self.scheduler = _scheduler(args, self.optimizer)
+        self.forward_backward = get_forward_backward_func()
         self.config.grad_scale_func = self.optimizer.scale_loss
         self.config.finalize_model_grads_func = finalize_model_grads
         if args.overlap_grad_reduce:
@@ -52,7 +53,7 @@ class Trainer:
             chunk.zero_grad_buffer()
         self.optimizer.zero_grad()
         replica_batch = args.global_batch_size // args.data_parallel_size
-        reports = get_forward_backward_func()(
+        reports = self.forward_backward(
             forward_step_func=_forward,
             data_iterator=_one_or_all(batches),
             model=self.chunks,
