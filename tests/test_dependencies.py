@@ -42,7 +42,7 @@ def imported(path):
     ("folder", "extras", "with_torch"),
     [
         # torch's CUDA builds bring the version of Triton that they need.
-        ("megatron", ["corpora", "plots", "tasks"], {"triton"}),
+        ("megatron", ["corpora", "plots", "tasks", "wandb"], {"triton"}),
         ("examples", ["plots"], set()),
         ("tests", ["dev"], set()),
         ("benchmarks", ["bench", "dev"], set()),
