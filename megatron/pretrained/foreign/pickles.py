@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from megatron.config.errors import UserError
-from megatron.parallel.boxes import Box
+from megatron.parallel.boxes import Box, Shape
 from megatron.pretrained.foreign.lazy import Lazy
 
 _DEEPEST = 16
@@ -65,29 +65,20 @@ class TorchFile:
                 "cannot read quantized weights, nor the state of --use-precision-aware-optimizer. "
                 "To do without that state, add --no-load-optim."
             )
-        return Lazy(tuple(tensor.shape), partial(self._read, tensor.detach()))
+        return self._lazy(tensor)
 
     def number(self, value: Any) -> float:
         """One of the numbers in `content`, which may be stored as a tensor."""
-        if isinstance(value, Tensor):
-            return self._read(value, Box.whole(tuple(value.shape))).item()
-        return value
+        return self._lazy(value).whole().item() if isinstance(value, Tensor) else value
 
-    def _read(self, tensor: Tensor, box: Box) -> Tensor:
-        part = tensor[box.within(Box.whole(tuple(tensor.shape)))]
-        if not part.is_meta:
-            return part
-        size, strides = part.element_size(), part.stride()
-        extent = 1 + sum((n - 1) * stride for n, stride in zip(box.shape, strides, strict=True))
-        first = (
-            cast(Any, tensor.untyped_storage())._checkpoint_offset + size * part.storage_offset()
-        )
-        raw = torch.empty(extent * size, dtype=torch.uint8)
-        with _reading(self.path) as file:
-            file.seek(self._start + first)
-            if cast(Any, file).readinto(raw.numpy()) < len(raw):
-                raise EOFError
-        return raw.view(part.dtype).as_strided(box.shape, strides)
+    def _lazy(self, tensor: Tensor) -> Lazy:
+        """It keeps no object of torch's: thousands of those would fragment the heap."""
+        whole = Box.whole(tuple(tensor.shape))
+        if not tensor.is_meta:
+            return Lazy(whole.shape, lambda box: tensor.detach()[box.within(whole)])
+        storage = self._start + cast(Any, tensor.untyped_storage())._checkpoint_offset
+        start = storage + tensor.element_size() * tensor.storage_offset()
+        return Lazy(whole.shape, partial(_read, self.path, start, tensor.dtype, tensor.stride()))
 
 
 def read_pickle(path: Path) -> Any:
@@ -122,6 +113,18 @@ def leaves(tree: Any) -> dict[str, Any]:
 
 def damaged(path: Path, how: str) -> UserError:
     return UserError(f"{path} is damaged: {how}. Restore it, or use another checkpoint.")
+
+
+def _read(path: Path, start: int, dtype: torch.dtype, strides: Shape, box: Box) -> Tensor:
+    """A box of the tensor that starts at that byte."""
+    first = sum(at * stride for at, stride in zip(box.offset, strides, strict=True))
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(box.shape, strides, strict=True))
+    raw = torch.empty(extent * dtype.itemsize, dtype=torch.uint8)
+    with _reading(path) as file:
+        file.seek(start + first * dtype.itemsize)
+        if cast(Any, file).readinto(raw.numpy()) < len(raw):
+            raise EOFError
+    return raw.view(dtype).as_strided(box.shape, strides)
 
 
 def _load(path: Path, file: BinaryIO) -> Any:
