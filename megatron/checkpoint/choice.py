@@ -46,7 +46,10 @@ def choose_checkpoint(config: CheckpointConfig, damage: Sequence[Damaged] = ()) 
         checkpoint = _open(paths[wanted], damage)
     elif wanted:
         if not (theirs := foreign_at(load, wanted)):
-            names = [*(path.name for path in foreign_checkpoints(load)), *map(str, paths)]
+            names = [
+                *(path.name for path in foreign_checkpoints(load)),
+                *(path.name for path in paths.values()),
+            ]
             held = ", ".join(names[-20:])
             raise UserError(f"--load-iteration is {wanted}, but {load} holds {held}. Choose one.")
         checkpoint = None

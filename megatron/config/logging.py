@@ -51,6 +51,12 @@ class LoggingConfig(Config):
         None,
     )
 
+    def check(self) -> None:
+        if set(self.wandb_project or "") & set("/\\#?%:"):
+            raise UserError(
+                "wandb allows none of / \\ # ? % : in --wandb-project. Its owner is --wandb-entity."
+            )
+
     def logs_weight_norm_at(self, iteration: int) -> bool:
         charts = self.tensorboard_dir or self.wandb_project
         charted = bool(charts) and iteration % self.tensorboard_log_interval == 0

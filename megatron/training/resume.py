@@ -121,6 +121,11 @@ def from_foreign(foreign: Takeover, wishes: CheckpointConfig) -> ResumePoint:
             f"{source.format.title} saved {path}, so `megatron {config.command}` cannot resume it. "
             "To start from its weights, name it in --pretrained-checkpoint."
         )
+    ignored_1p = (
+        source.args.get("apply_layernorm_1p") and not source.format.model.apply_layernorm_1p
+    )
+    if ignored_1p and config.model.apply_layernorm_1p:
+        raise UserError(f"the code that saved {path} ignores --apply-layernorm-1p. Drop the flag.")
     _require_same_architecture(config.model, source.format.model, path)
     model_changes = changes_to(source.format.model, config.model)
     if wishes.finetune or source.iteration == 0:

@@ -76,6 +76,11 @@ class Takeover:
                 "The cyclic order goes on only under the same --micro-batch-size and number of "
                 "data-parallel ranks, which were {} and {}.".format(*before)
             )
+        if config.data.reset_attention_mask:
+            notices.append(
+                "--reset-attention-mask acts here. Megatron ignores it under DeepSpeed's pipeline "
+                "and in its fused attention: if this run had those, drop it to keep the maths."
+            )
         if config.model.hidden_dropout or config.model.attention_dropout:
             notices.append("Dropout draws other masks than Megatron's would.")
         return notices

@@ -93,7 +93,9 @@ def test_a_checkpoint_asked_for_by_name_has_no_substitute(folder, flags):
 
 
 def test_a_missing_iteration_is_refused(folder, tmp_path):
-    with pytest.raises(UserError, match=r"--load-iteration is 3, but .* holds 2, 4, 6"):
+    with pytest.raises(
+        UserError, match=r"--load-iteration is 3, but .* holds iter_0000002, iter_0000004, "
+    ):
         train(RUN, resuming(folder), "--load-iteration 3")
     with pytest.raises(UserError, match="does not exist"):
         train(RUN, resuming(tmp_path / "new"), "--load-iteration 3")

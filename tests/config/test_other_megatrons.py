@@ -128,8 +128,14 @@ def test_exit_on_missing_checkpoint_keeps_a_run_from_starting_afresh(tmp_path):
     flags = f"--exit-on-missing-checkpoint --load {tmp_path} --save {tmp_path}"
     with pytest.raises(UserError, match="has no checkpoint"):
         request_of(flags)
+    assert request_of(flags, "--pretrained-checkpoint base").config.pretrained == "base"
     (tmp_path / "iter_0000001").mkdir()
     assert request_of(flags).notices == ()
+
+
+def test_without_load_the_step_is_that_of_the_pretrained_checkpoint():
+    config = request_of("--pretrained-checkpoint base --ckpt-step 6").config
+    assert config.pretrained == "base/iter_0000006" and config.checkpoint.load_iteration is None
 
 
 def test_blends_are_read_from_files(tmp_path):

@@ -135,6 +135,8 @@ def conclude(given: Given) -> None:
         given.setdefault("position_embedding_type", "none")
     if "padded_vocab_size" in theirs:
         given.setdefault("make_vocab_size_divisible_by", 1)
+    if theirs.get("ckpt_step") and "pretrained_checkpoint" in given and "load" not in given:
+        given["pretrained_checkpoint"] += f"/iter_{given.pop('load_iteration'):07d}"
     if "save_retain_interval" in theirs:
         given.setdefault("keep_last", 1)
     if "use_megatron_fsdp" in theirs and "zero_stage" not in given:
@@ -165,13 +167,13 @@ def _check(theirs: Mapping[str, Any], given: Given) -> None:
 def _would_start_afresh(given: Given) -> bool:
     """A --load that finds nothing is refused anyway, unless it is also --save."""
     load, save = given.get("load"), given.get("save")
-    if not (load and save and load.resolve() == save.resolve()):
+    if "pretrained_checkpoint" in given or not (load and save and load.resolve() == save.resolve()):
         return False
     return not any(path for pattern in _CHECKPOINTS for path in load.glob(pattern))
 
 
 def _iteration(tag: str) -> int:
-    if not (match := re.fullmatch(r"global_step(\d{1,15})", tag)):
+    if not (match := re.fullmatch(r"global_step(\d{1,15})(_universal)?", tag)):
         raise UserError(f"--load-tag {tag} names no iteration. Use --load-iteration.")
     return int(match[1])
 

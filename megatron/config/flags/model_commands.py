@@ -64,7 +64,8 @@ def read_model_request(
     config = build_config(own, given | {"chat": True} if is_chat else given)
     if iteration := given.get("load_iteration"):
         raise UserError(
-            f"in place of --load-iteration, use --load {config.load}/iter_{iteration:07d}."
+            f"give --load the checkpoint's own folder, such as {config.load}/iter_{iteration:07d} "
+            f"or global_step{iteration}, in place of its iteration."
         )
     decodes = own is GenerateConfig or "tasks" in given
     sections = ModelConfig, TokenizerConfig, ParallelConfig, LaunchConfig

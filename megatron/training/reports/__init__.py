@@ -3,8 +3,10 @@
 import contextlib
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 from megatron.config.fields import flag_name
+from megatron.config.notices import log
 from megatron.training.job import TrainingJob
 from megatron.training.log_files import LogFile, despite_disk_faults
 from megatron.training.reports.event_file import EventFile
@@ -37,6 +39,8 @@ def open_reports(job: TrainingJob) -> Iterator[list[Report]]:
     if job.resume.repeats_itself and config.metrics_file:
         with despite_disk_faults(f"the superseded rows of {config.metrics_file}"):
             supersede_rows(config.metrics_file, start)
+    elif trains and not start and config.metrics_file and _has_rows(config.metrics_file):
+        log.warning(f"{config.metrics_file} has rows of another run, and this one's follow them.")
     with contextlib.ExitStack() as stack:
         # It is opened first so that it closes last, since that may take a while.
         remote = [stack.enter_context(open_wandb_run(job))] if config.wandb_project else []
@@ -58,3 +62,7 @@ def open_reports(job: TrainingJob) -> Iterator[list[Report]]:
             events = stack.enter_context(contextlib.closing(EventFile(folder)))
             reports.append(TensorBoardEvents(job, events))
         yield reports
+
+
+def _has_rows(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size > 0

@@ -40,10 +40,11 @@ def _open_run(arguments: dict[str, Any]) -> Any:
     try:
         return wandb.init(**arguments)
     except wandb.Error as error:
-        _tell(f"Cannot start wandb online ({error}). It logs offline, for `wandb sync`.")
         wandb.teardown()
         arguments |= {"mode": "offline", "resume": None}
-        return wandb.init(**arguments)
+        run = wandb.init(**arguments)
+        _tell(f"Cannot start wandb online ({error}). It logs offline, for `wandb sync`.")
+        return run
 
 
 def _tell(text: str) -> None:
