@@ -82,9 +82,11 @@ def _write_tokens(folder: Path) -> Path:
 
 
 def _race(racers: Contenders, rounds: int = 1, steps: int = 1) -> dict[str, list[Any]]:
+    # Otherwise a contender's idle threads spin on into the next one's turn.
+    tuning = {**environment(), "OMP_WAIT_POLICY": "PASSIVE"}
     with contextlib.ExitStack() as stack:
         lines = {
-            name: stack.enter_context(started(contend, tuning=environment()))
+            name: stack.enter_context(started(contend, tuning=tuning))
             for name, contend in racers.items()
         }
         turns = take_turns(lines, rounds, steps, _WARM_UP)

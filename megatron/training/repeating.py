@@ -29,7 +29,7 @@ def save_flags(job: TrainingJob, folder: Path) -> None:
         with publish_file(path, overwrite=False) as draft:
             draft.write_bytes(_heading(job, path).encode() + body)
         if number > 1:
-            log.warning(f"The flags differ from those of earlier runs here. They are in {path}.")
+            log.info(f"The flags differ from those of earlier runs here. They are in {path}.")
 
 
 def _heading(job: TrainingJob, path: Path) -> str:

@@ -10,7 +10,7 @@ from tests.harness import corpus
 from tests.null_gpu.harness import NO_DROPOUT, assert_sound, layout, rig, run
 
 ON_THE_HOST = {"train-tokenizer", "preprocess", "merge", "plan", "index", "samples", "convert"}
-ON_THE_HOST |= {"inspect", "schedule"}
+ON_THE_HOST |= {"inspect", "schedule", "plot"}
 TUNING = """
     --micro-batch-size 2 --global-batch-size 8 --train-iters 4 --lr 1e-3 --bf16 --split 90,10,0
     --eval-iters 1 --log-level warning --pretrained-checkpoint {model} --data-path {pairs}
