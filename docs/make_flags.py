@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Iterator
 
-from megatron.config import commands, inference, plan, posttrain, preprocess
+from megatron.config import commands, evaluation, inference, plan, posttrain, preprocess
 from megatron.config.fields import flag_name
 from megatron.config.flags.command_line import training_parser
 from megatron.config.flags.equivalents import OFF_AT_ZERO, VALUES, Equivalents
@@ -20,7 +20,7 @@ OTHERS = {
     "index": commands.IndexConfig,
     "convert": inference.ConvertConfig,
     "generate": inference.GenerateConfig,
-    "evaluate": inference.EvaluateConfig,
+    "evaluate": evaluation.EvaluateConfig,
     "inspect": commands.InspectConfig,
     "plot": PlotConfig,
     "schedule": commands.ScheduleConfig,

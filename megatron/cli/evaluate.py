@@ -8,8 +8,9 @@ from functools import partial
 from typing import TYPE_CHECKING, TextIO
 
 from megatron.config.errors import UserError
+from megatron.config.evaluation import EvaluateConfig
 from megatron.config.flags.model_commands import read_model_request
-from megatron.config.inference import EvaluateConfig, InferenceConfig, SamplingConfig
+from megatron.config.inference import InferenceConfig, SamplingConfig
 from megatron.config.job import Request
 from megatron.config.launch import is_first_on_machine
 from megatron.launch.failures import reported_by_first

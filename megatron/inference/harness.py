@@ -15,7 +15,7 @@ from lm_eval.tasks import TaskManager
 from lm_eval.utils import make_table
 
 from megatron.config.errors import UserError
-from megatron.config.inference import EvaluateConfig
+from megatron.config.evaluation import EvaluateConfig
 from megatron.data.files import JSON
 from megatron.inference.defaults import lacking
 from megatron.inference.harness_tokenizer import harness_tokenizer

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from megatron.config.errors import UserError
-from megatron.config.inference import EvaluateConfig
+from megatron.config.evaluation import EvaluateConfig
 from megatron.data.corpus import require_tokenizer
 from megatron.data.files import read_text
 from megatron.data.indexed import IndexedDataset
