@@ -27,6 +27,8 @@ def describe_checkpoint(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
         yield "own layers", printable(", ".join(checkpoint.own_layers))
     for flag, model in (run.get("identity") or {}).get("models", {}).items():
         yield "trained with", printable(f"{flag_name(flag)} {model['name']}")
+    if origin := flags.get("imported_from"):
+        yield "imported", printable(f"from {origin}")
     yield "tokenizer", "{kind}, {vocab_size:,} ids, end {eod}".format(**run["tokenizer"])
     ranks = counted(len(checkpoint.files), "rank")
     yield "state", f"{', '.join(kinds)}; {size:,} bytes from {ranks}"

@@ -1,10 +1,13 @@
 """A trained model's fingerprint: the same wherever it is stored, and quick at any size."""
 
 import hashlib
+import math
 
-from safetensors import safe_open
+from torch import Tensor
 
 from megatron.data.files import digest
+from megatron.parallel.boxes import Box
+from megatron.pretrained.foreign.lazy import Lazy
 from megatron.pretrained.foreign.model import ForeignModel
 from megatron.pretrained.growth import Grown
 from megatron.pretrained.hf.source import HuggingFaceModel
@@ -22,12 +25,22 @@ def model_fingerprint(source: Pretrained) -> str:
     if isinstance(source, ForeignModel):
         return source.source.fingerprint
     assert isinstance(source, HuggingFaceModel)
-    samples = {}
-    for path in set(source.files.values()):
-        with safe_open(path, "pt") as file:
-            for name in file.keys():  # noqa: SIM118
-                flat, state = file.get_tensor(name).view(-1), hashlib.sha256()
-                for start in 0, len(flat) // 2, max(0, len(flat) - _VALUES_A_PLACE):
-                    state.update(flat[start : start + _VALUES_A_PLACE].float().numpy().tobytes())
-                samples[name] = state.hexdigest()
-    return digest(samples)
+    return digest({name: _sampled(tensor) for name, tensor in source.files.items()})
+
+
+def _sampled(tensor: Lazy) -> str:
+    size, state = math.prod(tensor.shape), hashlib.sha256()
+    for start in 0, size // 2, max(0, size - _VALUES_A_PLACE):
+        state.update(_run(tensor, start).float().numpy().tobytes())
+    return state.hexdigest()
+
+
+def _run(tensor: Lazy, start: int) -> Tensor:
+    """A few values from that place in the flattened tensor. Only their rows are read."""
+    if len(tensor.shape) < 2:
+        return tensor.whole().flatten()[start : start + _VALUES_A_PLACE]
+    rows, *others = tensor.shape
+    first, skipped = divmod(start, width := math.prod(others))
+    count = min(rows - first, math.ceil((skipped + _VALUES_A_PLACE) / width))
+    values = tensor.read(Box((first, *(0 for _ in others)), (count, *others)))
+    return values.flatten()[skipped : skipped + _VALUES_A_PLACE]

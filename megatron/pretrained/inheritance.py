@@ -72,9 +72,12 @@ def _has_checkpoints(path: Path) -> bool:
 
 def inherit(given: Mapping[str, Any]) -> Mapping[str, Any]:
     """The typed flags on top of the model's own. Only then is torch imported."""
-    if (name := given.get("pretrained_checkpoint")) is None:
+    if given.get("pretrained_checkpoint") is None:
         return given
-    source = open_pretrained(name, build_config(TokenizerConfig, given))
+    from megatron.pretrained.hf.revisions import pinned_models
+
+    given = {**given, **pinned_models(given)}
+    source = open_pretrained(given["pretrained_checkpoint"], build_config(TokenizerConfig, given))
     longest = source.model.max_position_embeddings or _LONGEST_DEFAULT_SEQUENCE
     flags = {
         "seq_length": min(longest, _LONGEST_DEFAULT_SEQUENCE),

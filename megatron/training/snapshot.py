@@ -56,6 +56,7 @@ class Snapshot:
     def of_import(cls, source: Pretrained, tokenizer: Tokenizer) -> Self:
         """The snapshot of an imported model, as of a run that has yet to start."""
         flags = stored_flags(source.model) | {"imported_dtype": source.dtype}
+        flags["imported_from"] = source.name
         model = flags, source.model.architecture(), tokenizer.description()
         return cls(*model, Counters(), BatchSchedule(), None, LearningRateSchedule(0, 0), None)
 

@@ -15,6 +15,7 @@ from megatron.config.errors import UserError
 from megatron.config.fields import Config, flag_name
 from megatron.config.maths import model_flags
 from megatron.config.training import TrainConfig
+from megatron.data.hub import unpinned
 from megatron.pretrained.fingerprint import model_fingerprint
 from megatron.pretrained.inheritance import open_pretrained
 from megatron.pretrained.reader import Pretrained
@@ -47,6 +48,8 @@ def identify_models(
     models = dict(stored)
     for flag, name in model_flags(exact).items():
         given, before = model_flags(typed)[flag], stored.get(flag)
+        if before and before.name == unpinned(given):  # Earlier releases stored no commit.
+            given = before.name
         if source := in_use.get(name) or (resume.pretrained if flag == _SOURCE else None):
             models[flag] = Input(name, model_fingerprint(source))
             if before:

@@ -212,7 +212,7 @@ def test_wrong_pretrained_folders(tmp_path):
 
 
 def test_hub_name(tmp_path, monkeypatch):
-    def snapshot(name, allow_patterns):
+    def snapshot(name, revision, allow_patterns):
         if name != "owner/model":
             raise ConnectionError
         assert "tokenizer.json" in allow_patterns

@@ -147,14 +147,14 @@ def test_what_we_cannot_express_is_refused_by_name(name, change, reason, tmp_pat
     assert not list(tmp_path.glob("ours/iter*"))
 
 
-def test_pickles_and_cut_files_are_refused(tmp_path):
+def test_cut_and_misnamed_files_are_refused(tmp_path):
     folder = shutil.copytree(saved("gpt2"), tmp_path / "theirs")
     weights = folder / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-9])
     with pytest.raises(SystemExit, match=r"model\.safetensors is damaged"):
         convert("--from-hf", folder, "--save", tmp_path / "ours")
     weights.rename(folder / "pytorch_model.bin")
-    with pytest.raises(SystemExit, match="does not unpickle"):
+    with pytest.raises(SystemExit, match=r"pytorch_model\.bin is damaged"):
         convert("--from-hf", folder, "--save", tmp_path / "ours")
 
 

@@ -96,7 +96,7 @@ def snapshot(tmp_path):
 def test_a_partial_cache_is_completed_once(snapshot, tmp_path, monkeypatch):
     downloads = []
 
-    def download(name, allow_patterns, local_files_only=False):
+    def download(name, revision, allow_patterns, local_files_only=False):
         if not local_files_only:
             downloads.append(name)
             for file in (each for glob in allow_patterns for each in tmp_path.glob(f"hub/{glob}")):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from megatron.config.errors import UserError
 from megatron.data.files import JSON, read_json_object, read_text
-from megatron.data.hub import is_local, knows_about, locate
+from megatron.data.hub import is_local, knows_about, locate, refuse_pointer
 from megatron.data.tokenizer import gpt2
 from megatron.data.tokenizer.definitions import add_tokens, make_special, split_as_llama
 from megatron.data.tokenizer.huggingface import DEFINITION_FILE, SETTINGS_FILE, HuggingFaceTokenizer
@@ -51,7 +51,8 @@ def read_pretrained(path: Path, extra_ids: int = 0) -> HuggingFaceTokenizer:
     folder = path if path.is_dir() else path.parent
     settings = _read_settings(folder)
     if not path.is_dir() or (path / DEFINITION_FILE).exists():
-        definition = read_json_object(path / DEFINITION_FILE if path.is_dir() else path)
+        refuse_pointer(file := path / DEFINITION_FILE if path.is_dir() else path)
+        definition = read_json_object(file)
         if str(settings.get("tokenizer_class")).startswith("LlamaTokenizer"):
             split_as_llama(definition, settings)
     elif not has_definition(path):

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Self, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, _weights_only_unpickler
 
 from megatron.config.errors import UserError
 from megatron.parallel.boxes import Box, Shape
@@ -25,6 +25,7 @@ from megatron.pretrained.foreign.lazy import Lazy
 _DEEPEST = 16
 #: A file from before torch 1.6 starts with this many pickles. The last is its content.
 _LEADING_PICKLES = 4
+_LENGTH_BYTES = 8
 
 
 class StandIn:
@@ -65,20 +66,23 @@ class TorchFile:
                 "cannot read quantized weights, nor the state of --use-precision-aware-optimizer. "
                 "To do without that state, add --no-load-optim."
             )
-        return self._lazy(tensor)
+        return self.stored(tensor)
 
     def number(self, value: Any) -> float:
         """One of the numbers in `content`, which may be stored as a tensor."""
-        return self._lazy(value).whole().item() if isinstance(value, Tensor) else value
+        return self.stored(value).whole().item() if isinstance(value, Tensor) else value
 
-    def _lazy(self, tensor: Tensor) -> Lazy:
-        """It keeps no object of torch's: thousands of those would fragment the heap."""
-        whole = Box.whole(tuple(tensor.shape))
-        if not tensor.is_meta:
-            return Lazy(whole.shape, lambda box: tensor.detach()[box.within(whole)])
-        storage = self._start + cast(Any, tensor.untyped_storage())._checkpoint_offset
-        start = storage + tensor.element_size() * tensor.storage_offset()
-        return Lazy(whole.shape, partial(_read, self.path, start, tensor.dtype, tensor.stride()))
+    def stored(self, tensor: Tensor) -> Lazy:
+        """A tensor of any type. It keeps no object of torch's, which would fragment the heap."""
+        is_dense = tensor.layout == torch.strided
+        storage = getattr(
+            tensor.untyped_storage() if is_dense else None, "_checkpoint_offset", None
+        )
+        if storage is None:
+            raise damaged(self.path, "it has a tensor that is sparse, or was saved without values")
+        start = self._start + storage + tensor.element_size() * tensor.storage_offset()
+        read = partial(_read, self.path, start, tensor.dtype, tensor.stride())
+        return Lazy(tuple(tensor.shape), read)
 
 
 def read_pickle(path: Path) -> Any:
@@ -144,12 +148,44 @@ def _load(path: Path, file: BinaryIO) -> Any:
     stand_ins: list[Any] = [(_CONTAINERS.get(name, StandIn), name) for name in names]
     with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings(action="ignore"):
         try:
-            return torch.load(file, "meta" if is_archive else "cpu", weights_only=True)
+            return torch.load(file, "meta", weights_only=True) if is_archive else _load_old(file)
         except pickle.UnpicklingError:
             raise UserError(
                 f"{path} holds more than data, or is damaged. Nothing in it was run. Use another "
                 "checkpoint."
             ) from None
+
+
+def _load_old(file: BinaryIO) -> Any:
+    """The format from before torch 1.6, of which `torch.load` would read every value.
+
+    After the pickles come a list of the storages' keys, and then each one's length and bytes.
+    """
+    storages: dict[str, Any] = {}
+
+    def storage(identity: tuple[Any, ...]) -> Any:
+        _, kind, key, _, length, view = identity
+        if view is not None:  # Only versions before 0.4 wrote views of storages.
+            raise ValueError
+        if key not in storages:
+            raw = torch.UntypedStorage(length * kind.dtype.itemsize, device="meta")
+            storages[key] = torch.TypedStorage(wrap_storage=raw, dtype=kind.dtype, _internal=True)
+        return storages[key]
+
+    def next_pickle() -> Any:
+        unpickler: Any = _weights_only_unpickler.Unpickler(file, encoding="utf-8")
+        unpickler.persistent_load = storage
+        return unpickler.load()
+
+    magic, *_, content = (next_pickle() for _ in range(_LEADING_PICKLES))
+    keys, end = next_pickle(), file.tell()
+    for key in keys:
+        raw = storages[key]._untyped_storage
+        raw._checkpoint_offset = end + _LENGTH_BYTES
+        end = raw._checkpoint_offset + raw.nbytes()
+    if magic != torch.serialization.MAGIC_NUMBER or end > file.seek(0, io.SEEK_END):
+        raise EOFError
+    return content
 
 
 @contextlib.contextmanager

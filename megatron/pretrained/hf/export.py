@@ -23,9 +23,10 @@ from megatron.pretrained.hf.exported_tokenizer import for_scoring, with_trained_
 from megatron.pretrained.hf.families import FAMILIES
 from megatron.pretrained.hf.family import SCORE, Family
 from megatron.pretrained.hf.generation_config import TOKEN_KEYS, exported_generation
-from megatron.pretrained.hf.source import CONFIG, INDEX, SINGLE_FILE
+from megatron.pretrained.hf.source import CONFIG
 from megatron.pretrained.hf.tensors import Counterpart
 from megatron.pretrained.hf.tokenizer_files import DESCRIPTION, write_json, write_tokenizer
+from megatron.pretrained.hf.weight_files import INDEX, SINGLE_FILE
 from megatron.pretrained.reader import Pretrained, require_own_layers
 
 _BYTES_A_FILE = 5 * 10**9

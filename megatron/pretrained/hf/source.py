@@ -2,29 +2,29 @@
 
 import re
 from functools import cached_property
-from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from megatron.config.errors import UserError
 from megatron.data.files import read_json_object
-from megatron.data.hub import locate
+from megatron.data.hub import pinned
 from megatron.data.tokenizer import Tokenizer
 from megatron.data.tokenizer.base import GENERATION_FILE
 from megatron.data.tokenizer.pretrained import locate_tokenizer
 from megatron.model.gpt import gpt
 from megatron.model.sketch import weight_shapes
 from megatron.parallel.boxes import Box, Shape
+from megatron.pretrained.foreign.lazy import Lazy
 from megatron.pretrained.hf.families import FAMILIES
 from megatron.pretrained.hf.family import SCORE
 from megatron.pretrained.hf.generation_config import read_generation
 from megatron.pretrained.hf.tensors import Counterpart
 from megatron.pretrained.hf.tokenizer_files import DESCRIPTION, read_tokenizer
+from megatron.pretrained.hf.weight_files import stored_tensors
 from megatron.pretrained.reader import Pretrained
 
-CONFIG, SINGLE_FILE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+CONFIG = "config.json"
 _ROWS_COMPARED = 1024
 #: Tables that older versions stored among the weights.
 _BUFFERS = re.compile(r".*\.(attn|attention)\.(bias|masked_bias)|.*\.inv_freq")
@@ -34,8 +34,9 @@ class HuggingFaceModel(Pretrained):
     """A model in transformers' files. Its weights are fetched only when they are asked for."""
 
     def __init__(self, name: str) -> None:
-        self.name = name
         self._folder = locate_tokenizer(name, [CONFIG, GENERATION_FILE], [DESCRIPTION])
+        # The weights are fetched later, when a branch may have moved.
+        self.name = pinned(name, self._folder)
         if not (self._folder / CONFIG).is_file():
             raise UserError(
                 f"{name} is no Hugging Face folder, since it has no {CONFIG}. Check the path. A "
@@ -64,14 +65,14 @@ class HuggingFaceModel(Pretrained):
         for ours, shape in shapes.items():
             for theirs, expected in self._counterpart(ours).shapes(shape).items():
                 left.discard(self._stored_name(theirs))
-                if (found := tuple(self._tensor(theirs).shape)) != expected:
+                if (found := self._tensor(theirs).shape) != expected:
                     raise UserError(
                         f"{theirs} is {found} in {self.name}, but its {CONFIG} makes it "
                         f"{expected}. Check that the files belong together."
                     )
         if "head.words" not in shapes and self._head in self.files and SCORE not in shapes:
-            words = self._tensor(self.family.tensors["embedding.words"])
-            if not torch.equal(words[:_ROWS_COMPARED], self._tensor(self._head)[:_ROWS_COMPARED]):
+            tables = self.family.tensors["embedding.words"], self._head
+            if not torch.equal(*(_first_rows(self._tensor(n), _ROWS_COMPARED) for n in tables)):
                 raise UserError(
                     f"{self.name} has a head of its own, but its {CONFIG} ties it to the "
                     "embedding. Set tie_word_embeddings to false there."
@@ -86,7 +87,7 @@ class HuggingFaceModel(Pretrained):
     @property
     def dtype(self) -> str:
         names = (each for ours in self.shapes for each in self._counterpart(ours).names)
-        dtypes = {self._tensor(name).dtype for name in names}
+        dtypes = {_first_rows(self._tensor(name), 1).dtype for name in names}
         is_narrow = dtypes in ({torch.bfloat16}, {torch.float16})
         return str(dtypes.pop()).removeprefix("torch.") if is_narrow else "float32"
 
@@ -99,10 +100,10 @@ class HuggingFaceModel(Pretrained):
         names, form, order = counterpart = self._counterpart(name)
         index = box.within(Box.whole(self.shapes[name]))
         if counterpart.is_same:
-            return self._tensor(names[0])[index]
+            return self._tensor(names[0]).read(box)
         if self._assembled is None or self._assembled[0] != name:
             self._assembled = None
-            self._assembled = name, form.ours([self._tensor(each) for each in names], order)
+            self._assembled = name, form.ours([self._tensor(n).whole() for n in names], order)
         return self._assembled[1][index]
 
     def _counterpart(self, name: str) -> Counterpart:
@@ -124,43 +125,15 @@ class HuggingFaceModel(Pretrained):
             raise UserError(f"{self.name} lacks {name}. Check that its files belong together.")
         return found[0]
 
-    def _tensor(self, name: str) -> Tensor:
-        """Mapped, so only what is used of it is read, and held no longer than it is."""
-        stored = self._stored_name(name)
-        with _opened(self.files[stored]) as file:
-            return file.get_tensor(stored)
+    def _tensor(self, name: str) -> Lazy:
+        return self.files[self._stored_name(name)]
 
     @cached_property
-    def files(self) -> dict[str, Path]:
-        """The file of each stored tensor."""
-        folder = locate(self.name, ["model*.safetensors", INDEX], _has_weights)
-        if not (paths := _weight_files(folder)):
-            raise UserError(
-                f"{self.name} has no {SINGLE_FILE}, and megatron3d does not unpickle .bin files. "
-                "Load it in transformers, and give the folder that `save_pretrained` then writes."
-            )
-        files: dict[str, Path] = {}
-        for path in paths:
-            with _opened(path) as file:
-                files |= dict.fromkeys(file.keys(), path)
-        return files
+    def files(self) -> dict[str, Lazy]:
+        """The stored tensors, by their names in the files."""
+        return stored_tensors(self.name)
 
 
-def _opened(path: Path) -> safe_open:
-    try:
-        with path.open("rb"):  # safetensors calls any file that it may not open missing
-            return safe_open(path, "pt")
-    except SafetensorError as error:
-        raise UserError(f"{path} is damaged ({error}). Download it again.") from None
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    if (folder / SINGLE_FILE).exists():
-        return [folder / SINGLE_FILE]
-    index = read_json_object(folder / INDEX) if (folder / INDEX).exists() else {}
-    return [folder / Path(name).name for name in sorted(set(index.get("weight_map", {}).values()))]
-
-
-def _has_weights(folder: Path) -> bool:
-    paths = _weight_files(folder)
-    return bool(paths) and all(path.exists() for path in paths)
+def _first_rows(tensor: Lazy, count: int) -> Tensor:
+    rows, *others = tensor.shape
+    return tensor.read(Box.whole((min(count, rows), *others)))
