@@ -93,7 +93,9 @@ def _sums(head: nn.Module, x: Tensor, batch: MicroBatch) -> Tensor:
         if len(places):
             rows, columns = places.T
             logits = head.whole_logits(x[rows, columns][None])[0].float()
-            chosen = logits.gather(1, batch.labels[rows, columns][:, None])[:, 0]
-            terms = chosen - logits.logsumexp(-1), chosen < logits.amax(-1)
+            labels = batch.labels[rows, columns]
+            chosen = logits.gather(1, labels[:, None])[:, 0]
+            # Of logits that tie, as they often do in 16 bits, only the first is greedy.
+            terms = chosen - logits.logsumexp(-1), logits.argmax(-1) != labels
             sums.index_add_(0, rows, torch.stack([term.double() for term in terms], 1))
     return sums
