@@ -1,5 +1,6 @@
 """`megatron evaluate`"""
 
+import dataclasses
 import importlib.util
 import json
 import os
@@ -20,30 +21,50 @@ from megatron.pretrained.inheritance import inherit
 if TYPE_CHECKING:
     from megatron.engine.engine import Engine
     from megatron.inference.job import InferenceJob
+    from megatron.inference.zero_shot.task import Task
 
 
 def run(argv: Sequence[str]) -> None:
     with reported_by_first(not is_first_on_machine(os.environ)):
         request, config = read_model_request("evaluate", EvaluateConfig, argv, os.environ, inherit)
-    if config.tasks and importlib.util.find_spec("lm_eval") is None:
-        raise UserError("--tasks needs lm-evaluation-harness. Run `pip install lm-eval`.")
-    if (config.stride or 0) > (length := request.config.batch.seq_length):
-        raise UserError(f"--stride {config.stride} would skip tokens. Use at most {length}.")
-    launch(request, partial(_evaluate, config=config))
+        if config.tasks and importlib.util.find_spec("lm_eval") is None:
+            raise UserError("--tasks needs lm-evaluation-harness. Run `pip install lm-eval`.")
+        if config.slides and (config.stride or 0) > (length := request.config.batch.seq_length):
+            raise UserError(
+                f"--stride (--overlapping-eval) {config.stride} would skip tokens. Use at most "
+                f"{length}."
+            )
+        if task := _read_task(config) if config.task else None:
+            request = dataclasses.replace(request, notices=request.notices + task.notices)
+    launch(request, partial(_evaluate, config=config, task=task))
 
 
-def _evaluate(request: Request[InferenceConfig], config: EvaluateConfig) -> None:
+def _read_task(config: EvaluateConfig) -> "Task":
+    from megatron.inference.zero_shot.lambada import Lambada
+    from megatron.inference.zero_shot.wikitext import WikiText
+
+    return Lambada.read(config) if config.task == "LAMBADA" else WikiText.read(config)
+
+
+def _evaluate(
+    request: Request[InferenceConfig], config: EvaluateConfig, task: "Task | None"
+) -> None:
     from megatron.inference.job import run_model
 
-    run_model(request, partial(_report, config))
+    run_model(request, partial(_report, config, task))
 
 
-def _report(config: EvaluateConfig, job: "InferenceJob", engine: "Engine", out: TextIO) -> None:
+def _report(
+    config: EvaluateConfig, task: "Task | None", job: "InferenceJob", engine: "Engine", out: TextIO
+) -> None:
     from megatron.inference.perplexity import measure, read_ids
     from megatron.inference.scoring import Scorer
 
     scorer, length = Scorer(engine, config.micro_batch_size), job.config.batch.seq_length
-    if config.tasks:
+    if task:
+        result = task.run(scorer, job.tokenizer, length)
+        results, text = result.figures, result.text()
+    elif config.tasks:
         from megatron.inference.defaults import sampling_defaults
         from megatron.inference.harness import HarnessModel, run_tasks
 
