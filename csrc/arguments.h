@@ -72,7 +72,7 @@ struct Dropout {
 // As in megatron/kernels/attention/tiled.py. The queries are the last of the `keys` positions.
 struct Attention {
   int64_t samples, queries, keys, heads, groups, channels, first_head;
-  float scale;
+  float scale, soft_cap;
   Dropout dropout;
   Buffer document_start;  // Each query's first visible key, which a sliding window moves too.
   Buffer alibi_slopes;

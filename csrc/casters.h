@@ -78,6 +78,7 @@ struct type_caster<megatron::Attention> {
              count("channels"),
              count("first_head"),
              source.attr("scale").cast<float>(),
+             source.attr("soft_cap").cast<float>(),
              source.attr("dropout").cast<megatron::Dropout>(),
              buffer("document_start"),
              buffer("alibi_slopes")};

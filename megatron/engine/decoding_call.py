@@ -8,7 +8,7 @@ import torch
 from megatron import kernels
 from megatron.engine.attention_choice import attention_modules
 from megatron.engine.spec import EngineSpec
-from megatron.kernels.check import Call
+from megatron.kernels.check import Call, checked_cap
 from megatron.model.context import DTYPES
 from megatron.parallel.world import World
 
@@ -30,6 +30,7 @@ def decoding_calls(spec: EngineSpec, world: World) -> Iterator[Call]:
         options = module.options._replace(
             document_start=torch.tensor(_STARTS, dtype=torch.int32, device=device),
             alibi_slopes=None if module.slopes is None else random(groups * sharing) / _LENGTH,
+            soft_cap=checked_cap(module.options.soft_cap),
         )
         length = torch.tensor([_LENGTH], device=device)
         interleaved = rotary is not None and rotary.interleaved

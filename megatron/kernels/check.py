@@ -72,6 +72,8 @@ class _Recorder:
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         def record(*args: Any, **kwargs: Any) -> Any:
+            if "soft_cap" in kwargs:
+                kwargs["soft_cap"] = checked_cap(kwargs["soft_cap"])
             call = Call(name, args, kwargs)
             self.calls.append(call.copied())
             return call.run(reference)
@@ -83,6 +85,14 @@ class _Recorder:
         rows = torch.zeros_like(out[:_ROWS_DRAWN])
         self.calls.append(Call("fill_normal", (rows, key, std, *place), {}))
         out.normal_(0, std, generator=torch.Generator(out.device).manual_seed(key))
+
+
+def checked_cap(soft_cap: float | None) -> float | None:
+    """The soft cap for a check, whose values are of the order of 1 and would not feel a real one.
+
+    No kernel compiles the cap's value in, so this still checks the run's binary.
+    """
+    return 1.0 if soft_cap else None
 
 
 def compare(calls: Iterable[Call], device: torch.device) -> dict[str, Verdict]:

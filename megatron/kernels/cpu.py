@@ -247,22 +247,28 @@ def decode_attention(
     return TiledAttention().forward((query, keys, values), options)[0].flatten(2)
 
 
-def log_sum_exp(logits: Tensor, columns: int) -> Tensor:
+def log_sum_exp(logits: Tensor, columns: int, soft_cap: float | None = None) -> Tensor:
     rows, width, columns = _logit_sizes(logits, columns)
     out = logits.new_empty(rows, dtype=torch.float32)
-    launch("log_sum_exp", out, logits, rows, width, columns)
+    launch("log_sum_exp", out, logits, rows, width, columns, soft_cap or 0)
     return out
 
 
 def cross_entropy_backward(
-    logits: Tensor, columns: int, lse: Tensor, targets: Tensor, grad: Tensor, z_loss: float = 0
+    logits: Tensor,
+    columns: int,
+    lse: Tensor,
+    targets: Tensor,
+    grad: Tensor,
+    z_loss: float = 0,
+    soft_cap: float | None = None,
 ) -> None:
-    rows, width, columns = _logit_sizes(logits, columns)
+    sizes = rows, _, _ = _logit_sizes(logits, columns)
     # The gradient of a sum is one value, expanded.
     targets, grad = targets.long().contiguous(), grad.float().contiguous()
     expect((rows,), lse, grad, dtypes=_FLOAT32)
     expect((rows,), targets, dtypes=(torch.int64,))
-    launch("cross_entropy_backward", logits, lse, targets, grad, rows, width, columns, z_loss)
+    launch("cross_entropy_backward", logits, lse, targets, grad, *sizes, z_loss, soft_cap or 0)
 
 
 def sum_of_squares(*flats: Tensor) -> Tensor:

@@ -173,6 +173,7 @@ def softmax_forward(
     """Attention probabilities before and after dropout. May overwrite `products`.
 
     `products` is [sample, head, query, key], for queries from `first_query` and keys from 0.
+    The caller applies the soft cap to them, and its derivative after `softmax_backward`.
     """
     queries, keys = products.shape[-2:]
     query = torch.arange(first_query, first_query + queries, device=products.device).unsqueeze(1)
@@ -262,27 +263,38 @@ def decode_attention(
     hidden = (position > length) | (position < start).view(-1, 1, 1, len(position))
     keys, values = cache.masked_fill(hidden.mT, 0).float()
     logits = query.reshape(samples, groups, -1, channels).float() @ keys.mT * options.scale
+    logits = _capped(logits, options.soft_cap)
     if options.alibi_slopes is not None:
         logits -= options.alibi_slopes.view(groups, -1, 1) * (length - position)
     mixed = logits.masked_fill(hidden, -math.inf).softmax(-1) @ values
     return mixed.view(samples, 1, -1).to(qkv.dtype)
 
 
-def log_sum_exp(logits: Tensor, columns: int) -> Tensor:
+def log_sum_exp(logits: Tensor, columns: int, soft_cap: float | None = None) -> Tensor:
     """Each row's log-sum-exp over its first `columns`, in float32; -inf if there are none."""
-    return logits[:, :columns].float().logsumexp(-1)
+    return _capped(logits[:, :columns].float(), soft_cap).logsumexp(-1)
 
 
 def cross_entropy_backward(
-    logits: Tensor, columns: int, lse: Tensor, targets: Tensor, grad: Tensor, z_loss: float = 0
+    logits: Tensor,
+    columns: int,
+    lse: Tensor,
+    targets: Tensor,
+    grad: Tensor,
+    z_loss: float = 0,
+    soft_cap: float | None = None,
 ) -> None:
     """Overwrite logits with their gradient, if a row's loss is lse - logit[target] + z_loss * lse².
 
     A target outside [0, columns) is another rank's. Columns from `columns` on become zero.
+    As in `log_sum_exp`, the logits are given before their soft cap.
     """
     column = torch.arange(logits.shape[1], device=logits.device)
     lse = lse.unsqueeze(1)
-    error = (logits - lse).exp() * (1 + 2 * z_loss * lse) - (column == targets.unsqueeze(1)).float()
+    is_target = column == targets.unsqueeze(1)
+    error = (_capped(logits, soft_cap) - lse).exp() * (1 + 2 * z_loss * lse) - is_target.float()
+    if soft_cap:
+        error /= (logits.float() / soft_cap).cosh().square()
     logits.copy_(torch.where(column < columns, error * grad.unsqueeze(1), 0))
 
 
@@ -315,6 +327,10 @@ def adamw(
 
 def _biased(x: Tensor, bias: Tensor | None) -> Tensor:
     return x.float() if bias is None else x.float() + bias
+
+
+def _capped(x: Tensor, soft_cap: float | None) -> Tensor:
+    return soft_cap * (x.float() / soft_cap).tanh() if soft_cap else x
 
 
 def _gain(weight: Tensor, plus_one: bool) -> Tensor:

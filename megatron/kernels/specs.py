@@ -68,6 +68,8 @@ class AttentionOptions(NamedTuple):
     documents: Documents | None = None
     #: A sliding window: query i sees key j only if 0 <= i - j < window. It is at least 1.
     window: int | None = None
+    #: A scaled score x becomes soft_cap * tanh(x / soft_cap), before ALiBi and the masks.
+    soft_cap: float | None = None
 
 
 class AdamStep(NamedTuple):

@@ -62,7 +62,7 @@ class CoreAttention(MegatronModule):
 
     def fused(self, qkv: Tensor, batch: MicroBatch) -> Tensor:
         """`forward` of one tensor, which runs group by group: query heads, a key, a value."""
-        scale, _, first_head, *_, window = self.options
+        scale, _, first_head, *_, window, _ = self.options
         dropout = self.dropout.draw(batch, self.training)
         options = kernels.AttentionOptions(
             scale, dropout, first_head, batch.document_start, self.slopes, batch.documents, window

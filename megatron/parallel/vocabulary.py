@@ -21,14 +21,20 @@ def embed(ids: Tensor, table: Weight, group: Group) -> Tensor:
 
 
 def cross_entropy(
-    logits: Tensor, targets: Tensor, vocabulary: Placement, group: Group, z_loss: float = 0
+    logits: Tensor,
+    targets: Tensor,
+    vocabulary: Placement,
+    group: Group,
+    z_loss: float = 0,
+    soft_cap: float | None = None,
 ) -> Tensor:
     """Each token's loss, from this rank's columns of the logits. Backward overwrites the logits.
 
-    It includes `z_loss` times the squared log-sum-exp of all ranks' columns.
+    It includes `z_loss` times the squared log-sum-exp of all ranks' columns. With `soft_cap`, the
+    kernels read each logit x as soft_cap * tanh(x / soft_cap), so no capped copy is stored.
     """
     rows = logits.flatten(0, -2), targets.flatten()
-    return _CrossEntropy.apply(*rows, vocabulary, group, z_loss).view(targets.shape)
+    return _CrossEntropy.apply(*rows, vocabulary, group, z_loss, soft_cap).view(targets.shape)
 
 
 class _Embed(Function):
@@ -68,9 +74,10 @@ class _CrossEntropy(Function):
         vocabulary: Placement,
         group: Group,
         z_loss: float,
+        soft_cap: float | None,
     ) -> Tensor:
         columns = vocabulary.real.shape[0]  # padding stays out of the softmax
-        lse = kernels.backend(logits).log_sum_exp(logits, columns)
+        lse = kernels.backend(logits).log_sum_exp(logits, columns, soft_cap=soft_cap)
         if group.size == 1:
             chosen = logits.gather(1, targets[:, None])[:, 0]
         else:
@@ -81,14 +88,16 @@ class _CrossEntropy(Function):
             )
             lse_of_ranks, chosen_of_ranks = group.stack(torch.stack([lse, chosen])).unbind(1)
             lse, chosen = lse_of_ranks.logsumexp(0), chosen_of_ranks.sum(0)
+        if soft_cap:
+            chosen = chosen.float().div_(soft_cap).tanh_().mul_(soft_cap)
         ctx.save_for_backward(logits, lse, targets)
-        ctx.columns, ctx.z_loss = columns, z_loss
+        ctx.columns, ctx.z_loss, ctx.soft_cap = columns, z_loss, soft_cap
         return (lse - chosen).addcmul_(lse, lse, value=z_loss) if z_loss else lse - chosen
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         logits, lse, targets = ctx.saved_tensors
         kernels.backend(logits).cross_entropy_backward(
-            logits, ctx.columns, lse, targets, grad.contiguous(), ctx.z_loss
+            logits, ctx.columns, lse, targets, grad.contiguous(), ctx.z_loss, soft_cap=ctx.soft_cap
         )
-        return logits, None, None, None, None
+        return logits, None, None, None, None, None

@@ -46,5 +46,9 @@ def dropped(x, dropout, first_head=0, first_row=0):
     return x * keep_mask(dropout, x, first_head, first_row) / (1 - dropout.probability)
 
 
+def capped(x, soft_cap):
+    return x if soft_cap is None else soft_cap * torch.tanh(x / soft_cap)
+
+
 def _as_tuple(outputs):
     return outputs if isinstance(outputs, tuple) else (outputs,)

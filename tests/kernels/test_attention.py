@@ -4,7 +4,14 @@ import pytest
 import torch
 
 from megatron.kernels import AttentionOptions, Dropout, Heads, Rotary, random_key, self_attention
-from tests.kernels.compare import assert_rounded, assert_same_function, dropped, exact, randn
+from tests.kernels.compare import (
+    assert_rounded,
+    assert_same_function,
+    capped,
+    dropped,
+    exact,
+    randn,
+)
 
 FEATURES = ["", "dropout", "documents", "alibi", "window", "dropout documents alibi window"]
 
@@ -20,6 +27,8 @@ def make_options(features, samples, heads, positions, device):
         options = options._replace(alibi_slopes=0.5 ** torch.arange(1.0, heads + 1, device=device))
     if "window" in features:
         options = options._replace(window=positions // 4 + 2)
+    if "cap" in features:
+        options = options._replace(soft_cap=1.5)
     return options
 
 
@@ -34,7 +43,7 @@ def exact_probabilities(products, options, first_query=0):
             seen = torch.arange(starts[sample][query] if starts else 0, min(query + 1, keys))
             seen = seen[query - seen < (options.window or math.inf)]
             bias[sample, :, row, seen] = slopes * (seen - query).double()
-    probabilities = (products * options.scale + bias).softmax(-1)
+    probabilities = (capped(products * options.scale, options.soft_cap) + bias).softmax(-1)
     return probabilities, dropped(probabilities, options.dropout, options.first_head, first_query)
 
 

@@ -49,7 +49,11 @@ def chosen(problems, kernels, sum_over_ranks=lambda counts: counts):
         return [[each.name for each in choice.rankings[p.variant]] for p in problems], notices
 
 
-@pytest.mark.parametrize("problem", [PLAIN, MASKED, WINDOWED], ids=["plain", "masked", "window"])
+@pytest.mark.parametrize(
+    "problem",
+    [PLAIN, MASKED, WINDOWED, WINDOWED._replace(soft_cap=50)],
+    ids=["plain", "masked", "window", "cap"],
+)
 @pytest.mark.parametrize("backend", ["reference"], indirect=True)
 def test_right_kernels_pass_with_room_to_spare(backend, dtype, problem, monkeypatch):
     """The softmax rounds its probabilities and their gradients, as a card's kernels do."""
@@ -97,6 +101,13 @@ def test_a_window_is_a_variant_that_is_checked_however_long_it_is(fault, window)
     problem = PLAIN._replace(dtype=torch.bfloat16)
     kernels = [Planted(FLASH, options=fault), Planted(TRITON, 50)]
     rankings, _ = chosen([problem, problem._replace(window=window)], kernels)
+    assert rankings == [[FLASH, TRITON], [TRITON]]
+
+
+def test_a_soft_cap_is_a_variant_that_is_checked_however_high_it_is():
+    problem = PLAIN._replace(dtype=torch.bfloat16)
+    uncapped = Planted(FLASH, options=lambda options: options._replace(soft_cap=None))
+    rankings, _ = chosen([problem, problem._replace(soft_cap=50)], [uncapped, Planted(TRITON, 50)])
     assert rankings == [[FLASH, TRITON], [TRITON]]
 
 

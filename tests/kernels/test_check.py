@@ -52,8 +52,8 @@ def only_the_targets(logits, *others):
     logits.masked_fill_(logits.abs() < 0.01 * logits.abs().max(), 0)
 
 
-def spoils_its_input(logits, columns):
-    result = reference.log_sum_exp(logits, columns)
+def spoils_its_input(logits, *others):
+    result = reference.log_sum_exp(logits, *others)
     logits[0, 0] = 1e3
     return result
 

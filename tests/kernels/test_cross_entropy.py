@@ -3,38 +3,48 @@ import math
 import pytest
 import torch
 
-from tests.kernels.compare import assert_rounded, exact, randn
+from tests.kernels.compare import assert_rounded, capped, exact, randn
 
 
 @pytest.mark.parametrize(
-    ("width", "columns", "z_loss"),
-    [(3, 2, 0), (64, 64, 0), (131, 101, 0), (131, 101, 0.03), (5003, 5001, 0)],
+    ("width", "columns", "z_loss", "cap"),
+    [
+        (3, 2, 0, None),
+        (64, 64, 0, None),
+        (131, 101, 0, None),
+        (131, 101, 0.03, None),
+        (5003, 5001, 0, None),
+        (64, 64, 0, 30),
+        (131, 101, 0.03, 2.5),
+    ],
 )
-def test_cross_entropy_and_its_gradient(backend, dtype, width, columns, z_loss):
+def test_cross_entropy_and_its_gradient(backend, dtype, width, columns, z_loss, cap):
     kernels, device = backend
     logits, grad = randn(7, width, dtype=dtype, device=device, scale=3), randn(7, device=device)
     logits[:, columns:] = math.nan
     # The last four belong to other ranks.
     targets = [0, columns - 1, columns // 2, -1, columns, width + 5, 2**32]
     leaf = exact(logits).requires_grad_()
-    expected = leaf[:, :columns].exp().sum(-1).log()
-    picked = [leaf[row, t] if 0 <= t < columns else 0 for row, t in enumerate(targets)]
+    real = capped(leaf[:, :columns], cap)
+    expected = real.exp().sum(-1).log()
+    picked = [real[row, t] if 0 <= t < columns else 0 for row, t in enumerate(targets)]
     rows = zip(exact(grad), expected, picked, strict=True)
     sum(g * (e - p + z_loss * e**2) for g, e, p in rows).backward()
 
-    lse = kernels.log_sum_exp(logits, columns)
+    lse = kernels.log_sum_exp(logits, columns, cap)
     assert lse.dtype == torch.float32
     assert_rounded(lse, expected)
     targets = torch.tensor(targets, device=device)
-    kernels.cross_entropy_backward(logits, columns, lse, targets, grad, z_loss)
+    kernels.cross_entropy_backward(logits, columns, lse, targets, grad, z_loss, cap)
     assert_rounded(logits, leaf.grad)
 
 
-def test_a_shard_of_nothing_but_padding(backend):
+@pytest.mark.parametrize("cap", [None, 30])
+def test_a_shard_of_nothing_but_padding(backend, cap):
     kernels, device = backend
     logits, ones = randn(3, 8, device=device), torch.ones(3, device=device)
-    assert kernels.log_sum_exp(logits, 0).tolist() == [-math.inf] * 3
-    kernels.cross_entropy_backward(logits, 0, ones, ones.long(), ones)
+    assert kernels.log_sum_exp(logits, 0, cap).tolist() == [-math.inf] * 3
+    kernels.cross_entropy_backward(logits, 0, ones, ones.long(), ones, 0, cap)
     assert not logits.any()
 
 

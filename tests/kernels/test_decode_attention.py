@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from megatron.kernels import AttentionOptions
-from tests.kernels.compare import assert_rounded, exact, randn
+from tests.kernels.compare import assert_rounded, capped, exact, randn
 
 
 def turn(x, angles, interleaved):
@@ -22,9 +22,10 @@ def turn(x, angles, interleaved):
     return torch.cat([turned.real, turned.imag, x[..., 2 * pairs :]], -1)
 
 
-def attend(query, keys, values, scale, slope):
+def attend(query, keys, values, options, slope):
     distance = torch.arange(len(keys) - 1, -1, -1)
-    return (keys @ query * scale - slope * distance).softmax(0) @ values
+    scores = capped(keys @ query * options.scale, options.soft_cap)
+    return (scores - slope * distance).softmax(0) @ values
 
 
 def check(
@@ -40,6 +41,7 @@ def check(
     size=1,
     window=None,
     interleaved=False,
+    soft_cap=None,
 ):
     """NaN fills the cache from the token on, and before its window."""
     (kernels, device), samples, room = backend, len(starts), length + 3
@@ -55,6 +57,7 @@ def check(
         document_start=padding if any(starts) else None,
         alibi_slopes=slopes.flatten().to(device) if alibi else None,
         window=window,
+        soft_cap=soft_cap,
     )
     qkv, cache = heads.view(samples, 1, -1).to(device, copy=True), before.to(device, copy=True)
 
@@ -68,7 +71,7 @@ def check(
     torch.testing.assert_close(cache.cpu(), before, rtol=0, atol=0, equal_nan=True)
     queries = turned[:, :, :-1].to(dtype).double()
     expected = [
-        attend(query, *exact(before[:, row, group, start : length + 1]), options.scale, slope)
+        attend(query, *exact(before[:, row, group, start : length + 1]), options, slope)
         for row, start in enumerate(max(start, edge) for start in starts)
         for group in range(groups)
         for query, slope in zip(queries[row, group], slopes[group].double(), strict=True)

@@ -53,8 +53,10 @@ def test_the_other_tiles(kernel, device, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("features", ["", "window", FEATURES[-1]])
-@pytest.mark.parametrize(("sharing", "channels"), [(1, 64), (2, 128), (1, 20), (1, 256), (1, 264)])
+@pytest.mark.parametrize("features", ["", "window", "cap", FEATURES[-1], f"cap {FEATURES[-1]}"])
+@pytest.mark.parametrize(
+    ("sharing", "channels"), [(1, 64), (2, 128), (1, 20), (1, 96), (2, 256), (1, 264)]
+)
 def test_whichever_kernel_is_chosen(dtype, features, sharing, channels):
     fused = randn(2, 333, 2, sharing + 2, channels, dtype=dtype, device="cuda")
     options = make_options(features, 2, 2 * sharing, 333, "cuda")._replace(scale=channels**-0.5)
@@ -113,7 +115,7 @@ def test_deterministic_algorithms_repeat_every_bit(dtype, features):
 
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
-@pytest.mark.parametrize("features", ["", "dropout", "window", FEATURES[-1]])
+@pytest.mark.parametrize("features", ["", "dropout", "window", "cap window", FEATURES[-1]])
 def test_memory_is_linear_and_the_host_never_waits(dtype, features):
     fused = randn(1, 16384, 2, 3, 64, dtype=dtype, device="cuda")
     options = make_options(features, 1, 2, 16384, "cuda")

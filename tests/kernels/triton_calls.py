@@ -99,9 +99,12 @@ def calls(dtype, device):
         "decode_attention": (*decoding(), wide(80, 8), wide(80, 8), padded),
         "decode_attention/interleaved": (*decoding(), wide(80, 6), wide(80, 6), padded, True),
         "decode_attention/plain": (*decoding(), None, None, AttentionOptions(0.2)),
+        "decode_attention/capped": (*decoding(), None, None, padded._replace(soft_cap=1.5)),
         "log_sum_exp": (narrow(5, 4160) * 9, 4101),
         "log_sum_exp/none": (narrow(2, 16), 0),
+        "log_sum_exp/capped": (narrow(2, 4160) * 9, 4101, 5),
         "cross_entropy_backward": (narrow(5, 4160), 4101, wide(5) + 5, targets, wide(5), 0.02),
+        "cross_entropy_backward/capped": (narrow(5, 48), 41, wide(5) + 5, targets, wide(5), 0, 2),
         "sum_of_squares": (narrow(9008),),
         "adamw": (*state, AdamStep(3, 0.1, 0.9, 0.95, 1e-8, 0.1, 0.5)),
     }

@@ -52,6 +52,7 @@ if __name__ == "__main__":
         options = (
             examples["softmax_forward"][1][1] if dtype == torch.float16 else AttentionOptions(0.7)
         )
+        options = options._replace(soft_cap=50 if dtype == torch.float16 else None)
         x = torch.empty(2, 48, 3, 128 if dtype == torch.bfloat16 else 32, dtype=dtype)
         kernel, inputs = triton_kernels(capability // 10, dtype, x.shape[3])[0], (x, x, x)
         kernel.backward(x, inputs, kernel.forward(inputs, options), options, None)

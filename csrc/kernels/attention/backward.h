@@ -96,7 +96,8 @@ class AttentionBackward {
     const Floats query_lse = load(lse_ + lane), mean_grad = load(mean_grads_ + lane);
     const float scale = attention_.scale;
     const bool drops = static_cast<bool>(attention_.dropout);
-    Floats gains[kBand];
+    Floats gains[kBand], cap_slopes[kBand];
+    if (attention_.soft_cap) band.cap(weights, tile, cap_slopes);
     if (drops) band.draw_gains(gains, tile, lane);
     auto next_logit = band.logits(tile, lane);
     for (int64_t key = 0; key < tile.keys; ++key) {
@@ -104,6 +105,10 @@ class AttentionBackward {
       const Floats gain = drops ? gains[key] : splat(1);
       store(weights[key], weight * gain);
       store(grads[key], fma(load(grads[key]), gain, -mean_grad) * scale * weight);
+    }
+    if (!attention_.soft_cap) return;
+    for (int64_t key = 0; key < tile.keys; ++key) {
+      store(grads[key], load(grads[key]) * cap_slopes[key]);
     }
   }
 

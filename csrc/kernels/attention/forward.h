@@ -51,6 +51,7 @@ class AttentionForward {
   // Turns a vector of queries' products into weights, relative to the highest logit so far.
   void weigh(const Band& band, Tile tile, int64_t lane) {
     const Block weights = weights_.at(0, lane);
+    if (attention_.soft_cap) band.cap(weights, tile);
     const Floats old_peak = load(peaks_ + lane);
     Floats peak = old_peak, total = {};
     auto next_logit = band.logits(tile, lane);

@@ -26,7 +26,9 @@ inline void attend_with_last_query(Heads out, Buffer lse, Heads query, Heads key
     Floats dot = {};
     for_each_span(0, channels,
                   [&](Span span) { dot = fma(load(own, span), load(row, span), dot); });
-    weights[k] = sum_lanes(dot) * attention.scale - slope * static_cast<float>(count - 1 - k);
+    float score = sum_lanes(dot) * attention.scale;
+    if (attention.soft_cap) score = soft_capped(splat(score), attention.soft_cap).first[0];
+    weights[k] = score - slope * static_cast<float>(count - 1 - k);
     peak = std::max(peak, weights[k]);
   }
   LongSum sum;

@@ -8,6 +8,7 @@
 #include "../../simd/functions.h"
 #include "../../simd/multiply.h"
 #include "../philox.h"
+#include "../soft_cap.h"
 
 namespace megatron::TARGET {
 
@@ -54,6 +55,17 @@ class Band {
       step = key % kBand == 0 && key + kBand <= position_ ? kBand : kBand / 2;
       const int64_t first_lane = std::max<int64_t>(key - position_, 0) / kLanes * kLanes;
       body(Tile{key, std::min(step, end - key), first_lane, size - first_lane});
+    }
+  }
+
+  // Caps a vector of queries' products, so that their scaled values stay within the soft cap. It is
+  // a pass of its own, which attention without a cap skips. `slopes` may take the derivatives.
+  void cap(Block products, Tile tile, Floats* slopes = nullptr) const {
+    const float limit = attention_.soft_cap / attention_.scale;
+    for (int64_t key = 0; key < tile.keys; ++key) {
+      const auto [capped, slope] = soft_capped(load(products[key]), limit);
+      store(products[key], capped);
+      if (slopes) slopes[key] = slope;
     }
   }
 

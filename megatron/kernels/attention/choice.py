@@ -40,6 +40,7 @@ class Variant(NamedTuple):
     has_alibi: bool
     is_deterministic: bool
     window: int | None = None
+    has_soft_cap: bool = False
 
     @classmethod
     def of(cls, inputs: QKV, options: AttentionOptions) -> "Variant":
@@ -56,6 +57,7 @@ class Variant(NamedTuple):
             options.alibi_slopes is not None,
             torch.are_deterministic_algorithms_enabled(),
             options.window,
+            bool(options.soft_cap),
         )
 
 
@@ -92,7 +94,8 @@ def candidates(
         return []
     kernels = []
     # The libraries round dropout's rate, draw other masks on every layout, and add with atomics.
-    if not (variant.has_dropout or variant.has_alibi or variant.is_deterministic):
+    needs_ours = variant.has_dropout or variant.is_deterministic
+    if not (needs_ours or variant.has_alibi or variant.has_soft_cap):
         # cuDNN's operator has only the causal mask, so it needs a window that hides nothing.
         is_windowed = fixed_shape and variant.window and variant.window < fixed_shape[1]
         shape = None if variant.has_documents or is_windowed else fixed_shape

@@ -14,7 +14,8 @@ from megatron.kernels.specs import QKV, AttentionOptions
 class SoftmaxAttention(AttentionKernel):
     """The kernel of last resort: it takes any call, in memory quadratic in the sequence.
 
-    A group's query heads are stacked as one matrix, so its keys are not repeated for each.
+    A group's query heads are stacked as one matrix, so its keys are not repeated for each. A soft
+    cap is plain PyTorch on the products, which backward computes again for its derivative.
     """
 
     name = "softmax"
@@ -24,6 +25,9 @@ class SoftmaxAttention(AttentionKernel):
         samples, queries, heads, _ = query.shape
         _, keys, groups, _ = key.shape
         products = _float32_product(_stacked(query, groups), _stacked(key, groups).mT)
+        if options.soft_cap:
+            limit = options.soft_cap / options.scale
+            products.div_(limit).tanh_().mul_(limit)
         probabilities, dropped = backend(query).softmax_forward(
             products.view(samples, heads, queries, keys), options, keys - queries
         )
@@ -51,11 +55,20 @@ class SoftmaxAttention(AttentionKernel):
             key.shape[1] - query.shape[1],
         )
         grad_products, dropped = (x.view_as(grad_dropped) for x in results)
+        if options.soft_cap:
+            grad_products *= _cap_slopes(query, key, options.soft_cap / options.scale)
         return (
             _unstacked(matmul(grad_products, _stacked(key, groups)), query),
             _unstacked(matmul(grad_products.mT, _stacked(query, groups)), key),
             _unstacked(matmul(dropped.mT, grad), value),
         )
+
+
+def _cap_slopes(query: Tensor, key: Tensor, limit: float) -> Tensor:
+    """The derivative of limit * tanh(x / limit) at each product x."""
+    groups = key.shape[2]
+    products = _float32_product(_stacked(query, groups), _stacked(key, groups).mT)
+    return products.div_(limit).cosh_().pow_(-2)
 
 
 def _float32_product(a: Tensor, b: Tensor) -> Tensor:

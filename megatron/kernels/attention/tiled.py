@@ -74,6 +74,7 @@ class _Attention(NamedTuple):
     channels: int
     first_head: int
     scale: float
+    soft_cap: float
     dropout: Dropout | None
     document_start: Memory | None
     alibi_slopes: Memory | None
@@ -84,7 +85,8 @@ def _described(inputs: QKV, options: AttentionOptions, starts: Tensor | None) ->
     _, keys, groups, _ = inputs[1].shape
     sizes = samples, queries, keys, heads, groups, channels
     masks = describe(starts), describe(options.alibi_slopes)
-    return _Attention(*sizes, options.first_head, options.scale, options.dropout, *masks)
+    scores = options.scale, options.soft_cap or 0
+    return _Attention(*sizes, options.first_head, *scores, options.dropout, *masks)
 
 
 def _starts_of_queries(inputs: QKV, options: AttentionOptions) -> Tensor | None:

@@ -23,7 +23,7 @@ from megatron.kernels.attention import choice
 from megatron.kernels.attention.function import self_attention
 from megatron.kernels.attention.kernel import AttentionKernel
 from megatron.kernels.attention.library import documents_of
-from megatron.kernels.check import Verdict, cause_of, without_tf32
+from megatron.kernels.check import Verdict, cause_of, checked_cap, without_tf32
 from megatron.kernels.function import run_backward
 from megatron.kernels.philox import Dropout, random_key
 from megatron.kernels.specs import AttentionOptions, Heads
@@ -56,6 +56,7 @@ class Problem(NamedTuple):
     has_documents: bool = False
     has_alibi: bool = False
     window: int | None = None
+    soft_cap: float | None = None
 
     @property
     def variant(self) -> choice.Variant:
@@ -63,7 +64,9 @@ class Problem(NamedTuple):
         masks = self.dropout > 0, self.has_documents, self.has_alibi
         repeats = torch.are_deterministic_algorithms_enabled()
         sizes = groups * sharing, groups, channels
-        return choice.Variant(self.device, self.dtype, *sizes, *masks, repeats, self.window)
+        return choice.Variant(
+            self.device, self.dtype, *sizes, *masks, repeats, self.window, bool(self.soft_cap)
+        )
 
 
 class _Result(NamedTuple):
@@ -141,11 +144,12 @@ class Case:
         )
         self._qkv.normal_(generator=generator)
         self._grad[:_SAMPLES, :_POSITIONS].normal_(generator=generator)
-        self._options = self._checked_options = _options(problem)
+        self._options = _options(problem)
+        self._checked_options = self._options._replace(soft_cap=checked_cap(problem.soft_cap))
         # No kernel compiles the window's length in, so a shorter one still checks the run's binary.
         if problem.window and not (problem.is_fixed and problem.window >= positions):
             window = min(problem.window, _CHECKED_WINDOW)
-            self._checked_options = self._options._replace(window=window)
+            self._checked_options = self._checked_options._replace(window=window)
         self._expected = self._reference_results()
 
     def run(self, kernel: AttentionKernel) -> list[Tensor]:
@@ -187,7 +191,9 @@ class Case:
 
 def _options(problem: Problem) -> AttentionOptions:
     device, (groups, sharing, channels, _) = problem.device, problem.heads
-    options = AttentionOptions(channels**-0.5, first_head=3, window=problem.window)
+    options = AttentionOptions(
+        channels**-0.5, first_head=3, window=problem.window, soft_cap=problem.soft_cap
+    )
     if problem.dropout:
         dropout = Dropout(problem.dropout, random_key(0, "trial"), first_sample=5)
         options = options._replace(dropout=dropout)

@@ -25,6 +25,7 @@ from megatron.kernels.gpu.attention_forward import attention_forward
 from megatron.kernels.gpu.attention_tiles import Layout
 from megatron.kernels.gpu.launch import launcher
 from megatron.kernels.gpu.philox import dropout_arguments
+from megatron.kernels.gpu.soft_cap import cap_argument
 from megatron.kernels.gpu.tiles import ceil_div, power_of_two
 from megatron.kernels.specs import QKV, AttentionOptions
 
@@ -129,6 +130,7 @@ class TritonAttention(AttentionKernel):
             None if window is None else min(window, positions),
             positions,
             float(options.scale),
+            cap_argument(options.soft_cap, options.scale),
             options.first_head,
             *dropout_arguments(options.dropout, query),
         )

@@ -29,6 +29,7 @@ from megatron.kernels.gpu.attention_tiles import (
     store_rows,
     within_window,
 )
+from megatron.kernels.gpu.soft_cap import soft_capped
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -46,6 +47,7 @@ def query_gradient(
     window: tl.tensor,
     positions: int,
     scale: float,
+    cap: tl.tensor,
     first_head: int,
     seed: tl.int64,
     threshold: tl.int64,
@@ -90,10 +92,13 @@ def query_gradient(
             k, key_at = load_rows(keys, at, order, L), at + order[None, :]
             products = dot(q, k.T, None, L)
             dp = dot(dy, load_rows(values, at, order, L).T, None, L)
+            if cap is not None:
+                products, cap_slope = soft_capped(products, cap)
             products = masked(products, query_at[:, None], key_at, slope, start, DIAGONAL)
             p = tl.exp2(products * (scale * LOG2_E) - row_lse[:, None])
             kept = drop_by_column(p, site, query_at, at) if DROPS else p
-            dq = dot(kept * dp - p * baseline[:, None], k, dq, L)
+            ds = kept * dp - p * baseline[:, None]
+            dq = dot(ds if cap is None else ds * cap_slope, k, dq, L)
 
     dq *= scale * gain
     store_rows(query_rows(grad_query, sample, head, positions, L), first, row, dq, L)
@@ -114,6 +119,7 @@ def key_value_gradients(
     window: tl.tensor,
     positions: int,
     scale: float,
+    cap: tl.tensor,
     first_head: int,
     seed: tl.int64,
     threshold: tl.int64,
@@ -150,11 +156,11 @@ def key_value_gradients(
         for offset in range(0, TILE, STEP):
             at = first + offset
             dk, dv = _add_queries(
-                dk, dv, held, rows, at, scale, slope, starts, window, site, True, L, STEP
+                dk, dv, held, rows, at, scale, cap, slope, starts, window, site, True, L, STEP
             )
         for at in range(first + TILE, end, STEP):
             dk, dv = _add_queries(
-                dk, dv, held, rows, at, scale, slope, starts, window, site, False, L, STEP
+                dk, dv, held, rows, at, scale, cap, slope, starts, window, site, False, L, STEP
             )
 
     dk, dv = dk * (scale * gain), dv * gain
@@ -170,6 +176,7 @@ def _add_queries(
     rows: tl.tuple,
     first: tl.tensor,
     scale: tl.tensor,
+    cap: tl.tensor,
     slope: tl.tensor,
     starts: tl.tensor,
     window: tl.tensor,
@@ -191,10 +198,13 @@ def _add_queries(
     if window is not None:
         start = within_window(start, query_at[None, :], window)
     products, dp = dot(k, q.T, None, L), dot(v, dy.T, None, L)
+    if cap is not None:
+        products, cap_slope = soft_capped(products, cap)
     products = masked(products, query_at[None, :], key_at, slope, start, DIAGONAL)
     p = tl.exp2(products * (scale * LOG2_E) - row_lse[None, :])
     kept = p if site is None else drop_by_row(p, site, first, first_key)
-    return dot(kept * dp - p * baseline[None, :], q, dk, L), dot(kept, dy, dv, L)
+    ds = kept * dp - p * baseline[None, :]
+    return dot(ds if cap is None else ds * cap_slope, q, dk, L), dot(kept, dy, dv, L)
 
 
 @triton.jit

@@ -17,6 +17,7 @@ from megatron.kernels.gpu.attention_tiles import (
     store_rows,
     within_window,
 )
+from megatron.kernels.gpu.soft_cap import soft_capped
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -31,6 +32,7 @@ def attention_forward(
     window: tl.tensor,
     positions: int,
     scale: float,
+    cap: tl.tensor,
     first_head: int,
     seed: tl.int64,
     threshold: tl.int64,
@@ -65,6 +67,8 @@ def attention_forward(
     for DIAGONAL in tl.static_range(2):
         for at in range(first if DIAGONAL else earliest, first + DIAGONAL * TILE, STEP):
             products, key_at = dot(q, load_rows(keys, at, order, L).T, None, L), at + order[None, :]
+            if cap is not None:
+                products = soft_capped(products, cap)[0]
             products = masked(products, query_at[:, None], key_at, slope, start, DIAGONAL)
             higher = tl.maximum(peak, tl.max(products, 1) * (scale * LOG2_E))
             weights = tl.exp2(products * (scale * LOG2_E) - higher[:, None])

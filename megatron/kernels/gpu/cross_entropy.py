@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from megatron.kernels.gpu.launch import launcher
+from megatron.kernels.gpu.soft_cap import cap_argument, soft_capped
 from megatron.kernels.gpu.tiles import (
     Tile,
     band_and_columns,
@@ -20,20 +21,28 @@ _FOLDED_TILE = Tile(rows=512, columns=8, warps=8)
 _BACKWARD_TILE = Tile(rows=1, columns=2048, warps=4)
 
 
-def log_sum_exp(logits: Tensor, columns: int) -> Tensor:
+def log_sum_exp(logits: Tensor, columns: int, soft_cap: float | None = None) -> Tensor:
     rows, width = logits.shape
     out = logits.new_empty(rows, dtype=torch.float32)
     lanes, run, warps = _FOLDED_TILE
-    launcher(_log_sum_exp, rows, warps)(logits, out, min(columns, width), width, lanes, run)
+    launcher(_log_sum_exp, rows, warps)(
+        logits, out, min(columns, width), cap_argument(soft_cap), width, lanes, run
+    )
     return out
 
 
 def cross_entropy_backward(
-    logits: Tensor, columns: int, lse: Tensor, targets: Tensor, grad: Tensor, z_loss: float = 0
+    logits: Tensor,
+    columns: int,
+    lse: Tensor,
+    targets: Tensor,
+    grad: Tensor,
+    z_loss: float = 0,
+    soft_cap: float | None = None,
 ) -> None:
     rows, width = logits.shape
     _BACKWARD_TILE.cover(_cross_entropy_backward, rows, width)(
-        logits, lse, targets, grad, rows, columns, float(z_loss), width
+        logits, lse, targets, grad, rows, columns, float(z_loss), cap_argument(soft_cap), width
     )
 
 
@@ -42,6 +51,7 @@ def _log_sum_exp(
     logits: tl.tensor,
     out: tl.tensor,
     columns: int,
+    cap: tl.tensor,
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
     RUN: tl.constexpr,
@@ -55,6 +65,8 @@ def _log_sum_exp(
         column = first + offset
         # A mask at the odd `columns` would split the load into single elements.
         z = tl.load(logits + column, column < WIDTH).to(tl.float32)
+        if cap is not None:
+            z = soft_capped(z, cap)[0]
         z = tl.where(column < columns, z, -float("inf"))
         higher = tl.maximum(peak, tl.max(z, 1))
         total = total * tl.exp(peak - higher) + tl.sum(tl.exp(z - higher[:, None]), 1)
@@ -72,6 +84,7 @@ def _cross_entropy_backward(
     rows: int,
     columns: int,
     z_loss: float,
+    cap: tl.tensor,
     WIDTH: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
@@ -79,8 +92,12 @@ def _cross_entropy_backward(
     band, column = band_and_columns(WIDTH, TILE_COLUMNS)
     row = rows_from(band * TILE_ROWS, TILE_ROWS)
     row_lse = load_vector(lse, row, rows)
-    p = tl.exp(load_tile(logits, row, column, rows, WIDTH) - row_lse)
-    slope = p * (1 + 2 * z_loss * row_lse)
+    z = load_tile(logits, row, column, rows, WIDTH)
+    if cap is not None:
+        z, cap_slope = soft_capped(z, cap)
+    slope = tl.exp(z - row_lse) * (1 + 2 * z_loss * row_lse)
     error = tl.where(column == tl.load(targets + row, row < rows), slope - 1, slope)
+    if cap is not None:
+        error *= cap_slope
     grad_logits = tl.where(column < columns, error * load_vector(grad, row, rows), 0.0)
     store_tile(logits, row, column, rows, WIDTH, grad_logits)

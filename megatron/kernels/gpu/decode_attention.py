@@ -19,6 +19,7 @@ from torch import Tensor
 from megatron.kernels import reference
 from megatron.kernels.gpu.attention_tiles import LOG2_E
 from megatron.kernels.gpu.launch import launcher
+from megatron.kernels.gpu.soft_cap import cap_argument, soft_capped
 from megatron.kernels.gpu.tiles import ceil_div, power_of_two
 from megatron.kernels.specs import AttentionOptions
 
@@ -75,6 +76,7 @@ def decode_attention(
         min(options.window or room, room),
         splits,
         float(options.scale),
+        cap_argument(options.soft_cap, options.scale),
         interleaved,
     )
     launcher(
@@ -98,6 +100,7 @@ def _attend_to_split(
     window: int,
     splits: int,
     scale: float,
+    cap: tl.tensor,
     INTERLEAVED: tl.constexpr,
     GROUPS: tl.constexpr,
     SHARING: tl.constexpr,
@@ -125,7 +128,7 @@ def _attend_to_split(
         tl.store(keys + length * CHANNELS, new_key, is_channel)
         tl.store(values + length * CHANNELS, new_value, is_channel)
 
-    own = tl.sum(q.to(tl.float32) * new_key.to(tl.float32), 1) * (scale * LOG2_E)
+    own = _scores(tl.sum(q.to(tl.float32) * new_key.to(tl.float32), 1), scale, cap)
     peak = tl.where(split == 0, own, -1e38)  # Finite, for a split that gets no key.
     total = tl.zeros((HEADS,), tl.float32) + (split == 0).to(tl.float32)
     mixed = total[:, None] * new_value.to(tl.float32)
@@ -142,7 +145,7 @@ def _attend_to_split(
         # A weight of zero would not hide a NaN in memory that was never written.
         rows, is_written = at[:, None] * CHANNELS, (at[:, None] < end) & is_channel
         k, v = tl.load(keys + rows, is_written, 0.0), tl.load(values + rows, is_written, 0.0)
-        logits = tl.dot(q, k.T, input_precision="ieee") * (scale * LOG2_E)
+        logits = _scores(tl.dot(q, k.T, input_precision="ieee"), scale, cap)
         if slope is not None:
             logits -= slope * LOG2_E * (length - at[None, :]).to(tl.float32)
         logits = tl.where(at[None, :] < end, logits, -float("inf"))
@@ -155,6 +158,14 @@ def _attend_to_split(
     tl.store(parts + channel, mixed, is_head & is_channel)
     tl.store(parts + CHANNELS, peak[:, None], is_head)
     tl.store(parts + CHANNELS + 1, total[:, None], is_head)
+
+
+@triton.jit
+def _scores(products: tl.tensor, scale: tl.tensor, cap: tl.tensor) -> tl.tensor:
+    """The capped and scaled products, for an exponential in base 2."""
+    if cap is not None:
+        products = soft_capped(products, cap)[0]
+    return products * (scale * LOG2_E)
 
 
 @triton.jit

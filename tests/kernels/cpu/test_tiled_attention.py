@@ -56,7 +56,7 @@ def results(inputs, options, grad):
     return out.detach(), *torch.autograd.grad(out, leaves, grad)
 
 
-@pytest.mark.parametrize("features", FEATURES)
+@pytest.mark.parametrize("features", [*FEATURES, f"cap {FEATURES[-1]}"])
 def test_every_mask(each_set, dtype, features):
     options = make_options(features, 2, 4, 151, "cpu")
     check_attention(make_inputs(2, 151, 151, 4, 2, 10, dtype), options)
