@@ -188,7 +188,7 @@ def test_megatrons_line(folder, tmp_path, capfd):
     expected = [total / 11, math.exp(total / 11), math.exp(total / 2)]
     assert list(map(float, found.groups())) == pytest.approx(expected, rel=1e-3)
     assert above == below == "-" * (len(line) + 1)
-    assert "wiki:1 does not end with a space" in notices
+    assert "wiki:1 does not end with one space" in notices
 
 
 def read(task, path, **flags):
@@ -217,12 +217,17 @@ def test_neither_a_files_name_nor_windows_changes_wikitext(
 
 @pytest.mark.parametrize(
     ("content", "line"),
-    [(ARTICLE.replace("= \n", "=\n"), 2), (ARTICLE + "\n", 6), (ARTICLE.rstrip(), 4)],
+    [
+        (ARTICLE.replace("= \n", "=\n"), 2),
+        (ARTICLE.replace(". \n", ".  \n"), 4),
+        (ARTICLE + "\n", 6),
+        (ARTICLE.rstrip(), 4),
+    ],
 )
 def test_white_space_that_an_editor_changed_is_named(content, line, tmp_path):
     (path := tmp_path / "text").write_text(content)
     (notice,) = read("WIKITEXT103", path, detokenizer="wikitext").notices
-    assert notice.startswith(f"{path}:{line} does not end with a space and a line break")
+    assert notice.startswith(f"{path}:{line} does not end with one space and a line break")
 
 
 def test_lambada(folder, evaluate):
@@ -278,7 +283,8 @@ def test_passages_as_users_save_them(tmp_path):
         ("--task LAMBADA", b"\n", "holds no passage"),
         ("--task LAMBADA", b"plain text\n", "data:1: invalid JSON"),
         ("--task LAMBADA", b'\n{"text": null}', "data:2: no text"),
-        ("--task LAMBADA", b'{"text": " word "}', "data:1 has no word before its last"),
+        ("--task LAMBADA --strict-lambada", b'{"text": " word "}', "data:1 has no word before"),
+        ("--task LAMBADA", b'{"text": "the"}', "data:1 has too few tokens"),
         ("--task LAMBADA", b'{"text": "a \\ud800"}', "data:1 is not UTF-8"),
         ("--task LAMBADA --strict-lambada --seq-length 2", b'{"text": "a bc"}', "word of 3 tokens"),
     ],

@@ -39,6 +39,9 @@ class Lambada:
         passages = list(islice(chain.from_iterable(map(_passages, chunks)), config.limit))
         if not passages:
             raise UserError(f"{config.valid_data} holds no passage. Give lambada_test.jsonl.")
+        for text, place in passages if config.strict_lambada else ():
+            if len(text.split(maxsplit=1)) < 2:
+                raise UserError(f"{place} has no word before its last. Remove it.")
         return cls(passages, config.strict_lambada)
 
     def run(self, scorer: Scorer, tokenizer: Tokenizer, length: int) -> Result:
@@ -113,6 +116,4 @@ def _passages(chunk: Chunk) -> Iterator[Passage]:
                 f'{place}: {error.reason}. Each line must be one {{"text": "..."}}, as in '
                 "lambada_test.jsonl."
             ) from None
-        if len(text.split(maxsplit=1)) < 2:
-            raise UserError(f"{place} has no word before its last. Remove it.")
         yield Passage(text, place)

@@ -20,7 +20,7 @@ from megatron.inference.zero_shot.task import Result, with_progress
 
 #: Megatron reports no perplexity above e to this power.
 _HIGHEST_LOSS = 20
-_UNUSUAL_LINE_END = re.compile(r"(?<! )\n|(?<!\n)\Z")
+_UNUSUAL_LINE_END = re.compile(r"(?<! )\n|  \n|(?<!\n)\Z")
 
 
 @dataclass(frozen=True)
@@ -106,6 +106,6 @@ def _about_line_ends(path: Path, text: str) -> tuple[str, ...]:
         return ()
     line = text.count("\n", 0, odd.start()) + 1
     return (
-        f"{path}:{line} does not end with a space and a line break, as each line of WikiText does. "
+        f"{path}:{line} does not end with one space and a line break, as WikiText's lines do. "
         "White space counts, so for a figure to compare with papers, use the file as published.",
     )
