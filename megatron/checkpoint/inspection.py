@@ -1,5 +1,6 @@
 """What `megatron inspect` says of a checkpoint."""
 
+import itertools
 import math
 import textwrap
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from megatron.checkpoint.load import Checkpoint
 from megatron.checkpoint.manifest import TOKENIZER_FOLDER
 from megatron.config.fields import flag_name
 from megatron.config.plural import counted
-from megatron.data.files import printable
+from megatron.data.files import JSON, printable
 from megatron.data.tokenizer import load_saved_tokenizer
 from megatron.optim.rules import BUFFER
 
@@ -21,6 +22,8 @@ def describe_checkpoint(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
     size = sum(file.stat().st_size for file in checkpoint.files)
     counters, flags = run["counters"], run["flags"]
     yield "iteration", f"{counters['iteration']:,}"
+    if lengths := _lengths(run["itinerary"]):
+        yield "sequences", lengths
     yield "model", f"{parameters:,} parameters in {len(weights)} tensors"
     yield from (("", line) for line in as_flags(run["architecture"]))
     if checkpoint.own_layers:
@@ -34,6 +37,16 @@ def describe_checkpoint(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
     yield "state", f"{', '.join(kinds)}; {size:,} bytes from {ranks}"
     layout = (flags.get(f"{axis}_model_parallel_size", 1) for axis in ("tensor", "pipeline"))
     yield "saved under", "TP {} x PP {}; any layout loads it".format(*layout)
+
+
+def _lengths(spans: list[JSON]) -> str | None:
+    """The sequence lengths of a run that has had several."""
+    changes = [
+        f"{span['seq_length']:,} from iteration {span['iterations'] + 1:,}"
+        for before, span in itertools.pairwise(spans)
+        if span.get("seq_length") != before.get("seq_length")
+    ]
+    return f"{spans[0]['seq_length']:,} tokens, then {', '.join(changes)}" if changes else None
 
 
 def as_flags(architecture: dict[str, object]) -> list[str]:

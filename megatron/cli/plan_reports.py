@@ -1,5 +1,6 @@
 """What `megatron plan` prints: the planner's estimates, and the run's length and learning rates."""
 
+import contextlib
 import json
 import sys
 
@@ -12,7 +13,7 @@ from megatron.config.plural import counted
 from megatron.config.printable import printable
 from megatron.config.training import TrainConfig
 from megatron.engine.spec import chosen_customize, customized_gpt
-from megatron.optim.learning_rate import LearningRateSchedule
+from megatron.optim.learning_rate import LearningRateSchedule, unit_of
 from megatron.pipeline.layout import PipelineLayout
 from megatron.planner.advice import more_ranks
 from megatron.planner.cluster import Cluster
@@ -23,6 +24,8 @@ from megatron.planner.workload import Workload
 from megatron.pretrained.inheritance import choose_tokenizer
 from megatron.training.batch_schedule import BatchSchedule
 from megatron.training.reports.throughput import megatron_flops_per_sample
+from megatron.training.schedule_choice import RunRuler
+from megatron.training.start import past_batches
 
 _LISTED = 10
 
@@ -38,8 +41,11 @@ def report(request: Request[TrainConfig], plan: PlanConfig) -> str:
     work = Workload(config.engine, request.topology, layout, cluster)
     for notice in untraced(work):
         print(printable(notice), file=sys.stderr)
+    if (past := _past_of_another_length(config)).spans:
+        notice = f"--seq-length has changed, so times are from iteration {past.last_iteration} on."
+        print(notice, file=sys.stderr)
     if not plan.search:
-        facts = _facts(config, work, vocab_size)
+        facts = _facts(config, work, vocab_size, past)
         return json.dumps(facts) if plan.json else plan_text(work, facts)
 
     found = search(work, world_size, cluster.usable, _LISTED)
@@ -48,7 +54,7 @@ def report(request: Request[TrainConfig], plan: PlanConfig) -> str:
             f"no layout of {counted(world_size, 'rank')} both divides the model and the batch, and "
             f"fits in {size(cluster.capacity)}. {more_ranks(work, world_size, cluster.usable)}"
         )
-    ranked = [_facts(config, candidate.work, vocab_size) for candidate in found]
+    ranked = [_facts(config, candidate.work, vocab_size, past) for candidate in found]
     if plan.json:
         return json.dumps({**ranked[0], "layouts": ranked})
     return search_text(cluster, ranked, leftovers(work.config, found[0].work))
@@ -61,25 +67,30 @@ def _vocab_size(request: Request[TrainConfig]) -> int:
         raise UserError(f"{error} For a plan, --vocab-size can stand for it.") from None
 
 
-def _facts(config: TrainConfig, work: Workload, vocab_size: int) -> Facts:
+def _past_of_another_length(config: TrainConfig) -> BatchSchedule:
+    """The batches before --load's checkpoint, if they were not of the flags' length."""
+    with contextlib.suppress(UserError):  # A plan may be made where the checkpoint is not.
+        past = past_batches(config, choose_tokenizer(config)) if config.checkpoint.load else None
+        if past and any(span.seq_length != config.batch.seq_length for span in past.spans):
+            return past
+    return BatchSchedule()
+
+
+def _facts(config: TrainConfig, work: Workload, vocab_size: int, past: BatchSchedule) -> Facts:
     batch = work.config.batch
-    batch_schedule, rates = BatchSchedule(), []
+    batch_schedule, rates = past, []
     if work.config.trains:
-        batch_schedule = batch_schedule.continued(batch, work.topology.dp)
-        schedule = LearningRateSchedule.of(config.learning_rate, batch)
+        unit = unit_of(config.learning_rate, batch)
+        batch_schedule = past.continued(batch, work.topology.dp, unit)
+        ruler = RunRuler(batch, batch_schedule, start=0)
+        schedule = LearningRateSchedule.of(config.learning_rate, batch, ruler)
         first = range(1, min(_LISTED, batch_schedule.last_iteration) + 1)
-        rates = [schedule(_trained(batch_schedule, iteration)) for iteration in first]
+        rates = [schedule(batch_schedule.paced(n)) for n in first if batch_schedule.knows(n)]
+    left = batch_schedule.trained(batch_schedule.last_iteration) - past.trained(past.last_iteration)
     return {
         "train_iters": batch_schedule.last_iteration,
         "padded_vocab_size": config.model.padded_vocab_size(vocab_size, work.topology.tp),
         "first_learning_rates": rates,
         "flops_per_iteration": megatron_flops_per_sample(work.config, vocab_size) * batch.full_size,
-        **layout_facts(work, _trained(batch_schedule, batch_schedule.last_iteration)),
+        **layout_facts(work, left),
     }
-
-
-def _trained(batch_schedule: BatchSchedule, iterations: int) -> int:
-    """The samples of the first iterations, without those that they skip."""
-    return (
-        iterations and batch_schedule.consumed(iterations) - batch_schedule.span(iterations).dropped
-    )

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from megatron.config.errors import UserError
 from megatron.config.fields import flag_name
 from megatron.config.model import ModelConfig
 
@@ -32,3 +33,13 @@ def changes_to(
     """A notice of what a model's flags change, however they are spelt, and of the `others`."""
     changes = changed_flags(trained.canonical(), model.canonical())
     return now_in_force({**changes, **(others or {})}, ["model_vocab_size"])
+
+
+def require_positions(trained: ModelConfig, wanted: int | None, name: str) -> None:
+    """Refuse more positions than a trained table of absolute ones has."""
+    rows = trained.max_position_embeddings or 0
+    if trained.positions == "absolute" and (wanted or 0) > rows:
+        raise UserError(
+            f"{name} has learned {rows} absolute positions, and their table cannot grow to "
+            f"{wanted}. Use --max-position-embeddings {rows}, and a --seq-length up to that."
+        )

@@ -51,9 +51,11 @@ class EngineConfig:
         self.model.check_split(tp)
         self.parallel.stage_blocks(self.model.num_layers)
         if (longest := self.model.max_position_embeddings) is not None and longest < length:
+            fix = f"Use --max-position-embeddings {length}"
+            if self.model.positions == "absolute":
+                fix += " for a new model. A trained table of absolute positions cannot grow"
             raise UserError(
-                f"--seq-length {length} is above --max-position-embeddings {longest}. "
-                f"Use --max-position-embeddings {length}."
+                f"--seq-length {length} is above --max-position-embeddings {longest}. {fix}."
             )
         if self.parallel.splits_sequence and self.decodes:
             raise UserError(

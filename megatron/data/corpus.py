@@ -170,7 +170,7 @@ def _open_files(
         is_blend = len(ingredients) > 1 or (blends_lone and ingredients[0].weight is not None)
         continued = past if split == "train" else fresh
         streams[split][name] = stream = BlendedStream(parts, target, is_blend, sampling, continued)
-        summary += describe_stream(label, stream, target, fresh.seq_length, len(empty))
+        summary += describe_stream(label, stream, target, len(empty))
         summary += describe_resume(stream, continued)
     return Corpus(streams, [*summary, indexes.describe()], past, indexes.failure)
 

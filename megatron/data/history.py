@@ -9,12 +9,15 @@ from megatron.config.fields import flag_name
 from megatron.data.files import JSON
 from megatron.data.order import Epochs
 
-_VERSION = 2
+_VERSION = 3
 
 
 @dataclass(frozen=True)
 class SourceRecord:
-    """A source's saved state. Its fingerprint and documents identify it, not its prefix."""
+    """A source's saved state. Its fingerprint and documents identify it, not its prefix.
+
+    Each new sequence length gives a source a new record, which continues the one before.
+    """
 
     prefix: str
     fingerprint: str
@@ -22,6 +25,8 @@ class SourceRecord:
     end_document: int
     indexes: list[Epochs]
     position: int  # samples consumed
+    seq_length: int
+    continues: int | None = None  # a position in `History.sources`
 
     @property
     def documents(self) -> range:
@@ -43,7 +48,7 @@ class History:
     """The state of the training data that a checkpoint stores."""
 
     seed: int
-    seq_length: int
+    seq_length: int  # the latest
     dataloader_type: str
     sample_order: SampleOrder = "bigscience"  # Version 1 knew no other.
     consumed: int = 0
@@ -60,21 +65,37 @@ class History:
         if fields.pop("version") > _VERSION:
             raise UserError("a newer megatron3d wrote this checkpoint. Upgrade to resume it.")
         fields["phases"] = [Phase(**phase) for phase in stored["phases"]]
+        # Before version 3 a run had one length.
+        sources = ({"seq_length": stored["seq_length"]} | each for each in stored["sources"])
         fields["sources"] = [
             SourceRecord(**source | {"indexes": [Epochs(**each) for each in source["indexes"]]})
-            for source in stored["sources"]
+            for source in sources
         ]
         return cls(**fields)
 
+    def origin(self, number: int) -> int:
+        """The first record of the source that has this one."""
+        earlier = self.sources[number].continues
+        return number if earlier is None else self.origin(earlier)
+
+    def latest_records(self) -> list[int]:
+        """The last record of each source, in the order in which the sources joined."""
+        return [*{self.origin(number): number for number in range(len(self.sources))}.values()]
+
     def require_same_order(self, current: "History") -> None:
-        """Refuse flags that cut or shuffle samples another way, which voids saved positions."""
-        for name in ("seed", "seq_length", "dataloader_type", "sample_order"):
+        """Refuse flags that shuffle samples another way, which voids saved positions."""
+        for name in ("seed", "dataloader_type", "sample_order"):
             before, now = getattr(self, name), getattr(current, name)
             if before != now:
                 raise cannot_continue(
                     f"{flag_name(name)} is {now}, but the checkpoint read its data with {before}",
                     f"Use {flag_name(name)} {before}",
                 )
+        if self.dataloader_type == "cyclic" and self.seq_length != current.seq_length:
+            raise cannot_continue(
+                "--seq-length changed, and --dataloader-type cyclic has no position in the data",
+                f"Use --seq-length {self.seq_length}",
+            )
 
 
 def cannot_continue(cause: str, fix: str) -> UserError:

@@ -29,6 +29,10 @@ class Epochs:
     count: int
     separate_last: bool
 
+    @property
+    def together(self) -> int:
+        return self.count - self.separate_last
+
     @classmethod
     def covering(cls, samples: int, tokens: int, seq_length: int, nearly_whole: float) -> Self:
         """The fewest passes over `tokens` that give `samples`.
@@ -42,7 +46,10 @@ class Epochs:
 
 
 class SampleIndex:
-    """The samples of some epochs over a range of documents, in training order."""
+    """The samples of some epochs over a range of documents, in training order.
+
+    A sample's cut is its place in the text of the shuffled documents.
+    """
 
     def __init__(
         self,
@@ -55,9 +62,10 @@ class SampleIndex:
         cache: IndexCache,
     ) -> None:
         self._dataset, self._documents, self._epochs = dataset, documents, epochs
-        self._seq_length, self._seed = seq_length, seed
-        self._epoch_tokens = dataset.count_tokens(documents)
-        self._samples = count_samples(epochs.count * self._epoch_tokens, seq_length)
+        self.seq_length, self._seed = seq_length, seed
+        tokens = dataset.count_tokens(documents)
+        self._samples = count_samples(epochs.count * tokens, seq_length)
+        self._samples_together = count_samples(epochs.together * tokens, seq_length)
         self._visits = epochs.count * len(documents)
         if max(self._visits, self._samples, documents.stop) > MAX_ENTRIES:
             raise UserError(
@@ -66,16 +74,24 @@ class SampleIndex:
                 "Give it more data or less weight, or blend it as several prefixes."
             )
         self._entries = self._visits + 2 * (self._samples + 1) + self._samples
-        key = dataset.fingerprint, documents.start, documents.stop, asdict(epochs), seq_length, seed
-        content = cache.fetch("samples", key, 4 * self._entries, self._build)
+        bounds = documents.start, documents.stop
+        self.key = dataset.fingerprint, *bounds, asdict(epochs), seq_length, seed
+        content = cache.fetch("samples", self.key, 4 * self._entries, self._build)
         self.document_order, self.starts, self.shuffle = self._arrays(content.view(np.uint32))
 
     def __len__(self) -> int:
         return self._samples
 
+    def unread(self, position: int) -> NDArray[np.uint32]:
+        """The cuts that are still to be read at `position`, of the epochs that are under way."""
+        end = self._samples_together if position < self._samples_together else self._samples
+        return self.shuffle[position:end]
+
     def read(self, numbers: NDArray[np.int64]) -> NDArray[np.integer]:
         """The tokens of the given samples: [len(numbers), seq_length + 1]."""
-        cuts = self.shuffle[numbers].astype(np.int64)
+        return self.read_cuts(self.shuffle[numbers].astype(np.int64))
+
+    def read_cuts(self, cuts: NDArray[np.int64]) -> NDArray[np.integer]:
         first_document, first_token = self.starts[cuts].astype(np.int64).T
         last_document, last_token = self.starts[cuts + 1].astype(np.int64).T
 
@@ -89,7 +105,7 @@ class SampleIndex:
         lengths[tails] = last_token + 1
         lengths[heads] -= first_token
         starts[heads] += first_token
-        return self._dataset.tokens[_join_ranges(starts, lengths)].reshape(-1, self._seq_length + 1)
+        return self._dataset.tokens[_join_ranges(starts, lengths)].reshape(-1, self.seq_length + 1)
 
     def _arrays(self, entries: NDArray[np.uint32]) -> tuple[NDArray[np.uint32], ...]:
         order, starts, shuffle = np.split(entries, [self._visits, self._entries - self._samples])
@@ -98,22 +114,26 @@ class SampleIndex:
     def _build(self) -> NDArray[np.uint32]:
         entries = np.empty(self._entries, np.uint32)
         order, starts, shuffle = self._arrays(entries)
-        bits = np.random.MT19937()
-        bits.state = cast(Any, np.random.RandomState(self._seed).get_state(legacy=False))
-        together = self._epochs.count - self._epochs.separate_last
+        bits = random_bits(self._seed)
 
         first, end = self._documents.start, self._documents.stop
         order.reshape(-1, end - first)[:] = np.arange(first, end, dtype=np.uint32)
-        for part in np.split(order, [together * (end - first)]):
+        for part in np.split(order, [self._epochs.together * (end - first)]):
             _native.shuffle(part, bits.capsule)
 
-        _native.fill_sample_starts(self._dataset.lengths, order, self._seq_length, starts)
+        _native.fill_sample_starts(self._dataset.lengths, order, self.seq_length, starts)
 
         shuffle[:] = np.arange(self._samples, dtype=np.uint32)
-        samples_together = count_samples(together * self._epoch_tokens, self._seq_length)
-        for part in np.split(shuffle, [samples_together]):
+        for part in np.split(shuffle, [self._samples_together]):
             _native.shuffle(part, bits.capsule)
         return entries
+
+
+def random_bits(seed: int | list[int]) -> np.random.MT19937:
+    """The generator behind `RandomState(seed)`, whose draws NumPy never changes."""
+    bits = np.random.MT19937()
+    bits.state = cast(Any, np.random.RandomState(seed).get_state(legacy=False))
+    return bits
 
 
 def _join_ranges(starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.int64]:

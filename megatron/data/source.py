@@ -11,6 +11,7 @@ from megatron.data.cache import IndexCache
 from megatron.data.indexed import IndexedDataset
 from megatron.data.order import Epochs, SampleIndex, count_samples
 from megatron.data.ordering import Ordering
+from megatron.data.remainder import Remainder
 
 
 @dataclass(frozen=True)
@@ -33,19 +34,27 @@ class Source:
         documents: range,
         sampling: Sampling,
         plan: Sequence[Epochs] = (),
+        earlier: "tuple[Source, int] | None" = None,
     ) -> None:
+        """`earlier` is the same range at another length, and the position at which it stopped."""
         self.dataset, self.documents, self._sampling = dataset, documents, sampling
         self.tokens = dataset.count_tokens(documents)
         #: The samples in one epoch. Less than a sample counts as one.
         self.size = max(count_samples(self.tokens, sampling.seq_length), 1)
         self.plan: list[Epochs] = []
-        self.indexes: list[SampleIndex] = []
+        self.indexes: list[SampleIndex | Remainder] = []
+        self._earlier_tokens = self._earlier_indexes = 0
         self._check_ids(dataset.probe)
+        if earlier:
+            self._continue(*earlier)
         for epochs in plan:
             self._add_index(epochs)
 
     def __len__(self) -> int:
         return sum(map(len, self.indexes))
+
+    def epochs_at(self, position: int) -> float:
+        return self._tokens_at(position) / self.tokens
 
     def grow_to(self, samples: int) -> None:
         if (missing := samples - len(self)) > 0:
@@ -65,10 +74,27 @@ class Source:
         self._check_ids(samples)
         return samples
 
+    def _tokens_at(self, position: int) -> int:
+        return self._earlier_tokens + position * self._sampling.seq_length
+
+    def _continue(self, earlier: "Source", position: int) -> None:
+        """Start with the rest of the epochs under way. Those not yet begun are indexed anew."""
+        self._earlier_tokens = earlier._tokens_at(position)
+        self._earlier_indexes = earlier._earlier_indexes + len(earlier.indexes)
+        length, cache = self._sampling.seq_length, self._sampling.cache
+        for index in earlier.indexes:
+            if 0 <= position < len(index):
+                rest = Remainder(index, position, seq_length=length, seed=self._seed(), cache=cache)
+                self.indexes.append(rest)
+            position -= len(index)
+
+    def _seed(self) -> int | list[int]:
+        """The next index's. The first is Megatron's, and later ones must not repeat its order."""
+        number = self._earlier_indexes + len(self.indexes)
+        return [self._sampling.seed, number] if number else self._sampling.seed
+
     def _add_index(self, epochs: Epochs) -> None:
         sampling = self._sampling
-        # The first index is Megatron's. Later ones must not repeat its order.
-        seed = [sampling.seed, len(self.indexes)] if self.indexes else sampling.seed
         self.plan.append(epochs)
         self.indexes.append(
             SampleIndex(
@@ -76,7 +102,7 @@ class Source:
                 self.documents,
                 epochs,
                 seq_length=sampling.seq_length,
-                seed=seed,
+                seed=self._seed(),
                 cache=sampling.cache,
             )
         )

@@ -37,8 +37,8 @@ class Part:
 class BlendedStream:
     """A blend of sources that continues a history, which is empty for a new run.
 
-    Changed weights or sources start a new phase at the history's end, and in it each source goes
-    on from its position. Earlier items stay what they were.
+    Changed weights, sources or sequence length start a new phase at the history's end, and in it
+    each source goes on from its position. Earlier items stay what they were, in length too.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class BlendedStream:
     ) -> None:
         """Index the parts for `target` samples. Megatron may take a lone part for a blend too."""
         self._sampling, self._past = sampling, past
-        self._records = list(past.sources)
+        self._records, self._latest = list(past.sources), past.latest_records()
         self._sources: dict[int, Source] = {}
         self._blends: dict[int, Blend] = {}
         numbers = [self._adopt(part) for part in parts]
@@ -75,10 +75,12 @@ class BlendedStream:
 
     def read(self, items: NDArray[np.int64]) -> NDArray[np.int64]:
         items = np.asarray(items, np.int64) % self._length
-        samples = np.empty((len(items), self._sampling.seq_length + 1), np.int64)
         phases = np.searchsorted([phase.start for phase in self._phases], items, "right") - 1
         if (phases < 0).any():
             raise UserError("those samples were --mock-data. Add that flag to see them.")
+        # No batch spans a change of length.
+        first = self._phases[phases[0]] if len(items) else self.phase
+        samples = np.empty((len(items), self._records[first.sources[0]].seq_length + 1), np.int64)
         for number in np.unique(phases).tolist():
             phase, rows = self._phases[number], np.flatnonzero(phases == number)
             slots, positions = self._blend(number).locate(items[rows] - phase.start).T
@@ -98,30 +100,35 @@ class BlendedStream:
         for number, position in zip(self.phase.sources, self.positions(consumed), strict=True):
             plan = list(self._sources[number].plan)
             records[number] = replace(records[number], indexes=plan, position=position)
-        return replace(
-            self._past, consumed=consumed, length=len(self), sources=records, phases=self._phases
-        )
+        past = replace(self._past, seq_length=self._sampling.seq_length, consumed=consumed)
+        return replace(past, length=len(self), sources=records, phases=self._phases)
 
     def _adopt(self, part: Part) -> int:
         """Open a part as the source that it was before, or as a new one. Returns its number."""
         dataset, documents = part.dataset, part.documents
-        relatives = [
-            (number, record)
-            for number, record in enumerate(self._past.sources)
-            if record.fingerprint == dataset.fingerprint
-        ]
-        same = [number for number, record in relatives if record.documents == documents]
+        records, length = self._records, self._sampling.seq_length
+        relatives = [n for n in self._latest if records[n].fingerprint == dataset.fingerprint]
+        same = [number for number in relatives if records[number].documents == documents]
         if not same:
-            _refuse_overlap(part, [record.documents for _, record in relatives])
+            _refuse_overlap(part, [records[number].documents for number in relatives])
         # A blend may name the same data twice, and each mention has a position of its own.
-        number = next((n for n in same if n not in self._sources), len(self._records))
-        prefix = str(dataset.prefix.absolute())
-        if number == len(self._records):
-            bounds = documents.start, documents.stop
-            self._records.append(SourceRecord(prefix, dataset.fingerprint, *bounds, [], 0))
-        record = self._records[number] = replace(self._records[number], prefix=prefix)
-        self._sources[number] = Source(dataset, documents, self._sampling, record.indexes)
+        number = next((n for n in same if n not in self._sources), None)
+        if number is None or records[number].seq_length != length:
+            place = str(dataset.prefix), dataset.fingerprint, documents.start, documents.stop
+            records.append(SourceRecord(*place, [], 0, length, continues=number))
+            number = len(records) - 1
+        self._open(number, dataset)
         return number
+
+    def _open(self, number: int, dataset: IndexedDataset) -> Source:
+        """Open a record and those that it continues, and note where their data now lies."""
+        prefix, earlier = str(dataset.prefix.absolute()), None
+        record = self._records[number] = replace(self._records[number], prefix=prefix)
+        if (before := record.continues) is not None:
+            earlier = self._open(before, dataset), self._records[before].position
+        sampling = replace(self._sampling, seq_length=record.seq_length)
+        self._sources[number] = Source(dataset, record.documents, sampling, record.indexes, earlier)
+        return self._sources[number]
 
     def _continue_phases(self, sources: list[int], shares: list[float]) -> list[Phase]:
         past = self._past
@@ -169,9 +176,7 @@ class BlendedStream:
                 raise UserError(
                     f"{record.prefix} has changed since those samples were read. Restore it."
                 )
-            self._sources[number] = Source(
-                dataset, record.documents, self._sampling, record.indexes
-            )
+            self._open(number, dataset)
         return self._sources[number]
 
 

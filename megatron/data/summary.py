@@ -8,13 +8,11 @@ from megatron.data.stream import BlendedStream
 _LISTED_SOURCES = 4
 
 
-def describe_stream(
-    label: str, stream: BlendedStream, target: int, seq_length: int, left_out: int
-) -> list[str]:
+def describe_stream(label: str, stream: BlendedStream, target: int, left_out: int) -> list[str]:
     """One line, and for a training blend one more for each of its most repeated sources."""
     sources = stream.sources
     positions = stream.positions(max(target, stream.phase.start))
-    epochs = [n * seq_length / each.tokens for n, each in zip(positions, sources, strict=True)]
+    epochs = [each.epochs_at(n) for n, each in zip(positions, sources, strict=True)]
     size = f"{sum(source.tokens for source in sources):,} tokens"
     if len(sources) == 1:
         origin, repeats = sources[0].dataset.prefix.name, f"{epochs[0]:,.2f} epochs"
@@ -38,13 +36,18 @@ def describe_stream(
 
 
 def describe_resume(stream: BlendedStream, past: History) -> list[str]:
-    """A line on how the blend differs from the checkpoint's. Rewritten data counts as new."""
+    """How the blend and the length differ from the checkpoint's. Rewritten data counts as new."""
     if not past.phases or stream.phase == past.phases[-1]:
         return []
-    now = set(stream.phase.sources)
+    history = stream.history(past.consumed)
+    before, now = ({*map(history.origin, each.phases[-1].sources)} for each in (past, history))
     new = sum(number >= len(past.sources) for number in now)
-    dropped = len(set(past.phases[-1].sources) - now)
-    return [
-        f"  the blend changes at sample {past.consumed:,}; sources: {len(now) - new} continued, "
-        f"{new} new, {dropped} dropped"
-    ]
+    sources = f"sources: {len(now) - new} continued, {new} new, {len(before - now)} dropped"
+    what = "blend" if history.seq_length == past.seq_length else "sequence length"
+    lines = [f"  the {what} changes at sample {past.consumed:,}; {sources}"]
+    if history.seq_length > past.seq_length and len(now) > new:
+        lines.append(
+            f"  until its epoch ends, a continued source joins unread samples of "
+            f"{past.seq_length:,} tokens, so its long documents have gaps"
+        )
+    return lines

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 from megatron.config.batch import BatchConfig
 from megatron.config.errors import UserError
@@ -18,6 +18,8 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 }
 _INVERSE_ROOT = "inverse-square-root"
 
+Unit = Literal["samples", "tokens", "iterations"]
+
 
 class Rates(NamedTuple):
     """The learning rates of one update."""
@@ -25,6 +27,29 @@ class Rates(NamedTuple):
     lr: float
     #: That of the word embeddings and the output layer, if they have their own.
     decoupled_lr: float | None = None
+
+
+class Ruler:
+    """Turns the flags' lengths into a schedule's samples, for a run whose batches are all alike."""
+
+    #: What a sample of today's length counts for.
+    pace: float = 1
+
+    def __init__(self, batch: BatchConfig) -> None:
+        self.batch = batch
+
+    def iterations(self, count: int) -> float:
+        return count * self.batch.full_size * self.pace
+
+    def samples(self, count: int) -> float:
+        return count
+
+    def tokens(self, count: int) -> float:
+        return count / self.batch.seq_length
+
+    def run(self) -> float:
+        """The length of a run that is not given in iterations."""
+        return self.batch.run_samples
 
 
 @dataclass(frozen=True)
@@ -45,17 +70,9 @@ class LearningRateSchedule:
     decoupled_lowest: float = 0
 
     @classmethod
-    def of(
-        cls,
-        config: LearningRateConfig,
-        batch: BatchConfig,
-        samples_in: Callable[[int], int] | None = None,
-    ) -> Self:
-        """`samples_in` counts those of the first so many iterations, if their batches differ."""
+    def of(cls, config: LearningRateConfig, batch: BatchConfig, ruler: Ruler | None = None) -> Self:
         assert config.lr is not None
-        if samples_in is None or batch.steps:  # As in Megatron, steps do not shorten a length.
-            samples_in = batch.full_size.__mul__
-        warmup, decay_start, decay_end = _lengths(config, batch, samples_in)
+        warmup, decay_start, decay_end = _lengths(config, batch, ruler or Ruler(batch))
         initial = config.lr_warmup_init if warmup else 0
         constant = cls(config.lr, warmup, initial=initial, decoupled_peak=config.decoupled_lr)
         if config.lr_decay_style == "constant":
@@ -71,14 +88,20 @@ class LearningRateSchedule:
             decoupled_lowest=0 if config.decoupled_lr is None else its_lowest,
         )
 
-    def __call__(self, samples: int) -> float:
+    def __call__(self, samples: float) -> float:
         return self._between(self.peak, self.lowest, samples)
 
-    def rates(self, samples: int) -> Rates:
+    def rates(self, samples: float) -> Rates:
         if self.decoupled_peak is None:
             return Rates(self(samples))
         decoupled = self._between(self.decoupled_peak, self.decoupled_lowest, samples)
         return Rates(self(samples), decoupled)
+
+    def is_close_to(self, other: Self) -> bool:
+        """Whether the two differ by no more than the rounding of a pace."""
+        ends = {name: getattr(other, name) for name in ("warmup_end", "decay_start", "decay_end")}
+        is_near = (math.isclose(getattr(self, n), end, rel_tol=1e-13) for n, end in ends.items())
+        return all(is_near) and replace(self, **ends) == other
 
     def __str__(self) -> str:
         text = f"{self.peak:g} after {self.warmup_end:,.0f} samples of warm-up"
@@ -95,7 +118,7 @@ class LearningRateSchedule:
         end = f" to {self.decoupled_lowest:g}" * bool(self.decay_style)
         return f"{text} (decoupled: {self.decoupled_peak:g}{end})"
 
-    def _between(self, peak: float, lowest: float, samples: int) -> float:
+    def _between(self, peak: float, lowest: float, samples: float) -> float:
         if self.warmup_end and samples <= self.warmup_end:
             return self.initial + (peak - self.initial) * samples / self.warmup_end
         if self.decay_style is None or samples <= self.decay_start:
@@ -108,35 +131,47 @@ class LearningRateSchedule:
         return lowest + (peak - lowest) * _DECAYS[self.decay_style](done)
 
 
+def unit_of(config: LearningRateConfig, batch: BatchConfig) -> Unit:
+    """The unit in which the flags give the end of the decay."""
+    if config.lr_decay_tokens:
+        return "tokens"
+    if config.lr_decay_samples:
+        return "samples"
+    if config.lr_decay_iters or batch.train_iters:
+        return "tokens" if batch.steps else "iterations"  # Under steps they are no real ones.
+    return "tokens" if batch.train_samples is None else "samples"
+
+
 def _lengths(
-    config: LearningRateConfig, batch: BatchConfig, samples_in: Callable[[int], int]
+    config: LearningRateConfig, batch: BatchConfig, ruler: Ruler
 ) -> tuple[float, float, float]:
     """The samples after which the warm-up ends, the decay starts and the decay ends."""
     # The iteration with which the decay ends, if the flags give it as one.
     last = None if config.lr_decay_samples else config.lr_decay_iters or batch.train_iters
-    end: float = samples_in(last) if last else config.lr_decay_samples or batch.run_samples
-    warmup: float = config.lr_warmup_samples or samples_in(config.lr_warmup_iters)
+    end = ruler.samples(config.lr_decay_samples or 0) or ruler.iterations(last or 0) or ruler.run()
+    warmup = ruler.samples(config.lr_warmup_samples) or ruler.iterations(config.lr_warmup_iters)
     if config.lr_warmup_fraction:
         warmup = config.lr_warmup_fraction * end
     start = warmup
     if config.lr_warmup_tokens is not None:
-        warmup = config.lr_warmup_tokens / batch.seq_length
+        warmup = ruler.tokens(config.lr_warmup_tokens)
         start = start if config.decays_through_token_warmup else warmup
     if config.lr_decay_tokens:
-        end, last = config.lr_decay_tokens / batch.seq_length, None
+        end, last = ruler.tokens(config.lr_decay_tokens), None
 
     if config.lr_decay_style != "constant" and (longest := max(warmup, start)) >= end > 0:
+        size = batch.full_size * ruler.pace
         raise UserError(
             f"the learning rate warms up for {longest:,.0f} samples, but its decay ends at "
-            f"{end:,.0f} (iterations {longest / batch.full_size:,.0f} and "
-            f"{end / batch.full_size:,.0f}). Shorten the warm-up, or raise --lr-decay-"
+            f"{end:,.0f} (iterations {longest / size:,.0f} and "
+            f"{end / size:,.0f}). Shorten the warm-up, or raise --lr-decay-"
             + ("tokens." if config.lr_decay_tokens else "iters or -samples.")
         )
     if config.lr_decay_style == "WSD":
         iterations = config.lr_wsd_decay_iters or 0
-        start = end - (config.lr_wsd_decay_samples or iterations * batch.full_size)
+        start = end - (config.lr_wsd_decay_samples or iterations * batch.full_size) * ruler.pace
         if last and 0 < iterations <= last:
-            start = samples_in(last - iterations)
+            start = ruler.iterations(last - iterations)
         if start < warmup and end:
             raise UserError(
                 f"WSD's final decay takes {end - start:,.0f} samples, but only {end - warmup:,.0f} "

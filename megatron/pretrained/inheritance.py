@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from megatron.config.changes import require_positions
 from megatron.config.errors import UserError
 from megatron.config.flags.building import build_config
 from megatron.config.job import JobConfig
@@ -85,17 +86,14 @@ def inherit(given: Mapping[str, Any]) -> Mapping[str, Any]:
         **given,
     }
     asked, trained = ModelConfig.from_stored(flags), source.model
+    positions = max(flags["seq_length"], asked.max_position_embeddings or 0)
+    require_positions(trained, positions, source.name)
     pairs = {"--model-vocab-size": (asked.model_vocab_size, trained.model_vocab_size)} | {
         flag: (value, trained.architecture()[flag]) for flag, value in asked.architecture().items()
     }
     for flag, (now, before) in pairs.items():
         if now != before:
             raise UserError(f"{flag} is {now}, but {source.name} has {before}. Drop the flag.")
-    if trained.positions == "absolute" and flags["seq_length"] > longest:
-        raise UserError(
-            f"--seq-length {flags['seq_length']} is above the {longest} positions of "
-            f"{source.name}. Lower it."
-        )
     return flags
 
 

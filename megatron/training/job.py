@@ -19,7 +19,7 @@ from megatron.launch.job import Job
 from megatron.launch.rank import run_rank
 from megatron.model.sketch import unread_flags
 from megatron.model.spec import Customize
-from megatron.optim.learning_rate import LearningRateSchedule
+from megatron.optim.learning_rate import LearningRateSchedule, unit_of
 from megatron.optim.rules import check_rules
 from megatron.parallel.device import checked_hardware
 from megatron.parallel.world import World
@@ -139,7 +139,8 @@ def prepare(
     if resume.checkpoint:
         keep_generation(tokenizer, resume.checkpoint)
     config = with_exact_models(config, resume)
-    batch_schedule = resume.batch_schedule.continued(config.batch, topology.dp)
+    unit = unit_of(config.learning_rate, config.batch)
+    batch_schedule = resume.batch_schedule.continued(config.batch, topology.dp, unit)
     learning_rate = LearningRateSchedule(peak=0, warmup_end=0)
     if not config.run.eval_only:
         notices += _check_is_unfinished(config, resume, batch_schedule, recipe)
@@ -226,7 +227,9 @@ def sample_targets(config: TrainConfig, batch_schedule: BatchSchedule) -> Target
     """Megatron's sample counts, since the order depends on them."""
     batch, run = config.batch, config.run
     evaluation = run.eval_iters * batch.full_size
-    train = max(batch.run_samples, batch_schedule.consumed(batch_schedule.last_iteration))
+    train = batch_schedule.consumed(batch_schedule.last_iteration)
+    if len(batch_schedule.stages) < 2:  # Megatron's count takes all samples to be of one length.
+        train = max(batch.run_samples, train)
     valid = (batch_schedule.last_iteration // run.eval_interval + 1) * evaluation
     return Targets(0 if run.eval_only else train, valid, evaluation)
 

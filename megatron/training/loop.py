@@ -133,14 +133,15 @@ class Trainer:
     def _step(self, number: int, batches: Iterator[list[MicroBatch]]) -> Iteration:
         optimizer, counters = self.engine.optimizer, self.counters
         timing = partial(self._stopwatch.timing, iteration=number)
-        samples, wishes = self._job.batch_schedule.samples(number), self._config.logging
+        schedule, wishes = self._job.batch_schedule, self._config.logging
+        samples, pace = schedule.samples(number), schedule.span(number).pace
         with timing("batch-generator"):
             micro_batches = next(batches)
         rates = self._job.learning_rate.rates(counters.applied_samples)
         stats = self.algorithm.step(micro_batches, rates, timing)
         metrics = self.algorithm.take_metrics()
         counters.iteration, counters.updates = number, optimizer.updates
-        counters.applied_samples += 0 if stats.overflowed else len(samples)
+        counters.applied_samples += 0 if stats.overflowed else len(samples) * pace
         counters.overflows_in_a_row = counters.overflows_in_a_row + 1 if stats.overflowed else 0
 
         weight_norm = optimizer.weight_norm() if wishes.logs_weight_norm_at(number) else None

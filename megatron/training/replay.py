@@ -10,6 +10,7 @@ from megatron.config.errors import UserError
 from megatron.config.job import Request
 from megatron.config.training import TrainConfig
 from megatron.data.corpus import Corpus
+from megatron.data.mock import MockStream
 from megatron.data.sampler import rank_items
 from megatron.data.tokenizer import Tokenizer
 from megatron.pretrained.inheritance import choose_tokenizer
@@ -54,6 +55,8 @@ class Replay:
                 "not record. Choose a later one."
             )
         span, samples = self.batch_schedule.span(iteration), self.batch_schedule.samples(iteration)
+        if isinstance(stream, MockStream):  # It has no history to tell it an earlier length.
+            stream = replace(stream, seq_length=span.seq_length)
         of_ranks = [
             rank_items(
                 stream,

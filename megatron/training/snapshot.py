@@ -19,8 +19,8 @@ class Counters:
     """How far a run has come."""
 
     iteration: int = 0
-    #: Samples that led to an update. The learning rate follows these.
-    applied_samples: int = 0
+    #: Samples that led to an update, each at its span's pace. The learning rate follows these.
+    applied_samples: float = 0
     #: Samples read from each validation group.
     validated_samples: int = 0
     #: Updates since the optimizer's moments were zero.
@@ -68,12 +68,14 @@ class Snapshot:
     @classmethod
     def from_json(cls, stored: JSON) -> Self:
         counters = Counters(**stored["counters"])
+        # In earlier releases a run had one length, which its spans do not state.
+        spans = [{"seq_length": stored["flags"]["seq_length"]} | s for s in stored["itinerary"]]
         return cls(
             stored["flags"],
             stored["architecture"],
             stored["tokenizer"],
             counters,
-            BatchSchedule.from_json(stored["itinerary"], counters.iteration),
+            BatchSchedule.from_json(spans, counters.iteration),
             stored["data"],
             LearningRateSchedule(**stored["learning_rate"]),
             stored["loss_scale"] and LossScale(**stored["loss_scale"]),

@@ -24,8 +24,10 @@ from megatron.data.files import JSON
 from megatron.data.tokenizer import Tokenizer
 from megatron.pretrained.foreign.model import ForeignCheckpoint
 from megatron.pretrained.inheritance import open_pretrained
+from megatron.training.batch_schedule import BatchSchedule
 from megatron.training.identity import Identity
 from megatron.training.resume import ResumePoint, from_checkpoint, from_foreign
+from megatron.training.snapshot import Snapshot
 from megatron.training.takeover import Takeover
 
 
@@ -107,14 +109,31 @@ def with_resumed_defaults(config: TrainConfig, data_size: int, is_restart: bool)
     return dataclasses.replace(config, batch=batch, model=model)
 
 
+def past_batches(config: TrainConfig, tokenizer: Tokenizer) -> BatchSchedule:
+    """The batches of the run that these flags continue. It reads no weights and no data."""
+    choice, goes_on = _to_be_loaded(config, is_restart=False)
+    if goes_on and choice.checkpoint:
+        return Snapshot.from_json(choice.checkpoint.manifest.run).batch_schedule
+    if goes_on and choice.foreign:
+        source = ForeignCheckpoint(choice.foreign, config.model)
+        with source.reading():
+            return Takeover(source, config, tokenizer).batch_schedule()
+    return BatchSchedule()
+
+
+def _to_be_loaded(config: TrainConfig, is_restart: bool) -> tuple[Choice, bool]:
+    """The checkpoint that a run will load, and whether the run goes on from its iteration."""
+    wishes = config.checkpoint
+    own = _own_checkpoint(config) if wishes.load or is_restart else None
+    choice = Choice(own) if own or not wishes.load else choose_checkpoint(wishes)
+    return choice, bool(own) or not wishes.finetune
+
+
 def _stored_settings(
     config: TrainConfig, is_restart: bool
 ) -> tuple[Path | None, ModelConfig | None, int | None]:
     """The checkpoint that a run will load, its model, and its batch size if the run goes on."""
-    wishes = config.checkpoint
-    own = _own_checkpoint(config) if wishes.load or is_restart else None
-    choice = Choice(own) if own or not wishes.load else choose_checkpoint(wishes)
-    goes_on = own or not wishes.finetune
+    choice, goes_on = _to_be_loaded(config, is_restart)
     if checkpoint := choice.checkpoint:
         flags = checkpoint.manifest.run["flags"]
         size = flags.get("global_batch_size") if goes_on else None

@@ -124,7 +124,8 @@ class Takeover:
         if past.last_iteration == done and past.consumed(done) == self._consumed:
             return past
         size = min(batch.size_after(self._consumed), self._consumed)
-        last = BatchSpan(done - 1, self._consumed - size, size, 0, 0, batch.micro_batch_size, ranks)
+        shape = batch.micro_batch_size, ranks, batch.seq_length
+        last = BatchSpan(done - 1, self._consumed - size, size, 0, 0, *shape)
         return BatchSchedule((last,), done)
 
     @cached_property

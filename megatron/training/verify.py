@@ -111,7 +111,7 @@ def verify(job: TrainingJob, world: World, steps: int) -> None:
             )
         for engine in engines:
             engine.update(expected, *job.learning_rate.rates(applied))
-        applied += 0 if expected.overflowed else len(samples)
+        applied += 0 if expected.overflowed else len(samples) * job.batch_schedule.span(number).pace
         if compared == steps:
             break
     engines[0].state.finish_param_sync()

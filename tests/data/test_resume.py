@@ -125,7 +125,6 @@ def test_evaluation_keeps_the_training_position(sources):
     ("change", "message"),
     [
         ({"seed": 5}, "Use --seed 1234, or add --finetune"),
-        ({"seq_length": 8}, "Use --seq-length 4, or add --finetune"),
         ({"dataloader_type": "cyclic"}, "Use --dataloader-type single"),
         ({"sample_order": "core"}, "Use --sample-order bigscience"),
         ({"split": "9,1"}, "documents 0:36 .* the checkpoint read 0:40"),
@@ -145,6 +144,8 @@ def test_cyclic_run_keeps_its_length_and_its_blend(sources):
     assert read(after, 0, len(after)) == read(before.train, 0, len(before.train))
     with pytest.raises(UserError, match="cyclic has no position"):
         open_data(*blend(sources, [2, 1]), **resume)
+    with pytest.raises(UserError, match="Use --seq-length 4, or add --finetune"):
+        open_data(*blend(sources, [1, 1]), seq_length=8, **resume)
 
 
 def test_real_data_after_mock_data_starts_at_its_beginning(sources):

@@ -75,6 +75,17 @@ def test_it_goes_on_through_a_chain_of_jobs(write, ranks, tmp_path):
     assert before.items() <= contents(tmp_path).items() and [*own_checkpoints(tmp_path)] == [6]
 
 
+def test_it_goes_on_at_another_length_as_our_own_run_does(tmp_path):
+    write_legacy(tmp_path / "theirs", saved_run())
+    train(RUN, f"--save {tmp_path}/ours --exit-interval 3")
+    shorter = "--seq-length 8 --global-batch-size 16 --eval-iters 0"
+    theirs, ours = (train(RUN, chain(tmp_path / name), shorter) for name in ("theirs", "ours"))
+    assert theirs.losses == pytest.approx(ours.losses, rel=1e-5)
+    rates = [[each.learning_rate for each in run.iterations] for run in (theirs, train_once(RUN))]
+    assert rates[0] == pytest.approx(rates[1][3:])
+    assert batch_of(2, chain(tmp_path / "theirs"), shorter) == batch_of(2)
+
+
 def test_a_save_of_theirs_that_was_cut_short_keeps_its_name_and_files(tmp_path):
     (write_legacy(tmp_path, saved_run(4)) / "mp_rank_00/model_optim_rng.pt").write_text("cut")
     write_legacy(tmp_path, saved_run())

@@ -59,6 +59,33 @@ def test_a_range_added_on_resume_drops_only_what_is_still_ahead():
     assert [each.start for each in batches_of(resumed)] == [0, 10, 20, 30, 60, 70, 80, 90]
 
 
+stages = st.tuples(st.integers(1, 9), st.integers(1, 12))
+
+
+@given(st.lists(stages, min_size=1, max_size=4), st.integers(0, 900), st.integers(1, 20))
+def test_tokens_are_counted_through_changes_of_length(stages, tokens, skipped):
+    """Steps start, and the run ends, by the tokens that samples really had."""
+    schedule, consumed, trained, done = BatchSchedule(), 0, 0, 0
+    for length, iterations in stages:
+        flags = {"train_tokens": tokens, "skip_train_iteration_range": (f"{skipped}-{skipped}",)}
+        batch = with_steps("0:2", "100:3", "250:5", seq_length=length, **flags).on(1)
+        schedule = schedule.continued(batch, 1, "tokens")
+
+        def size_at(consumed, length=length):
+            begun = sum(consumed // length >= start // length for start in (100, 250))
+            return (2, 3, 5)[begun]
+
+        for _ in range(iterations):
+            start = consumed + size_at(consumed) * length * (done + 1 == skipped)
+            if trained + (taken := size_at(start) * length) > tokens:
+                assert schedule.last_iteration == done
+                break
+            consumed, trained, done = start + taken, trained + taken, done + 1
+            assert schedule.consumed_tokens(done) == consumed
+            assert schedule.paced(done) * schedule.spans[0].seq_length == pytest.approx(trained)
+        schedule = BatchSchedule.from_json(schedule.until(done).to_json(), done)
+
+
 def test_tokens_set_the_length_alone_and_cap_it_otherwise():
     def length(**flags):
         batch = BatchConfig(seq_length=4, micro_batch_size=1, global_batch_size=2, **flags)

@@ -55,7 +55,7 @@ class LogLines(Report):
         return [
             f"iteration {last.number:8d}/{job.batch_schedule.last_iteration:8d}",
             f"consumed samples: {last.consumed_samples:12d}",
-            f"consumed tokens: {last.consumed_samples * last.seq_length:12d}",
+            f"consumed tokens: {job.batch_schedule.consumed_tokens(last.number):12d}",
             f"elapsed time per iteration (s): {seconds / len(records):.2f}",
             f"learning rate: {last.learning_rate:.3E}",
             _optional("decoupled learning rate: {:.3E}", last.decoupled_learning_rate),

@@ -41,7 +41,7 @@ class MetricsFile(Report):
             {
                 "iteration": record.number,
                 "consumed_samples": record.consumed_samples,
-                "consumed_tokens": record.consumed_samples * record.seq_length,
+                "consumed_tokens": self._job.batch_schedule.consumed_tokens(record.number),
                 "loss": record.stats.loss,
                 "grad_norm": record.stats.grad_norm,
                 "learning_rate": record.learning_rate,

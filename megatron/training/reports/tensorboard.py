@@ -87,7 +87,7 @@ class TensorBoardEvents(Report):
 
     def _axes(self, iteration: int, samples: int) -> dict[str, int]:
         """Each suffix of a tag, and its x value."""
-        tokens = samples * self._job.config.batch.seq_length
+        tokens = self._job.batch_schedule.consumed_tokens(iteration)
         gigaflos = min(6 * tokens * self._core_parameters // 10**9, _LARGEST_STEP)
         return {"": iteration, _SAMPLES: samples, _TOKENS: tokens, _FLOS: gigaflos}
 
