@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,10 @@ from tests.harness import EOD
 
 def gelu_tanh(x):
     return F.gelu(x, approximate="tanh")
+
+
+def capped(x, cap):
+    return cap * torch.tanh(x / cap) if cap else x
 
 
 @dataclass
@@ -35,6 +40,13 @@ class PlainGpt:
     reset_positions: bool = False
     reset_attention: bool = False
     z_loss: float = 0
+    norm_position: str = "pre"
+    embedding_scale: float = 1
+    score_scale: float | None = None
+    score_cap: float | None = None
+    logit_cap: float | None = None
+    #: The numbers of the blocks without rotation, from 0.
+    unrotated: tuple = ()
 
     def loss(self, samples):
         tokens, labels = samples[:, :-1], samples[:, 1:]
@@ -49,23 +61,36 @@ class PlainGpt:
         visible = (index[None, :] <= index[:, None]).expand(len(tokens), -1, -1)
         if self.reset_attention:
             visible = visible & (start[:, :, None] == start[:, None, :])
-        x = w["embedding.words"][tokens]
+        x = w["embedding.words"][tokens] * self.embedding_scale
+        if "embedding.projection" in w:
+            x = x @ w["embedding.projection"].T
         if "embedding.norm.weight" in w:
             gain = w["embedding.norm.weight"] + self.gain_offset
             x = F.layer_norm(x, x.shape[-1:], gain, w["embedding.norm.bias"])
         if "embedding.positions" in w:
             x = x + w["embedding.positions"][index - start if self.reset_positions else index]
-        for number in range(sum(name.endswith("mlp_norm.weight") for name in w)):
+        for number in range(sum(name.endswith("mlp.up.weight") for name in w)):
             block = f"blocks.{number}"
-            normed = self.norm(x, f"{block}.attention_norm")
             window = self.windows[number] if self.windows else None
             near = index[:, None] - index < (window or math.inf)
-            x = (normed if self.skip_from_norm else x) + self.attention(
-                normed, block, visible & near
-            )
-            normed = self.norm(x, f"{block}.mlp_norm")
-            x = (normed if self.skip_from_norm else x) + self.mlp(normed, block)
-        return self.norm(x, "head.norm") @ w.get("head.words", w["embedding.words"]).T
+            attention = partial(self.attention, block=block, visible=visible & near)
+            x = self.branch(x, attention, f"{block}.attention")
+            x = self.branch(x, partial(self.mlp, block=block), f"{block}.mlp")
+        x = x if self.norm_position == "post" else self.norm(x, "head.norm")
+        if "head.projection" in w:
+            x = x @ w["head.projection"].T
+        return capped(x @ w.get("head.words", w["embedding.words"]).T, self.logit_cap)
+
+    def branch(self, x, f, name):
+        if self.norm_position == "post":
+            return self.norm(x + f(x), f"{name}_norm")
+        normed = x if self.norm_position == "reordered" else self.norm(x, f"{name}_norm")
+        y = (
+            f(normed)
+            if self.norm_position == "pre"
+            else self.norm(f(normed), f"{name}_output_norm")
+        )
+        return (normed if self.skip_from_norm else x) + y
 
     def linear(self, x, name):
         return F.linear(x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
@@ -85,19 +110,27 @@ class PlainGpt:
         sharing, index = self.heads // self.groups, torch.arange(x.shape[1])
         fused = self.linear(x, f"{block}.attention.qkv")
         fused = fused.view(*x.shape[:2], self.groups, sharing + 2, -1)
-        outputs = []
+        queries = self.qk_norm(fused[:, :, :, :sharing].flatten(2, 3), f"{block}.attention.q_norm")
+        keys, outputs = self.qk_norm(fused[:, :, :, -2], f"{block}.attention.k_norm"), []
         for head in range(self.heads):
             group = fused[:, :, head // sharing]
-            query, key = group[:, :, head % sharing], group[:, :, -2]
-            if f"{block}.attention.q_norm.weight" in self.weights:
-                query = self.norm(query, f"{block}.attention.q_norm")
-                key = self.norm(key, f"{block}.attention.k_norm")
-            query, key = self.rotate(query), self.rotate(key)
-            scores = query @ key.mT / math.sqrt(query.shape[-1])
+            query, key = queries[:, :, head], keys[:, :, head // sharing]
+            if int(block.rpartition(".")[2]) not in self.unrotated:
+                query, key = self.rotate(query), self.rotate(key)
+            scale = self.score_scale or 1 / math.sqrt(query.shape[-1])
+            scores = capped(query @ key.mT * scale, self.score_cap)
             if self.slopes:
                 scores = scores + self.slopes[head] * index
             outputs.append(scores.masked_fill(~visible, -math.inf).softmax(-1) @ group[:, :, -1])
         return self.linear(torch.cat(outputs, -1), f"{block}.attention.output")
+
+    def qk_norm(self, heads, name):
+        if (gain := self.weights.get(f"{name}.weight")) is None:
+            return heads
+        is_wide = len(gain) > heads.shape[-1]
+        return (
+            self.norm(heads.flatten(2), name).view_as(heads) if is_wide else self.norm(heads, name)
+        )
 
     def rotate(self, x):
         if self.rotary_base is None:

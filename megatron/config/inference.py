@@ -13,6 +13,11 @@ from megatron.config.tokenizer import TokenizerConfig
 
 _DEFAULT_NEW_TOKENS = 128
 
+FamilyName = Literal[
+    "gpt2", "gpt_neox", "opt", "bloom", "llama", "mistral", "qwen2", "qwen3", "smollm3", "gemma2",
+    "gemma3_text", "olmo2", "olmo3", "phi3",
+]  # fmt: skip
+
 
 @dataclass(frozen=True, kw_only=True)
 class ConvertConfig(Config):
@@ -24,9 +29,7 @@ class ConvertConfig(Config):
     load: Path | None = flag(
         "Checkpoint to convert, or a folder for its latest: ours, Megatron's or DeepSpeed's.", None
     )
-    family: Literal["gpt2", "gpt_neox", "opt", "bloom", "llama"] | None = flag(
-        "Architecture to export as. Unset: the one that fits.", None
-    )
+    family: FamilyName | None = flag("Architecture to export as. Unset: the one that fits.", None)
     dtype: Literal["float32", "bfloat16", "float16"] | None = flag(
         "The exported weights' type. Unset: float32, or as imported if not trained since.", None
     )

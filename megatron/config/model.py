@@ -1,32 +1,33 @@
 """The architecture, in the spellings of both Megatron-DeepSpeed and today's Megatron-LM."""
 
 import math
-import re
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from functools import cached_property
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, Self
 
 from megatron.config.divisors import nearest_divisor, round_up
 from megatron.config.errors import UserError
-from megatron.config.fields import Config, flag
-from megatron.config.patterns import layer_pattern
+from megatron.config.fields import flag
+from megatron.config.patterns import spelt_pattern, spelt_windows
+from megatron.config.positions import PositionConfig
 
 Nonlinearity = Literal["gelu_tanh", "gelu_erf", "relu", "squared_relu", "silu", "identity"]
 
 _GATE_FUNCTIONS: dict[str, Nonlinearity] = {
     "geglu": "gelu_erf",
+    "geglu_tanh": "gelu_tanh",
     "liglu": "identity",
     "reglu": "relu",
     "swiglu": "silu",
 }
-_POSITION_SYNONYMS = {"learned_absolute": "absolute", "rope": "rotary"}
 #: Only pretraining obeys these. The strength of --use-z-loss is PaLM's.
 Z_LOSS_FLAGS, _Z_LOSS_STRENGTH = ("use_z_loss", "z_loss_strength"), 1e-4
 #: Flags that `canonical` omits: second spellings, and what trained weights do not depend on.
 _NOT_CANONICAL = (
     "swiglu",
     "openai_gelu",
+    "mscale",
+    "mscale_all_dim",
     "init_method_std",
     "make_vocab_size_divisible_by",
     "pad_vocab_size_to",
@@ -35,55 +36,15 @@ _NOT_CANONICAL = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelConfig(Config):
+class ModelConfig(PositionConfig):
     """Model."""
 
-    num_layers: int = flag("Transformer blocks.", at_least=1, at_most=10_000)
-    hidden_size: int = flag("Width of the residual stream.", at_least=1, at_most=1 << 20)
-    num_attention_heads: int = flag("Query heads.", at_least=1, at_most=1 << 16)
     ffn_hidden_size: int | None = flag(
         "Width of the MLP. Unset: 4 x hidden, or about 8/3 x hidden with --swiglu.",
         None,
         at_least=1,
         at_most=1 << 24,
     )
-    kv_channels: int | None = flag(
-        "Size of a head. Unset: hidden / heads.", None, at_least=1, at_most=1 << 16
-    )
-    group_query_attention: bool = flag("Let query heads share key and value heads.", False)
-    num_query_groups: int = flag(
-        "Key and value heads, with --group-query-attention.", 1, at_least=1
-    )
-    window_size: str | None = flag(
-        "Let each token attend to a sliding window of W tokens: itself and the W-1 before it.",
-        None,
-        metavar="W-1,0",
-    )
-    window_attn_skip_freq: str | None = flag(
-        "Give every Nth layer full attention instead of --window-size. Or a list like [1,1,0]*4, "
-        "with 1 for each layer that has the window.",
-        None,
-        metavar="N",
-    )
-    position_embedding_type: Literal[
-        "absolute", "learned_absolute", "rotary", "rope", "alibi", "none"
-    ] = flag("How positions are encoded.", "absolute")
-    max_position_embeddings: int | None = flag(
-        "The longest sequence. Required for absolute positions.", None, at_least=1, at_most=1 << 24
-    )
-    position_offset: int = flag(
-        "Unused rows at the start of the table of positions. OPT has 2.",
-        0,
-        at_least=0,
-        at_most=1024,
-    )
-    rotary_base: float = flag("Base of the rotary frequencies.", 10_000, above=0)
-    rotary_percent: float = flag("Share of each head that RoPE turns.", 1.0, above=0, at_most=1)
-    rotary_interleaved: bool = flag(
-        "Let RoPE turn pairs of neighbouring channels, not one from each half.", False
-    )
-    use_rope_scaling: bool = flag("Slow the low rotary frequencies, as Llama 3.1 does.", False)
-    rope_scaling_factor: float = flag("Slowdown under --use-rope-scaling.", 8.0, at_least=1)
     model_vocab_size: int | None = flag(
         "Ids that the model has, if more than its tokenizer. Unlike padding, they are trained.",
         None,
@@ -99,22 +60,35 @@ class ModelConfig(Config):
     pad_vocab_size_to: int | None = flag(
         "Pad the vocabulary to exactly this size.", None, at_least=1, at_most=1 << 31
     )
+    embedding_size: int | None = flag(
+        "Width of the word embeddings, which are projected to the hidden size. Unset: hidden.",
+        None,
+        at_least=1,
+        at_most=1 << 20,
+    )
+    scale_embeddings: bool = flag(
+        "Multiply the word embeddings by sqrt(hidden size) on the way in, as Gemma does.", False
+    )
     activation: Literal["gelu", "relu", "silu"] = flag("An ungated MLP's activation.", "gelu")
     squared_relu: bool = flag("Use the square of ReLU as an ungated MLP's activation.", False)
-    glu_activation: Literal["geglu", "liglu", "reglu", "swiglu"] | None = flag(
+    glu_activation: Literal["geglu", "geglu_tanh", "liglu", "reglu", "swiglu"] | None = flag(
         "Use a gated MLP of this kind.", None
     )
     swiglu: bool = flag("A SwiGLU MLP of Llama's default width.", False)
     no_bias_gelu_fusion: bool = flag("Use the erf form of GELU, not the tanh form.", False)
     openai_gelu: bool = flag("Keep GELU's tanh form under --no-bias-gelu-fusion.", False)
     normalization: Literal["LayerNorm", "RMSNorm"] = flag("Kind of norm.", "LayerNorm")
+    norm_position: Literal["pre", "sandwich", "reordered", "post"] = flag(
+        "Where a branch f has its norms. pre: x + f(norm(x)). sandwich: x + norm(f(norm(x))). "
+        "reordered: x + norm(f(x)). post: norm(x + f(x)), and the head has none.",
+        "pre",
+    )
     layernorm_epsilon: float = flag(
         "Added to a norm's variance.", 1e-5, aliases=("--norm-epsilon",), above=0
     )
     apply_layernorm_1p: bool = flag(
         "Store each norm's gain minus one, which 16 bits hold more exactly.", False
     )
-    qk_layernorm: bool = flag("Normalise each query and key head, before its rotation.", False)
     embed_layernorm: bool = flag("Normalise the word embeddings.", False)
     apply_residual_connection_post_layernorm: bool = flag(
         "Start skip connections after the norm.", False
@@ -125,6 +99,9 @@ class ModelConfig(Config):
     disable_bias_linear: bool = flag("Give linear layers no biases.", False)
     add_qkv_bias: bool = flag("Keep the QKV bias under --disable-bias-linear.", False)
     untie_embeddings_and_output_weights: bool = flag("Give the head its own weight.", False)
+    logit_soft_cap: float | None = flag(
+        "Replace each logit s by C x tanh(s / C).", None, at_least=1e-3, at_most=1e6, metavar="C"
+    )
     attention_dropout: float = flag("Dropout of attention weights.", 0.1, at_least=0, below=1)
     hidden_dropout: float = flag("Dropout of embeddings and branches.", 0.1, at_least=0, below=1)
     use_z_loss: bool = flag(
@@ -140,29 +117,14 @@ class ModelConfig(Config):
     @classmethod
     def from_stored(cls, flags: Mapping[str, Any]) -> Self:
         """The model that a checkpoint's flags describe. Flags that it lacks take their defaults."""
-        return cls(**{each.name: flags[each.name] for each in fields(cls) if each.name in flags})
+        found = {each.name: flags[each.name] for each in fields(cls) if each.name in flags}
+        found |= {name: tuple(value) for name, value in found.items() if isinstance(value, list)}
+        return cls(**found)
 
     @property
-    def head_size(self) -> int:
-        return self.kv_channels or self.hidden_size // self.num_attention_heads
-
-    @property
-    def query_groups(self) -> int:
-        return self.num_query_groups if self.group_query_attention else self.num_attention_heads
-
-    @cached_property
-    def windows(self) -> tuple[int | None, ...]:
-        """For each layer, the number of keys that a query sees. None is all before it."""
-        text, layers = "-1,0" if self.window_size is None else self.window_size, self.num_layers
-        if not (match := re.fullmatch(r"[(\s]*(-1|\d{1,9})\s*,\s*0[)\s]*", text)):
-            raise UserError(f"--window-size is {text!r}. For a window of W tokens, write W-1,0.")
-        skip = self.window_attn_skip_freq
-        pattern = (
-            [1] * layers if skip is None else layer_pattern("--window-attn-skip-freq", skip, layers)
-        )
-        if isinstance(pattern, int):
-            pattern = [number % pattern for number in range(1, layers + 1)]
-        return tuple(int(match[1]) + 1 or None if has_one else None for has_one in pattern)
+    def word_size(self) -> int:
+        """The width of the word embeddings, and of what the head reads."""
+        return self.embedding_size or self.hidden_size
 
     @property
     def ffn_size(self) -> int:
@@ -185,18 +147,6 @@ class ModelConfig(Config):
         return "gelu_erf" if self.no_bias_gelu_fusion and not self.openai_gelu else "gelu_tanh"
 
     @property
-    def positions(self) -> str:
-        return _POSITION_SYNONYMS.get(self.position_embedding_type, self.position_embedding_type)
-
-    @property
-    def rotary_channels(self) -> int:
-        return int(self.head_size * self.rotary_percent) if self.positions == "rotary" else 0
-
-    @property
-    def rotary_stretch(self) -> float:
-        return self.rope_scaling_factor if self.use_rope_scaling else 1
-
-    @property
     def has_qkv_bias(self) -> bool:
         return self.add_qkv_bias or not self.disable_bias_linear
 
@@ -214,39 +164,37 @@ class ModelConfig(Config):
 
     def canonical(self) -> dict[str, Any]:
         """The flags that make this model, in one spelling, without those that it ignores."""
-        flags = {
-            "position_embedding_type": self.positions,
-            **nonlinearity_flags(self.nonlinearity, self.gate is not None),
-            "ffn_hidden_size": self.ffn_size,
-            "kv_channels": self.head_size,
-            "group_query_attention": True,
-            "num_query_groups": self.query_groups,
-            "add_qkv_bias": self.add_qkv_bias and self.disable_bias_linear,
-        }
-        idle = {*self._idle_fields(), *_NOT_CANONICAL}
+        flags, idle = self._respelt(), {*self._idle_fields(), *_NOT_CANONICAL}
         return flags | {k: v for k, v in self.flags() if k not in idle and k not in flags}
 
+    def canonical_under(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Its canonical flags, overridden by those that are `given`."""
+        flags = self.canonical()
+        if replaced := self.replaced_by(given):
+            flags = {name: value for name, value in flags.items() if name not in replaced}
+            flags["position_embedding_type"] = self.positions
+        return flags | dict(given)
+
+    def with_layers(self, count: int) -> Self:
+        """The same model with fewer blocks, in which its kinds of attention take turns."""
+        kinds = list(dict.fromkeys(zip(self.windows, self.unrotated, strict=True)))
+        windows, unrotated = zip(*(kinds[n % len(kinds)] for n in range(count)), strict=True)
+        patterns: dict[str, Any] = spelt_windows(windows)
+        return replace(
+            self, num_layers=count, no_rope_freq=spelt_pattern(unrotated, True), **patterns
+        )
+
     def architecture(self) -> dict[str, object]:
-        """What gives trained weights their meaning, whichever flags spelt it."""
-        learned = self.positions == "absolute"
-        return {
-            "--num-layers": self.num_layers,
-            "--hidden-size": self.hidden_size,
-            "--num-attention-heads": self.num_attention_heads,
+        return super().architecture() | {
             "--glu-activation": self.gate,
             "--squared-relu": self.squared_relu,
             "--activation": None if self.gate or self.squared_relu else self.activation,
             "--ffn-hidden-size": self.ffn_size,
-            "--kv-channels": self.head_size,
-            "--num-query-groups": self.query_groups,
-            "--position-embedding-type": self.positions,
-            "--max-position-embeddings": self.max_position_embeddings if learned else None,
-            "--position-offset": self.position_offset if learned else None,
-            "--rotary-percent": self.rotary_percent if self.rotary_channels else None,
-            "--rotary-interleaved": self.rotary_interleaved and self.positions == "rotary",
             "--normalization": self.normalization,
             "--apply-layernorm-1p": self.apply_layernorm_1p,
-            "--qk-layernorm": self.qk_layernorm,
+            "--norm-position": self.norm_position,
+            "--embedding-size": self.word_size,
+            "--scale-embeddings": self.scale_embeddings,
             "--embed-layernorm": self.embed_layernorm,
             "--apply-residual-connection-post-layernorm": (
                 self.apply_residual_connection_post_layernorm
@@ -273,32 +221,17 @@ class ModelConfig(Config):
         return padded
 
     def check(self) -> None:
-        heads, _ = self.num_attention_heads, self.windows
-        if self.kv_channels is None and self.hidden_size % heads:
-            raise UserError(
-                f"--num-attention-heads {heads} does not divide --hidden-size {self.hidden_size}. "
-                f"{nearest_divisor(self.hidden_size, heads)} heads would work."
-            )
-        if heads % self.query_groups:
-            raise UserError(
-                f"--num-query-groups {self.query_groups} does not divide --num-attention-heads "
-                f"{heads}. {nearest_divisor(heads, self.query_groups)} groups would work."
-            )
+        super().check()
         if self.swiglu and self.glu_activation not in (None, "swiglu"):
             self.at_most_one("swiglu", "glu_activation")
         for other in "swiglu", "glu_activation", "activation":
             self.at_most_one("squared_relu", other)
         self.at_most_one("parallel_residual", "apply_residual_connection_post_layernorm")
+        self.at_most_one("norm_position", "apply_residual_connection_post_layernorm")
+        if self.norm_position == "post":
+            self.at_most_one("norm_position", "parallel_residual")
         if self.ffn_size == 0:
             raise UserError("--swiglu rounds so small an MLP down to 0. Set --ffn-hidden-size.")
-        if self.positions == "absolute" and self.max_position_embeddings is None:
-            raise UserError("add --max-position-embeddings, at least as large as --seq-length.")
-        if self.positions == "rotary" and (self.rotary_channels % 2 or not self.rotary_channels):
-            raise UserError(
-                f"rotary positions turn pairs of channels, but --rotary-percent "
-                f"{self.rotary_percent} of a head of {self.head_size} is {self.rotary_channels}. "
-                "Change it or --kv-channels to make that even."
-            )
 
     def check_split(self, tensor_size: int) -> None:
         """Refuse a tensor-parallel size that would cut through a head or an MLP column."""
@@ -318,18 +251,16 @@ class ModelConfig(Config):
     def unused_flags(self) -> list[str]:
         return self.set_flags(*self._idle_fields())
 
+    def _respelt(self) -> dict[str, Any]:
+        return super()._respelt() | {
+            **nonlinearity_flags(self.nonlinearity, self.gate is not None),
+            "ffn_hidden_size": self.ffn_size,
+            "add_qkv_bias": self.add_qkv_bias and self.disable_bias_linear,
+            "embedding_size": None if self.word_size == self.hidden_size else self.word_size,
+        }
+
     def _idle_fields(self) -> list[str]:
-        names = []
-        if not self.group_query_attention:
-            names += ["num_query_groups"]
-        if self.positions != "rotary":
-            names += ["rotary_base", "rotary_percent", "rotary_interleaved", "use_rope_scaling"]
-        if self.positions != "rotary" or not self.use_rope_scaling:
-            names += ["rope_scaling_factor"]
-        if self.positions != "absolute":
-            names += ["position_offset"]
-        if self.window_size is None:
-            names += ["window_attn_skip_freq"]
+        names = super()._idle_fields()
         if self.gate:
             names += ["activation"]
         if self.gate or self.squared_relu or self.activation != "gelu":

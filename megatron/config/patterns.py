@@ -1,14 +1,47 @@
 """Megatron-LM's patterns over the layers: a number, or a list such as `([1]*3+[0])*8`."""
 
 import ast
+from collections.abc import Sequence
 
 from megatron.config.errors import UserError
 
 _LONGEST_TEXT, _MOST_LAYERS = 40_000, 10_000
 
 
-def layer_pattern(flag: str, text: str, layers: int) -> int | list[int]:
-    """The number, or a 0 or 1 for each layer. The text is parsed, and never run."""
+def windowed_layers(text: str | None, layers: int) -> tuple[bool, ...]:
+    """Reads --window-attn-skip-freq."""
+    return (
+        (True,) * layers if text is None else _marks("--window-attn-skip-freq", text, layers, False)
+    )
+
+
+def unrotated_layers(text: str | None, layers: int) -> tuple[bool, ...]:
+    """Reads --no-rope-freq, which is off at 0."""
+    return (
+        (False,) * layers if text in (None, "0") else _marks("--no-rope-freq", text, layers, True)
+    )
+
+
+def spelt_windows(windows: Sequence[int | None]) -> dict[str, str | None]:
+    """The flags that give the layers these windows, which are all of one size."""
+    if not (size := next(filter(None, windows), None)):
+        return {"window_size": None, "window_attn_skip_freq": None}
+    pattern = spelt_pattern([each is not None for each in windows], False)
+    return {"window_size": f"{size - 1},0", "window_attn_skip_freq": pattern}
+
+
+def spelt_pattern(marks: Sequence[bool], nth: bool) -> str | None:
+    """The shortest text for these marks, where a number N gives every Nth layer the mark `nth`."""
+    if nth not in marks:
+        return None
+    period = marks.index(nth) + 1
+    if tuple(marks) == _every(period, len(marks), nth):
+        return str(period)
+    return f"[{','.join(str(int(each)) for each in marks)}]"
+
+
+def _marks(flag: str, text: str, layers: int, nth: bool) -> tuple[bool, ...]:
+    """A mark for each layer. The text is parsed, and never run."""
     try:
         pattern = _value(ast.parse(text.strip()[:_LONGEST_TEXT], mode="eval").body)
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
@@ -19,7 +52,11 @@ def layer_pattern(flag: str, text: str, layers: int) -> int | list[int]:
             f"{flag} is {text[:80]!r}. Write a number above 0, or a list with a 0 or 1 for each of "
             f"the {layers} layers, such as [1,1,0]*4."
         )
-    return pattern
+    return _every(pattern, layers, nth) if isinstance(pattern, int) else tuple(map(bool, pattern))
+
+
+def _every(period: int, layers: int, nth: bool) -> tuple[bool, ...]:
+    return tuple((number % period == 0) == nth for number in range(1, layers + 1))
 
 
 def _value(node: ast.expr) -> int | list[int]:

@@ -1,5 +1,6 @@
 """Continues a batch of prompts, a token at a time, with a KV cache."""
 
+import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,6 +24,8 @@ class Prompt(NamedTuple):
     #: Fixes its random draws, whichever batch or rank it lands in.
     number: int
     most_new_tokens: int
+    #: How many of its ids were drawn earlier.
+    drawn: int = 0
 
 
 @dataclass
@@ -42,6 +45,8 @@ class Generator:
     sampling: SamplingConfig
     seed: int
     end_tokens: Collection[int]
+    #: Whether --seq-length chooses LongRoPE's factors. Otherwise each text's own length does.
+    as_in_training: bool = False
 
     def complete(
         self,
@@ -50,46 +55,68 @@ class Generator:
     ) -> list[Completion]:
         """Continues the prompts. `is_enough` sees a row after each token, and may end it early."""
         completions = [Completion() for _ in prompts]
-        open_rows = [row for row, prompt in enumerate(prompts) if prompt.most_new_tokens > 0]
-        if not open_rows:
-            return completions
-        for ids in self._tokens(prompts):
-            for row in list(open_rows):
-                completion = completions[row]
-                completion.ids.append(ids[row])
-                completion.has_ended = ids[row] in self.end_tokens
-                is_full = len(completion.ids) == prompts[row].most_new_tokens
-                if is_enough(row, completion) or completion.has_ended or is_full:
-                    open_rows.remove(row)
-            if not open_rows:
-                break
+        ended: set[int] = set()
+        for is_long, longest in self._phases():
+            rests = (_rest(*each, longest) for each in zip(prompts, completions, strict=True))
+            batch = {
+                n: rest
+                for n, rest in enumerate(rests)
+                if rest.most_new_tokens > 0 and n not in ended
+            }
+            open_rows = set(batch)
+            for step, ids in enumerate(
+                self._tokens([*batch.values()], is_long) if batch else (), 1
+            ):
+                for row, token in zip(batch, ids, strict=True):
+                    if row in open_rows:
+                        completion = completions[row]
+                        completion.ids.append(token)
+                        completion.has_ended = token in self.end_tokens
+                        if is_enough(row, completion) or completion.has_ended:
+                            ended.add(row)
+                        if row in ended or step == batch[row].most_new_tokens:
+                            open_rows.remove(row)
+                if not open_rows:
+                    break
         return completions
 
-    def _tokens(self, prompts: Sequence[Prompt]) -> Iterator[list[int]]:
+    def _phases(self) -> list[tuple[bool | None, int]]:
+        """Whether each takes LongRoPE's long factors, and the length at which a row leaves it.
+
+        All of a text's keys change with the factors, so the second phase starts with a new cache.
+        """
+        limit = self.engine.spec.config.model.longest_short_text
+        if limit is None or self.as_in_training:
+            return [(None, sys.maxsize)]
+        return [(False, limit + 1), (True, sys.maxsize)]
+
+    def _tokens(self, prompts: Sequence[Prompt], is_long: bool | None) -> Iterator[list[int]]:
         """Every row's next token, step after step."""
-        world, numbers = self.engine.world, [prompt.number for prompt in prompts]
+        world = self.engine.world
         tokens = torch.zeros(len(prompts), 1, dtype=torch.int64, device=world.device)
         penalty = self.sampling.repetition_penalty or 1
         seen = _unpadded(prompts, world.device) if penalty != 1 else None
         caches = all(layer.tokenwise for layer in self.engine.spec.layout.model.layers[:-1])
         passes = self._cached_passes if caches else self._whole_passes
-        for step, logits in enumerate(passes(prompts, tokens)):
+        for step, logits in enumerate(passes(prompts, tokens, is_long)):
             if seen is not None:
                 seen = torch.cat([seen, tokens], 1) if step else seen
                 logits = [penalize(each, seen, penalty) for each in logits]
-            chosen = [self._choose(each, numbers, step) for each in logits]
+            chosen = [self._choose(each, prompts, step) for each in logits]
             own = tokens[:, 0].zero_()
             # One rank of the last stage tells all the ranks of its replica.
             if chosen and world.tp_group.rank == 0:
                 own.copy_(chosen[0])
             yield world.pp_group.all_reduce(world.tp_group.all_reduce(own)).tolist()
 
-    def _cached_passes(self, prompts: Sequence[Prompt], tokens: Tensor) -> Iterator[list[Tensor]]:
+    def _cached_passes(
+        self, prompts: Sequence[Prompt], tokens: Tensor, is_long: bool | None
+    ) -> Iterator[list[Tensor]]:
         """The logits of each step. In between, the caller puts the new ids into `tokens`."""
         width = max(len(prompt.ids) for prompt in prompts)
         longest = width + max(prompt.most_new_tokens for prompt in prompts) - 1
         cache = KVCache(width, longest, tokens.device)
-        prefill, decode = _batches(prompts, tokens, cache)
+        prefill, decode = _batches(prompts, tokens, cache, is_long)
         # A row that is done must not run off a table of positions.
         last = decode.positions + tokens.new_tensor(
             [[max(p.most_new_tokens - 1, 0)] for p in prompts]
@@ -110,7 +137,9 @@ class Generator:
                 advanced(each, 1) for each in self.engine.decode_graphs.repeat(forward, passes)
             )
 
-    def _whole_passes(self, prompts: Sequence[Prompt], tokens: Tensor) -> Iterator[list[Tensor]]:
+    def _whole_passes(
+        self, prompts: Sequence[Prompt], tokens: Tensor, is_long: bool | None
+    ) -> Iterator[list[Tensor]]:
         """The logits of each step without a cache, for layers that may mix positions.
 
         The texts are padded on the right, where no causal layer looks.
@@ -120,21 +149,29 @@ class Generator:
             width, ends = max(map(len, texts)), tokens.new_tensor([len(text) - 1 for text in texts])
             ids = tokens.new_tensor([text + [0] * (width - len(text)) for text in texts])
             positions = torch.arange(width, device=ids.device).expand_as(ids)
-            batch = MicroBatch(
-                ids, ids, torch.zeros_like(ids, dtype=torch.float32), positions, None, 0
-            )
+            unused = torch.zeros_like(ids, dtype=torch.float32)
+            batch = MicroBatch(ids, ids, unused, positions, None, 0, is_long=is_long)
             yield self.engine.outputs([batch], partial(_last_logits, ends=ends))
             for text, prompt, (token,) in zip(texts, prompts, tokens.tolist(), strict=True):
                 text += [token] * (len(text) + 1 < len(prompt.ids) + prompt.most_new_tokens)
 
-    def _choose(self, logits: Tensor, numbers: list[int], step: int) -> Tensor:
+    def _choose(self, logits: Tensor, prompts: Sequence[Prompt], step: int) -> Tensor:
         if self.sampling.is_greedy:
             return logits.argmax(-1)
-        return choose(logits, self.sampling, draws(self.seed, numbers, step, logits.device))
+        places = [(prompt.number, prompt.drawn + step) for prompt in prompts]
+        return choose(logits, self.sampling, draws(self.seed, places, logits.device))
+
+
+def _rest(prompt: Prompt, completion: Completion, longest: int) -> Prompt:
+    """The prompt that goes on from a completion, until its text has `longest` ids at most."""
+    ids, drawn = [*prompt.ids, *completion.ids], len(completion.ids)
+    return Prompt(
+        ids, prompt.number, min(prompt.most_new_tokens - drawn, longest - len(ids)), drawn
+    )
 
 
 def _batches(
-    prompts: Sequence[Prompt], next_tokens: Tensor, cache: KVCache
+    prompts: Sequence[Prompt], next_tokens: Tensor, cache: KVCache, is_long: bool | None
 ) -> tuple[MicroBatch, MicroBatch]:
     """The batch of the prompts, and one of their last column, which each step changes in place.
 
@@ -150,7 +187,7 @@ def _batches(
 
     def batch(tokens: Tensor, positions: Tensor, starts: Tensor | None) -> MicroBatch:
         unused = torch.zeros_like(tokens, dtype=torch.float32)
-        return MicroBatch(tokens, tokens, unused, positions, starts, 0, cache)
+        return MicroBatch(tokens, tokens, unused, positions, starts, 0, cache, is_long=is_long)
 
     prefill = batch(tokens, positions, starts if any(padding) else None)
     return prefill, batch(next_tokens, width - 1 - pads, pads.int())

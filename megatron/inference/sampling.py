@@ -10,9 +10,9 @@ from megatron.config.inference import SamplingConfig
 _LIKELY_ENOUGH = 512
 
 
-def draws(seed: int, samples: list[int], step: int, device: torch.device) -> Tensor:
-    """Uniform in [0, 1), one for each sample."""
-    keys = [kernels.random_key(seed, f"sample {sample}, token {step}") for sample in samples]
+def draws(seed: int, places: list[tuple[int, int]], device: torch.device) -> Tensor:
+    """Uniform in [0, 1), one for each pair of a sample's number and a new token's."""
+    keys = [kernels.random_key(seed, f"sample {sample}, token {step}") for sample, step in places]
     values = [(key >> 10) / 2**53 for key in keys]
     on_host = torch.tensor(values, dtype=torch.float64, pin_memory=device.type == "cuda")
     return on_host.to(device, non_blocking=True)

@@ -1,6 +1,7 @@
 """How likely a model finds given tokens, and a long text's windows."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -55,22 +56,28 @@ class Scorer:
 
     def scores(self, spans: Iterable[Span]) -> Iterator[Score]:
         world, spans = self.engine.world, iter(spans)
-        row = self.micro_batch_size * world.dp_group.size
-        while taken := list(
-            itertools.islice(spans, row * world.pp_group.size * _MICRO_BATCHES_A_STAGE)
-        ):
-            # All replicas make as many passes, since under ZeRO-3 they fetch weights together.
-            filled = taken + [Span([0, 0], 0)] * (-len(taken) % row)
-            places = torch.arange(len(filled)).view(-1, world.dp_group.size, self.micro_batch_size)
-            own = places[:, world.dp_group.rank]
-            batches = [self._batch([filled[n] for n in each]) for each in own.tolist()]
-            results = torch.zeros(len(filled), 2, dtype=torch.float64)
-            if (outputs := self.engine.outputs(batches, _sums)) and world.tp_group.rank == 0:
-                results[own.flatten()] = torch.cat(outputs).cpu()
-            for total, misses in world.control.all_reduce(results)[: len(taken)].tolist():
-                yield Score(total, not misses)
+        batches = world.dp_group.size * world.pp_group.size * _MICRO_BATCHES_A_STAGE
+        limit = self.engine.spec.config.model.longest_short_text or math.inf
+        while taken := list(itertools.islice(spans, batches * self.micro_batch_size)):
+            # A pass has one of LongRoPE's two sets of factors, so its texts must agree.
+            for is_long, alike in itertools.groupby(taken, lambda span: len(span.ids) - 1 > limit):
+                yield from self._round(list(alike), is_long)
 
-    def _batch(self, spans: list[Span]) -> MicroBatch:
+    def _round(self, spans: list[Span], is_long: bool) -> Iterator[Score]:
+        world = self.engine.world
+        # All replicas make as many passes, since under ZeRO-3 they fetch weights together.
+        filling = -len(spans) % (self.micro_batch_size * world.dp_group.size)
+        filled = spans + [Span([0, 0], 0)] * filling
+        places = torch.arange(len(filled)).view(-1, world.dp_group.size, self.micro_batch_size)
+        own = places[:, world.dp_group.rank]
+        batches = [self._batch([filled[n] for n in each], is_long) for each in own.tolist()]
+        results = torch.zeros(len(filled), 2, dtype=torch.float64)
+        if (outputs := self.engine.outputs(batches, _sums)) and world.tp_group.rank == 0:
+            results[own.flatten()] = torch.cat(outputs).cpu()
+        for total, misses in world.control.all_reduce(results)[: len(spans)].tolist():
+            yield Score(total, not misses)
+
+    def _batch(self, spans: list[Span], is_long: bool) -> MicroBatch:
         """Padded on the right, which causal attention never looks at."""
         world = self.engine.world
         length = round_up(max(len(span.ids) for span in spans) - 1, world.tp_group.size)
@@ -82,7 +89,7 @@ class Scorer:
             positions[row, :end] = np.arange(end)
         fields = text[:, :-1], text[:, 1:], mask, positions
         tokens, labels, *rest = (torch.tensor(each, device=world.device) for each in fields)
-        return MicroBatch(tokens, labels, rest[0], rest[1], None, 0)
+        return MicroBatch(tokens, labels, rest[0], rest[1], None, 0, is_long=is_long)
 
 
 def _sums(head: nn.Module, x: Tensor, batch: MicroBatch) -> Tensor:

@@ -1,7 +1,6 @@
 """The angles of the rotary position embedding (Su et al., 2021)."""
 
 import functools
-import math
 
 import torch
 from torch import Tensor
@@ -19,9 +18,8 @@ def rotary_tables(rotary: Rotary, positions: int, device: torch.device) -> tuple
 
 @functools.cache  # None is ever dropped, since a CUDA graph may hold its address.
 def _tables(rotary: Rotary, positions: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    channels, base, stretch, _ = rotary
+    channels, base, _, slowdowns, gain = rotary
     frequency = base ** -(torch.arange(0, channels, 2, dtype=torch.float64) / channels)
-    spared = ((8192 * frequency / math.tau - 1) / 3).clamp(0, 1)
-    frequency = torch.lerp(frequency / stretch, frequency, spared)
+    frequency /= torch.tensor(slowdowns or 1, dtype=torch.float64)
     angle = torch.outer(torch.arange(positions, dtype=torch.float64), frequency)
-    return angle.cos().float().to(device), angle.sin().float().to(device)
+    return (gain * angle.cos()).float().to(device), (gain * angle.sin()).float().to(device)

@@ -22,11 +22,11 @@ class Rotary(NamedTuple):
 
     channels: int
     base: float
-    #: Llama 3.1's: it slows the pairs that turn less than once in 8,192 positions, spares those
-    #: that turn more than four times, and blends between.
-    stretch: float = 1
     #: Whether pair i is the channels 2i and 2i + 1. Otherwise it is i and i + channels / 2.
     interleaved: bool = False
+    #: A scaling divides each pair's frequency by one of these, and multiplies the result by `gain`.
+    slowdowns: tuple[float, ...] = ()
+    gain: float = 1
 
 
 class Heads(NamedTuple):

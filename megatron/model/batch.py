@@ -29,6 +29,8 @@ class MicroBatch:
     #: On a GPU, `document_start` in the form that FlashAttention needs. Its length varies, so a
     #: CUDA graph cannot hold it. Without it, our own kernel applies the masks.
     documents: Documents | None = None
+    #: Whether its texts take LongRoPE's long factors. None leaves that to --seq-length.
+    is_long: bool | None = None
 
     @cached_property
     def first_sample_on_device(self) -> Tensor:

@@ -8,13 +8,13 @@ from megatron.model.batch import MicroBatch
 from megatron.model.branches import Attention, Mlp
 from megatron.model.context import LayerContext
 from megatron.model.module import Footprint, Load, MegatronModule, described, footprint_of
-from megatron.model.norm import Norm
+from megatron.model.norm import NoNorm, Norm
 from megatron.model.recompute import recompute_output
 from megatron.model.spec import Build, build_module
 
 
 class Block(MegatronModule):
-    """Two residual branches, each after its norm. Their biases, dropout and sums are fused."""
+    """Two residual branches with their norms. Their biases, dropout and sums are fused."""
 
     def __init__(
         self, context: LayerContext, attention: Build = Attention, mlp: Build = Mlp
@@ -23,15 +23,24 @@ class Block(MegatronModule):
         config, self._context = context.config, context
         self.skip_from_norm = config.apply_residual_connection_post_layernorm
         self.is_parallel = config.parallel_residual
-        self.recomputes = context.recomputes_linear_inputs
-        self.attention_norm, self.attention = Norm.of(context), build_module(attention, context)
+        self.norm_position = position = config.norm_position
+        self.recomputes = context.recomputes_linear_inputs and position in ("pre", "sandwich")
+        norm = NoNorm if position == "reordered" else Norm.of
+        self.attention_norm, self.attention = norm(context), build_module(attention, context)
         self.attention_dropout = context.dropout("attention_output", config.hidden_dropout)
-        self.mlp_norm, self.mlp = Norm.of(context), build_module(mlp, context)
+        self.mlp_norm, self.mlp = norm(context), build_module(mlp, context)
         self.mlp_dropout = context.dropout("mlp_output", config.hidden_dropout)
+        self.attention_output_norm, self.mlp_output_norm = (
+            Norm.of(context) if position in ("sandwich", "reordered") else None for _ in range(2)
+        )
 
     def forward(self, x: Tensor, batch: MicroBatch) -> Tensor:
+        if self.norm_position == "post":
+            return self._post_norm(x, batch)
         normed, x = self.attention_norm(x)
         branch, bias = self._branch(self.attention, normed, self.attention_norm, x, batch)
+        if self.attention_output_norm is not None:
+            branch, bias = _normed(self.attention_output_norm, branch, bias), None
         skip = normed.to(x.dtype) if self.skip_from_norm else x
         dropout = self.attention_dropout.draw(batch, self.training)
         del normed
@@ -45,11 +54,22 @@ class Block(MegatronModule):
         del branch
         branch, bias = self._branch(self.mlp, normed, self.mlp_norm, x, batch)
         del normed
+        if self.mlp_output_norm is not None:
+            branch, bias = _normed(self.mlp_output_norm, branch, bias), None
         dropout = self.mlp_dropout.draw(batch, self.training)
         return kernels.bias_dropout_add(branch, bias, skip, dropout)
 
+    def _post_norm(self, x: Tensor, batch: MicroBatch) -> Tensor:
+        for module, site, norm in (
+            (self.attention, self.attention_dropout, self.attention_norm),
+            (self.mlp, self.mlp_dropout, self.mlp_norm),
+        ):
+            branch, bias = self._branch(module, x.to(self._context.dtype), norm, x, batch)
+            x = norm.after_add(branch, bias, x, site.draw(batch, self.training))[0].to(x.dtype)
+        return x
+
     def _branch(
-        self, module: nn.Module, normed: Tensor, norm: Norm, x: Tensor, batch: MicroBatch
+        self, module: nn.Module, normed: Tensor, norm: nn.Module, x: Tensor, batch: MicroBatch
     ) -> tuple[Tensor, Tensor | None]:
         """A branch's output, and the bias that is still to be added to it."""
         if type(module) is Attention or type(module) is Mlp:
@@ -71,6 +91,16 @@ class Block(MegatronModule):
             footprint_of(branch, load).recomputing(normed * self.recomputes)
             for branch in (self.attention, self.mlp)
         )
+        if self.norm_position != "pre":  # The norm after a branch keeps its input.
+            kept = summed if self.norm_position == "post" else normed
+            after = Footprint(kept, kept + normed, kept + 2 * normed)
+            attention, mlp = attention.then(after), mlp.then(after)
+        if self.norm_position in ("reordered", "post") and normed == summed:
+            attention = attention.plus(-normed, backward=-normed)  # Its input is the pipeline's.
         # The first sum is kept for the second norm. Its gradient then waits for attention's.
-        between = summed * (not self.is_parallel)
+        between = summed * (self.norm_position in ("pre", "sandwich") and not self.is_parallel)
         return attention.plus(between, backward=summed).then(mlp).plus(forward=summed + normed)
+
+
+def _normed(norm: Norm, branch: Tensor, bias: Tensor | None) -> Tensor:
+    return norm(kernels.bias_dropout_add(branch, bias, None, None))[0]

@@ -11,14 +11,14 @@ from megatron.model.context import LayerContext
 from megatron.model.core_attention import CoreAttention
 from megatron.model.linear import ColumnParallelLinear, RowParallelLinear
 from megatron.model.module import Footprint, Load, MegatronModule
-from megatron.model.norm import Norm
+from megatron.model.norm import Norm, WideNorm
 from megatron.model.recompute import recompute_output
 
 
 class Attention(MegatronModule):
     """Self-attention with one fused projection of queries, keys and values."""
 
-    flags = "qk_layernorm add_qkv_bias"
+    flags = "qk_layernorm wide_qk_layernorm add_qkv_bias"
 
     def __init__(self, context: LayerContext) -> None:
         super().__init__()
@@ -28,9 +28,7 @@ class Attention(MegatronModule):
         self.qkv = ColumnParallelLinear(
             hidden, groups * sum(parts), context, bias=config.has_qkv_bias, parts=parts
         )
-        self.q_norm, self.k_norm = (
-            Norm.of(context, size, partial=True) if config.qk_layernorm else None for _ in range(2)
-        )
+        self.q_norm, self.k_norm = (_qk_norm(context, groups * rows) for rows in parts[:2])
         self.core = CoreAttention(context)
         self.output = RowParallelLinear(
             groups * parts[0], hidden, context, bias=not config.disable_bias_linear
@@ -44,7 +42,11 @@ class Attention(MegatronModule):
             return qkv
         groups, sharing, size, _ = self.core.heads
         query, key, value = qkv.unflatten(2, (groups, -1, size)).split([sharing, 1, 1], 3)
-        return torch.cat([self.q_norm(query)[0], self.k_norm(key)[0], value], 3).flatten(2)
+        query, key = (
+            norm(x.reshape(*x.shape[:2], -1, len(norm.weight)))[0].view(x.shape)
+            for norm, x in ((self.q_norm, query), (self.k_norm, key))
+        )
+        return torch.cat([query, key, value], 3).flatten(2)
 
     @property
     def output_bias(self) -> Tensor | None:
@@ -57,6 +59,12 @@ class Attention(MegatronModule):
             qk, qkv = (load.columns(groups * (sharing + more) * size) for more in (1, 2))
             before = before.then(Footprint(qk, 2 * qkv + qk, 2 * qkv + qk))
         return before.then(self.core.footprint(load)).then(self.output.footprint(load))
+
+
+def _qk_norm(context: LayerContext, columns: int) -> Norm | None:
+    if (config := context.config).wide_qk_layernorm:
+        return WideNorm.of(context, columns)
+    return Norm.of(context, config.head_size, partial=True) if config.qk_layernorm else None
 
 
 class Mlp(MegatronModule):

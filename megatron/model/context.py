@@ -51,6 +51,7 @@ class LayerContext:
     #: A block's, from 1 as in Megatron. None in any other layer.
     layer_number: int | None = None
     seed: int = 1
+    seq_length: int = 1
     residual: ResidualStream = field(default_factory=ResidualStream)
     device: torch.device = META
     dtype: torch.dtype = torch.float32
@@ -67,6 +68,7 @@ class LayerContext:
         return cls(
             config.model,
             seed=config.seed,
+            seq_length=config.batch.seq_length,
             residual=ResidualStream(tp_group, config.parallel.splits_sequence),
             device=device,
             dtype=dtype,

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from megatron import kernels
 from megatron.config.errors import UserError
+from megatron.config.model import ModelConfig
+from megatron.config.positions import ROTARY_FLAGS
 from megatron.kernels.attention.kernel import WIDEST_HEAD
 from megatron.kernels.attention.trial import Problem
 from megatron.model.batch import MicroBatch
@@ -15,8 +17,8 @@ from megatron.model.module import Footprint, Load, MegatronModule
 class CoreAttention(MegatronModule):
     """Causal attention as the flags describe it, over whole query groups on each TP rank."""
 
-    flags = """window_size window_attn_skip_freq attention_dropout rotary_base rotary_percent
-        rotary_interleaved use_rope_scaling rope_scaling_factor"""
+    flags = f"""window_size window_attn_skip_freq attention_dropout softmax_scale attention_soft_cap
+        {" ".join(ROTARY_FLAGS)}"""
     slopes: Tensor | None
 
     def __init__(self, context: LayerContext) -> None:
@@ -24,27 +26,26 @@ class CoreAttention(MegatronModule):
         config, self._context = context.config, context
         all_heads = config.num_attention_heads
         own = context.tp_group.share(all_heads)
-        rotary = kernels.Rotary(
-            config.rotary_channels,
-            config.rotary_base,
-            config.rotary_stretch,
-            config.rotary_interleaved,
+        by_layer = {"--window-attn-skip-freq": config.windows, "--no-rope-freq": config.unrotated}
+        if context.layer_number is None:
+            for flag in (flag for flag, values in by_layer.items() if len(set(values)) > 1):
+                raise UserError(
+                    f"{flag} goes by the blocks' numbers, and {context.name} has none. Give its "
+                    "LayerSpec a layer_number."
+                )
+        layer, groups = (context.layer_number or 1) - 1, config.query_groups
+        sizes = groups // context.tp_group.size, all_heads // groups, config.head_size
+        self._short_and_long = tuple(
+            kernels.Heads(*sizes, _rotary(config, layer, is_long)) for is_long in (False, True)
         )
-        self.heads = kernels.Heads(
-            config.query_groups // context.tp_group.size,
-            all_heads // config.query_groups,
-            config.head_size,
-            rotary if rotary.channels else None,
-        )
-        if context.layer_number is None and len(set(config.windows)) > 1:
-            raise UserError(
-                f"--window-attn-skip-freq goes by the blocks' numbers, and {context.name} has "
-                "none. Give its LayerSpec a layer_number."
-            )
-        window = config.windows[(context.layer_number or 1) - 1]
+        # A micro-batch's own length would make a sample's maths depend on its neighbours.
+        self.heads = self._short_and_long[context.seq_length > config.original_length]
         #: The options that do not depend on the micro-batch.
         self.options = kernels.AttentionOptions(
-            config.head_size**-0.5, first_head=own.start, window=window
+            config.score_scale,
+            first_head=own.start,
+            window=config.windows[layer],
+            soft_cap=config.attention_soft_cap,
         )
         self.choice = context.compute.attention_backend
         self.recomputes = context.compute.recompute_attention
@@ -62,14 +63,16 @@ class CoreAttention(MegatronModule):
 
     def fused(self, qkv: Tensor, batch: MicroBatch) -> Tensor:
         """`forward` of one tensor, which runs group by group: query heads, a key, a value."""
-        scale, _, first_head, *_, window, _ = self.options
+        scale, _, first_head, *_, window, cap = self.options
         dropout = self.dropout.draw(batch, self.training)
+        starts, documents = batch.document_start, batch.documents
         options = kernels.AttentionOptions(
-            scale, dropout, first_head, batch.document_start, self.slopes, batch.documents, window
+            scale, dropout, first_head, starts, self.slopes, documents, window, cap
         )
+        heads = self.heads if batch.is_long is None else self._short_and_long[batch.is_long]
         if batch.cache:
-            return batch.cache.attend(qkv, self.heads, options, self.choice)
-        return kernels.self_attention(qkv, self.heads, options, self.choice, self.recomputes)
+            return batch.cache.attend(qkv, heads, options, self.choice)
+        return kernels.self_attention(qkv, heads, options, self.choice, self.recomputes)
 
     def problem(self, device: torch.device, samples: int, positions: int) -> Problem:
         """What its kernel must solve in training, for the trial at the start of a run."""
@@ -78,6 +81,7 @@ class CoreAttention(MegatronModule):
             dropout=self.dropout.probability,
             has_alibi=self.slopes is not None,
             window=self.options.window,
+            soft_cap=self.options.soft_cap,
         )
 
     def flops(self, seq_length: int) -> int:
@@ -99,6 +103,7 @@ class CoreAttention(MegatronModule):
         if self.choice == "auto" and (context.for_cpu or channels <= WIDEST_HEAD):
             # A library's kernel cannot write its gradients into the fused tensor.
             is_ours = drops or self.slopes is not None or context.compute.deterministic_mode
+            is_ours |= self.options.soft_cap is not None
             separate = unpacked if is_ours or context.for_cpu or load.element_size == 4 else qkv
             backward = 2 * qkv + separate + query * (2 + self.recomputes)
             return Footprint(qkv, qkv + unpacked + query, backward)
@@ -110,6 +115,15 @@ class CoreAttention(MegatronModule):
             qkv + unpacked + with_dropped + in_float32 + 2 * query,
             qkv + with_dropped + max(scores, in_float32 * self.recomputes) + 5 * query,
         )
+
+
+def _rotary(config: ModelConfig, layer: int, is_long: bool) -> kernels.Rotary | None:
+    if not config.rotary_channels or config.unrotated[layer]:
+        return None
+    plain = kernels.Rotary(config.rotary_channels, config.rotary_base, config.rotary_interleaved)
+    if config.windows[layer] and config.window_rotary_base:
+        return plain._replace(base=config.window_rotary_base)
+    return plain._replace(slowdowns=config.rotary_slowdowns(is_long), gain=config.rotary_gain)
 
 
 def alibi_slopes(heads: int) -> list[float]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import lru_cache, partial
 
+import torch
 from torch import Tensor
 
 from megatron import kernels
@@ -11,7 +12,7 @@ from megatron.model.batch import MicroBatch
 from megatron.model.block import Block
 from megatron.model.context import LayerContext
 from megatron.model.module import Collective, Footprint, Load, MegatronModule
-from megatron.model.norm import Norm
+from megatron.model.norm import NoNorm, Norm
 from megatron.model.spec import LayerSpec, PipeModel
 from megatron.parallel.linear import LOCAL, linear
 from megatron.parallel.placement import Placement
@@ -51,7 +52,7 @@ def fused_parts(config: ModelConfig, name: str) -> FusedParts:
 
 @lru_cache(maxsize=4)
 def _parts_of_a_block(config: ModelConfig) -> dict[str, FusedParts]:
-    weights = Block(LayerContext(config)).named_parameters()
+    weights = Block(LayerContext(config, layer_number=1)).named_parameters()
     return {path: weight.parts for path, weight in weights if isinstance(weight, Weight)}
 
 
@@ -64,6 +65,8 @@ class Embedding(MegatronModule):
         self.words, self.norm = _word_table(vocab_size, context), None
         if config.embed_layernorm:
             self.norm = Norm(config.hidden_size, context, eps=1e-5, centre=True)
+        self.scale = config.hidden_size**0.5 if config.scale_embeddings else None
+        self.projection = _projection(config.word_size, config.hidden_size, context)
         self.positions, self.position_offset = None, config.position_offset
         if config.positions == "absolute" and config.max_position_embeddings:
             shape = config.max_position_embeddings + config.position_offset, config.hidden_size
@@ -72,6 +75,10 @@ class Embedding(MegatronModule):
 
     def forward(self, tokens: Tensor, batch: MicroBatch) -> Tensor:
         x = embed(tokens, self.words, self.group)
+        if self.scale:
+            x = x * self.scale
+        if self.projection is not None:
+            x = linear(x, self.projection, None, LOCAL, LOCAL)
         if self.norm is not None:
             x, _ = self.norm(x)
         if self.positions is not None:
@@ -80,14 +87,14 @@ class Embedding(MegatronModule):
         return kernels.bias_dropout_add(x, None, None, self.dropout.draw(batch, self.training))
 
     def flops(self, seq_length: int) -> int:
-        return self.words.shape[1]
+        return self.words.shape[1] + (0 if self.projection is None else 2 * self.projection.numel())
 
     def footprint(self, load: Load) -> Footprint:
         whole = load.columns(self.words.shape[1])
         # The gradient is masked under TP, and widened to the precision of the sum.
         masked = whole * (self.group.size > 1)
         widened = 2 * whole * (load.grad_element_size > load.element_size)
-        kept = whole * (self.norm is not None)
+        kept = whole * ((self.norm is not None) + (self.projection is not None))
         return Footprint(kept, 3 * whole, kept + masked + widened, whole * load.splits_backward)
 
     def collectives(self, load: Load) -> Iterator[Collective]:
@@ -95,22 +102,36 @@ class Embedding(MegatronModule):
             yield Collective("F", "all-reduce", "tp", load.columns(self.words.shape[1]))
 
 
-class Head(MegatronModule):
-    """The last layer: a norm, the logits of this rank's words, and the cross-entropy."""
+class Readout(MegatronModule):
+    """What every last layer starts with: the final norm, and the way back to the words' width."""
 
-    flags = "use_z_loss z_loss_strength"
+    def __init__(self, context: LayerContext) -> None:
+        super().__init__()
+        config = context.config
+        self.norm = NoNorm(context) if config.norm_position == "post" else Norm.of(context)
+        self.projection = _projection(config.hidden_size, config.word_size, context)
+
+    def features(self, x: Tensor) -> Tensor:
+        x, _ = self.norm(x)
+        return x if self.projection is None else linear(x, self.projection, None, LOCAL, LOCAL)
+
+
+class Head(Readout):
+    """The last layer: the logits of this rank's words, and the cross-entropy."""
+
+    flags = "use_z_loss z_loss_strength logit_soft_cap"
 
     def __init__(self, vocab_size: int, context: LayerContext) -> None:
-        super().__init__()
+        super().__init__(context)
         self.group = context.tp_group
         self.residual = context.residual
         self._for_cpu, self.z_loss = context.for_cpu, context.config.z_loss
-        self.norm, self.words = Norm.of(context), _word_table(vocab_size, context)
+        self.words, self.soft_cap = _word_table(vocab_size, context), context.config.logit_soft_cap
 
     def logits(self, x: Tensor) -> Tensor:
         """This rank's columns, padding included."""
-        normed, _ = self.norm(x)
-        return linear(normed, self.words, None, self.residual, LOCAL)
+        logits, cap = self._uncapped(x), self.soft_cap
+        return logits if cap is None else cap * torch.tanh(logits.float() / cap)
 
     def whole_logits(self, x: Tensor) -> Tensor:
         """All real columns, on every rank. No gradient passes."""
@@ -119,10 +140,16 @@ class Head(MegatronModule):
             logits = self.group.stack(logits).movedim(0, -2).flatten(-2)
         return logits[..., : self.words.placement.shape[0]]
 
+    def losses(self, x: Tensor, labels: Tensor, z_loss: float = 0) -> Tensor:
+        """Each token's cross-entropy. Its kernels apply the soft cap."""
+        logits, vocabulary = self._uncapped(x), self.words.placement
+        return cross_entropy(logits, labels, vocabulary, self.group, z_loss, self.soft_cap)
+
     def forward(self, x: Tensor, batch: MicroBatch) -> Tensor:
-        logits, vocabulary = self.logits(x), self.words.placement
-        losses = cross_entropy(logits, batch.labels, vocabulary, self.group, self.z_loss)
-        return (losses * batch.loss_mask).sum()
+        return (self.losses(x, batch.labels, self.z_loss) * batch.loss_mask).sum()
+
+    def _uncapped(self, x: Tensor) -> Tensor:
+        return linear(self.features(x), self.words, None, self.residual, LOCAL)
 
     def footprint(self, load: Load) -> Footprint:
         logits, normed = map(load.columns, self.words.shape)
@@ -136,10 +163,17 @@ class Head(MegatronModule):
             yield Collective("B", "all-reduce", "tp", load.columns(self.words.shape[1]))
 
 
+def _projection(inputs: int, outputs: int, context: LayerContext) -> Weight | None:
+    """Between the words' width and the residual stream's. It starts out keeping their scale."""
+    if inputs == outputs:
+        return None
+    return context.weight(outputs, inputs, role="matrix", std=inputs**-0.5)
+
+
 def _word_table(vocab_size: int, context: LayerContext) -> Weight:
     config, group = context.config, context.tp_group
     padded = config.padded_vocab_size(vocab_size, group.size)
-    placement = Placement.sharded((vocab_size, config.hidden_size), 0, group, padded)
+    placement = Placement.sharded((vocab_size, config.word_size), 0, group, padded)
     table = Weight.declare(placement, "embedding", std=config.init_method_std)
     table.is_word_table = True
     return table

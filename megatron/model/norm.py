@@ -1,12 +1,14 @@
 """LayerNorm and RMSNorm."""
 
-from typing import Self
+from collections.abc import Iterator
+from typing import Any, Self
 
 from torch import Tensor
 
 from megatron import kernels
 from megatron.model.context import LayerContext
-from megatron.model.module import MegatronModule
+from megatron.model.module import Collective, Load, MegatronModule
+from megatron.parallel.norm import sharded_norm
 
 
 class Norm(MegatronModule):
@@ -16,20 +18,21 @@ class Norm(MegatronModule):
     """
 
     def __init__(
-        self, size: int, context: LayerContext, *, eps: float, centre: bool, partial: bool = False
+        self, size: int, context: LayerContext, *, eps: float, centre: bool, **placing: Any
     ) -> None:
+        """`placing` is that of its weights, in the terms of `context.weight`."""
         super().__init__()
         self.eps, self.centre, self.plus_one = eps, centre, context.config.apply_layernorm_1p
         start = 0 if self.plus_one else 1
-        self.weight = context.weight(size, role="vector", partial=partial, mean=start)
-        self.bias = context.weight(size, role="vector", partial=partial) if centre else None
+        self.weight = context.weight(size, role="vector", mean=start, **placing)
+        self.bias = context.weight(size, role="vector", **placing) if centre else None
 
     @classmethod
-    def of(cls, context: LayerContext, size: int | None = None, *, partial: bool = False) -> Self:
+    def of(cls, context: LayerContext, size: int | None = None, **placing: Any) -> Self:
         """The kind that the flags ask for, by default over the residual stream."""
         config = context.config
         eps, centre = config.layernorm_epsilon, config.normalization == "LayerNorm"
-        return cls(size or config.hidden_size, context, eps=eps, centre=centre, partial=partial)
+        return cls(size or config.hidden_size, context, eps=eps, centre=centre, **placing)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The normalised x, and x for the skip connection."""
@@ -52,3 +55,37 @@ class Norm(MegatronModule):
             centre=self.centre,
             plus_one=self.plus_one,
         )
+
+
+class WideNorm(Norm):
+    """A norm over columns that the TP ranks share out, such as those of all query heads."""
+
+    def __init__(self, size: int, context: LayerContext, *, eps: float, centre: bool) -> None:
+        super().__init__(size, context, eps=eps, centre=centre, shard_dim=0)
+        self.group = context.tp_group
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if self.group.size == 1:
+            return super().forward(x)
+        return sharded_norm(x, self.weight, self.bias, self.eps, self.plus_one, self.group), x
+
+    def collectives(self, load: Load) -> Iterator[Collective]:
+        if self.group.size > 1:
+            yield Collective("F", "all-reduce", "tp", 2 * 4 * load.tokens)
+            yield Collective("B", "all-reduce", "tp", 2 * 4 * load.tokens)
+
+
+class NoNorm(MegatronModule):
+    """Stands where --norm-position leaves a norm out. Like one, it gives the weights' type."""
+
+    def __init__(self, context: LayerContext) -> None:
+        super().__init__()
+        self.dtype = context.dtype
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return x.to(self.dtype), x
+
+    def after_add(
+        self, x: Tensor, x_bias: Tensor | None, residual: Tensor, dropout: kernels.Dropout | None
+    ) -> tuple[Tensor, Tensor]:
+        return self.forward(kernels.bias_dropout_add(x, x_bias, residual, dropout))

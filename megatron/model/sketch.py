@@ -61,8 +61,13 @@ def declarations(model: PipeModel, context: LayerContext, seq_length: int = 1) -
 
 def unread_flags(declared: list[Declaration], config: ModelConfig) -> list[str]:
     """The flags that are set, but belong to modules that the user has replaced in every layer."""
-    claimed = (name for kind in MegatronModule.__subclasses__() for name in kind.flags.split())
-    return config.set_flags(*(n for n in claimed if not any(n in each.flags for each in declared)))
+    claimed = (name for kind in _kinds(MegatronModule) for name in kind.flags.split())
+    read = {name for each in declared for name in each.flags}
+    return config.set_flags(*dict.fromkeys(name for name in claimed if name not in read))
+
+
+def _kinds(base: type[MegatronModule]) -> list[type[MegatronModule]]:
+    return [base, *(kind for child in base.__subclasses__() for kind in _kinds(child))]
 
 
 def weight_shapes(model: PipeModel, config: ModelConfig) -> dict[str, Shape]:

@@ -11,11 +11,9 @@ from torch import Tensor, nn
 from megatron.config.posttrain import PolicyConfig, RankingConfig
 from megatron.model.batch import MicroBatch, unmasked_tokens
 from megatron.model.context import LayerContext
-from megatron.model.gpt import Head
-from megatron.model.module import Footprint, Load, MegatronModule
-from megatron.model.norm import Norm
+from megatron.model.gpt import Head, Readout
+from megatron.model.module import Footprint, Load
 from megatron.model.spec import Build, PipeModel
-from megatron.parallel.vocabulary import cross_entropy
 from megatron.pipeline.loss import TOKENS_AT_ONCE
 from megatron.posttrain import losses
 from megatron.posttrain.rows import Rows, last_positions, targets_of
@@ -45,10 +43,7 @@ def log_probabilities(head: nn.Module, x: Tensor, batch: MicroBatch) -> Tensor:
     targets, mask = targets_of(batch), batch.loss_mask
     size = TOKENS_AT_ONCE["cpu" if x.is_cpu else "cuda"]
     parts = (_at(targets, each)[None].split(size, 1) for each in (x, batch.labels))
-    found = [
-        cross_entropy(head.logits(rows), ids, head.words.placement, head.group)[0]
-        for rows, ids in zip(*parts, strict=True)
-    ]
+    found = [head.losses(rows, ids)[0] for rows, ids in zip(*parts, strict=True)]
     return mask.new_zeros(mask.numel()).index_copy(0, targets, -torch.cat(found)).view_as(mask)
 
 
@@ -60,8 +55,7 @@ def _at(targets: Tensor, values: Tensor) -> Tensor:
 def values(head: nn.Module, x: Tensor, batch: MicroBatch) -> Tensor:
     """What a reward model or a critic makes of the text up to each position."""
     assert isinstance(head, ScoreHead)
-    normed, _ = head.norm(x)
-    return (normed.float() * head.score.float()).sum(-1)
+    return (head.features(x).float() * head.score.float()).sum(-1)
 
 
 def scores(head: nn.Module, x: Tensor, batch: MicroBatch) -> Tensor:
@@ -76,12 +70,12 @@ class AnswerHead(Head):
         return -log_probabilities(self, x, batch).sum() if x.is_cpu else super().forward(x, batch)
 
 
-class ScoreHead(MegatronModule):
+class ScoreHead(Readout):
     """The last layer of a reward model or a critic, with one value for each position."""
 
     def __init__(self, context: LayerContext) -> None:
-        super().__init__()
-        hidden, self.norm = context.config.hidden_size, Norm.of(context)
+        super().__init__(context)
+        hidden = context.config.word_size
         # No ranking loss fixes the scores' mean, so it must start well within PPO's clipping.
         std = context.config.init_method_std / hidden**0.5
         self.score = context.weight(1, hidden, role="matrix", std=std)

@@ -33,7 +33,7 @@ def roll_out(
     ]
     ends = stop_tokens(tokenizer)
     # The update assumes that the answers were drawn from the actor's own distribution.
-    generator = Generator(actor, SamplingConfig(), config.run.seed, ends)
+    generator = Generator(actor, SamplingConfig(), config.run.seed, ends, as_in_training=True)
     size = policy.per_device_generation_batch_size
     with actor.state.gathered(), merged(layer.module for layer in actor.layers):
         answers = [

@@ -28,6 +28,7 @@ class Grown(Pretrained):
         self._new = range(before.vocab_size, after.vocab_size)
         self._rows = source.model.vocab_rows(after.vocab_size)
         self.name, self.notices, self.checkpoint = source.name, source.notices, source.checkpoint
+        self.model_type = source.model_type
         self.model = dataclasses.replace(source.model, model_vocab_size=self._rows)
         if self._new:
             tokens = " ".join(ascii(after.token(number))[1:-1] for number in self._new)

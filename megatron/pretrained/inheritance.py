@@ -82,8 +82,7 @@ def inherit(given: Mapping[str, Any]) -> Mapping[str, Any]:
     longest = source.model.max_position_embeddings or _LONGEST_DEFAULT_SEQUENCE
     flags = {
         "seq_length": min(longest, _LONGEST_DEFAULT_SEQUENCE),
-        **source.model.canonical(),
-        **given,
+        **source.model.canonical_under(given),
     }
     asked, trained = ModelConfig.from_stored(flags), source.model
     positions = max(flags["seq_length"], asked.max_position_embeddings or 0)

@@ -34,6 +34,8 @@ class Pretrained(ABC):
     notices: tuple[str, ...] = ()
     #: If it is one of ours.
     checkpoint: Checkpoint | None = None
+    #: The Hugging Face family that it descends from, which an export prefers.
+    model_type: str | None = None
 
     @property
     @abstractmethod
@@ -112,7 +114,7 @@ class OwnCheckpoint(Pretrained):
         self.checkpoint = checkpoint
         self._checkpoint, self._run = checkpoint, checkpoint.manifest.run
         self.name, flags = str(checkpoint.path), self._run["flags"]
-        model = ModelConfig.from_stored(flags)
+        model, self.model_type = ModelConfig.from_stored(flags), self._run.get("model_type")
         self.model = dataclasses.replace(
             model,
             max_position_embeddings=model.max_position_embeddings or flags.get("seq_length"),

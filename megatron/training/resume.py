@@ -67,6 +67,13 @@ class ResumePoint:
         return source.path if source else None
 
     @property
+    def model_type(self) -> str | None:
+        """The Hugging Face family that the weights descend from."""
+        if self.checkpoint:
+            return self.checkpoint.manifest.run.get("model_type")
+        return self.pretrained.model_type if self.pretrained else None
+
+    @property
     def data_history(self) -> JSON:
         return self.foreign.data_history if self.foreign and self.counters.iteration else self.data
 

@@ -105,4 +105,5 @@ class Saves:
             job.resume.loaded,
             job.own_layers,
             job.resume.beside,
+            job.resume.model_type,
         )

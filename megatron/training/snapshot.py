@@ -1,6 +1,6 @@
 """What a run stores beside its tensors, so that another job can start where it stops."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Self
 
 from megatron.config.fields import Config
@@ -51,6 +51,8 @@ class Snapshot:
     own_layers: list[str] = field(default_factory=list)
     #: The iteration of Megatron's or DeepSpeed's latest checkpoint in the same folder.
     beside: int | None = None
+    #: The Hugging Face family that the model descends from.
+    model_type: str | None = None
 
     @classmethod
     def of_import(cls, source: Pretrained, tokenizer: Tokenizer) -> Self:
@@ -58,7 +60,8 @@ class Snapshot:
         flags = stored_flags(source.model) | {"imported_dtype": source.dtype}
         flags["imported_from"] = source.name
         model = flags, source.model.architecture(), tokenizer.description()
-        return cls(*model, Counters(), BatchSchedule(), None, LearningRateSchedule(0, 0), None)
+        new = cls(*model, Counters(), BatchSchedule(), None, LearningRateSchedule(0, 0), None)
+        return replace(new, model_type=source.model_type)
 
     def to_json(self) -> JSON:
         stored = asdict(self)
@@ -83,6 +86,7 @@ class Snapshot:
             stored.get("loaded"),
             stored.get("own_layers", []),
             stored.get("beside"),
+            stored.get("model_type"),
         )
 
 

@@ -91,7 +91,7 @@ def with_resumed_defaults(config: TrainConfig, data_size: int, is_restart: bool)
     needs_size = isinstance(batch.global_batch_size, DefaultSize) and not is_stated
     # Without biases Megatron has no fused GELU, and so takes the erf form.
     needs_form = model.disable_bias_linear and model.nonlinearity == "gelu_tanh"
-    needs_form &= not (model.openai_gelu or wishes.pretrained_checkpoint)
+    needs_form &= not (model.openai_gelu or model.gate or wishes.pretrained_checkpoint)
     if not (needs_size or needs_form):
         return config
     path, trained, size = _stored_settings(config, is_restart)

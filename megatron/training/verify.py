@@ -224,11 +224,12 @@ def _scaled_down(config: TrainConfig, topology: Topology, steps: int) -> TrainCo
     model = config.model
     parallel, blocks = _fewer_blocks(config.parallel, model.num_layers)
     length = round_up(_TINY_SEQUENCE, topology.tp)
+    keeps_head = model.rotary_percent < 1 or model.rope_scaling == "longrope"
     model = replace(
-        model,
-        num_layers=blocks,
+        model.with_layers(blocks),
         hidden_size=4 * _TINY_HEAD,
-        kv_channels=_TINY_HEAD if model.rotary_percent == 1 else model.head_size,
+        kv_channels=model.head_size if keeps_head else _TINY_HEAD,
+        embedding_size=None if model.word_size == model.hidden_size else 2 * _TINY_HEAD,
         ffn_hidden_size=round_up(8 * _TINY_HEAD, topology.tp),
         max_position_embeddings=length,
     )

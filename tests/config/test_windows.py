@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from megatron import UserError
 from megatron.config.model import ModelConfig
-from megatron.config.patterns import layer_pattern
+from megatron.config.patterns import spelt_pattern, unrotated_layers, windowed_layers
 
 lists = st.recursive(
     st.lists(st.integers(0, 1), min_size=1, max_size=3).map(lambda bits: (str(bits), bits)),
@@ -19,7 +19,13 @@ lists = st.recursive(
 @given(lists)
 def test_a_list_is_read_as_python_would(case):
     text, bits = case
-    assert layer_pattern("--x", f" {text}\r", len(bits)) == bits
+    assert list(windowed_layers(f" {text}\r", len(bits))) == bits
+
+
+@given(st.lists(st.booleans(), min_size=1, max_size=9).map(tuple))
+def test_a_spelt_pattern_reads_back(marks):
+    assert windowed_layers(spelt_pattern(marks, False), len(marks)) == marks
+    assert unrotated_layers(spelt_pattern(marks, True), len(marks)) == marks
 
 
 WRONG = "", "0", "-2", "[1,0]", "[2]*4", "[[1]]*4", "[1]*[4]", "[1]+3", "1.5", "print(1)", "[1]*4\0"
@@ -29,7 +35,7 @@ HUGE = "[1]*9999*9999*9999", "(" * 5000, "[1]" + "+[]" * 20_000
 @pytest.mark.parametrize("text", WRONG + HUGE, ids=range(14))
 def test_anything_else_is_refused(text):
     with pytest.raises(UserError, match="0 or 1 for each of the 4 layers"):
-        layer_pattern("--x", text, 4)
+        windowed_layers(text, 4)
 
 
 def model(**flags):

@@ -1,5 +1,6 @@
 """Small random models of transformers, in the sizes of the rig."""
 
+import copy
 import functools
 import os
 import tempfile
@@ -22,6 +23,8 @@ class _Transformers:
 
 transformers = _Transformers()
 
+#: Its other kinds of attention drop Gemma 2's soft cap.
+_EAGER = {"attn_implementation": "eager"}
 _SIZES = {"num_hidden_layers": 4, "hidden_size": 32, "num_attention_heads": 4}
 _LLAMA = _SIZES | {"intermediate_size": 48, "num_key_value_heads": 2, "max_position_embeddings": 16}
 _NEOX = _SIZES | {"intermediate_size": 64, "max_position_embeddings": 16}
@@ -34,12 +37,33 @@ _LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8192,
 }
+_WINDOW = _LLAMA | {"sliding_window": 5}
+_MIXED = _WINDOW | {"layer_types": ["sliding_attention", "full_attention"] * 2}
+_GEMMA = _MIXED | {"head_dim": 16, "query_pre_attn_scalar": 12}
+_ORIGINAL = {"original_max_position_embeddings": 8}
+_YARN = {"rope_type": "yarn", "factor": 2.0, "rope_theta": 20.0, **_ORIGINAL}
+_LONGROPE = {
+    "rope_type": "longrope",
+    "short_factor": [1.0, 1.2, 1.5, 2.0],
+    "long_factor": [1.1, 3.0, 9.0, 20.0],
+    **_ORIGINAL,
+}
 FAMILIES = {
     "gpt2": ("gpt2", _SIZES | {"n_positions": 16}),
     "gpt_neox": ("gpt_neox", _NEOX),
     "opt": ("opt", _OPT),
     "bloom": ("bloom", _SIZES),
     "llama": ("llama", _LLAMA),
+    "opt-350m": ("opt", _OPT | {"word_embed_proj_dim": 24, "do_layer_norm_before": False}),
+    "mistral": ("mistral", _WINDOW),
+    "qwen2": ("qwen2", _WINDOW | {"use_sliding_window": True, "max_window_layers": 1}),
+    "qwen3": ("qwen3", _LLAMA | {"head_dim": 16, "rope_parameters": _YARN}),
+    "smollm3": ("smollm3", _LLAMA | {"no_rope_layer_interval": 2}),
+    "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 0.7, "final_logit_softcapping": 2.0}),
+    "gemma3": ("gemma3_text", _GEMMA | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+    "olmo2": ("olmo2", _LLAMA),
+    "olmo3": ("olmo3", _MIXED | {"rope_scaling": _YARN}),
+    "phi3": ("phi3", _WINDOW | _ORIGINAL | {"rope_parameters": _LONGROPE}),
 }
 _CHANGES = [
     ("gpt2", {"activation_function": "gelu", "n_inner": 40, "layer_norm_epsilon": 0.1}),
@@ -51,9 +75,16 @@ _CHANGES = [
     ("llama", {"rope_theta": 50.0, "num_key_value_heads": 1, "rms_norm_eps": 0.1}),
     ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 16, "hidden_act": "gelu"}),
     ("llama", {"rope_parameters": _LLAMA3, "tie_word_embeddings": True}),
+    ("opt-350m", {"word_embed_proj_dim": 32}),
+    ("opt-350m", {"do_layer_norm_before": True}),
+    ("mistral", {"sliding_window": None}),
+    ("smollm3", {"no_rope_layers": [0, 1, 1, 0], "use_sliding_window": True, "sliding_window": 3}),
+    ("gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": None}),
+    ("phi3", {"head_dim": 8, "partial_rotary_factor": 0.5, "rope_parameters": None}),
 ]
 VARIANTS = {
-    f"{kind}: {' '.join(change)}": (kind, FAMILIES[kind][1] | change) for kind, change in _CHANGES
+    f"{kind}: {' '.join(change)}": (FAMILIES[kind][0], FAMILIES[kind][1] | change)
+    for kind, change in _CHANGES
 }
 
 
@@ -61,8 +92,11 @@ def random_model(name, **changes):
     """Large weights, and biases and gains that are not 0 and 1, so that no mistake hides."""
     kind, settings = (FAMILIES | VARIANTS)[name]
     tokens = {"vocab_size": 101, "bos_token_id": 100, "eos_token_id": 100, "pad_token_id": None}
-    config = transformers.AutoConfig.for_model(kind, **settings | tokens | changes)
-    model, generator = transformers.AutoModelForCausalLM.from_config(config), torch.Generator()
+    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(settings | tokens | changes))
+    model, generator = (
+        transformers.AutoModelForCausalLM.from_config(config, **_EAGER),
+        torch.Generator(),
+    )
     with torch.no_grad():
         for weight in model.parameters():
             is_gain = weight.ndim == 1 and bool((weight == 1).all())
@@ -79,7 +113,7 @@ def saved(name):
 
 def load(folder):
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, output_loading_info=True, dtype=torch.float32
+        folder, output_loading_info=True, dtype=torch.float32, **_EAGER
     )
     assert not any(report.values()), report
     return model.eval()

@@ -53,12 +53,6 @@ def convert(*words):
     main(["convert", *map(str, words)])
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize("flags", [layout(tp=2), layout(pp=2)], ids=["TP2", "PP2"])
-def test_logits_under_a_layout(name, flags):
-    assert_logits_are(random_model(name), logits(saved(name), flags))
-
-
 @pytest.mark.parametrize("name", FAMILIES | VARIANTS)
 def test_logits_and_the_round_trip(name, tmp_path, monkeypatch):
     monkeypatch.setattr(boxes, "_ELEMENTS_A_BAND", 1000)
@@ -105,11 +99,11 @@ def test_a_model_trained_here_exports_from_any_layout(flags, family, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "family", "reason"),
     [
-        ("--swiglu --ffn-hidden-size 8", None, "GPT-2 cannot express --glu-activation swiglu"),
+        ("--swiglu --ffn-hidden-size 8", None, "GPT-2, OPT cannot express --glu-activation swiglu"),
         ("--group-query-attention", None, "GPT-2 cannot express --num-query-groups 1"),
-        ("--kv-channels 4", None, "GPT-2 cannot express --kv-channels 4"),
-        (f"{LLAMA} --rotary-percent 0.5", None, "Llama cannot express --rotary-percent 0.5"),
-        (f"{LLAMA} --add-qkv-bias", None, "Llama cannot express --add-qkv-bias"),
+        ("--kv-channels 4", "gpt2", "GPT-2 cannot express --kv-channels 4"),
+        (f"{LLAMA} --rotary-percent 0.5", "llama", "Llama cannot express --rotary-percent 0.5"),
+        (f"{LLAMA} --add-qkv-bias", "llama", "Llama cannot express --add-qkv-bias"),
         ("--position-embedding-type alibi", "bloom", "without --embed-layernorm"),
         ("", "opt", "OPT cannot express --position-offset 0"),
     ],
@@ -132,9 +126,13 @@ def test_what_no_family_can_express_is_refused_by_name(flags, family, reason, tm
         ("gpt2", {"vocab_size": 102}, r"wte.weight is \(101, 32\)"),
         ("gpt2", {"model_type": "t5"}, "of the type t5"),
         ("llama", {"tie_word_embeddings": True}, "has a head of its own"),
-        ("opt", {"word_embed_proj_dim": 16}, "word_embed_proj_dim"),
-        ("opt", {"do_layer_norm_before": False}, "do_layer_norm_before"),
-        ("llama", {"rope_scaling": {"rope_type": "yarn", "factor": 2}}, "rope_scaling"),
+        ("opt", {"word_embed_proj_dim": 16}, r"embed_tokens.weight is \(101, 32\)"),
+        ("opt", {"do_layer_norm_before": False}, "final_layer_norm.*has no place"),
+        (
+            "llama",
+            {"rope_scaling": {"rope_type": "dynamic", "factor": 2}},
+            "rope_scaling is dynamic",
+        ),
         ("llama", {"hidden_act": "mish"}, "mish"),
     ],
 )

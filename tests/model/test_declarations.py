@@ -28,7 +28,7 @@ from megatron.pipeline.timeline import Deadlock
 from megatron.posttrain.lora import with_adapters
 from tests.harness import LLAMA
 from tests.planner.census import workload
-from tests.training.sweep import ARCHITECTURES
+from tests.training.sweep import ARCHITECTURES, OLMO, OPT_350M
 
 MODEL = """
     --num-layers 4 --hidden-size 32 --num-attention-heads 4 --seq-length 16 --vocab-size 101
@@ -100,7 +100,9 @@ def built_layers(work, group, device=CPU):
 
 @pytest.mark.parametrize("lora", [0, 2])
 @pytest.mark.parametrize(
-    "flags", ["", "--sequence-parallel", f"{LLAMA} --sequence-parallel"], ids=range(3)
+    "flags",
+    ["", "--sequence-parallel", f"{LLAMA} --sequence-parallel", OLMO, OPT_350M],
+    ids=range(5),
 )
 def test_layers_declare_the_collectives_that_they_issue(flags, lora):
     flags = MODEL, "--tensor-model-parallel-size 2", flags
@@ -116,7 +118,7 @@ def test_layers_declare_the_collectives_that_they_issue(flags, lora):
         assert declared and declared == recorder.seen
 
 
-@pytest.mark.parametrize("name", ["gpt", "llama"])
+@pytest.mark.parametrize("name", ["gpt", "llama", "opt-350m"])
 def test_layers_declare_the_flops_that_torch_counts(name):
     work = workload(MODEL, ARCHITECTURES[name], "--make-vocab-size-divisible-by 1")
     config = work.config.model

@@ -24,6 +24,7 @@ from tests.planner.census import (
     traced_peak,
     workload,
 )
+from tests.training.sweep import GEMMA, OLMO, OPT_350M
 
 # Gloo by name keeps the fixed mailboxes of shared-memory collectives out of the count.
 RUN = """
@@ -44,6 +45,9 @@ SETTINGS = {
     "selective": f"--attention-backend softmax --recompute-activations {NARROW}",
     "pairs": f"--checkpoint-activations --checkpoint-num-layers 2 {NARROW}",
     "qk-norm": f"--qk-layernorm {NARROW} --ffn-hidden-size 64",
+    "sandwich, caps": f"{GEMMA} {NARROW} --ffn-hidden-size 128",
+    "reordered, wide norm": f"{OLMO} {NARROW} {layout(tp=2)} --ffn-hidden-size 64",
+    "post-norm": f"{OPT_350M} {NARROW} --ffn-hidden-size 64",
     "evaluation": "--eval-only --eval-iters 1",
     "llama tp": f"{LLAMA} --ffn-hidden-size 352 {layout(tp=2)}",
     "sequence parallel": f"{layout(tp=2)} --sequence-parallel --bf16 --fp32-residual-connection",

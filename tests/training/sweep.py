@@ -8,6 +8,18 @@ import tempfile
 
 from tests.harness import LLAMA, assert_same_run, layout, perturbed, train, train_once
 
+GEMMA = """
+    --normalization RMSNorm --apply-layernorm-1p --norm-position sandwich --scale-embeddings
+    --glu-activation geglu_tanh --ffn-hidden-size 48 --disable-bias-linear --kv-channels 8
+    --group-query-attention --num-query-groups 2 --qk-layernorm --softmax-scale 0.3
+    --attention-soft-cap 2 --logit-soft-cap 3 --window-size 4,0 --window-attn-skip-freq 2
+    --position-embedding-type rope --rotary-seq-len-interpolation-factor 2 --window-rotary-base 30
+"""
+OLMO = """
+    --norm-position reordered --wide-qk-layernorm --position-embedding-type yarn --no-rope-freq 3
+    --rotary-scaling-factor 2 --yarn-original-max-position-embeddings 8
+"""
+OPT_350M = "--norm-position post --embedding-size 24 --activation relu --position-offset 2"
 ARCHITECTURES = {
     "gpt": "",
     "llama": f"{LLAMA} --num-attention-heads 8 --num-query-groups 4 --kv-channels 8",
@@ -16,6 +28,9 @@ ARCHITECTURES = {
     "--rotary-percent 0.5 --rotary-interleaved --z-loss-strength 0.01",
     "windows": "--window-size 4,0 --window-attn-skip-freq 3",
     "bloom": "--position-embedding-type alibi --embed-layernorm",
+    "gemma": f"{GEMMA} --num-attention-heads 8 --num-query-groups 4",
+    "olmo": OLMO,
+    "opt-350m": OPT_350M,
     "documents": "--eod-mask-loss --reset-position-ids --reset-attention-mask",
 }
 RECOMPUTATIONS = {

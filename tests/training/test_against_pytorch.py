@@ -70,6 +70,28 @@ ARCHITECTURES = {
             "mask_eod": True,
         },
     ),
+    "sandwich with biases, caps, scales": (
+        "--norm-position sandwich --scale-embeddings --softmax-scale 0.5 --attention-soft-cap 1.5 "
+        "--logit-soft-cap 2 --z-loss-strength 0.05 --glu-activation geglu_tanh",
+        {
+            "norm_position": "sandwich",
+            "embedding_scale": 32**0.5,
+            "score_scale": 0.5,
+            "score_cap": 1.5,
+            "logit_cap": 2,
+            "z_loss": 0.05,
+            "gated": True,
+        },
+    ),
+    "reordered, wide LayerNorm under TP, NoPE": (
+        "--norm-position reordered --wide-qk-layernorm --apply-layernorm-1p "
+        f"--position-embedding-type rope --no-rope-freq 3 {layout(tp=2)}",
+        {"norm_position": "reordered", "gain_offset": 1, "rotary_base": 10_000, "unrotated": (2,)},
+    ),
+    "post-norm, projections": (
+        "--norm-position post --embedding-size 40 --untie-embeddings-and-output-weights",
+        {"norm_position": "post"},
+    ),
     "documents, geglu": (
         "--eod-mask-loss --reset-position-ids --reset-attention-mask --glu-activation geglu",
         {

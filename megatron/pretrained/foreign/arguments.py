@@ -24,23 +24,25 @@ _SAME_IN_MODEL = """
     use_rope_scaling rope_scaling_factor glu_activation swiglu squared_relu openai_gelu
     layernorm_epsilon apply_layernorm_1p qk_layernorm embed_layernorm add_qkv_bias
     apply_residual_connection_post_layernorm untie_embeddings_and_output_weights attention_dropout
-    hidden_dropout init_method_std make_vocab_size_divisible_by
+    hidden_dropout init_method_std make_vocab_size_divisible_by softmax_scale
+    rotary_seq_len_interpolation_factor
 """.split()  # noqa: SIM905
 _RENAMED = {
     "norm_epsilon": "layernorm_epsilon",
     "layernorm_zero_centered_gamma": "apply_layernorm_1p",
     "rope_theta": "rotary_base",
 }
+#: Under other positions, the first three are latent attention's.
+_YARN = "rotary_scaling_factor", "mscale", "mscale_all_dim", "yarn_beta_fast", "yarn_beta_slow"
 #: Options that change the model's maths and that we lack, with their values that ask for nothing.
 _LACKING: dict[str, tuple[Any, ...]] = {
     "num_experts": (1, [1]),
     "softmax_type": ("vanilla",),
     "rope_type": ("rope",),
-    "rotary_seq_len_interpolation_factor": (1,),
     **dict.fromkeys(
         """
         multi_latent_attention mtp_num_layers is_hybrid_model hybrid_override_pattern qk_l2_norm
-        no_rope_freq quick_geglu glu_linear_offset activation_func_clamp_value softmax_scale use_mup
+        quick_geglu glu_linear_offset activation_func_clamp_value use_mup
         attention_output_gate experimental_attention_variant attn_logit_softcapping
         heterogeneous_layers_config_path retro_add_retriever retro_project_dir
         decoder_seq_length enable_mhc_connections
@@ -92,6 +94,10 @@ def model_of(args: Arguments) -> ModelConfig:
     if window := args.get("window_size"):
         flags["window_size"] = ",".join(map(str, window))
         flags |= {key: str(value) for key, value in _picked(args, "window_attn_skip_freq").items()}
+    if args.get("no_rope_freq"):
+        flags["no_rope_freq"] = str(args["no_rope_freq"])
+    if _positions(args) == "yarn":
+        flags |= _yarn_of(args)
     flags |= {
         "position_embedding_type": _positions(args),
         "normalization": "RMSNorm"
@@ -101,6 +107,17 @@ def model_of(args: Arguments) -> ModelConfig:
         "no_bias_gelu_fusion": not args.get("bias_gelu_fusion", True),
     }
     return build_config(ModelConfig, flags)
+
+
+def _yarn_of(args: Arguments) -> dict[str, Any]:
+    """Before 0.20, each user's script set YaRN's values, and need not have stored them."""
+    length, rounds = "yarn_original_max_position_embeddings", "yarn_correction_range_round_to_int"
+    if length not in args or "yarn_rotary_scaling_factor" in args:
+        raise UserError(f"it was trained with YaRN, and its {length} or its factor is uncertain.")
+    return _picked(args, *_YARN) | {
+        "rope_original_max_position_embeddings": args[length],
+        f"no_{rounds}": not args.get(rounds, True),
+    }
 
 
 def batch_of(args: Arguments) -> BatchConfig:

@@ -1,4 +1,4 @@
-"""Rewrites a model with the whole gains and the rotary pairs that transformers' families have."""
+"""Rewrites a model with the gains and the rotary pairs that a family of transformers has."""
 
 import dataclasses
 
@@ -9,25 +9,27 @@ from megatron.config.divisors import round_up
 from megatron.config.model import ModelConfig
 from megatron.data.tokenizer import Tokenizer
 from megatron.parallel.boxes import Box, Shape
+from megatron.pretrained.hf.family import Family
 from megatron.pretrained.reader import Pretrained
 
 #: The modules whose rows are the channels of heads.
 _BY_HEAD = "attention.qkv", "attention.q_norm", "attention.k_norm"
 
 
-def conventional(model: ModelConfig) -> ModelConfig:
+def conventional(model: ModelConfig, family: Family) -> ModelConfig:
     """The flags of the model that `Conventional` makes of this one."""
-    return dataclasses.replace(model, apply_layernorm_1p=False, rotary_interleaved=False)
+    plus_one = bool(family.implied.get("apply_layernorm_1p"))
+    return dataclasses.replace(model, apply_layernorm_1p=plus_one, rotary_interleaved=False)
 
 
 class Conventional(Pretrained):
-    """The same function as `source`, without --apply-layernorm-1p and --rotary-interleaved.
+    """The same function as `source`, with the family's gains and without --rotary-interleaved.
 
     The channels of queries and keys are put in a new order, which their products cannot tell.
     """
 
-    def __init__(self, source: Pretrained) -> None:
-        self._source, self.model = source, conventional(source.model)
+    def __init__(self, source: Pretrained, family: Family) -> None:
+        self._source, self.model = source, conventional(source.model, family)
         self.name, self.notices, self.checkpoint = source.name, source.notices, source.checkpoint
 
     @property
@@ -45,8 +47,8 @@ class Conventional(Pretrained):
         model = self._source.model
         moves = model.rotary_interleaved and name.rpartition(".")[0].endswith(_BY_HEAD)
         values = self._reordered(name, box) if moves else self._source.read(name, box)
-        is_offset = model.apply_layernorm_1p and name.endswith("norm.weight")
-        return values.float() + 1 if is_offset else values
+        offset = model.apply_layernorm_1p - self.model.apply_layernorm_1p
+        return values.float() + offset if offset and name.endswith("norm.weight") else values
 
     def _reordered(self, name: str, box: Box) -> Tensor:
         """Reads the whole heads that the box touches, and takes its rows from those."""
@@ -57,6 +59,6 @@ class Conventional(Pretrained):
         order = torch.tensor([*range(0, turned, 2), *range(1, turned, 2), *range(turned, size)])
         rows = torch.arange(first, first + count)
         slots = model.num_attention_heads // model.query_groups + 2
-        is_value = rows // size % slots == slots - 1
+        is_value = (rows // size % slots == slots - 1) & (".qkv." in name)
         moved = rows - rows % size + order[rows % size]
         return heads[torch.where(is_value, rows, moved) - start]

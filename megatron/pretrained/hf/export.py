@@ -34,23 +34,31 @@ _BYTES_A_FILE = 5 * 10**9
 _REPLACED = "model*.safetensors", INDEX, DESCRIPTION, *FILE_NAMES, *SIDE_FILES
 
 
-def obstacles(model: ModelConfig, weights: Iterable[str]) -> dict[str, str | None]:
-    """For each family, the first option or weight that it cannot express, if any."""
-    model, names = conventional(model), list(weights)
+def obstacles(
+    model: ModelConfig, weights: Iterable[str], first: str | None
+) -> dict[str, str | None]:
+    """For each family, the first option or weight that it cannot express, if any.
+
+    They come in the order of preference, with `first` at the front.
+    """
+    names = list(weights)
     return {
-        kind: family.obstacle(model)
+        kind: family.obstacle(conventional(model, family))
         or next((f"the weight {n}" for n in names if not family.counterpart(n, model)), None)
-        for kind, family in FAMILIES.items()
+        for kind, family in sorted(FAMILIES.items(), key=lambda item: item[0] != first)
     }
 
 
 def choose_family(source: Pretrained, wanted: str | None) -> Family:
     require_own_layers(source.checkpoint, ())
-    found = obstacles(source.model, source.shapes)
+    found = obstacles(source.model, source.shapes, source.model_type)
     kinds = [wanted] if wanted else list(found)
     if fitting := [kind for kind in kinds if found[kind] is None]:
         return FAMILIES[fitting[0]]
-    reasons = "; ".join(f"{FAMILIES[kind].name} cannot express {found[kind]}" for kind in kinds)
+    alike: dict[str | None, list[str]] = {}
+    for kind in kinds:
+        alike.setdefault(found[kind], []).append(FAMILIES[kind].name)
+    reasons = "; ".join(f"{', '.join(names)} cannot express {why}" for why, names in alike.items())
     raise UserError(f"cannot export {source.name}: {reasons}. Use it as a megatron3d checkpoint.")
 
 
@@ -61,7 +69,7 @@ def export(
     tokenizer = source.tokenizer() or NullTokenizer(source.model.vocab_rows(0))
     is_reward = SCORE in source.shapes
     amended = _amended_tokenizer(source, tokenizer)
-    model = Conventional(Grown(source, tokenizer, amended) if amended else source)
+    model = Conventional(Grown(source, tokenizer, amended) if amended else source, family)
     generation = exported_generation(amended or tokenizer)
     config = family.write_config(model.model) | {
         "architectures": [family.classes[is_reward]],

@@ -47,10 +47,10 @@ class HuggingFaceModel(Pretrained):
             raise UserError(f"{name} is of the type {kind}. Use one of {', '.join(FAMILIES)}.")
         if config.get("quantization_config"):
             raise UserError(f"{name} is quantized. Use the model that it was made from.")
-        self.family = FAMILIES[kind]
+        self.family, self.model_type = FAMILIES[kind], kind
         try:
             self.model = self.family.read_config(config)
-        except (UserError, TypeError) as error:
+        except (UserError, TypeError, ArithmeticError, AttributeError) as error:
             raise UserError(f"cannot use {name}: {str(error).rstrip('.')}.") from None
         self.generation = read_generation(self._folder, config, self.model.vocab_rows(0))
         self._assembled: tuple[str, Tensor] | None = None
@@ -60,7 +60,7 @@ class HuggingFaceModel(Pretrained):
         shapes = weight_shapes(gpt(self.model, vocab_size=1), self.model)
         if "score.weight" in self.files:
             shapes.pop("head.words", None)
-            shapes[SCORE] = 1, self.model.hidden_size
+            shapes[SCORE] = 1, self.model.word_size
         left = {name for name in self.files if not _BUFFERS.fullmatch(name)} - {self._head}
         for ours, shape in shapes.items():
             for theirs, expected in self._counterpart(ours).shapes(shape).items():

@@ -40,7 +40,8 @@ def _model(job: TrainingJob) -> str:
 
 
 def _export(job: TrainingJob) -> str:
-    found = obstacles(job.config.model, [n for n in job.layout.shapes if not is_adapter(n)])
+    weights = [name for name in job.layout.shapes if not is_adapter(name)]
+    found = obstacles(job.config.model, weights, job.resume.model_type)
     names = [FAMILIES[kind].name for kind, obstacle in found.items() if obstacle is None]
     names = [] if job.own_layers else names
     return f"as {names[0]}" if names else "to no Hugging Face family: none can express this model"

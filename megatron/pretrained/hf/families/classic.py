@@ -1,19 +1,15 @@
-"""How each family of transformers spells our settings and weights. Both directions read this."""
+"""The families from before Llama."""
 
-from megatron.pretrained.hf.family import LLAMA3_FACTOR, Family, Key
+from megatron.pretrained.hf.family import Family
+from megatron.pretrained.hf.rope import Rope
+from megatron.pretrained.hf.settings import SIZES, UNTIED, Key
 from megatron.pretrained.hf.tensors import Joined, Parts, Transposed
-
-_SIZES = {
-    "num_layers": Key("num_hidden_layers"),
-    "hidden_size": Key("hidden_size"),
-    "num_attention_heads": Key("num_attention_heads"),
-}
-_UNTIED = "untie_embeddings_and_output_weights"
 
 GPT2 = Family(
     name="GPT-2",
     model_type="gpt2",
-    classes=("GPT2LMHeadModel", "GPT2ForSequenceClassification"),
+    prefix="GPT2",
+    language_model="GPT2LMHeadModel",
     keys={
         "num_layers": Key("n_layer"),
         "hidden_size": Key("n_embd"),
@@ -24,7 +20,7 @@ GPT2 = Family(
         "layernorm_epsilon": Key("layer_norm_epsilon", 1e-5),
         "attention_dropout": Key("attn_pdrop", 0.1),
         "hidden_dropout": Key("resid_pdrop", 0.1, also_written="embd_pdrop"),
-        _UNTIED: Key("tie_word_embeddings", True, negated=True),
+        UNTIED: Key("tie_word_embeddings", True, negated=True),
     },
     fixed={
         "scale_attn_weights": True,
@@ -51,20 +47,20 @@ GPT2 = Family(
 GPT_NEOX = Family(
     name="GPT-NeoX",
     model_type="gpt_neox",
-    classes=("GPTNeoXForCausalLM", "GPTNeoXForSequenceClassification"),
-    keys=_SIZES
+    prefix="GPTNeoX",
+    keys=SIZES
     | {
         "ffn_hidden_size": Key("intermediate_size"),
         "max_position_embeddings": Key("max_position_embeddings", 2048),
-        "rotary_base": Key("rotary_emb_base", 10_000, also_read="rope_theta"),
         "rotary_percent": Key("rotary_pct", 0.25, also_read="partial_rotary_factor"),
         "parallel_residual": Key("use_parallel_residual", True),
         "nonlinearity": Key("hidden_act", "gelu"),
         "layernorm_epsilon": Key("layer_norm_eps", 1e-5),
         "attention_dropout": Key("attention_dropout", 0.0),
         "hidden_dropout": Key("hidden_dropout", 0.0),
-        _UNTIED: Key("tie_word_embeddings", False, negated=True),
+        UNTIED: Key("tie_word_embeddings", False, negated=True),
     },
+    settings=(Rope(key="rotary_emb_base"),),
     implied={"position_embedding_type": "rotary"},
     fixed={"attention_bias": True},
     tensors={
@@ -86,21 +82,21 @@ GPT_NEOX = Family(
 OPT = Family(
     name="OPT",
     model_type="opt",
-    classes=("OPTForCausalLM", "OPTForSequenceClassification"),
-    keys=_SIZES
+    prefix="OPT",
+    keys=SIZES
     | {
-        "hidden_size": Key("hidden_size", also_read="word_embed_proj_dim"),
+        "embedding_size": Key("word_embed_proj_dim", None),
+        "norm_position": Key("do_layer_norm_before", True, meanings=("post", "pre")),
         "ffn_hidden_size": Key("ffn_dim"),
         "max_position_embeddings": Key("max_position_embeddings", 2048),
         "nonlinearity": Key("activation_function", "relu"),
         "disable_bias_linear": Key("enable_bias", True, negated=True),
         "attention_dropout": Key("attention_dropout", 0.0),
         "hidden_dropout": Key("dropout", 0.1),
-        _UNTIED: Key("tie_word_embeddings", True, negated=True),
+        UNTIED: Key("tie_word_embeddings", True, negated=True),
     },
     implied={"position_offset": 2},
     fixed={
-        "do_layer_norm_before": True,
         "layerdrop": 0.0,
         "_remove_final_layer_norm": False,
         "layer_norm_elementwise_affine": True,
@@ -108,7 +104,9 @@ OPT = Family(
     tensors={
         "embedding.words": "model.decoder.embed_tokens.weight",
         "embedding.positions": "model.decoder.embed_positions.weight",
+        "embedding.projection": "model.decoder.project_in.weight",
         "head.norm": "model.decoder.final_layer_norm",
+        "head.projection": "model.decoder.project_out.weight",
         "head.words": "lm_head.weight",
     },
     block="model.decoder.layers",
@@ -125,7 +123,7 @@ OPT = Family(
 BLOOM = Family(
     name="BLOOM",
     model_type="bloom",
-    classes=("BloomForCausalLM", "BloomForSequenceClassification"),
+    prefix="Bloom",
     keys={
         "num_layers": Key("n_layer", also_read="num_hidden_layers"),
         "hidden_size": Key("hidden_size", also_read="n_embed"),
@@ -135,7 +133,7 @@ BLOOM = Family(
         ),
         "attention_dropout": Key("attention_dropout", 0.0),
         "hidden_dropout": Key("hidden_dropout", 0.0),
-        _UNTIED: Key("tie_word_embeddings", True, negated=True),
+        UNTIED: Key("tie_word_embeddings", True, negated=True),
     },
     implied={"position_embedding_type": "alibi", "embed_layernorm": True},
     # As in Megatron, the norm of our embeddings has this epsilon whatever the others have.
@@ -157,43 +155,4 @@ BLOOM = Family(
     },
 )
 
-LLAMA = Family(
-    name="Llama",
-    model_type="llama",
-    classes=("LlamaForCausalLM", "LlamaForSequenceClassification"),
-    keys=_SIZES
-    | {
-        "ffn_hidden_size": Key("intermediate_size"),
-        "kv_channels": Key("head_dim", None),
-        "num_query_groups": Key("num_key_value_heads", None),
-        "max_position_embeddings": Key("max_position_embeddings", 2048),
-        "rotary_base": Key("rope_theta", 10_000),
-        "rope_scaling_factor": Key(LLAMA3_FACTOR, None),
-        "nonlinearity": Key("hidden_act", "silu"),
-        "layernorm_epsilon": Key("rms_norm_eps", 1e-6),
-        "disable_bias_linear": Key(
-            "attention_bias", False, negated=True, also_read="mlp_bias", also_written="mlp_bias"
-        ),
-        "attention_dropout": Key("attention_dropout", 0.0),
-        _UNTIED: Key("tie_word_embeddings", False, negated=True),
-    },
-    implied={"position_embedding_type": "rotary", "normalization": "RMSNorm", "hidden_dropout": 0},
-    is_gated=True,
-    fixed={"partial_rotary_factor": 1.0},
-    tensors={
-        "embedding.words": "model.embed_tokens.weight",
-        "head.norm": "model.norm",
-        "head.words": "lm_head.weight",
-    },
-    block="model.layers",
-    block_tensors={
-        "attention_norm": "input_layernorm",
-        "attention.qkv": Parts("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-        "attention.output": "self_attn.o_proj",
-        "mlp_norm": "post_attention_layernorm",
-        "mlp.up": Parts("mlp.gate_proj", "mlp.up_proj"),
-        "mlp.down": "mlp.down_proj",
-    },
-)
-
-FAMILIES = {family.model_type: family for family in (GPT2, GPT_NEOX, OPT, BLOOM, LLAMA)}
+FAMILIES = GPT2, GPT_NEOX, OPT, BLOOM
