@@ -24,6 +24,8 @@ def run(argv: Sequence[str]) -> None:
         _import(source, config.save)
     elif config.to_hf:
         _export(source, config.to_hf, config)
+    elif config.to_peft:
+        _export_adapter(source, config.to_peft, config)
 
 
 def _open(config: ConvertConfig) -> "Pretrained":
@@ -67,11 +69,27 @@ def _import(source: "Pretrained", folder: Path) -> None:
 
 
 def _export(source: "Pretrained", folder: Path, config: ConvertConfig) -> None:
-    from megatron.checkpoint.foreign import format_of, latest_foreign
     from megatron.pretrained.hf.export import choose_family, export
 
-    if format_of(folder) or latest_foreign(folder):
-        raise UserError(f"--to-hf {folder} holds Megatron's checkpoints. Name another folder.")
+    _refuse_foreign("--to-hf", folder)
     family, dtype = choose_family(source, config.family), config.dtype or source.dtype
     export(source, family, folder, dtype, overwrite=config.overwrite)
     print(f"Wrote {source.name} to {folder}, as {family.name} in {dtype}.")
+
+
+def _export_adapter(source: "Pretrained", folder: Path, config: ConvertConfig) -> None:
+    from megatron.pretrained.hf.adapter import Adapter
+
+    _refuse_foreign("--to-peft", folder)
+    adapter = Adapter(source, config.base_model)
+    adapter.write(folder, config.dtype or source.dtype, overwrite=config.overwrite)
+    print(printable(f"Wrote {source.name} to {folder}, as an adapter for {adapter.base.name}."))
+    for notice in adapter.notices():
+        print(notice, file=sys.stderr)
+
+
+def _refuse_foreign(flag: str, folder: Path) -> None:
+    from megatron.checkpoint.foreign import format_of, latest_foreign
+
+    if format_of(folder) or latest_foreign(folder):
+        raise UserError(f"{flag} {folder} holds Megatron's checkpoints. Name another folder.")

@@ -26,6 +26,13 @@ class ConvertConfig(Config):
     from_hf: str | None = flag("Hub name or folder to import.", None, metavar="NAME_OR_DIR")
     save: Path | None = flag("Folder to write the model of --from-hf or --load to, as ours.", None)
     to_hf: Path | None = flag("Folder to write the Hugging Face model to.", None)
+    to_peft: Path | None = flag("Folder to write a LoRA checkpoint to, as a PEFT adapter.", None)
+    base_model: str | None = flag(
+        "Hub name or folder of the model that --to-peft's adapter goes on. Unset: the one that the "
+        "run started from.",
+        None,
+        metavar="NAME_OR_DIR",
+    )
     load: Path | None = flag(
         "Checkpoint to convert, or a folder for its latest: ours, Megatron's or DeepSpeed's.", None
     )
@@ -41,14 +48,18 @@ class ConvertConfig(Config):
 
     def check(self) -> None:
         inwards = self.set_flags("from_hf", "save")
-        outwards = self.set_flags("to_hf", "family", "dtype", "ema", "overwrite")
+        outwards = self.set_flags("to_hf", "to_peft", "family", "dtype", "ema", "overwrite")
         if inwards and outwards:
             raise UserError(f"{inwards[0]} imports, and {outwards[0]} exports. Keep one direction.")
         self.at_most_one("from_hf", "load")
-        if not (self.set_flags("from_hf", "load") and (self.save or self.to_hf)):
+        self.at_most_one("to_hf", "to_peft")
+        self.at_most_one("family", "to_peft")
+        if self.base_model is not None and not self.to_peft:
+            raise UserError("--base-model is for an adapter. Add --to-peft DIR, or drop it.")
+        if not (self.set_flags("from_hf", "load") and (self.save or self.to_hf or self.to_peft)):
             raise UserError(
                 "give --from-hf NAME_OR_DIR --save DIR, --load DIR --save DIR, or --load DIR "
-                "--to-hf DIR."
+                "with --to-hf DIR or --to-peft DIR."
             )
         if self.tokenizer.chat_template is not None:
             raise UserError("--chat-template is for training. Drop it.")

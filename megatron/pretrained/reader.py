@@ -1,9 +1,11 @@
 """A trained model to start from, to run or to export, wherever it is stored."""
 
+import copy
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -145,16 +147,22 @@ class OwnCheckpoint(Pretrained):
         folder = self._checkpoint.path / TOKENIZER_FOLDER
         return load_saved_tokenizer(folder, self._run["tokenizer"])
 
+    def unmerged(self) -> Self:
+        """The same checkpoint, with its adapters as weights of their own."""
+        apart = copy.copy(self)
+        apart._shapes = self._stored
+        return apart
+
     def read(self, name: str, box: Box) -> Tensor:
         require_own_layers(self._checkpoint, ())
         return self._values(name, box)
 
     def _values(self, name: str, box: Box) -> Tensor:
         values, layer = self._read(name, box), name.removesuffix(".weight")
-        if f"{layer}.lora_a" not in self._stored:
+        if (adapter := f"{layer}.lora_a") not in self._stored or adapter in self._shapes:
             return values
         (row, column), (rows, columns), flags = *box, self._run["flags"]
-        a = self._read(f"{layer}.lora_a", Box((0, column), (flags["lora_rank"], columns)))
+        a = self._read(adapter, Box((0, column), (flags["lora_rank"], columns)))
         b = self._read(f"{layer}.lora_b", Box((row, 0), (rows, flags["lora_rank"])))
         return values.addmm_(b, a, alpha=flags["lora_alpha"] / flags["lora_rank"])
 

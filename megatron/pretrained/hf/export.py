@@ -10,13 +10,12 @@ from torch import Tensor
 from megatron.checkpoint.tensor_file import write_tensors
 from megatron.config.errors import UserError
 from megatron.config.model import ModelConfig
-from megatron.data.files import JSON
 from megatron.data.outputs import publish_folder
 from megatron.data.tokenizer import FILE_NAMES, NullTokenizer, Tokenizer
 from megatron.data.tokenizer.base import GENERATION_FILE
 from megatron.data.tokenizer.huggingface import HuggingFaceTokenizer
 from megatron.data.tokenizer.pretrained import SIDE_FILES
-from megatron.parallel.boxes import Box
+from megatron.parallel.boxes import Box, Shape
 from megatron.pretrained.growth import Grown
 from megatron.pretrained.hf.conventions import Conventional, conventional
 from megatron.pretrained.hf.exported_tokenizer import for_scoring, with_trained_format
@@ -30,8 +29,10 @@ from megatron.pretrained.hf.weight_files import INDEX, SINGLE_FILE
 from megatron.pretrained.reader import Pretrained, require_own_layers
 
 _BYTES_A_FILE = 5 * 10**9
+ADAPTER_CONFIG = "adapter_config.json"
 #: Left from another model, any of these would change what transformers loads.
-_REPLACED = "model*.safetensors", INDEX, DESCRIPTION, *FILE_NAMES, *SIDE_FILES
+TOKENIZER_FILES = DESCRIPTION, *FILE_NAMES, *SIDE_FILES
+_REPLACED = "model*.safetensors", INDEX, ADAPTER_CONFIG, *TOKENIZER_FILES
 
 
 def obstacles(
@@ -62,27 +63,61 @@ def choose_family(source: Pretrained, wanted: str | None) -> Family:
     raise UserError(f"cannot export {source.name}: {reasons}. Use it as a megatron3d checkpoint.")
 
 
+class Exported:
+    """A model and its tokenizer in the form that transformers is given."""
+
+    def __init__(self, source: Pretrained, family: Family) -> None:
+        self.source, self.family, self.is_reward = source, family, SCORE in source.shapes
+        self.tokenizer = own = source.tokenizer() or NullTokenizer(source.model.vocab_rows(0))
+        self._amended = amended = _amended_tokenizer(source, own)
+        self.model = Conventional(Grown(source, own, amended) if amended else source, family)
+        self.generation = exported_generation(amended or own)
+
+    @property
+    def pad_token_id(self) -> int:
+        """A reward model's padding. Where text is ids, any but the end id can pad."""
+        tokenizer = self._amended or self.tokenizer
+        is_text = isinstance(tokenizer, HuggingFaceTokenizer)
+        return tokenizer.encode_bare(tokenizer.settings["pad_token"])[-1] if is_text else 0
+
+    def counterpart(self, name: str) -> Counterpart:
+        if (counterpart := self.family.counterpart(name, self.model.model)) is None:
+            raise UserError(f"{self.family.name} has no place for {name} of {self.source.name}.")
+        return counterpart
+
+    def values(self, name: str, dtype: torch.dtype) -> Iterator[Tensor]:
+        """The elements of a weight's counterparts, in order."""
+        whole, counterpart = Box.whole(self.model.shapes[name]), self.counterpart(name)
+        if counterpart.is_same:  # as the embedding is, which may be a quarter of the model
+            yield from (self.model.read(name, band).to(dtype) for band in whole.bands())
+            return
+        ours = torch.empty(whole.shape, dtype=dtype)
+        for band in whole.bands():
+            ours[band.within(whole)] = self.model.read(name, band)
+        yield from counterpart.form.theirs(ours, counterpart.order)
+
+    def write_tokenizer(self, folder: Path) -> None:
+        write_tokenizer(folder, self.tokenizer, self._amended)
+        if not self.is_reward:
+            write_json(folder / GENERATION_FILE, self.generation)
+
+
 def export(
     source: Pretrained, family: Family, folder: Path, dtype_name: str, *, overwrite: bool = False
 ) -> None:
     """Write the model, its tokenizer and its configs. The folder appears only when it is whole."""
-    tokenizer = source.tokenizer() or NullTokenizer(source.model.vocab_rows(0))
-    is_reward = SCORE in source.shapes
-    amended = _amended_tokenizer(source, tokenizer)
-    model = Conventional(Grown(source, tokenizer, amended) if amended else source, family)
-    generation = exported_generation(amended or tokenizer)
-    config = family.write_config(model.model) | {
-        "architectures": [family.classes[is_reward]],
+    exported = Exported(source, family)
+    config = family.write_config(exported.model.model) | {
+        "architectures": [family.classes[exported.is_reward]],
         "torch_dtype": dtype_name,
-        **{key: generation.get(key) for key in TOKEN_KEYS},
-        "eos_token_id": tokenizer.eod,
-        **(_classifier(amended or tokenizer) if is_reward else {}),
+        **{key: exported.generation.get(key) for key in TOKEN_KEYS},
+        "eos_token_id": exported.tokenizer.eod,
     }
+    if exported.is_reward:
+        config |= {"id2label": {"0": "reward"}, "pad_token_id": exported.pad_token_id}
     with publish_folder(folder, overwrite=overwrite, last=CONFIG, replaces=_REPLACED) as draft:
-        _write_weights(model, family, draft, getattr(torch, dtype_name))
-        write_tokenizer(draft, tokenizer, amended)
-        if not is_reward:
-            write_json(draft / GENERATION_FILE, generation)
+        _write_weights(exported, draft, getattr(torch, dtype_name))
+        exported.write_tokenizer(draft)
         write_json(draft / CONFIG, config)
 
 
@@ -96,41 +131,21 @@ def _amended_tokenizer(source: Pretrained, tokenizer: Tokenizer) -> HuggingFaceT
     return None if command == "pretrain" else with_trained_format(tokenizer)
 
 
-def _classifier(tokenizer: Tokenizer) -> dict[str, JSON]:
-    """A reward model's entries in config.json. Where text is ids, any but the end id can pad."""
-    is_text = isinstance(tokenizer, HuggingFaceTokenizer)
-    pad = tokenizer.encode_bare(tokenizer.settings["pad_token"])[-1] if is_text else 0
-    return {"id2label": {"0": "reward"}, "pad_token_id": pad}
-
-
-def _write_weights(source: Pretrained, family: Family, folder: Path, dtype: torch.dtype) -> None:
-    files: list[dict[str, Counterpart]] = [{}]
+def _write_weights(exported: Exported, folder: Path, dtype: torch.dtype) -> None:
+    files: list[dict[str, Shape]] = [{}]
     size = total = 0
-    for name, shape in source.shapes.items():
-        counterpart, own = family.counterpart(name, source.model), dtype.itemsize * math.prod(shape)
-        assert counterpart
+    for name, shape in exported.model.shapes.items():
+        own = dtype.itemsize * math.prod(shape)
         if size and size + own > _BYTES_A_FILE:
             files, size = [*files, {}], 0
-        files[-1][name], size, total = counterpart, size + own, total + own
+        files[-1][name], size, total = shape, size + own, total + own
     homes: dict[str, str] = {}
     for number, weights in enumerate(files, start=1):
         file = f"model-{number:05d}-of-{len(files):05d}.safetensors" if files[1:] else SINGLE_FILE
-        shapes = {k: v for n, c in weights.items() for k, v in c.shapes(source.shapes[n]).items()}
-        values = (part for n, c in weights.items() for part in _values(source, n, c, dtype))
+        theirs = (exported.counterpart(name).shapes(shape) for name, shape in weights.items())
+        shapes = {key: shape for each in theirs for key, shape in each.items()}
+        values = (part for name in weights for part in exported.values(name, dtype))
         write_tensors(folder / file, shapes, dtype, values)
         homes |= dict.fromkeys(shapes, file)
     if files[1:]:
         write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": homes})
-
-
-def _values(
-    source: Pretrained, name: str, counterpart: Counterpart, dtype: torch.dtype
-) -> Iterator[Tensor]:
-    whole = Box.whole(source.shapes[name])
-    if counterpart.is_same:  # as the embedding is, which may be a quarter of the model
-        yield from (source.read(name, band).to(dtype) for band in whole.bands())
-        return
-    ours = torch.empty(whole.shape, dtype=dtype)
-    for band in whole.bands():
-        ours[band.within(whole)] = source.read(name, band)
-    yield from counterpart.form.theirs(ours, counterpart.order)
