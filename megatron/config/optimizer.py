@@ -77,6 +77,11 @@ class LearningRateConfig(Config):
     lr_wsd_decay_iters: int | None = flag("Iterations of WSD's final decay.", None, at_least=1)
     lr_wsd_decay_samples: int | None = flag("Samples of WSD's final decay.", None, at_least=1)
     lr_wsd_decay_style: WsdStyle = flag("Shape of WSD's final decay.", "exponential")
+    lr_anneal_style: WsdStyle | None = flag(
+        "On resuming, leave the checkpoint's schedule, and decay in this shape from the rate that "
+        "it had reached to --min-lr at the run's end.",
+        None,
+    )
     override_lr_scheduler: bool = flag(
         "On resuming, take the learning rate's schedule from the flags, not the checkpoint.",
         False,
@@ -87,6 +92,10 @@ class LearningRateConfig(Config):
         False,
         aliases=("--use-checkpoint-opt-param-scheduler", "--use-checkpoint-opt_param-scheduler"),
     )
+
+    @property
+    def decoupled_lowest(self) -> float:
+        return self.min_lr if self.decoupled_min_lr is None else self.decoupled_min_lr
 
     @property
     def decays_through_token_warmup(self) -> bool:
@@ -101,6 +110,7 @@ class LearningRateConfig(Config):
         self.at_most_one("lr_warmup_iters", "lr_warmup_samples", "lr_warmup_fraction")
         self.at_most_one("lr_wsd_decay_iters", "lr_wsd_decay_samples")
         self.at_most_one("override_lr_scheduler", "use_checkpoint_lr_scheduler")
+        self.at_most_one("lr_anneal_style", "use_checkpoint_lr_scheduler")
         self._check_is_below("min_lr", "lr")
         self._check_is_below("lr_warmup_init", "lr")
         self._check_is_below("decoupled_min_lr", "decoupled_lr")
@@ -110,6 +120,9 @@ class LearningRateConfig(Config):
             raise UserError("--lr-decay-style WSD needs --lr-wsd-decay-iters or -samples.")
 
     def unused_flags(self) -> list[str]:
+        if self.lr_anneal_style:
+            used = "lr_anneal_style", "min_lr", "decoupled_min_lr"
+            return self.set_flags(*(name for name, _ in self.flags() if name not in used))
         lengths = ["lr_decay_iters", "lr_decay_samples"]
         names = []
         if self.lr_decay_style != "WSD":

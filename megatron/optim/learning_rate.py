@@ -78,15 +78,27 @@ class LearningRateSchedule:
         if config.lr_decay_style == "constant":
             return constant
         is_wsd = config.lr_decay_style == "WSD"
-        its_lowest = config.min_lr if config.decoupled_min_lr is None else config.decoupled_min_lr
         return replace(
             constant,
             decay_style=config.lr_wsd_decay_style if is_wsd else config.lr_decay_style,
             decay_start=decay_start,
             decay_end=decay_end,
             lowest=config.min_lr,
-            decoupled_lowest=0 if config.decoupled_lr is None else its_lowest,
+            decoupled_lowest=0 if config.decoupled_lr is None else config.decoupled_lowest,
         )
+
+    def annealed(self, config: LearningRateConfig, start: float, end: float) -> Self:
+        """A decay from this schedule's rates at `start` to the flags' lowest ones at `end`."""
+        peak, decoupled = self.rates(start)
+        its_lowest = 0 if decoupled is None else config.decoupled_lowest
+        for flag, lowest, rate in ("", config.min_lr, peak), ("decoupled-", its_lowest, decoupled):
+            if rate is not None and lowest >= rate:
+                raise UserError(
+                    f"the checkpoint's rate of {rate:g} cannot decay to --{flag}min-lr {lowest:g}. "
+                    "Lower that, or anneal from an earlier checkpoint."
+                )
+        decay = config.lr_anneal_style, start, end, config.min_lr
+        return type(self)(peak, 0, *decay, decoupled_peak=decoupled, decoupled_lowest=its_lowest)
 
     def __call__(self, samples: float) -> float:
         return self._between(self.peak, self.lowest, samples)
@@ -133,6 +145,8 @@ class LearningRateSchedule:
 
 def unit_of(config: LearningRateConfig, batch: BatchConfig) -> Unit:
     """The unit in which the flags give the end of the decay."""
+    if config.lr_anneal_style:  # It ends with the run.
+        config = LearningRateConfig()
     if config.lr_decay_tokens:
         return "tokens"
     if config.lr_decay_samples:

@@ -4,10 +4,15 @@ from collections.abc import Callable
 
 from megatron.config.batch import BatchConfig
 from megatron.config.errors import UserError
+from megatron.config.flags.building import field_names
+from megatron.config.optimizer import LearningRateConfig
 from megatron.config.training import TrainConfig
 from megatron.optim.learning_rate import LearningRateSchedule, Ruler
 from megatron.training.batch_schedule import BatchSchedule
 from megatron.training.resume import ResumePoint
+
+#: A change to one of these starts the decay of --lr-anneal-style again, from where the rate is.
+_ANNEALING = {"lr_anneal_style", "min_lr", "decoupled_min_lr", *field_names(BatchConfig)}
 
 
 class RunRuler(Ruler):
@@ -56,6 +61,8 @@ def choose_learning_rate(
 ) -> tuple[LearningRateSchedule, list[str]]:
     """The schedule to follow, and what to tell the user if the flags and the checkpoint differ."""
     old = resume.learning_rate
+    if config.learning_rate.lr_anneal_style:
+        return _anneal(config.learning_rate, resume, batch_schedule)
     ruler = RunRuler(config.batch, batch_schedule, resume.counters.schedule_start)
     if old and _was_made_from_these_flags(config, resume, batch_schedule):
         return old, []
@@ -72,6 +79,27 @@ def choose_learning_rate(
         f"the checkpoint's learning rate is {old}, but the flags make it {new}. Add "
         "--override-lr-scheduler to follow the flags, or --use-checkpoint-lr-scheduler."
     )
+
+
+def _anneal(
+    config: LearningRateConfig, resume: ResumePoint, batch_schedule: BatchSchedule
+) -> tuple[LearningRateSchedule, list[str]]:
+    """A decay from the checkpoint's rate to the run's end, unless one is under way."""
+    old, done, last = resume.learning_rate, resume.counters.iteration, batch_schedule.last_iteration
+    if old is None:
+        raise UserError(
+            "--lr-anneal-style decays from a checkpoint's learning rate, and this run takes none "
+            "over. Give --load a checkpoint, without --finetune and --no-load-optim."
+        )
+    start = resume.counters.applied_samples
+    if done == last or (resume.checkpoint and not resume.changes.keys() & _ANNEALING):
+        return old, []
+    end = start + batch_schedule.paced(last) - batch_schedule.paced(done)
+    new = old.annealed(config, start, end)
+    return new, [
+        f"The learning rate anneals from {new.peak:g} after iteration {done:,} to {new.lowest:g} "
+        f"after iteration {last:,}."
+    ]
 
 
 def _was_made_from_these_flags(

@@ -58,7 +58,9 @@ def comparable(request: Request[TrainConfig], wishes: VerifyConfig) -> Request[T
         config = replace(config, data=replace(config.data, dataloader_type="single"))
         changes.append("--dataloader-type is single")
     if load and _has_finished(replace(request, config=config)):
-        config = replace(config, checkpoint=replace(config.checkpoint, finetune=True))
+        afresh = replace(config.checkpoint, finetune=True)
+        rate = replace(config.learning_rate, lr_anneal_style=None)
+        config = replace(config, checkpoint=afresh, learning_rate=rate)
         changes.append(f"the run in {load} has finished, so its weights start again at iteration 0")
     if request.topology.size == 1:
         changes.append("there is one rank, so add --nproc or a launcher to test a layout")
