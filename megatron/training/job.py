@@ -208,6 +208,11 @@ def _check_is_unfinished(
     done = resume.counters.iteration
     if not (resume.path and done and done == batch_schedule.last_iteration):
         return []
+    if config.learning_rate.lr_anneal_style and "lr_anneal_style" in resume.changes:
+        raise UserError(
+            f"the run's length leaves no iteration after {done} to anneal in. It counts from the "
+            f"start of the run that saved {resume.path}, so raise it."
+        )
     folder = resume.path.parent
     state = f"run in {folder} has finished, at iteration {done}, so nothing is left to train"
     advice = (

@@ -3,7 +3,6 @@
 import contextlib
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 from megatron.config.fields import flag_name
 from megatron.config.notices import log
@@ -17,6 +16,8 @@ from megatron.training.reports.records import Evaluation, Iteration, Report
 from megatron.training.reports.slow_ranks import SlowRanks
 from megatron.training.reports.stale import (
     folder_for_restart,
+    has_events_after,
+    has_rows_after,
     noting_last_iteration,
     supersede_rows,
 )
@@ -39,7 +40,7 @@ def open_reports(job: TrainingJob) -> Iterator[list[Report]]:
     if job.resume.repeats_itself and config.metrics_file:
         with despite_disk_faults(f"the superseded rows of {config.metrics_file}"):
             supersede_rows(config.metrics_file, start)
-    elif trains and not start and config.metrics_file and _has_rows(config.metrics_file):
+    elif trains and config.metrics_file and has_rows_after(config.metrics_file, start):
         log.warning(f"{config.metrics_file} has rows of another run, and this one's follow them.")
     with contextlib.ExitStack() as stack:
         # It is opened first so that it closes last, since that may take a while.
@@ -57,12 +58,10 @@ def open_reports(job: TrainingJob) -> Iterator[list[Report]]:
             if job.resume.repeats_itself:
                 with despite_disk_faults(folder):
                     folder = folder_for_restart(folder, start)
+            elif trains and job.resume.checkpoint and start and has_events_after(folder, start):
+                log.warning(f"{folder} has events of another run, and this one's mix with them.")
             if trains:
                 reports.append(stack.enter_context(noting_last_iteration(folder, start)))
             events = stack.enter_context(contextlib.closing(EventFile(folder)))
             reports.append(TensorBoardEvents(job, events))
         yield reports
-
-
-def _has_rows(path: Path) -> bool:
-    return path.is_file() and path.stat().st_size > 0

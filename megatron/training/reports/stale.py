@@ -39,6 +39,15 @@ def supersede_rows(path: Path, iteration: int) -> None:
     log.info(f"Moved the records of later iterations from {path} to {target}.")
 
 
+def has_rows_after(path: Path, iteration: int) -> bool:
+    """Whether a metrics file goes past `iteration`. After 0 any line counts."""
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return any(not iteration or _iteration_of(line) > iteration for line in file)
+    return False
+
+
 def _iteration_of(line: bytes) -> float:
     try:
         return float(json.loads(line)["iteration"])
@@ -51,13 +60,18 @@ def folder_for_restart(root: Path, iteration: int) -> Path:
     names = (path.name.removeprefix("restart-") for path in root.glob("restart-*"))
     restarts = max(map(int, filter(str.isdecimal, names)), default=0)
     folder = root / f"restart-{restarts}" if restarts else root
-    with contextlib.suppress(OSError, ValueError):  # A start that was killed has left no number.
-        if int((folder / _LAST_ITERATION).read_text()) <= iteration:
-            return folder
-    if any(folder.glob("events.out.tfevents.*")):
+    if has_events_after(folder, iteration):
         folder = root / f"restart-{restarts + 1}"
         log.info(f"This start may repeat iterations, so its TensorBoard events go to {folder}.")
     return folder
+
+
+def has_events_after(folder: Path, iteration: int) -> bool:
+    """Whether a TensorBoard run may have gone past `iteration`."""
+    with contextlib.suppress(OSError, ValueError):  # A start that was killed has left no number.
+        if int((folder / _LAST_ITERATION).read_text()) <= iteration:
+            return False
+    return any(folder.glob("events.out.tfevents.*"))
 
 
 @contextlib.contextmanager
