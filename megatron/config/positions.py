@@ -169,11 +169,8 @@ class PositionConfig(AttentionConfig):
 
     def replaced_by(self, given: Mapping[str, Any]) -> list[str]:
         """The flags of its rotary scaling, if those that are `given` choose another, or none."""
-        return (
-            []
-            if list(_scalings({**vars(self), **given})) == [self.rope_scaling]
-            else _SCALING_FLAGS
-        )
+        is_kept = list(_scalings({**vars(self), **given})) == [self.rope_scaling]
+        return [] if is_kept else _SCALING_FLAGS
 
     def architecture(self) -> dict[str, object]:
         is_learned, is_rotary = self.positions == "absolute", self.positions == "rotary"

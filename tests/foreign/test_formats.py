@@ -184,7 +184,7 @@ def test_state_in_the_wrong_place_is_refused(tmp_path):
     ("args", "message"),
     [
         ({"num_experts": 8}, "trained with num_experts, which we lack"),
-        ({"position_embedding_type": "yarn"}, "--position-embedding-type is yarn"),
+        ({"position_embedding_type": "yarn"}, "trained with YaRN, and its .* is uncertain"),
         ({"position_embedding_type": "none"}, "holds .*position_embeddings.weight, for which"),
         ({"ffn_hidden_size": 24}, r"mlp.up.weight in .* has the shape \(18, 12\)"),
         ({"num_layers": 2}, "for which this GPT has no place"),

@@ -24,7 +24,7 @@ class _Transformers:
 transformers = _Transformers()
 
 #: Its other kinds of attention drop Gemma 2's soft cap.
-_EAGER = {"attn_implementation": "eager"}
+EAGER = {"attn_implementation": "eager"}
 _SIZES = {"num_hidden_layers": 4, "hidden_size": 32, "num_attention_heads": 4}
 _LLAMA = _SIZES | {"intermediate_size": 48, "num_key_value_heads": 2, "max_position_embeddings": 16}
 _NEOX = _SIZES | {"intermediate_size": 64, "max_position_embeddings": 16}
@@ -94,7 +94,7 @@ def random_model(name, **changes):
     tokens = {"vocab_size": 101, "bos_token_id": 100, "eos_token_id": 100, "pad_token_id": None}
     config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(settings | tokens | changes))
     model, generator = (
-        transformers.AutoModelForCausalLM.from_config(config, **_EAGER),
+        transformers.AutoModelForCausalLM.from_config(config, **EAGER),
         torch.Generator(),
     )
     with torch.no_grad():
@@ -113,7 +113,7 @@ def saved(name):
 
 def load(folder):
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, output_loading_info=True, dtype=torch.float32, **_EAGER
+        folder, output_loading_info=True, dtype=torch.float32, **EAGER
     )
     assert not any(report.values()), report
     return model.eval()

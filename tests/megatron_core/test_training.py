@@ -26,7 +26,11 @@ RARER_OPTIONS = """
     --squared-relu --position-embedding-type rope --rotary-interleaved --rotary-percent 0.5
     --rotary-base 100 --qk-layernorm --disable-bias-linear --add-qkv-bias --norm-epsilon 1e-3
     --vocab-size 101 --reset-attention-mask --decoupled-lr 1e-3 --decoupled-min-lr 1e-4
-    --lr-warmup-init 1e-3 --adam-beta2 0.95 --seed 7
+    --lr-warmup-init 1e-3 --adam-beta2 0.95 --seed 7 --rotary-seq-len-interpolation-factor 2
+"""
+YARN = """
+    --position-embedding-type yarn --rotary-base 20 --rotary-scaling-factor 4 --no-rope-freq 2
+    --yarn-original-max-position-embeddings 32 --yarn-beta-fast 4 --mscale 2 --mscale-all-dim 0.5
 """
 FP16 = "--fp16 --initial-loss-scale 256 --loss-scale-window 3"
 ZERO = "--use-distributed-optimizer"
@@ -72,6 +76,7 @@ CASES = {
         megatron_core.OLDER,
     ),
     "rarer options": Case(RARER_OPTIONS, layout(), layout(pp=2), PLAIN),
+    "yarn": Case(YARN, layout(), layout(), ("torch_dist",)),
 }
 
 

@@ -81,6 +81,10 @@ class Adapter:
 
     def _check_base(self) -> None:
         base, source = self.base, self._source
+        if base.is_multimodal:
+            raise UserError(
+                f"{base.name} is multimodal, so PEFT would name its layers otherwise. {_INSTEAD}"
+            )
         changes = changed_flags(base.model.canonical(), self._model.model.canonical())
         if said := [words for flag, words in changes.items() if flag not in _FREE]:
             raise UserError(

@@ -19,6 +19,7 @@ from megatron.pretrained.foreign.lazy import Lazy
 from megatron.pretrained.hf.families import FAMILIES
 from megatron.pretrained.hf.family import SCORE
 from megatron.pretrained.hf.generation_config import read_generation
+from megatron.pretrained.hf.multimodal import TEXT_DEFAULTS, text_config, text_tensors
 from megatron.pretrained.hf.tensors import Counterpart
 from megatron.pretrained.hf.tokenizer_files import DESCRIPTION, read_tokenizer
 from megatron.pretrained.hf.weight_files import stored_tensors
@@ -43,6 +44,10 @@ class HuggingFaceModel(Pretrained):
                 "checkpoint of ours needs no --from-hf."
             )
         config = read_json_object(self._folder / CONFIG)
+        self.is_multimodal = str(config.get("model_type")) in TEXT_DEFAULTS
+        if self.is_multimodal and isinstance(config.get("text_config"), dict):
+            config = text_config(config)
+            self.notices = (f"Of {name}, only the language model is read, without the vision.",)
         if (kind := str(config.get("model_type"))) not in FAMILIES:
             raise UserError(f"{name} is of the type {kind}. Use one of {', '.join(FAMILIES)}.")
         if config.get("quantization_config"):
@@ -131,7 +136,8 @@ class HuggingFaceModel(Pretrained):
     @cached_property
     def files(self) -> dict[str, Lazy]:
         """The stored tensors, by their names in the files."""
-        return stored_tensors(self.name)
+        tensors = stored_tensors(self.name)
+        return text_tensors(tensors) if self.is_multimodal else tensors
 
 
 def _first_rows(tensor: Lazy, count: int) -> Tensor:

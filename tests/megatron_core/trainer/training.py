@@ -20,6 +20,9 @@ from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 
+_YARN = """rotary_scaling_factor yarn_original_max_position_embeddings yarn_beta_fast yarn_beta_slow
+    mscale mscale_all_dim"""
+
 
 class Trainer:
     """It needs the default process group. `spec` says what a block is made of."""
@@ -74,6 +77,10 @@ class Trainer:
 
     def _model(self, spec, stage):
         args, place = self.args, {"ignore_virtual": False, "vp_stage": stage}
+        if args.position_embedding_type == "yarn":  # The config has no fields for these.
+            self.config.yarn_correction_range_round_to_int = True
+            for name in _YARN.split():
+                setattr(self.config, f"yarn_{name.removeprefix('yarn_')}", getattr(args, name))
         model = GPTModel(
             self.config,
             spec,
@@ -85,6 +92,7 @@ class Trainer:
             position_embedding_type=args.position_embedding_type,
             rotary_percent=args.rotary_percent,
             rotary_base=args.rotary_base,
+            seq_len_interpolation_factor=args.rotary_seq_len_interpolation_factor,
             vp_stage=stage,
         )
         for weight in model.parameters():
