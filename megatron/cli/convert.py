@@ -73,7 +73,8 @@ def _export(source: "Pretrained", folder: Path, config: ConvertConfig) -> None:
 
     _refuse_foreign("--to-hf", folder)
     family, dtype = choose_family(source, config.family), config.dtype or source.dtype
-    export(source, family, folder, dtype, overwrite=config.overwrite)
+    for notice in export(source, family, folder, dtype, overwrite=config.overwrite):
+        print(notice, file=sys.stderr)
     print(f"Wrote {source.name} to {folder}, as {family.name} in {dtype}.")
 
 

@@ -8,11 +8,13 @@ import pytest
 from huggingface_hub.errors import GatedRepoError
 
 from megatron.config.errors import UserError
+from megatron.config.tokenizer import TokenizerConfig
+from megatron.data.tokenizer import load_saved_tokenizer, load_tokenizer
 from megatron.data.tokenizer.pretrained import load_pretrained
 from megatron.data.tokenizer.sentencepiece import SentencePieceTokenizer
 from megatron.pretrained.hf.tokenizer_files import read_tokenizer, write_tokenizer
 from tests.data.helpers import END_OF_TEXT, write_gpt2
-from tests.hf.chat_models import CHATML, SIZE, sentencepiece, tokenizer_of
+from tests.hf.chat_models import CHATML, SIZE, scratch, sentencepiece, tokenizer_of
 
 TEXTS = ["the text", " wrap  12345\n", "<|im_end|>\nwidth</s>the<s> end<|endoftext|>", ""]
 
@@ -122,3 +124,30 @@ def test_a_gated_model_says_how_to_get_it(monkeypatch):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     with pytest.raises(UserError, match=r"owner/model is gated.*hf auth login"):
         load_pretrained("owner/model")
+
+
+@pytest.mark.parametrize("dummy_prefix", [True, False])
+def test_a_sentencepiece_model_reaches_the_export(dummy_prefix):
+    """llama.cpp's converter reads it and the settings beside it, in place of tokenizer.json."""
+    model = sentencepiece(dummy_prefix)
+    (template := scratch() / "chat.jinja").write_text(CHATML)
+    shutil.copy(model, source := scratch())
+    write_settings(source, SIZE, tokenizer_class="LlamaTokenizer", add_prefix_space=dummy_prefix)
+    chat = load_tokenizer(TokenizerConfig(tokenizer_model=str(source), chat_template=str(template)))
+    description = chat.save(saved := scratch())
+    write_tokenizer(folder := scratch(), load_saved_tokenizer(saved, description))
+    assert (folder / "tokenizer.model").read_bytes() == model.read_bytes()
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    assert settings["added_tokens_decoder"][str(SIZE + 1)]["content"] == "<|im_start|>"
+    assert (settings["add_prefix_space"], settings["add_bos_token"]) == (dummy_prefix, False)
+    assert assert_as_transformers(folder).encode(TEXTS[2]) == chat.encode(TEXTS[2])
+
+
+@pytest.mark.parametrize("is_a_model", [True, False])
+def test_a_stray_sentencepiece_model_does_not(is_a_model, tmp_path):
+    vocabulary, merges = write_gpt2(tmp_path)
+    tokenizer = load_tokenizer(TokenizerConfig(vocab_file=vocabulary, merge_file=merges))
+    write_tokenizer(source := tmp_path / "source", tokenizer)
+    (source / "tokenizer.model").write_bytes(sentencepiece().read_bytes() if is_a_model else b"no")
+    write_tokenizer(tmp_path / "export", read_tokenizer(source))
+    assert not (tmp_path / "export/tokenizer.model").exists()

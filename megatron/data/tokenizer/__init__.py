@@ -73,6 +73,7 @@ def _from_description(folder: Path, description: dict[str, JSON]) -> Tokenizer:
             eod, extra_ids = description["eod"], description["extra_ids"]
             beside = folder / SETTINGS_FILE
             settings = read_json_object(beside) if beside.exists() else None
-            return HuggingFaceTokenizer(
+            saved = HuggingFaceTokenizer(
                 read_json_object(path), path, eod=eod, extra_ids=extra_ids, settings=settings
             )
+            return saved.with_model_from(folder).fitted(description["vocab_size"])

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from megatron.data.files import JSON
 
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _MATCH_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -37,7 +37,7 @@ def split_as_llama(definition: JSON, settings: Mapping[str, JSON]) -> None:
             definition["normalizer"] = None
             definition["pre_tokenizer"] = {
                 "type": "Metaspace",
-                "replacement": _SPACE,
+                "replacement": SPACE,
                 "prepend_scheme": scheme if settings.get("add_prefix_space", True) else "never",
                 "split": False,
             }
@@ -50,14 +50,14 @@ def from_sentencepiece(sentencepiece: bytes, add_bos: bool) -> JSON:
     proto = ModelProto.FromString(sentencepiece)
     spec, piece_types = proto.normalizer_spec, ModelProto.SentencePiece
     normalizers: list[JSON] = []
-    decoders = [_replacing(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+    decoders = [_replacing(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
     if spec.precompiled_charsmap:
         table = base64.b64encode(spec.precompiled_charsmap).decode()
         normalizers.append({"type": "Precompiled", "precompiled_charsmap": table})
     if spec.remove_extra_whitespaces:
         normalizers.append(_replacing(r"\A +| +\z|(?<= ) +", "", "Regex"))
     if spec.add_dummy_prefix:
-        normalizers.append({"type": "Prepend", "prepend": _SPACE})
+        normalizers.append({"type": "Prepend", "prepend": SPACE})
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     matching = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     bos, control = proto.trainer_spec.bos_id, (piece_types.CONTROL, piece_types.UNKNOWN)
@@ -70,7 +70,7 @@ def from_sentencepiece(sentencepiece: bytes, add_bos: bool) -> JSON:
             for number, each in enumerate(proto.pieces)
             if each.type in control or (is_bpe and each.type == piece_types.USER_DEFINED)
         ],
-        "normalizer": {"type": "Sequence", "normalizers": [*normalizers, _replacing(" ", _SPACE)]},
+        "normalizer": {"type": "Sequence", "normalizers": [*normalizers, _replacing(" ", SPACE)]},
         "model": _model(proto),
         "post_processor": _starting_with(proto.pieces[bos].piece, bos) if add_bos else None,
         "decoder": {"type": "Sequence", "decoders": decoders},

@@ -1,11 +1,12 @@
 """Tokenizers that the `tokenizers` library runs, each defined by a tokenizer.json."""
 
+import copy
 import json
 import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import tokenizers
@@ -18,6 +19,7 @@ from megatron.data.tokenizer.definitions import add_tokens, from_sentencepiece
 from megatron.data.tokenizer.sentencepiece import MODEL_FILE, SentencePieceTokenizer
 
 DEFINITION_FILE, SETTINGS_FILE = "tokenizer.json", "tokenizer_config.json"
+_IMAGE_PATCH = "<image_soft_token>"
 # Version 1 encodes with a compiled tokenizer, hands out arrays, and sets threads by a call.
 _VERSION_1 = hasattr(tokenizers, "CompiledTokenizer")
 
@@ -29,6 +31,8 @@ class HuggingFaceTokenizer(Tokenizer):
     """
 
     kind = "huggingface"
+    #: The tokenizer.model that it was made from, if any. llama.cpp's converter reads that.
+    sentencepiece: bytes | None = None
 
     def __init__(
         self,
@@ -64,6 +68,8 @@ class HuggingFaceTokenizer(Tokenizer):
         if other["eod"] != self.eod or other.get("extra_ids"):
             return False
         older = {token: n for token, n in self._vocabulary.items() if n < other["vocab_size"]}
+        if self.token_id(_IMAGE_PATCH) == other["vocab_size"]:
+            older[_IMAGE_PATCH] = other["vocab_size"]
         is_list = other["kind"] == SentencePieceTokenizer.kind
         pieces = sorted(older, key=older.__getitem__) if is_list else older
         return other["fingerprint"] == digest([pieces, self.eod])
@@ -88,12 +94,27 @@ class HuggingFaceTokenizer(Tokenizer):
         definition, end = self.full_definition(), self.token(self.eod)
         ids = self._vocabulary | {t["content"]: t["id"] for t in definition.get("added_tokens", ())}
         new = (token for token in tokens if token not in ids)
-        ids |= {token: number for number, token in enumerate(new, self.vocab_size)}
+        ids |= {token: number for number, token in enumerate(new, max(ids.values()) + 1)}
         marked = {**tokens, end: True}.items()
         add_tokens(definition, {ids[t]: {"content": t, "special": s} for t, s in marked})
-        copy = HuggingFaceTokenizer(definition, Path(), eod=self.eod, settings=dict(settings))
-        copy.generation = self.generation
-        return copy
+        other = HuggingFaceTokenizer(definition, Path(), eod=self.eod, settings=dict(settings))
+        other.generation, other.sentencepiece = self.generation, self.sentencepiece
+        is_within = all(ids[token] < self.vocab_size for token in tokens)
+        return other.fitted(self.vocab_size) if is_within else other
+
+    def fitted(self, rows: int) -> Self:
+        """The tokenizer for a model with so many embeddings.
+
+        Gemma 3's last token stands for a patch of an image, and its models of text have no row for
+        it. They read its name as text. The files and the fingerprint stay the same.
+        """
+        if not self.token_id(_IMAGE_PATCH) == rows == self.vocab_size - 1:
+            return self
+        definition, other = json.loads(self._definition), copy.copy(self)
+        definition["added_tokens"] = [t for t in definition["added_tokens"] if t["id"] < rows]
+        other._engine = _build_engine(json.dumps(definition), Path(), extra_ids=0)
+        other.vocab_size = rows
+        return other
 
     def _encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self._encodings(texts)]
@@ -117,6 +138,18 @@ class HuggingFaceTokenizer(Tokenizer):
         settings = {SETTINGS_FILE: json.dumps(self.settings).encode()} if self.settings else {}
         return {DEFINITION_FILE: self._definition.encode(), **settings}
 
+    def save(self, folder: Path) -> dict[str, JSON]:
+        description = super().save(folder)
+        if self.sentencepiece:
+            (folder / MODEL_FILE).write_bytes(self.sentencepiece)
+        return description
+
+    def with_model_from(self, folder: Path) -> Self:
+        """Keeps the SentencePiece model in that folder, for an export."""
+        path = folder / MODEL_FILE
+        self.sentencepiece = path.read_bytes() if path.is_file() else None
+        return self
+
     def full_definition(self) -> JSON:
         """The contents of tokenizer.json, with the extra ids added."""
         engine = tokenizers.Tokenizer.from_str(self._definition)
@@ -139,12 +172,12 @@ def as_huggingface(tokenizer: Tokenizer) -> HuggingFaceTokenizer:
     if isinstance(tokenizer, HuggingFaceTokenizer):
         return tokenizer
     first, _ = tokenizer.marks
-    definition = from_sentencepiece(tokenizer.files()[MODEL_FILE], add_bos=bool(first))
+    definition = from_sentencepiece(model := tokenizer.files()[MODEL_FILE], add_bos=bool(first))
     settings = {"bos_token": tokenizer.decode(first)} if first else {}
     converted = HuggingFaceTokenizer(
         definition, Path(MODEL_FILE), eod=tokenizer.eod, settings=settings
     )
-    converted.generation = tokenizer.generation
+    converted.generation, converted.sentencepiece = tokenizer.generation, model
     return converted
 
 

@@ -18,6 +18,8 @@ _BPE_FILES = ("vocab.json", "merges.txt")
 #: The files that may describe a tokenizer, beside its vocabulary.
 SIDE_FILES = SETTINGS_FILE, _TOKEN_NAMES, _ADDED, TEMPLATE_FILE
 _FILES = DEFINITION_FILE, MODEL_FILE, *_BPE_FILES, *SIDE_FILES, _CONFIG, f"{_MORE_TEMPLATES}/*"
+#: In these families transformers follows tokenizer.json, whatever class the settings name.
+_READ_AS_WRITTEN = "mistral", "phi3"
 _TOKEN_LISTS = "additional_special_tokens", "extra_special_tokens"
 
 
@@ -53,7 +55,8 @@ def read_pretrained(path: Path, extra_ids: int = 0) -> HuggingFaceTokenizer:
     if not path.is_dir() or (path / DEFINITION_FILE).exists():
         refuse_pointer(file := path / DEFINITION_FILE if path.is_dir() else path)
         definition = read_json_object(file)
-        if str(settings.get("tokenizer_class")).startswith("LlamaTokenizer"):
+        is_llamas = str(settings.get("tokenizer_class")).startswith("LlamaTokenizer")
+        if is_llamas and settings.get("model_type") not in _READ_AS_WRITTEN:
             split_as_llama(definition, settings)
     elif not has_definition(path):
         raise UserError(
@@ -75,7 +78,8 @@ def read_pretrained(path: Path, extra_ids: int = 0) -> HuggingFaceTokenizer:
     if template := _read_templates(folder) or settings.get("chat_template"):
         carried["chat_template"] = template
     eod = carried.get("eos_token") or _end_id(settings, folder)
-    return HuggingFaceTokenizer(definition, path, eod=eod, extra_ids=extra_ids, settings=carried)
+    read = HuggingFaceTokenizer(definition, path, eod=eod, extra_ids=extra_ids, settings=carried)
+    return read.with_model_from(folder)
 
 
 def _read_settings(folder: Path) -> dict[str, JSON]:

@@ -18,7 +18,11 @@ from megatron.data.tokenizer.pretrained import SIDE_FILES
 from megatron.parallel.boxes import Box, Shape
 from megatron.pretrained.growth import Grown
 from megatron.pretrained.hf.conventions import Conventional, conventional
-from megatron.pretrained.hf.exported_tokenizer import for_scoring, with_trained_format
+from megatron.pretrained.hf.exported_tokenizer import (
+    for_scoring,
+    splits_as_qwen,
+    with_trained_format,
+)
 from megatron.pretrained.hf.families import FAMILIES
 from megatron.pretrained.hf.family import SCORE, Family
 from megatron.pretrained.hf.generation_config import TOKEN_KEYS, exported_generation
@@ -80,6 +84,14 @@ class Exported:
         is_text = isinstance(tokenizer, HuggingFaceTokenizer)
         return tokenizer.encode_bare(tokenizer.settings["pad_token"])[-1] if is_text else 0
 
+    def notices(self) -> Iterator[str]:
+        has_text = not isinstance(self.tokenizer, NullTokenizer)
+        if self.family.model_type == "qwen2" and has_text and not splits_as_qwen(self.tokenizer):
+            yield (
+                "AutoTokenizer splits text by Qwen's rules for any Qwen2 model, so it would give "
+                "this one other ids. Load its tokenizer with PreTrainedTokenizerFast.from_pretrained."
+            )
+
     def counterpart(self, name: str) -> Counterpart:
         if (counterpart := self.family.counterpart(name, self.model.model)) is None:
             raise UserError(f"{self.family.name} has no place for {name} of {self.source.name}.")
@@ -104,8 +116,11 @@ class Exported:
 
 def export(
     source: Pretrained, family: Family, folder: Path, dtype_name: str, *, overwrite: bool = False
-) -> None:
-    """Write the model, its tokenizer and its configs. The folder appears only when it is whole."""
+) -> list[str]:
+    """Writes the model, its tokenizer and its configs, and gives notices for the user.
+
+    The folder appears only when it is whole.
+    """
     exported = Exported(source, family)
     config = family.write_config(exported.model.model) | {
         "architectures": [family.classes[exported.is_reward]],
@@ -119,6 +134,7 @@ def export(
         _write_weights(exported, draft, getattr(torch, dtype_name))
         exported.write_tokenizer(draft)
         write_json(draft / CONFIG, config)
+    return list(exported.notices())
 
 
 def _amended_tokenizer(source: Pretrained, tokenizer: Tokenizer) -> HuggingFaceTokenizer | None:

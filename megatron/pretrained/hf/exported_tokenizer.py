@@ -1,6 +1,7 @@
 """The tokenizer with which transformers gives an exported model the ids that it was trained on."""
 
 import contextlib
+import json
 from functools import partial
 
 from megatron.data.chat import chat_format
@@ -48,6 +49,14 @@ def for_scoring(tokenizer: HuggingFaceTokenizer) -> HuggingFaceTokenizer:
     ending = partial(_ending_at, [tokenizer.token(n) for n in (chat.end_token, *others)], names)
     template = map_templates(ending, tokenizer.settings["chat_template"])
     return tokenizer.amended({**names, "pad_token": pad, "chat_template": template}, {pad: True})
+
+
+def splits_as_qwen(tokenizer: Tokenizer) -> bool:
+    """Whether it has the rule for words that `AutoTokenizer` imposes on every Qwen2 model."""
+    from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
+
+    rules = as_huggingface(tokenizer).full_definition().get("pre_tokenizer")
+    return json.dumps(PRETOKENIZE_REGEX) in json.dumps(rules)
 
 
 def _ending_at(ends: list[str], names: dict[str, str], template: str) -> str:

@@ -11,6 +11,7 @@ from megatron.data.files import read_json_object
 from megatron.data.hub import pinned
 from megatron.data.tokenizer import Tokenizer
 from megatron.data.tokenizer.base import GENERATION_FILE
+from megatron.data.tokenizer.huggingface import HuggingFaceTokenizer
 from megatron.data.tokenizer.pretrained import locate_tokenizer
 from megatron.model.gpt import gpt
 from megatron.model.sketch import weight_shapes
@@ -99,6 +100,8 @@ class HuggingFaceModel(Pretrained):
     def tokenizer(self) -> Tokenizer | None:
         if tokenizer := read_tokenizer(self._folder):
             tokenizer.generation = self.generation
+        if isinstance(tokenizer, HuggingFaceTokenizer):
+            return tokenizer.fitted(self.model.vocab_rows(0))
         return tokenizer
 
     def read(self, name: str, box: Box) -> Tensor:

@@ -3,8 +3,11 @@
 import json
 from pathlib import Path
 
+from sentencepiece import SentencePieceProcessor
+
 from megatron.data.files import JSON, read_json_object
 from megatron.data.tokenizer import NullTokenizer, Tokenizer, load_saved_tokenizer
+from megatron.data.tokenizer.definitions import SPACE
 from megatron.data.tokenizer.huggingface import (
     DEFINITION_FILE,
     SETTINGS_FILE,
@@ -51,14 +54,41 @@ def write_tokenizer(
             (folder / name).write_bytes(content)
     if not isinstance(tokenizer, NullTokenizer):
         theirs = amended or as_huggingface(tokenizer)
-        write_json(folder / DEFINITION_FILE, theirs.full_definition())
-        write_json(
-            folder / SETTINGS_FILE, {**_SETTINGS, **theirs.settings, **theirs.named_tokens()}
-        )
+        write_json(folder / DEFINITION_FILE, definition := theirs.full_definition())
+        settings = {**_SETTINGS, **theirs.settings, **theirs.named_tokens()}
+        if (model := theirs.sentencepiece) and _is_its_own(model, theirs, definition):
+            (folder / MODEL_FILE).write_bytes(model)
+            settings |= _beside_model(theirs, definition)
+        write_json(folder / SETTINGS_FILE, settings)
 
 
 def write_json(path: Path, value: JSON) -> None:
     path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def _is_its_own(model: bytes, tokenizer: HuggingFaceTokenizer, definition: JSON) -> bool:
+    """The file that lay beside a tokenizer may be another's, or no SentencePiece model at all."""
+    try:
+        processor = SentencePieceProcessor(model_proto=model)
+    except (RuntimeError, ValueError, OSError):
+        return False
+    added = {token["id"] for token in definition.get("added_tokens", ())}
+    pieces = enumerate(processor.id_to_piece(list(range(processor.vocab_size()))))
+    return all(number in added or tokenizer.token_id(piece) == number for number, piece in pieces)
+
+
+def _beside_model(tokenizer: HuggingFaceTokenizer, definition: JSON) -> dict[str, JSON]:
+    """What a reader of tokenizer.model, such as llama.cpp's converter, cannot learn from it."""
+    first, last = tokenizer.marks
+    return {
+        "add_bos_token": bool(first),
+        "add_eos_token": bool(last),
+        "add_prefix_space": tokenizer.token(tokenizer.encode_bare("a")[0]).startswith(SPACE),
+        "added_tokens_decoder": {
+            str(token["id"]): {key: value for key, value in token.items() if key != "id"}
+            for token in definition.get("added_tokens", ())
+        },
+    }
 
 
 def _is_unchanged(theirs: HuggingFaceTokenizer, ours: SentencePieceTokenizer) -> bool:
