@@ -1,11 +1,13 @@
 """What a run stores beside its tensors, so that another job can start where it stops."""
 
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Self
 
 from megatron.config.fields import Config
 from megatron.config.training import TrainConfig
 from megatron.data.files import JSON
+from megatron.data.hub import is_local
 from megatron.data.tokenizer import Tokenizer
 from megatron.optim.learning_rate import LearningRateSchedule
 from megatron.optim.loss_scale import LossScale
@@ -58,7 +60,8 @@ class Snapshot:
     def of_import(cls, source: Pretrained, tokenizer: Tokenizer) -> Self:
         """The snapshot of an imported model, as of a run that has yet to start."""
         flags = stored_flags(source.model) | {"imported_dtype": source.dtype}
-        flags["imported_from"] = source.name
+        name = source.name
+        flags["imported_from"] = str(Path(name).resolve()) if is_local(name) else name
         model = flags, source.model.architecture(), tokenizer.description()
         new = cls(*model, Counters(), BatchSchedule(), None, LearningRateSchedule(0, 0), None)
         return replace(new, model_type=source.model_type)

@@ -89,7 +89,7 @@ class Exported:
         if self.family.model_type == "qwen2" and has_text and not splits_as_qwen(self.tokenizer):
             yield (
                 "AutoTokenizer splits text by Qwen's rules for any Qwen2 model, so it would give "
-                "this one other ids. Load its tokenizer with PreTrainedTokenizerFast.from_pretrained."
+                "other ids. Load the tokenizer with PreTrainedTokenizerFast.from_pretrained."
             )
 
     def counterpart(self, name: str) -> Counterpart:
