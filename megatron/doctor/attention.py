@@ -26,6 +26,7 @@ def examine(setup: Setup) -> Facts:
         "causal": plain,
         "documents": plain._replace(has_documents=True),
         "dropout": plain._replace(dropout=0.1),
+        "soft cap": plain._replace(soft_cap=50),
     }
     flops = _FLOPS_A_SCORE * samples * _HEADS.groups * positions**2
     for mask, problem in problems.items():

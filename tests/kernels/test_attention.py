@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from megatron.kernels import AttentionOptions, Dropout, Heads, Rotary, random_key, self_attention
+from megatron.kernels.attention.banded import BandedAttention
 from tests.kernels.compare import (
     assert_rounded,
     assert_same_function,
@@ -130,6 +131,14 @@ def test_attention_and_its_gradients(device, dtype, features, samples, groups, s
     options = make_options(features, samples, groups * sharing, 41, device)
     fused = randn(samples, 41, groups, sharing + 2, 10, dtype=dtype, device=device)
     check_self_attention(fused, options, "softmax")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["fp32", "fp16"])
+@pytest.mark.parametrize(("groups", "sharing"), [(1, 1), (2, 2)])
+def test_attention_in_bands_and_its_gradients(device, dtype, groups, sharing):
+    options = make_options(f"cap {FEATURES[-1]}", groups, groups * sharing, 23, device)
+    fused = randn(groups, 23, groups, sharing + 2, 10, dtype=dtype, device=device)
+    check_self_attention(fused, options, BandedAttention(band=9))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])

@@ -52,6 +52,16 @@ def test_the_other_tiles(kernel, device, dtype):
     check_self_attention(fused, options, kernel(72, -1), turned=16)
 
 
+@in_triton
+@pytest.mark.parametrize("features", ["", f"cap {FEATURES[-1]}"])
+def test_fewer_keys_than_a_step_as_for_wide_heads_on_turing(device, features):
+    from megatron.kernels.gpu.attention import triton_kernels
+
+    (kernel,) = triton_kernels(7, torch.float32, 256)
+    fused = randn(1, 37, 1, 3, 8, device=device)
+    check_self_attention(fused, make_options(features, 1, 1, 37, device), kernel)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("features", ["", "window", "cap", FEATURES[-1], f"cap {FEATURES[-1]}"])
 @pytest.mark.parametrize(

@@ -1,15 +1,16 @@
 """Chooses the attention kernel for a call.
 
 CPU and meta tensors get the tiled C++ kernel. On a GPU, each variant of attention has a ranking of
-the kernels that can compute it. A call goes to the first that serves it, or else to the softmax.
-`trial` makes the rankings at the start of a run. A variant that it has not seen has its candidates
-in their usual order.
+the kernels that can compute it. A call goes to the first that serves it, or else to the softmax in
+bands. `trial` makes the rankings at the start of a run. A variant that it has not seen has its
+candidates in their usual order.
 """
 
 from typing import Literal, NamedTuple
 
 import torch
 
+from megatron.kernels.attention.banded import BandedAttention
 from megatron.kernels.attention.kernel import TRITON_NAMES, WIDEST_HEAD, AttentionKernel
 from megatron.kernels.attention.library import library_kernels
 from megatron.kernels.attention.softmax import SoftmaxAttention
@@ -24,7 +25,7 @@ KernelChoice = Literal["auto", "softmax"]
 #: The names of all candidates on any card, the likeliest winner first.
 NAMES = "cuDNN", "FlashAttention", *TRITON_NAMES
 
-SOFTMAX, _TILED = SoftmaxAttention(), TiledAttention()
+SOFTMAX, _BANDED, _TILED = SoftmaxAttention(), BandedAttention(), TiledAttention()
 
 
 class Variant(NamedTuple):
@@ -72,13 +73,14 @@ def kernel_for(inputs: QKV, options: AttentionOptions, choice: KernelChoice) -> 
     query = inputs[0]
     if choice == "auto" and (query.is_cpu or query.is_meta):
         return _TILED
-    if choice == "auto" and query.is_cuda:
+    if choice == "auto" and query.is_cuda and query.shape[3] <= WIDEST_HEAD:
         variant = Variant.of(inputs, options)
         if variant not in rankings:
             rankings[variant] = candidates(variant)
         for kernel in rankings[variant]:
             if kernel.serves(query, options):
                 return kernel
+        return _BANDED
     return SOFTMAX
 
 

@@ -12,7 +12,7 @@ from megatron.kernels.specs import QKV, AttentionOptions
 
 
 class SoftmaxAttention(AttentionKernel):
-    """The kernel of last resort: it takes any call, in memory quadratic in the sequence.
+    """The plainest kernel: it takes any call, in memory quadratic in the sequence.
 
     A group's query heads are stacked as one matrix, so its keys are not repeated for each. A soft
     cap is plain PyTorch on the products, which backward computes again for its derivative.

@@ -33,7 +33,7 @@ from megatron.kernels.specs import QKV, AttentionOptions
 class Walk(NamedTuple):
     """How one kernel's programs cover the scores: each holds a `tile`, and moves by a `step`."""
 
-    #: Positions that a program holds: a multiple of `step`.
+    #: Positions that a program holds: a multiple of `step`, or for keys a divisor.
     tile: int
     step: int
     warps: int
@@ -71,6 +71,8 @@ _AMPERE_AND_LATER: dict[int, list[Tiling]] = {
 _TF32 = {64: Walk(64, 32, 4, 1), 128: Walk(32, 32, 4, 1), 256: Walk(16, 16, 4, 1)}
 #: In float32, and before Ampere. Larger tiles of wide heads spill kilobytes of registers.
 _WITHOUT_TENSOR_CORES = {64: Walk(32, 16, 4, 1), 128: Walk(16, 16, 8, 1), 256: Walk(16, 16, 8, 1)}
+#: 16 keys and 16 queries of 256 float32 channels, with their values and gradients, overfill 64 KB.
+_FEW_KEYS = Walk(8, 16, 8, 1)
 
 
 def triton_kernels(major: int, dtype: torch.dtype, channels: int) -> list[AttentionKernel]:
@@ -81,7 +83,8 @@ def triton_kernels(major: int, dtype: torch.dtype, channels: int) -> list[Attent
         return list(map(TritonAttention, TRITON_NAMES, tilings))
     is_tf32 = major >= 8 and torch.get_float32_matmul_precision() != "highest"
     walk = (_TF32 if is_tf32 else _WITHOUT_TENSOR_CORES)[width]
-    return [TritonAttention(TRITON_NAMES[0], (walk, walk, walk), "tf32" if is_tf32 else "ieee")]
+    keys = _FEW_KEYS if major < 8 and (width, dtype) == (256, torch.float32) else walk
+    return [TritonAttention(TRITON_NAMES[0], (walk, walk, keys), "tf32" if is_tf32 else "ieee")]
 
 
 class TritonAttention(AttentionKernel):

@@ -158,7 +158,7 @@ def key_value_gradients(
             dk, dv = _add_queries(
                 dk, dv, held, rows, at, scale, cap, slope, starts, window, site, True, L, STEP
             )
-        for at in range(first + TILE, end, STEP):
+        for at in range(first + max(TILE, STEP), end, STEP):
             dk, dv = _add_queries(
                 dk, dv, held, rows, at, scale, cap, slope, starts, window, site, False, L, STEP
             )

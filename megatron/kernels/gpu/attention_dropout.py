@@ -14,7 +14,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from megatron.kernels.gpu.philox import random_words
+from megatron.kernels.gpu.philox import keep_mask, random_words
 
 
 @triton.jit
@@ -43,17 +43,28 @@ def drop_by_column(
 def keys_by_row(KEYS: tl.constexpr, DROPS: tl.constexpr) -> tl.tensor:
     """The keys' order. With dropout: 0 2 4 6 8 10 12 14 1 3 5 7 9 11 13 15, and so on."""
     at = tl.arange(0, KEYS)
-    return (at & ~15) | (at & 7) << 1 | (at & 8) >> 3 if DROPS else at
+    return (at & ~15) | (at & 7) << 1 | (at & 8) >> 3 if DROPS and KEYS >= 16 else at
 
 
 @triton.jit
 def drop_by_row(
     weights: tl.tensor, site: tl.tuple, first_query: tl.tensor, first_key: tl.tensor
 ) -> tl.tensor:
-    """Dropout of [key in the order of `keys_by_row`, query].
+    """Dropout of [key in the order of `keys_by_row`, query]."""
+    if weights.shape[0] >= 16:
+        kept = _drop_in_pairs(weights, site, first_query, first_key)
+    else:  # Too few for a tensor core, so they are in their own order.
+        query_at = first_query + tl.arange(0, weights.shape[1])[:, None]
+        keep = keep_mask(site[0], site[1], site[2], site[3], query_at, first_key, weights.shape[0])
+        kept = tl.where(keep.T, weights, 0.0)
+    return kept
 
-    A pair of threads has four keys of two queries. Each draws for one query, and they swap halves.
-    """
+
+@triton.jit
+def _drop_in_pairs(
+    weights: tl.tensor, site: tl.tuple, first_query: tl.tensor, first_key: tl.tensor
+) -> tl.tensor:
+    """Two threads have four keys of two queries. Each draws for one query, and they swap halves."""
     KEYS: tl.constexpr = weights.shape[0]
     QUERIES: tl.constexpr = weights.shape[1]
     fours = weights.reshape(KEYS // 16, 2, 4, 2, QUERIES // 2, 2).permute(0, 2, 3, 4, 5, 1)
