@@ -27,6 +27,7 @@ _MODEL = f"""--num-layers 1 --position-embedding-type rope --seq-length {_LENGTH
     --micro-batch-size 1 --train-iters 1"""
 _WIDTHS_ON_GPU = "--hidden-size 4096 --num-attention-heads 32 --vocab-size 16000"
 _WIDTHS_ON_CPU = "--hidden-size 512 --num-attention-heads 4 --vocab-size 2000"
+_CAPS = "--attention-soft-cap 50 --logit-soft-cap 30"
 #: By kernel, the place of an argument that it writes without reading it.
 _OUTPUTS = {"fill_normal": 0, "adamw": 4}
 
@@ -75,12 +76,17 @@ def bytes_moved(call: Call) -> int:
 
 
 def _calls(bench: Bench) -> Iterator[Call]:
-    job = prepare(bench.request(f"{_MODEL} {_WIDTHS_ON_GPU if bench.on_gpu else _WIDTHS_ON_CPU}"))
+    flags = f"{_MODEL} {_WIDTHS_ON_GPU if bench.on_gpu else _WIDTHS_ON_CPU}"
+    job = prepare(bench.request(flags))
     # A sample takes about a quarter of a GiB, with the copies and the references' temporaries.
     samples = min(64, 2 ** int(math.log2(max(2, bench.gpu_gib)))) if bench.on_gpu else 16
     (spec,), world = job.engines, World(job.topology, bench.device)
     yield from DryRun(spec, world, BatchShape(samples, _LENGTH)).calls()
     yield from decoding_calls(spec, world)
+    # A cap makes other binaries. Their calls are no larger, so the rates stay those without one.
+    (capped,) = prepare(bench.request(f"{flags} {_CAPS}")).engines
+    yield from (call for call in DryRun(capped, world).calls() if call.kwargs.get("soft_cap"))
+    yield from decoding_calls(capped, world)
     # The dry run draws only a few rows of each weight.
     rows, columns = samples * _LENGTH, job.config.model.hidden_size
     weight = torch.zeros(rows, columns, dtype=DTYPES[bench.precision], device=bench.device)

@@ -8,6 +8,7 @@ from megatron.engine.engine import Engine
 from megatron.inference.generation import Generator, Prompt
 from tests.harness import LLAMA
 from tests.inference.test_generation import GREEDY, PROMPTS, on_model
+from tests.open_models import OPEN_MODELS
 
 pytestmark = pytest.mark.gpu
 
@@ -28,7 +29,11 @@ def decode(folder, flags, sampling, new_tokens):
     return on_model(work, folder, flags)
 
 
-@pytest.mark.parametrize("model", ["", LLAMA, ALIBI], ids=["GPT-2", "Llama", "ALiBi"])
+@pytest.mark.parametrize(
+    "model",
+    ["", LLAMA, ALIBI, *OPEN_MODELS.values()],
+    ids=["GPT-2", "Llama", "ALiBi", *OPEN_MODELS],
+)
 def test_a_gpu_gives_a_cpus_tokens(trained, model):
     on_gpu, replays = decode(trained(model), "--device cuda", GREEDY, 30)
     assert on_gpu == decode(trained(model), "", GREEDY, 30)[0] and replays == 25

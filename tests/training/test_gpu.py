@@ -21,6 +21,7 @@ from tests.harness import (
     train,
     train_once,
 )
+from tests.open_models import OPEN_MODELS
 
 pytestmark = pytest.mark.gpu
 
@@ -36,10 +37,13 @@ def default_algorithms():
 
 
 @pytest.mark.parametrize(
-    "flags", ["", LLAMA, DOCUMENTS, "--attention-backend softmax"], ids=range(4)
+    "flags",
+    ["", LLAMA, DOCUMENTS, "--attention-backend softmax", *OPEN_MODELS.values()],
+    ids=[*range(4), *OPEN_MODELS],
 )
 def test_a_gpu_follows_a_cpu_with_dropout_on(flags):
-    on_gpu, on_cpu = train(RUN, flags, GPU), train(RUN, flags)
+    run = f"{RUN} {flags} --attention-dropout 0.1 --hidden-dropout 0.1"
+    on_gpu, on_cpu = train(run, GPU), train(run)
     assert_same_tensors(on_gpu.initial, on_cpu.initial, atol=1e-7)
     assert_same_tensors(on_gpu.first_gradients, on_cpu.first_gradients, rtol=1e-4)
     assert on_gpu.losses == pytest.approx(on_cpu.losses, rel=1e-5)
@@ -65,6 +69,14 @@ def test_lower_precisions_follow_float32(flags):
         scale = 1024 if "--fp16" in flags else 1
         expected = exact.first_gradients[name]
         assert torch.dist(gradient / scale, expected) < 0.05 * expected.norm(), name
+
+
+@pytest.mark.parametrize("model", OPEN_MODELS.values(), ids=OPEN_MODELS)
+def test_an_open_model_is_the_same_in_bf16_and_on_two_ranks(model):
+    run = f"{RUN} {GPU} {model}"
+    exact = train(run)
+    assert train(run, "--bf16").losses == pytest.approx(exact.losses, abs=2e-2)
+    assert_same_run(train(run, layout(tp=2), "--sequence-parallel"), exact)
 
 
 def test_offloaded_state_is_on_the_host_and_gives_the_same_run():
@@ -132,7 +144,9 @@ def test_more_nccl_ranks_than_gpus_are_refused():
 
 
 @pytest.mark.parametrize(
-    "flags", ["--bf16", f"--fp16 {LLAMA}", f"--bf16 {DOCUMENTS}"], ids=range(3)
+    "flags",
+    [f"--fp16 {LLAMA}", *(f"--bf16 {each}" for each in ("", DOCUMENTS, *OPEN_MODELS.values()))],
+    ids=[*range(3), *OPEN_MODELS],
 )
 def test_a_step_waits_for_the_device_once(flags):
     def count_waits(job, world):

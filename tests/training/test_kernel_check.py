@@ -12,7 +12,7 @@ from megatron.config.notices import log
 from megatron.engine.decoding_call import decoding_calls
 from megatron.engine.kernel_check import calls_of, check_kernels
 from megatron.kernels import cpu, dispatch, reference
-from megatron.kernels.check import KERNELS, recording
+from megatron.kernels.check import KERNELS, compare, recording
 from tests.harness import LLAMA, assert_same_run, joined, layout, on_ranks, record, train_once
 from tests.posttrain import rig
 
@@ -90,6 +90,28 @@ def test_a_check_that_passes_is_silent_and_changes_nothing():
     ((found, run),) = on_ranks(check_and_train, STEPS)
     assert found == ([], set())
     assert_same_run(joined([run]), train_once(STEPS))
+
+
+def check_kernels_that_skip_the_cap(job, world):
+    def decode_attention(*arguments):
+        *tensors, options, interleaved = arguments
+        return cpu.decode_attention(*tensors, options._replace(soft_cap=None), interleaved)
+
+    planted = {
+        "decode_attention": decode_attention,
+        "log_sum_exp": lambda *arguments, soft_cap: cpu.log_sum_exp(*arguments),
+        "cross_entropy_backward": lambda *rest, soft_cap: cpu.cross_entropy_backward(*rest),
+    }
+    calls = [*calls_of(job.engines, world), *decoding_calls(job.engines[0], world)]
+    with dispatch.substituted(world.device, SimpleNamespace(**vars(cpu) | planted)):
+        faults = {name for name, each in compare(calls, world.device).items() if each.fault}
+    return faults, {name for name, each in compare(calls, world.device).items() if each.fault}
+
+
+def test_a_soft_cap_is_checked_however_far_the_first_values_are_below_it():
+    flags = "--train-iters 1 --init-method-std 0.2 --attention-soft-cap 5000 --logit-soft-cap 3000"
+    capped = {"decode_attention", "log_sum_exp", "cross_entropy_backward"}
+    assert on_ranks(check_kernels_that_skip_the_cap, flags) == [(capped, set())]
 
 
 def forms(calls):
