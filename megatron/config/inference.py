@@ -112,7 +112,8 @@ class InferenceConfig(JobConfig):
     @property
     def engine(self) -> EngineConfig:
         # A prompt's padding is a document.
-        return self._engine(seed=self.seed, decodes=self.decodes, document_masks=(self.decodes,))
+        masks = (False, True) if self.decodes else (False,)  # Only padded prompts have a mask.
+        return self._engine(seed=self.seed, decodes=self.decodes, document_masks=masks)
 
     @property
     def pretrained(self) -> str:
