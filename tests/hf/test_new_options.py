@@ -55,6 +55,16 @@ def test_longrope_scores_a_text_by_its_own_length():
         assert score.log_probability == pytest.approx(-loss.item(), rel=1e-5)
 
 
+def test_longrope_changes_its_factors_at_the_token_where_transformers_does():
+    ids = torch.randint(100, (32, 7), generator=torch.Generator().manual_seed(0))
+    prompts, model = [Prompt(row, 0, 3) for row in ids.tolist()], random_model("phi3")
+    greedy = SamplingConfig(greedy=True)
+    texts = on_phi3(lambda engine: Generator(engine, greedy, 1, ()).complete(prompts))
+    for _ in range(3):
+        ids = torch.cat([ids, model(ids, use_cache=False).logits[:, -1:].argmax(-1)], 1)
+    assert [each.ids for each in texts] == ids[:, 7:].tolist()
+
+
 def test_a_text_that_outgrows_longropes_short_factors_keeps_its_draws():
     """At this temperature the logits do not matter, so only the draws decide."""
     prompts = [Prompt([1, 2, 3], 0, 12), Prompt([4] * 7, 1, 9), Prompt([5] * 10, 2, 4)]
