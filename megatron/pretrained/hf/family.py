@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from megatron.config.errors import UserError
-from megatron.config.fields import flag_name
+from megatron.config.fields import flag_name, without_none
 from megatron.config.model import ModelConfig, Nonlinearity, nonlinearity_flags
 from megatron.data.files import JSON
 from megatron.model.gpt import fused_parts
@@ -28,6 +28,12 @@ _NONLINEARITIES: dict[str, Nonlinearity] = {
     "relu": "relu",
     "relu2": "squared_relu",
     "linear": "identity",
+}
+_JSON_TYPES: dict[object, set[type]] = {
+    int: {int},
+    float: {int, float},
+    bool: {bool},
+    tuple[float, ...]: {list},
 }
 #: They give the weights no meaning, so a family may lack them.
 _DISPENSABLE = "attention_dropout", "hidden_dropout", "max_position_embeddings"
@@ -152,7 +158,12 @@ def _without(mapping: Mapping[str, Any], names: Container[str]) -> dict[str, Any
 
 
 def _model(flags: Mapping[str, Any]) -> ModelConfig:
-    return ModelConfig.from_stored({k: v for k, v in flags.items() if v is not None})
+    given = {name: value for name, value in flags.items() if value is not None}
+    for name, value in given.items():
+        kind = without_none(ModelConfig.__dataclass_fields__[name].type)
+        if kind in _JSON_TYPES and type(value) not in _JSON_TYPES[kind]:
+            raise UserError(f"its value for {flag_name(name)} is {value!r}, of the wrong type")
+    return ModelConfig.from_stored(given)
 
 
 def _difference(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str | None:

@@ -88,6 +88,8 @@ class Rope(NamedTuple):
             kind = "longrope"
         if kind not in (kinds := ["default", "longrope"] if self.only_longrope else _SCALINGS):
             raise UserError(f"its rope_scaling is {kind}, which is none of {', '.join(kinds)}")
+        if kind == "default" and rope.get("factor", 1) != 1:
+            raise UserError("its rope_scaling has a factor, but no rope_type that uses one")
         if unknown := sorted(set(rope) - _KNOWN):
             raise UserError(f"its rope_scaling has {unknown[0]}, which megatron3d lacks")
         if self.window_base and rope.get("truncate") is False:
@@ -125,10 +127,11 @@ class Rope(NamedTuple):
 def rope_parameters(config: Entries) -> dict[str, JSON]:
     """Both versions' entries as one, for the layers without a window."""
     new, old = (config.get(name) or {} for name in ("rope_parameters", "rope_scaling"))
-    if not (isinstance(new, dict) and isinstance(old, dict)):
+    by_layer = [new.get(kind) or {} for kind in (FULL, SLIDING)] if isinstance(new, dict) else []
+    if not all(isinstance(each, dict) for each in (new, old, *by_layer)):
         raise UserError("its rope_parameters and rope_scaling must be objects")
     if FULL in new or SLIDING in new:
-        new = new.get(FULL) or {}
+        new = by_layer[0]
     if "type" in old:
         new = {**new, "rope_type": old["type"]}
     return {name: value for name, value in {**new, **old}.items() if value is not None}

@@ -10,7 +10,7 @@ from megatron.data.files import JSON
 
 Entries = Mapping[str, JSON]
 
-SLIDING, FULL = "sliding_attention", "full_attention"
+SLIDING, FULL = _KINDS = "sliding_attention", "full_attention"
 UNTIED = "untie_embeddings_and_output_weights"
 _REQUIRED = object()
 
@@ -40,12 +40,21 @@ class Key(NamedTuple):
             )
         if first is _REQUIRED:
             raise UserError(f"its config.json lacks {self.name}")
-        return self.meanings[bool(first)] if self.meanings else not first if self.negated else first
+        if isinstance(self.default, bool) and first not in (False, True):
+            raise UserError(f"its {self.name} is {first!r}, but must be true or false")
+        if self.meanings:
+            return self.meanings[bool(first)]
+        return not first if self.negated else first
 
     def write(self, value: JSON) -> dict[str, JSON]:
         if value is None and not self.nullable:
             return {}
-        value = value == self.meanings[1] if self.meanings else not value if self.negated else value
+        if self.meanings:
+            value = value == self.meanings[1]
+        elif self.negated:
+            value = not value
+        elif isinstance(value, tuple):
+            value = list(value)
         return dict.fromkeys(filter(None, (self.name, self.also_written)), value)
 
 
@@ -83,7 +92,9 @@ class Windows(NamedTuple):
         layers, kinds = range(model.num_layers), config.get("layer_types")
         if kinds is None:
             marks = [size and (self.rule is None or self.rule(config, n)) for n in layers]
-        elif len(kinds) != len(layers) or not set(kinds) <= {SLIDING, FULL}:
+        elif not (
+            isinstance(kinds, list) and len(kinds) == len(layers) == sum(map(kinds.count, _KINDS))
+        ):
             raise UserError(f"its layer_types must be {SLIDING} or {FULL} for each of its layers")
         elif any(marks := [kind == SLIDING for kind in kinds]) and size is None:
             raise UserError(f"its layer_types have {SLIDING}, but its sliding_window is off")
@@ -105,7 +116,7 @@ class NoRope:
     def skips(config: Entries, layer: int) -> bool:
         if (rotates := config.get("no_rope_layers")) is None:
             return (layer + 1) % config.get("no_rope_layer_interval", 4) == 0
-        if len(rotates) <= layer or rotates[layer] not in (0, 1):
+        if not (isinstance(rotates, list) and rotates[layer : layer + 1] in ([0], [1])):
             raise UserError("its no_rope_layers must have a 0 or 1 for each of its layers")
         return not rotates[layer]
 
@@ -121,8 +132,9 @@ class QueryScalar:
     """`query_pre_attn_scalar`: the scores are divided by its root. It is a whole number."""
 
     def read(self, config: Entries, model: ModelConfig) -> Mapping[str, Any]:
-        if not (scalar := Key("query_pre_attn_scalar", 256).read(config)) > 0:
-            raise UserError(f"its query_pre_attn_scalar is {scalar}, but must be above 0")
+        scalar = Key("query_pre_attn_scalar", 256).read(config)
+        if not (isinstance(scalar, int | float) and scalar > 0):
+            raise UserError(f"its query_pre_attn_scalar is {scalar!r}, but must be above 0")
         return {"softmax_scale": scalar**-0.5}
 
     def write(self, model: ModelConfig) -> Entries:

@@ -56,7 +56,7 @@ class HuggingFaceModel(Pretrained):
         self.family, self.model_type = FAMILIES[kind], kind
         try:
             self.model = self.family.read_config(config)
-        except (UserError, TypeError, ArithmeticError, AttributeError) as error:
+        except (UserError, TypeError, ArithmeticError) as error:
             raise UserError(f"cannot use {name}: {str(error).rstrip('.')}.") from None
         self.generation = read_generation(self._folder, config, self.model.vocab_rows(0))
         self._assembled: tuple[str, Tensor] | None = None
