@@ -21,6 +21,11 @@ def changed_flags(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str
     }
 
 
+def changed_model_flags(trained: ModelConfig, model: ModelConfig) -> dict[str, str]:
+    """It includes flags that were idle before, such as those of a new rotary scaling."""
+    return changed_flags(dict(trained.flags()) | trained.canonical(), model.canonical())
+
+
 def now_in_force(changes: Mapping[str, str], unsaid: Iterable[str] = ()) -> list[str]:
     """A notice of the changes, if there are any: flags beat the checkpoint."""
     said = [words for name, words in changes.items() if name not in (*_BESIDE_THE_POINT, *unsaid)]
@@ -31,7 +36,7 @@ def changes_to(
     trained: ModelConfig, model: ModelConfig, others: Mapping[str, str] | None = None
 ) -> list[str]:
     """A notice of what a model's flags change, however they are spelt, and of the `others`."""
-    changes = changed_flags(trained.canonical(), model.canonical())
+    changes = changed_model_flags(trained, model)
     return now_in_force({**changes, **(others or {})}, ["model_vocab_size"])
 
 

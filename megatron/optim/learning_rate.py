@@ -145,15 +145,16 @@ class LearningRateSchedule:
 
 def unit_of(config: LearningRateConfig, batch: BatchConfig) -> Unit:
     """The unit in which the flags give the end of the decay."""
-    if config.lr_anneal_style:  # It ends with the run.
-        config = LearningRateConfig()
-    if config.lr_decay_tokens:
-        return "tokens"
-    if config.lr_decay_samples:
-        return "samples"
-    if config.lr_decay_iters or batch.train_iters:
-        return "tokens" if batch.steps else "iterations"  # Under steps they are no real ones.
-    return "tokens" if batch.train_samples is None else "samples"
+    # Under steps, a length in iterations counts the largest batches, and not the real ones.
+    iterations: Unit = "tokens" if batch.steps else "iterations"
+    decay: list[tuple[int | None, Unit]] = [
+        (config.lr_decay_tokens, "tokens"),
+        (config.lr_decay_samples, "samples"),
+        (config.lr_decay_iters, iterations),
+    ]
+    lengths = [] if config.lr_anneal_style else decay  # An anneal ends with the run.
+    lengths += [(batch.train_iters, iterations), (batch.train_samples, "samples")]
+    return next((unit for length, unit in lengths if length), "tokens")
 
 
 def _lengths(

@@ -15,7 +15,7 @@ from megatron.checkpoint.folder import check_can_save, checkpoint_path
 from megatron.checkpoint.load import Checkpoint
 from megatron.checkpoint.manifest import TOKENIZER_FOLDER
 from megatron.checkpoint.save import claimed, save_checkpoint
-from megatron.config.changes import changed_flags, now_in_force
+from megatron.config.changes import changed_model_flags, now_in_force
 from megatron.config.errors import UserError
 from megatron.config.model import ModelConfig
 from megatron.config.run import CheckpointConfig
@@ -78,7 +78,7 @@ class Pretrained(ABC):
 
     def notices_for(self, model: ModelConfig) -> list[str]:
         """What to tell the user who runs its weights with these flags."""
-        changes = changed_flags(self.model.canonical(), model.canonical())
+        changes = changed_model_flags(self.model, model)
         return [*self.notices, f"The weights are those of {self.name}.", *now_in_force(changes)]
 
     def fill(self, shards: Iterable[tuple[str, Shard]], progress: Callable[[], None]) -> None:

@@ -107,9 +107,9 @@ def _was_made_from_these_flags(
 ) -> bool:
     """Whether the saved schedule came from the same flags. If so it stays, in any release."""
     if resume.checkpoint is None:  # Megatron counts any iteration as a batch of today's size.
-        return len(batch_schedule.stages) < 2 and resume.learning_rate == LearningRateSchedule.of(
-            config.learning_rate, config.batch
-        )
+        if len(batch_schedule.stages) > 1:
+            return False
+        return resume.learning_rate == LearningRateSchedule.of(config.learning_rate, config.batch)
     deciding = dict(config.learning_rate.flags()) | dict(config.batch.flags())
     was_kept = resume.checkpoint.manifest.run["flags"]["use_checkpoint_lr_scheduler"]
     return not (was_kept or resume.changes.keys() & deciding.keys())

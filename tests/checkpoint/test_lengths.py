@@ -112,6 +112,13 @@ def test_mock_data_is_replayed_at_the_length_that_it_had(tmp_path):
     assert [replay.batch(number).shape for number in (1, 2)] == [(8, 17), (2, 65)]
 
 
+@pytest.mark.parametrize("start", ["--load", "--finetune --load", "--pretrained-checkpoint"])
+def test_a_new_rotary_scaling_is_announced_with_its_factor(saved, start):
+    yarn = "--position-embedding-type yarn --rotary-scaling-factor 4"
+    said = " ".join(prepare(request(f"--train-iters 10 {start} {saved[0]}", LONG, yarn)).notices)
+    assert "-> yarn" in said and "--rotary-scaling-factor 1.0 -> 4.0" in said
+
+
 def test_absolute_positions_cannot_grow(tmp_path):
     run = f"--num-layers 1 --train-iters 2 {chain(tmp_path)}"
     train(run, "--exit-interval 1")
