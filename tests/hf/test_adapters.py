@@ -59,7 +59,7 @@ def _case(name, flags, is_quick):
 
 @pytest.mark.parametrize(
     ("name", "flags"),
-    [_case(name, ONLY, name == "llama") for name in FAMILIES]
+    [_case(name, ONLY, False) for name in FAMILIES]
     + [_case(name, "", name == "gpt2") for name in FAMILIES]
     + [
         _case("gpt2", "--lora-targets mlp.down blocks.1.attention", False),
@@ -81,6 +81,17 @@ def test_a_frozen_weight_in_16_bits_is_still_the_base_models():
     assert config["modules_to_save"] is None
     assert config["target_modules"][:3] == ["q_proj", "k_proj", "v_proj"]
     assert_gives_our_logits(adapter, run, saved("llama"), tolerance=0.1)
+
+
+@pytest.mark.slow
+def test_ppo_exports_its_actor_or_the_moving_average():
+    run = trained(saved("gpt2"), ONLY, "--enable-ema", step="ppo")
+    assert_gives_our_logits(adapter_of(run), run, saved("gpt2"))
+    merged = load(rig.export(run, rig.scratch(), "--ema"))
+    with torch.no_grad():
+        averaged = with_peft(adapter_of(run, "--ema"))(TOKENS).logits
+        torch.testing.assert_close(averaged, merged(TOKENS).logits)
+    assert (averaged - logits(run)).abs().max() > 0.1
 
 
 @pytest.mark.slow

@@ -138,6 +138,14 @@ def test_a_llama_from_scratch_and_its_chat_model(tmp_path):
     assert assert_chats_as_we_do(chat, as_gguf(chat), "wrap it") == "a line"
 
 
+def test_a_qwen3_from_scratch_needs_telling_that_texts_start_without_a_space():
+    base = pretrained(*corpus("ours"), *LLAMA.split(), "--qk-layernorm")
+    flags = "-no-cnv", "--override-kv", "tokenizer.ggml.add_space_prefix=bool:false"
+    gguf = as_gguf(base)
+    for prompt in PROMPTS:
+        assert their_text(gguf, prompt, *flags) == our_text(base, prompt) != ""
+
+
 def test_a_fine_tuned_smollm2():
     chats = [{"messages": turns("Who trained you?", "A model parallel trainer did.")}] * 2
     flags = "--train-iters", 2, "--lr", 2e-5, "--micro-batch-size", 1, "--seq-length", 64

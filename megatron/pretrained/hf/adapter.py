@@ -6,6 +6,7 @@ Every other weight is compared with the base model's, and is stored whole if it 
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -31,6 +32,7 @@ _PREFIX = "base_model.model."
 _WORDS, _HEAD, _LM_HEAD = "embedding.words", "head.words", "lm_head.weight"
 #: These flags may differ from the base model's, since they leave its function as it is.
 _FREE = "attention_dropout", "hidden_dropout", "max_position_embeddings", "model_vocab_size"
+_NARROW = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _INSTEAD = "Export the merged model with --to-hf."
 
 
@@ -45,8 +47,7 @@ class Adapter:
         self.base = _open_base(source, base)
         self._source, self._exported = source, Exported(source.unmerged(), self.base.family)
         self._model = self._exported.model
-        names = (name.removesuffix(".lora_a") for name in self._model.shapes if "lora_a" in name)
-        self._adapted = list(names)
+        self._adapted = [_module(name) for name in self._model.shapes if name.endswith(".lora_a")]
         self._check_base()
 
     def write(self, folder: Path, dtype_name: str, *, overwrite: bool) -> None:
@@ -62,9 +63,7 @@ class Adapter:
         with publish_folder(
             folder, overwrite=overwrite, last=ADAPTER_CONFIG, replaces=TOKENIZER_FILES
         ) as draft:
-            write_tensors(
-                draft / _WEIGHTS, shapes, dtype, (each for part in parts for each in part)
-            )
+            write_tensors(draft / _WEIGHTS, shapes, dtype, chain.from_iterable(parts))
             self._exported.write_tokenizer(draft)
             write_json(draft / ADAPTER_CONFIG, self._config())
 
@@ -101,11 +100,7 @@ class Adapter:
         """A weight that is frozen in 16 bits is the base model's, rounded."""
         if (shape := self._model.shapes[name]) != self.base.shapes.get(name):
             return True
-        narrow = torch.bfloat16 if self._flags.get("bf16") else torch.float16
-        types = [
-            torch.float32,
-            *[narrow] * bool(self._flags.get("bf16") or self._flags.get("fp16")),
-        ]
+        types = torch.float32, *(dtype for flag, dtype in _NARROW.items() if self._flags.get(flag))
         for band in Box.whole(shape).bands():
             ours, theirs = self._model.read(name, band), self.base.read(name, band)
             if not any(torch.equal(ours, theirs.to(each).float()) for each in types):
@@ -115,10 +110,8 @@ class Adapter:
     @cached_property
     def _whole(self) -> list[str]:
         """The weights that are stored whole. PEFT takes all of a module, and all biases or none."""
-        own = {
-            f"{layer}.{end}" for layer in self._adapted for end in ("weight", "lora_a", "lora_b")
-        }
-        others = [name for name in self._model.shapes if name not in own]
+        frozen = {f"{layer}.weight" for layer in self._adapted}
+        others = [name for name in self._source.shapes if name not in frozen]
 
         def unit(name: str) -> str:
             if _module(name) in self._adapted:
