@@ -110,10 +110,11 @@ class CoreAttention(MegatronModule):
         scores = load.columns(groups * sharing * load.seq_length)
         with_dropped = scores * (1 + drops)
         in_float32 = 2 * with_dropped * (load.element_size == 2)
+        cap_slopes = scores * 4 // load.element_size * (self.options.soft_cap is not None)
         return Footprint(
             qkv + scores * (not self.recomputes),
             qkv + unpacked + with_dropped + in_float32 + 2 * query,
-            qkv + with_dropped + max(scores, in_float32 * self.recomputes) + 5 * query,
+            qkv + with_dropped + max(scores + cap_slopes, in_float32 * self.recomputes) + 5 * query,
         )
 
 
