@@ -159,20 +159,21 @@ def test_after_a_failed_capture_torch_draws_numbers_and_frees_memory():
     assert forked(reserved_after_a_failed_capture) < 2**28
 
 
-def launch_the_widest_head():
+def launch_the_widest_head(soft_cap):
     """Triton's launcher refuses a kernel that needs more shared memory than the card has."""
     qkv = torch.empty(1, 1, 3 * 256, device="cuda")
     cache, length = qkv.new_empty(2, 1, 1, 8, 256), torch.tensor([3], device="cuda")
     with recording() as log:
         kernels.backend(qkv).decode_attention(
-            qkv, cache, length, None, None, kernels.AttentionOptions(1.0)
+            qkv, cache, length, None, None, kernels.AttentionOptions(1.0, soft_cap=soft_cap)
         )
     return [each.name for each in log.launches]
 
 
 @pytest.mark.parametrize("sm", [75, 86])
-def test_the_largest_tiles_fit_the_smallest_shared_memories(sm):
-    assert forked(launch_the_widest_head, sm=sm) == ["_attend_to_split", "_join_splits"]
+@pytest.mark.parametrize("cap", [None, 50])
+def test_the_largest_tiles_fit_the_smallest_shared_memories(sm, cap):
+    assert forked(launch_the_widest_head, cap, sm=sm) == ["_attend_to_split", "_join_splits"]
 
 
 @pytest.fixture(scope="module")
