@@ -9,12 +9,14 @@ from huggingface_hub.errors import GatedRepoError
 
 from megatron.config.errors import UserError
 from megatron.config.tokenizer import TokenizerConfig
+from megatron.data.corpus import require_tokenizer
+from megatron.data.indexed import IndexedDataset
 from megatron.data.tokenizer import load_saved_tokenizer, load_tokenizer
 from megatron.data.tokenizer.pretrained import load_pretrained
 from megatron.data.tokenizer.sentencepiece import SentencePieceTokenizer
 from megatron.pretrained.hf.tokenizer_files import read_tokenizer, write_tokenizer
 from tests.data.helpers import END_OF_TEXT, write_gpt2
-from tests.hf.chat_models import CHATML, SIZE, scratch, sentencepiece, tokenizer_of
+from tests.hf.chat_models import CHATML, SIZE, run, scratch, sentencepiece, tokenizer_of
 
 TEXTS = ["the text", " wrap  12345\n", "<|im_end|>\nwidth</s>the<s> end<|endoftext|>", ""]
 
@@ -69,6 +71,21 @@ def test_what_is_added_to_our_own_export_counts(tmp_path):
     assert grown.agrees_with(original.description())  # so its datasets still fit
     other = SentencePieceTokenizer(sentencepiece(dummy_prefix=False), add_bos=True)
     assert not grown.agrees_with(other.description())
+
+
+def test_data_that_an_export_tokenized_fits_its_sentencepiece_model(tmp_path):
+    original = SentencePieceTokenizer(sentencepiece(), add_bos=False)
+    write_tokenizer(folder := tmp_path / "export", original)
+    (tmp_path / "text.jsonl").write_text('{"text": "wrap the line"}')
+    flags = "--tokenizer-type", "HuggingFaceTokenizer", "--tokenizer-model", folder
+    run("preprocess", "--input", tmp_path / "text.jsonl", "--output-prefix", tmp_path / "a", *flags)
+    dataset = IndexedDataset(tmp_path / "a_text_document")
+    assert dataset.tokens.tolist() == original.encode("wrap the line")
+    require_tokenizer(dataset, read_tokenizer(folder))
+    other = SentencePieceTokenizer(sentencepiece(dummy_prefix=False), add_bos=False)
+    with pytest.raises(UserError, match="was made with another tokenizer"):
+        require_tokenizer(dataset, other)
+    assert not original.agrees_with(load_pretrained(str(folder), extra_ids=2).description())
 
 
 def test_named_templates_and_named_tokens(tmp_path):

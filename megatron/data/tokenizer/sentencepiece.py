@@ -45,7 +45,15 @@ class SentencePieceTokenizer(Tokenizer):
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest([self._processor.id_to_piece(list(range(self.vocab_size))), self.eod])
+        return digest([self._pieces(), self.eod])
+
+    def agrees_with(self, other: dict[str, JSON]) -> bool:
+        """Also true of the tokenizer.json that an export makes of this model."""
+        if super().agrees_with(other):
+            return True
+        vocabulary = {piece: number for number, piece in enumerate(self._pieces())}
+        is_converted = other["fingerprint"] == digest([vocabulary, self.eod])
+        return is_converted and not other.get("extra_ids")
 
     @property
     def marks(self) -> tuple[list[int], list[int]]:
@@ -76,6 +84,9 @@ class SentencePieceTokenizer(Tokenizer):
 
     def description(self) -> dict[str, JSON]:
         return super().description() | {"add_bos": self.add_bos}
+
+    def _pieces(self) -> list[str]:
+        return self._processor.id_to_piece(list(range(self.vocab_size)))
 
     def _encode(self, texts: Sequence[str], out_type: Any) -> list[Any]:
         return self._processor.encode(
