@@ -14,8 +14,9 @@ from megatron import UserError
 from megatron.cli import main
 from megatron.config.commands import SamplesConfig
 from megatron.config.flags.model_commands import model_parser
+from megatron.config.flags.parser import parse_flags
 from megatron.config.flags.posttrain_commands import posttrain_parser, rlhf_steps
-from megatron.config.inference import GenerateConfig
+from megatron.config.inference import ConvertConfig, GenerateConfig
 from megatron.inference import generation
 from megatron.posttrain import heads, rollout
 from megatron.training.loop import Trainer
@@ -339,7 +340,7 @@ def samples_flags(words):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "count"), [("examples/rlhf/run.sh", 4), ("docs/post-training.md", 5)]
+    ("recipe", "count"), [("examples/rlhf/run.sh", 4), ("docs/post-training.md", 8)]
 )
 def test_every_command_of_a_recipe_parses(recipe, count, tmp_path):
     (tmp_path / "python").write_text("#!/bin/sh\n")
@@ -354,6 +355,7 @@ def test_every_command_of_a_recipe_parses(recipe, count, tmp_path):
     readers = {name: posttrain_parser(kind).given for name, kind in KINDS.items()} | {
         "rlhf": rlhf_steps,
         "samples": samples_flags,
+        "convert": lambda flags: parse_flags("convert", ConvertConfig, flags),
         "generate": model_parser("generate", GenerateConfig).given,
     }
     commands = [line.split("\t")[:-1] for line in done.stderr.splitlines()]
