@@ -23,7 +23,15 @@ def changed_flags(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str
 
 def changed_model_flags(trained: ModelConfig, model: ModelConfig) -> dict[str, str]:
     """It includes flags that were idle before, such as those of a new rotary scaling."""
-    return changed_flags(dict(trained.flags()) | trained.canonical(), model.canonical())
+    now = model.canonical()
+    if model.window_rotary_base == trained.window_rotary_base:
+        now.pop("window_rotary_base", None)  # Its spelling depends on the other layers' settings.
+    return changed_flags(dict(trained.flags()) | trained.canonical(), now)
+
+
+def kept_model_flags(trained: ModelConfig, model: ModelConfig) -> set[str]:
+    """The flags that mean the same in both, however they are spelt."""
+    return model.canonical().keys() - changed_model_flags(trained, model).keys()
 
 
 def now_in_force(changes: Mapping[str, str], unsaid: Iterable[str] = ()) -> list[str]:

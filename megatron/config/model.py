@@ -173,6 +173,9 @@ class ModelConfig(PositionConfig):
         if replaced := self.replaced_by(given):
             flags = {name: value for name, value in flags.items() if name not in replaced}
             flags["position_embedding_type"] = self.positions
+        if "window_rotary_base" not in self._idle_fields():
+            # Even if it equals the other base, it keeps a new base or scaling from its layers.
+            flags["window_rotary_base"] = self.window_rotary_base
         return flags | dict(given)
 
     def with_layers(self, count: int) -> Self:

@@ -234,6 +234,8 @@ class PositionConfig(AttentionConfig):
             # These say which scaling it has, so a change of scaling shows in them.
             "rotary_seq_len_interpolation_factor": self.rotary_seq_len_interpolation_factor,
             "use_rope_scaling": self.use_rope_scaling,
+            "longrope_short_factors": self.longrope_short_factors,
+            "longrope_long_factors": self.longrope_long_factors,
         }
         if kind not in (None, "linear"):
             flags[_LENGTH] = length

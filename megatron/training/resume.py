@@ -6,7 +6,7 @@ from pathlib import Path
 
 from megatron.checkpoint.folder import check_can_save
 from megatron.checkpoint.load import Checkpoint
-from megatron.config.changes import changes_to, now_in_force, require_positions
+from megatron.config.changes import changes_to, kept_model_flags, now_in_force, require_positions
 from megatron.config.errors import UserError
 from megatron.config.model import ModelConfig
 from megatron.config.run import CheckpointConfig
@@ -91,12 +91,14 @@ def from_checkpoint(
     path = checkpoint.path
     past = Snapshot.from_json(checkpoint.manifest.run)
     _require_same_model(config, tokenizer, past, checkpoint)
-    model_changes = changes_to(ModelConfig.from_stored(past.flags), config.model)
+    trained = ModelConfig.from_stored(past.flags)
+    model_changes = changes_to(trained, config.model)
     if wishes.finetune or past.counters.iteration == 0:
         notices = f"Starting at iteration 0 with the weights of {path}.", *model_changes
         return ResumePoint(checkpoint, notices=notices)
     before = Identity.stored_in(checkpoint.manifest.run, config)
-    changes = identity.changes_since(before)
+    kept = kept_model_flags(trained, config.model)
+    changes = {k: words for k, words in identity.changes_since(before).items() if k not in kept}
     resume = ResumePoint(checkpoint, False, past.counters, past.batch_schedule, past.data)
     resume = dataclasses.replace(resume, past_identity=before, changes=changes)
     if config.run.eval_only:

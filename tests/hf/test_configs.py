@@ -11,11 +11,13 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from megatron import UserError
+from megatron.config.changes import changed_flags, changes_to
 from megatron.config.flags.parser import parse_flags
 from megatron.config.model import ModelConfig
+from megatron.pretrained.hf.export import Exported
 from megatron.pretrained.hf.families import FAMILIES
 from megatron.pretrained.hf.source import HuggingFaceModel
-from tests.harness import LLAMA, ROOT, perturbed, train
+from tests.harness import LLAMA, ROOT, on_ranks, perturbed, train
 from tests.hf.models import load, random_model, saved, transformers
 from tests.hf.test_families import TOKENS, assert_logits_are, convert, logits
 
@@ -183,6 +185,49 @@ def test_a_flag_that_chooses_a_scaling_replaces_the_pretrained_one(given, scalin
         parse_flags("", ModelConfig, flags.split()).canonical_under(given)
     )
     assert (model.rope_scaling, model.unused_flags()) == (scaling, [])
+
+
+def test_longrope_shows_as_a_change_when_it_comes_and_when_it_goes():
+    plain, scaled = read("phi3"), read("phi3", rope_scaling={"type": "longrope", **FACTORS})
+    assert "longrope_long_factors" in changed_flags(plain.canonical(), scaled.canonical())
+    assert "--longrope-long-factors" in changes_to(scaled, plain)[0]
+
+
+def test_a_new_scaling_spares_the_windows_of_olmo_3():
+    trained = read("olmo3")
+    given = {"position_embedding_type": "yarn", "rotary_scaling_factor": 8.0}
+    model = ModelConfig.from_stored(trained.canonical_under(given))
+    theirs = read("olmo3", rope_scaling={"rope_type": "yarn", "factor": 8.0, L: 4096})
+    assert model.canonical() == theirs.canonical()
+    assert "--window-rotary-base" not in changes_to(trained, model)[0]
+
+
+def test_a_finished_run_is_unchanged_by_another_spelling_of_its_model(tmp_path):
+    run = f"{LLAMA} --use-rope-scaling --train-iters 1 --save {tmp_path} --load {tmp_path}"
+    train(run, "--window-size (4,0)")
+    respelt = "--window-size 4,0 --rope-original-max-position-embeddings 8192"
+    assert on_ranks(lambda job, world: job.resume.changes, run, respelt) == [{}]
+
+
+@pytest.mark.parametrize(("positions", "written", "more"), [(8, 16, {}), (32, 32, {"factor": 2})])
+def test_phi3_is_written_as_transformers_4_demands(positions, written, more):
+    rope = {"type": "longrope", **FACTORS}
+    model = read(
+        "phi3", max_position_embeddings=positions, rope_scaling=rope | {"factor": 2}, **{L: 8}
+    )
+    config = FAMILIES["phi3"].write_config(model)
+    assert (config["max_position_embeddings"], config["rope_scaling"]) == (written, rope | more)
+    assert FAMILIES["phi3"].obstacle(model) is None
+
+
+def test_gemma_2_names_its_activation_as_vllm_reads_it():
+    assert FAMILIES["gemma2"].write_config(read("gemma2"))["hidden_act"] == "gelu_pytorch_tanh"
+
+
+@pytest.mark.parametrize(("name", "warns"), [("olmo3", True), ("gemma3", False)])
+def test_an_export_that_transformers_4_would_misread_says_so(name, warns):
+    source = HuggingFaceModel(str(saved(name)))  # This OLMo 3 has two bases.
+    assert any("Version 4" in each for each in Exported(source, source.family).notices()) == warns
 
 
 def test_the_language_model_of_a_multimodal_gemma_is_read(tmp_path):

@@ -91,6 +91,13 @@ class Exported:
                 "AutoTokenizer splits text by Qwen's rules for any Qwen2 model, so it would give "
                 "other ids. Load the tokenizer with PreTrainedTokenizerFast.from_pretrained."
             )
+        config = self.family.write_config(self.model.model)
+        newer, older = map(self.family.read_config, (config, config | {"rope_parameters": None}))
+        if newer.canonical() != older.canonical():
+            yield (
+                "Only transformers 5 reads the rotary settings that its layers with a window have. "
+                "Version 4 would give other logits, without an error."
+            )
 
     def counterpart(self, name: str) -> Counterpart:
         if (counterpart := self.family.counterpart(name, self.model.model)) is None:

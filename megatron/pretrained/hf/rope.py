@@ -112,8 +112,8 @@ class Rope(NamedTuple):
                 scaling |= entry
         entries: dict[str, JSON] = {self.key: float(model.rotary_base)}
         if self.only_longrope and kind == "longrope":
-            entries[_LENGTH] = model.original_length
-        if kind != "default":
+            entries |= _as_phi3(scaling, model)
+        elif kind != "default":
             entries["rope_scaling"] = scaling
         if self.window_base:
             full = scaling | {"rope_theta": float(model.rotary_base)}
@@ -122,6 +122,15 @@ class Rope(NamedTuple):
             entries = self.window_base.write(local["rope_theta"]) | entries
             entries["rope_parameters"] = {FULL: full, SLIDING: local}
         return entries
+
+
+def _as_phi3(scaling: Entries, model: ModelConfig) -> Entries:
+    """Version 4 allows no entry beside the two lists, and takes the factor from the lengths."""
+    length, factor = model.original_length, model.rotary_scaling_factor
+    longest = max(round(factor * length), model.max_position_embeddings or 0)
+    implied = ["rope_type", _LENGTH] + ["factor"] * (longest / length == factor)
+    scaling = {"type": "longrope"} | {k: v for k, v in scaling.items() if k not in implied}
+    return {"max_position_embeddings": longest, _LENGTH: length, "rope_scaling": scaling}
 
 
 def rope_parameters(config: Entries) -> dict[str, JSON]:

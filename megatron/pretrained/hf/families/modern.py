@@ -94,7 +94,8 @@ GEMMA2 = LLAMA.variant(
     model_type="gemma2",
     prefix="Gemma2",
     keys={
-        "nonlinearity": Key("hidden_activation", "gelu_pytorch_tanh"),
+        # vLLM before March 2026 reads hidden_act too.
+        "nonlinearity": Key("hidden_activation", "gelu_pytorch_tanh", also_written="hidden_act"),
         "attention_soft_cap": Key("attn_logit_softcapping", 50.0, nullable=True),
         "logit_soft_cap": Key("final_logit_softcapping", 30.0, nullable=True),
     },
