@@ -60,7 +60,7 @@ def _import(source: "Pretrained", folder: Path) -> None:
     )
     if isinstance(source, HuggingFaceModel):
         tokenizer.generation = source.generation
-        what = f"a {source.family.name} model. Use it with --pretrained-checkpoint"
+        what = f"a model of the {source.family.name} family. Use it with --pretrained-checkpoint"
         if own is None:
             notice = f"{source.name} has no tokenizer, so its text is ids (NullTokenizer)."
             print(notice, file=sys.stderr)

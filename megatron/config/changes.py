@@ -56,3 +56,16 @@ def require_positions(trained: ModelConfig, wanted: int | None, name: str) -> No
             f"{name} has learned {rows} absolute positions, and their table cannot grow to "
             f"{wanted}. Use --max-position-embeddings {rows}, and a --seq-length up to that."
         )
+
+
+def require_original_length(trained: ModelConfig, model: ModelConfig, name: str) -> None:
+    """Refuse a new YaRN or LongRoPE that would take Megatron's default for the trained length."""
+    kind, length = model.rope_scaling, trained.max_position_embeddings
+    is_new = kind in ("yarn", "longrope") and kind != trained.rope_scaling
+    is_stated = model.is_set("rope_original_max_position_embeddings")
+    if is_new and not is_stated and length != model.original_length:
+        raise UserError(
+            "say which length the new rotary scaling extends: add "
+            f"--rope-original-max-position-embeddings {length or 'N'}, if {name} was "
+            "trained at that."
+        )

@@ -252,7 +252,11 @@ class ModelConfig(PositionConfig):
                 )
 
     def unused_flags(self) -> list[str]:
-        return self.set_flags(*self._idle_fields())
+        is_idle = (
+            self.rope_scaling == "yarn" and self.rotary_scaling_factor == self.rotary_gain == 1
+        )
+        idle_yarn = ["YaRN at --rotary-scaling-factor 1"] * is_idle
+        return self.set_flags(*self._idle_fields()) + idle_yarn
 
     def _respelt(self) -> dict[str, Any]:
         return super()._respelt() | {

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from megatron.config.changes import require_positions
+from megatron.config.changes import require_original_length, require_positions
 from megatron.config.errors import UserError
 from megatron.config.flags.building import build_config
 from megatron.config.job import JobConfig
@@ -67,6 +67,11 @@ def _has_checkpoints(path: Path) -> bool:
 
     if not path.is_dir() or (path / CONFIG).exists():
         return False
+    if (path / "adapter_config.json").exists():
+        raise UserError(
+            f"{path} is a PEFT adapter, and no whole model. Give the checkpoint that it was "
+            "exported from, or merge it into its base model."
+        )
     is_theirs = format_of(path) or latest_foreign(path) or foreign_checkpoints(path)
     return bool(is_theirs or is_checkpoint(path) or list_checkpoints(path, "the folder"))
 
@@ -87,6 +92,7 @@ def inherit(given: Mapping[str, Any]) -> Mapping[str, Any]:
     asked, trained = ModelConfig.from_stored(flags), source.model
     positions = max(flags["seq_length"], asked.max_position_embeddings or 0)
     require_positions(trained, positions, source.name)
+    require_original_length(trained, asked, source.name)
     pairs = {"--model-vocab-size": (asked.model_vocab_size, trained.model_vocab_size)} | {
         flag: (value, trained.architecture()[flag]) for flag, value in asked.architecture().items()
     }

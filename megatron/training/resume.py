@@ -6,7 +6,13 @@ from pathlib import Path
 
 from megatron.checkpoint.folder import check_can_save
 from megatron.checkpoint.load import Checkpoint
-from megatron.config.changes import changes_to, kept_model_flags, now_in_force, require_positions
+from megatron.config.changes import (
+    changes_to,
+    kept_model_flags,
+    now_in_force,
+    require_original_length,
+    require_positions,
+)
 from megatron.config.errors import UserError
 from megatron.config.model import ModelConfig
 from megatron.config.run import CheckpointConfig
@@ -174,6 +180,7 @@ def _with_fresh_optimizer(resume: ResumePoint, config: TrainConfig) -> ResumePoi
 def _require_same_architecture(model: ModelConfig, trained: ModelConfig, path: Path) -> None:
     if model.positions == "absolute":
         require_positions(trained, model.max_position_embeddings, str(path))
+    require_original_length(trained, model, str(path))
     for name, now in model.architecture().items():
         if (before := trained.architecture()[name]) != now:
             raise UserError(

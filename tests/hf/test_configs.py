@@ -247,3 +247,11 @@ def test_the_language_model_of_a_multimodal_gemma_is_read(tmp_path):
     assert tensors.keys() != load_file(tmp_path / "model.safetensors").keys()
     save_file(tensors, tmp_path / "model.safetensors")
     assert_logits_are(whole, logits(tmp_path))
+
+
+def test_yarn_on_trained_weights_needs_their_length(tmp_path):
+    start, yarn = f"--train-iters 2 --save {tmp_path}", "--position-embedding-type yarn"
+    train(start, LLAMA, "--exit-interval 1")
+    for source in f"--pretrained-checkpoint {saved('llama')}", f"{LLAMA} --load {tmp_path}":
+        with pytest.raises(UserError, match="add --rope-original-max-position-embeddings 16"):
+            train(start, source, yarn, "--rotary-scaling-factor 2")

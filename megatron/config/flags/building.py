@@ -53,7 +53,10 @@ def _omissions(
         for field in _flag_fields(config)
         if field.default is MISSING and field.name not in attempted
     ]
-    return [f"add the required {', '.join(missing)}."] * bool(missing) + config.omissions(attempted)
+    problem = f"add the required {', '.join(missing)}."
+    if "--num-layers" in missing and "load" in given:
+        problem += " --pretrained-checkpoint takes the shape from a model, but --load does not."
+    return [problem] * bool(missing) + config.omissions(attempted)
 
 
 def _build(

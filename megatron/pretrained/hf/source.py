@@ -39,6 +39,8 @@ class HuggingFaceModel(Pretrained):
         self._folder = locate_tokenizer(name, [CONFIG, GENERATION_FILE], [DESCRIPTION])
         # The weights are fetched later, when a branch may have moved.
         self.name = pinned(name, self._folder)
+        if not self._folder.exists():
+            raise UserError(f"{name} does not exist. Check the path.")
         if not (self._folder / CONFIG).is_file():
             raise UserError(
                 f"{name} is no Hugging Face folder, since it has no {CONFIG}. Check the path. A "
