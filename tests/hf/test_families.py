@@ -156,6 +156,14 @@ def test_cut_and_misnamed_files_are_refused(tmp_path):
         convert("--from-hf", folder, "--save", tmp_path / "ours")
 
 
+def test_quantized_weights_are_refused_though_the_config_is_silent(tmp_path):
+    folder = shutil.copytree(saved("gpt2"), tmp_path / "theirs")
+    tensors, name = load_file(saved("gpt2") / "model.safetensors"), "transformer.wpe.weight"
+    save_file(tensors | {name: tensors[name].to(torch.int8)}, folder / "model.safetensors")
+    with pytest.raises(SystemExit, match="is quantized"):
+        convert("--from-hf", folder, "--save", tmp_path / "ours")
+
+
 def test_a_base_models_names_and_old_buffers_are_read(tmp_path):
     folder = shutil.copytree(saved("gpt2"), tmp_path / "theirs")
     tensors = load_file(saved("gpt2") / "model.safetensors")

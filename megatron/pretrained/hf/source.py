@@ -78,6 +78,11 @@ class HuggingFaceModel(Pretrained):
                         f"{theirs} is {found} in {self.name}, but its {CONFIG} makes it "
                         f"{expected}. Check that the files belong together."
                     )
+                if not _first_rows(self._tensor(theirs), 1).is_floating_point():
+                    raise UserError(
+                        f"{theirs} holds whole numbers, so {self.name} is quantized. Use the "
+                        "model that it was made from."
+                    )
         if "head.words" not in shapes and self._head in self.files and SCORE not in shapes:
             tables = self.family.tensors["embedding.words"], self._head
             if not torch.equal(*(_first_rows(self._tensor(n), _ROWS_COMPARED) for n in tables)):
