@@ -56,6 +56,7 @@ PRAGMA(GCC target(FEATURES))
 #include "../kernels/norm.h"
 #include "../kernels/normal.h"
 #include "../kernels/optimizer.h"
+#include "../kernels/qk_norm.h"
 #include "../kernels/rotary.h"
 #include "../kernels/softmax.h"
 
@@ -85,6 +86,10 @@ void megatron::TARGET::bind(pybind11::module_ module) {
   module.def("norm_backward", norm_backward, without_gil);
   module.def("norm_forward", norm_forward, without_gil);
   module.def("project_few_rows", project_few_rows, without_gil);
+  module.def("qk_norm_backward", qk_norm_backward, without_gil);
+  module.def("qk_norm_forward", qk_norm_forward, without_gil);
+  module.def("qk_norm_moments", qk_norm_moments, without_gil);
+  module.def("qk_norm_projections", qk_norm_projections, without_gil);
   module.def("softmax_backward", softmax_backward, without_gil);
   module.def("softmax_forward", softmax_forward, without_gil);
   module.def("sum_of_squares", sum_of_squares, without_gil);

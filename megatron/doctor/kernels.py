@@ -9,21 +9,22 @@ from collections.abc import Iterator
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from megatron.config.notices import log
 from megatron.doctor.bench import Bench
 from megatron.doctor.examination import Facts, Setup
 from megatron.engine.decoding_call import decoding_calls
 from megatron.engine.dry_run import BatchShape, DryRun
-from megatron.kernels import dispatch, reference
-from megatron.kernels.check import KERNELS, Call, Verdict, compare, tensors_in, worse
+from megatron.kernels import QKNorm, dispatch, norm_queries_and_keys, reference
+from megatron.kernels.check import KERNELS, Call, Verdict, compare, recording, tensors_in, worse
 from megatron.model.context import DTYPES
 from megatron.parallel.world import World
 from megatron.training.job import prepare
 
 _LENGTH = 256
-#: With GPT's biases and dropout, and rotary embeddings, it calls every kernel.
-_MODEL = f"""--num-layers 1 --position-embedding-type rope --seq-length {_LENGTH}
+#: With GPT's biases and dropout, rotary embeddings and QK-norm, it calls nearly every kernel.
+_MODEL = f"""--num-layers 1 --qk-layernorm --position-embedding-type rope --seq-length {_LENGTH}
     --micro-batch-size 1 --train-iters 1"""
 _WIDTHS_ON_GPU = "--hidden-size 4096 --num-attention-heads 32 --vocab-size 16000"
 _WIDTHS_ON_CPU = "--hidden-size 512 --num-attention-heads 4 --vocab-size 2000"
@@ -91,3 +92,17 @@ def _calls(bench: Bench) -> Iterator[Call]:
     rows, columns = samples * _LENGTH, job.config.model.hidden_size
     weight = torch.zeros(rows, columns, dtype=DTYPES[bench.precision], device=bench.device)
     yield Call("fill_normal", (weight, 1, 0.02, 0, columns), {})
+    yield from _shared_norm_calls(weight, job.config.model.head_size)
+
+
+def _shared_norm_calls(like: Tensor, channels: int) -> list[Call]:
+    """Those of a wide QK-norm, with the rows and columns of `like` on each of two equal ranks."""
+    tokens, groups = len(like), like.shape[1] // channels
+    norm = QKNorm(groups, 1, channels, eps=1e-5, centre=True, wide=True, ranks=2)
+    generator = torch.Generator(like.device).manual_seed(0)
+    random = partial(torch.randn, generator=generator, dtype=like.dtype, device=like.device)
+    qkv, grad = (random(tokens, 3 * groups * channels) for _ in range(2))
+    q, k, q_bias, k_bias = (random(groups * channels, requires_grad=True) for _ in range(4))
+    with recording(like.device) as calls:
+        norm_queries_and_keys(qkv, (q, k), (q_bias, k_bias), norm, lambda x: 2 * x).backward(grad)
+    return calls

@@ -8,8 +8,17 @@ from megatron.kernels.dropout import bias_dropout_add
 from megatron.kernels.heap import keep_freed_memory
 from megatron.kernels.norm import bias_dropout_add_norm, norm_and_skip
 from megatron.kernels.philox import Dropout, random_key
+from megatron.kernels.qk_norm import norm_queries_and_keys
 from megatron.kernels.rotary import rotary_tables
-from megatron.kernels.specs import Activation, AdamStep, AttentionOptions, Documents, Heads, Rotary
+from megatron.kernels.specs import (
+    Activation,
+    AdamStep,
+    AttentionOptions,
+    Documents,
+    Heads,
+    QKNorm,
+    Rotary,
+)
 
 __all__ = [
     "Activation",
@@ -18,6 +27,7 @@ __all__ = [
     "Documents",
     "Dropout",
     "Heads",
+    "QKNorm",
     "Rotary",
     "attend",
     "backend",
@@ -27,6 +37,7 @@ __all__ = [
     "documents_of",
     "keep_freed_memory",
     "norm_and_skip",
+    "norm_queries_and_keys",
     "random_key",
     "rotary_tables",
     "self_attention",

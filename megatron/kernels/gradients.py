@@ -15,7 +15,7 @@ from torch import Tensor
 
 
 def accumulate(weights: Sequence[Tensor | None], add_to: Callable[..., Any]) -> tuple[Any, ...]:
-    """Calls `add_to` with the gradient buffers of up to three weights.
+    """Calls `add_to` with the gradient buffers of these weights.
 
     Returns its result, and then what backward should return for each weight: nothing, if an
     optimizer owns them all. A matrix that is `postponed` gets the call later, without a result.
@@ -27,7 +27,7 @@ def accumulate(weights: Sequence[Tensor | None], add_to: Callable[..., Any]) -> 
         totals.append(total)
     if (later := getattr(weight, "postponed", None)) is not None:
         return later.append(partial(add_to, total)), None
-    return (add_to(*totals), None, None, None)[: len(totals) + 1]
+    return add_to(*totals), *(None,) * len(totals)
 
 
 def _through_autograd(weights: Sequence[Any], add_to: Callable[..., Any]) -> tuple[Any, ...]:

@@ -44,6 +44,28 @@ class Heads(NamedTuple):
         return self.rotary is None and (self.sharing == 1 or self.groups == 1)
 
 
+class QKNorm(NamedTuple):
+    """The norms of the queries and of the keys in a fused projection that `Heads` describes."""
+
+    groups: int
+    sharing: int
+    channels: int
+    eps: float
+    #: LayerNorm centres, and RMSNorm does not.
+    centre: bool
+    plus_one: bool = False
+    #: Whether all of a token's query heads are one vector, and its key heads another.
+    wide: bool = False
+    #: The ranks that hold equal shares of each wide vector.
+    ranks: int = 1
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        """This rank's length of a normed vector, and so of a gain: for queries, then for keys."""
+        keys = self.groups * self.channels
+        return (self.sharing * keys, keys) if self.wide else (self.channels, self.channels)
+
+
 class Documents(NamedTuple):
     """The documents of all samples end to end, as variable-length attention takes them."""
 

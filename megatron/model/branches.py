@@ -1,8 +1,8 @@
 """The two residual branches of a block: self-attention and the MLP."""
 
+from collections.abc import Iterator
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from megatron import kernels
@@ -10,8 +10,8 @@ from megatron.model.batch import MicroBatch
 from megatron.model.context import LayerContext
 from megatron.model.core_attention import CoreAttention
 from megatron.model.linear import ColumnParallelLinear, RowParallelLinear
-from megatron.model.module import Footprint, Load, MegatronModule
-from megatron.model.norm import Norm, WideNorm
+from megatron.model.module import Collective, Footprint, Load, MegatronModule
+from megatron.model.norm import NormWeights
 from megatron.model.recompute import recompute_output
 
 
@@ -28,25 +28,22 @@ class Attention(MegatronModule):
         self.qkv = ColumnParallelLinear(
             hidden, groups * sum(parts), context, bias=config.has_qkv_bias, parts=parts
         )
-        self.q_norm, self.k_norm = (_qk_norm(context, groups * rows) for rows in parts[:2])
+        self.q_norm, self.k_norm = (_qk_weights(context, groups * rows) for rows in parts[:2])
         self.core = CoreAttention(context)
         self.output = RowParallelLinear(
             groups * parts[0], hidden, context, bias=not config.disable_bias_linear
         )
+        self._tp_group, self._qk_norm = context.tp_group, _qk_norm(context, self.core.heads)
 
     def forward(self, x: Tensor, batch: MicroBatch, *, add_bias: bool = True) -> Tensor:
         return self.output(self.core.fused(self._normed(self.qkv(x)), batch), add_bias=add_bias)
 
     def _normed(self, qkv: Tensor) -> Tensor:
-        if self.q_norm is None or self.k_norm is None:
+        if (q := self.q_norm) is None or (k := self.k_norm) is None:
             return qkv
-        groups, sharing, size, _ = self.core.heads
-        query, key, value = qkv.unflatten(2, (groups, -1, size)).split([sharing, 1, 1], 3)
-        query, key = (
-            norm(x.reshape(*x.shape[:2], -1, len(norm.weight)))[0].view(x.shape)
-            for norm, x in ((self.q_norm, query), (self.k_norm, key))
+        return kernels.norm_queries_and_keys(
+            qkv, (q.weight, k.weight), (q.bias, k.bias), self._qk_norm, self._tp_group.all_reduce
         )
-        return torch.cat([query, key, value], 3).flatten(2)
 
     @property
     def output_bias(self) -> Tensor | None:
@@ -54,17 +51,35 @@ class Attention(MegatronModule):
 
     def footprint(self, load: Load) -> Footprint:
         before = self.qkv.footprint(load)
-        if self.q_norm is not None:  # The norms keep copies of the queries and keys.
-            groups, sharing, size, _ = self.core.heads
-            qk, qkv = (load.columns(groups * (sharing + more) * size) for more in (1, 2))
-            before = before.then(Footprint(qk, 2 * qkv + qk, 2 * qkv + qk))
+        if self.q_norm is not None:
+            qkv = load.columns(len(self.qkv.weight))
+            before = before.then(Footprint(qkv, 2 * qkv, 3 * qkv))
         return before.then(self.core.footprint(load)).then(self.output.footprint(load))
 
+    def collectives(self, load: Load) -> Iterator[Collective]:
+        if self._qk_norm.ranks > 1:  # Four numbers a token: float64 forward, float32 backward.
+            yield Collective("F", "all-reduce", "tp", 4 * 8 * load.tokens)
+            yield Collective("B", "all-reduce", "tp", 4 * 4 * load.tokens)
 
-def _qk_norm(context: LayerContext, columns: int) -> Norm | None:
+
+def _qk_weights(context: LayerContext, columns: int) -> NormWeights | None:
     if (config := context.config).wide_qk_layernorm:
-        return WideNorm.of(context, columns)
-    return Norm.of(context, config.head_size, partial=True) if config.qk_layernorm else None
+        return NormWeights.of(context, columns, shard_dim=0)
+    return NormWeights.of(context, config.head_size, partial=True) if config.qk_layernorm else None
+
+
+def _qk_norm(context: LayerContext, heads: kernels.Heads) -> kernels.QKNorm:
+    config = context.config
+    return kernels.QKNorm(
+        heads.groups,
+        heads.sharing,
+        heads.channels,
+        eps=config.layernorm_epsilon,
+        centre=config.normalization == "LayerNorm",
+        plus_one=config.apply_layernorm_1p,
+        wide=config.wide_qk_layernorm,
+        ranks=context.tp_group.size if config.wide_qk_layernorm else 1,
+    )
 
 
 class Mlp(MegatronModule):

@@ -1,18 +1,16 @@
 """LayerNorm and RMSNorm."""
 
-from collections.abc import Iterator
 from typing import Any, Self
 
 from torch import Tensor
 
 from megatron import kernels
 from megatron.model.context import LayerContext
-from megatron.model.module import Collective, Load, MegatronModule
-from megatron.parallel.norm import sharded_norm
+from megatron.model.module import MegatronModule
 
 
-class Norm(MegatronModule):
-    """A norm over the last dimension, with its gain and, if it centres, its bias.
+class NormWeights(MegatronModule):
+    """A norm's gain and, if it centres, its bias.
 
     Under --apply-layernorm-1p, its weight is the gain minus one.
     """
@@ -33,6 +31,10 @@ class Norm(MegatronModule):
         config = context.config
         eps, centre = config.layernorm_epsilon, config.normalization == "LayerNorm"
         return cls(size or config.hidden_size, context, eps=eps, centre=centre, **placing)
+
+
+class Norm(NormWeights):
+    """A norm over the last dimension."""
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The normalised x, and x for the skip connection."""
@@ -55,24 +57,6 @@ class Norm(MegatronModule):
             centre=self.centre,
             plus_one=self.plus_one,
         )
-
-
-class WideNorm(Norm):
-    """A norm over columns that the TP ranks share out, such as those of all query heads."""
-
-    def __init__(self, size: int, context: LayerContext, *, eps: float, centre: bool) -> None:
-        super().__init__(size, context, eps=eps, centre=centre, shard_dim=0)
-        self.group = context.tp_group
-
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        if self.group.size == 1:
-            return super().forward(x)
-        return sharded_norm(x, self.weight, self.bias, self.eps, self.plus_one, self.group), x
-
-    def collectives(self, load: Load) -> Iterator[Collective]:
-        if self.group.size > 1:
-            yield Collective("F", "all-reduce", "tp", 2 * 4 * load.tokens)
-            yield Collective("B", "all-reduce", "tp", 2 * 4 * load.tokens)
 
 
 class NoNorm(MegatronModule):

@@ -43,7 +43,8 @@ def triton_backend(request, monkeypatch):
 def device(backend, monkeypatch):
     """The backend's device, with the differentiable functions switched over to it."""
     kernels, device = backend
-    for name in "activation", "dropout", "norm", "attention.function", "attention.softmax":
+    attention = "attention.function", "attention.softmax"
+    for name in "activation", "dropout", "norm", "qk_norm", *attention:
         module = importlib.import_module(f"megatron.kernels.{name}")
         monkeypatch.setattr(module, "backend", lambda tensor: kernels)
     return device

@@ -6,7 +6,7 @@ import importlib
 
 from triton.runtime import interpreter
 
-from megatron.kernels.gpu import column_sums, launch, norm, philox
+from megatron.kernels.gpu import column_sums, launch, norm, philox, qk_norm
 from tests.kernels.triton_calls import WIDEST_HELD_ROW
 
 
@@ -17,6 +17,7 @@ def use_few_programs(monkeypatch):
     monkeypatch.setattr(column_sums, "_BANDS_TILE", column_sums._BANDS_TILE._replace(columns=512))
     monkeypatch.setattr(norm, "_WIDEST_HELD_ROW", WIDEST_HELD_ROW)
     monkeypatch.setattr(philox, "_NORMALS_PER_PROGRAM", 2048)
+    monkeypatch.setattr(qk_norm, "_BACKWARD_PROGRAMS", 3)
 
 
 def skip_idle_work(monkeypatch):

@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from megatron.kernels import Activation, AdamStep, AttentionOptions, Dropout
+from megatron.kernels import Activation, AdamStep, AttentionOptions, Dropout, QKNorm, reference
 from megatron.kernels.philox import TokenShard
 
 DROPOUT = Dropout(0.3, key=0x7EDCBA9876543210, first_sample=2**32 - 1)
@@ -53,6 +53,23 @@ def calls(dtype, device):
         return {
             f"dropout_add_norm_forward{label}": forward,
             f"dropout_add_norm_backward{label}": backward,
+        }
+
+    def qk_norm(label, tokens, norm):
+        qkv, grad = narrow(2, 1, tokens, norm.groups * (norm.sharing + 2) * norm.channels)
+        weights = [narrow(width) for width in norm.widths]
+        biases = [narrow(width) if norm.centre else None for width in norm.widths]
+        sums = [None if each is None else wide(len(each)) for each in (*weights, *biases)]
+        moments, projections, shared = None, None, {}
+        if norm.ranks > 1:
+            moments, projections = reference.qk_norm_moments(qkv, norm), wide(1, tokens, 2, 2)
+            shared = {
+                "qk_norm_moments": (qkv, norm),
+                "qk_norm_projections": (grad, qkv, *weights, moments, norm),
+            }
+        return shared | {
+            f"qk_norm_forward{label}": (qkv, *weights, *biases, moments, norm),
+            f"qk_norm_backward{label}": (grad, qkv, *weights, moments, norm, projections, *sums),
         }
 
     starts = (torch.arange(48, dtype=torch.int32) // torch.tensor([[7], [30]]) * 7).int().to(device)
@@ -107,5 +124,7 @@ def calls(dtype, device):
         "cross_entropy_backward/capped": (narrow(5, 48), 41, wide(5) + 5, targets, wide(5), 0, 2),
         "sum_of_squares": (narrow(9008),),
         "adamw": (*state, AdamStep(3, 0.1, 0.9, 0.95, 1e-8, 0.1, 0.5)),
+        **qk_norm("", 9, QKNorm(2, 3, 80, 1e-5, centre=False, plus_one=True)),
+        **qk_norm("/shared", 5, QKNorm(2, 3, 48, 1e-5, centre=True, wide=True, ranks=2)),
     }
     return {label: (label.partition("/")[0], values) for label, values in arguments.items()}

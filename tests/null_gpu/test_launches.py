@@ -89,3 +89,23 @@ def test_a_backward_product_follows_one_launch_of_nccl_and_not_two(tensor_parall
         pair for pair in itertools.pairwise(kinds) if {pair[0][0], pair[1][0]} == {"reduce_scatter"}
     ]
     assert len(scatters) == 2 * 2 and all(first == second for first, second in scatters)
+
+
+@pytest.mark.parametrize(
+    ("flags", "each_pass"),
+    [
+        ("--qk-layernorm", "N"),
+        ("--wide-qk-layernorm", "N"),
+        (f"--wide-qk-layernorm {layout(tp=2)}", "NRN"),
+    ],
+    ids=["heads", "wide", "wide, shared"],
+)
+def test_qk_norm_is_one_launch_a_pass_or_two_round_an_all_reduce(flags, each_pass):
+    one_block = "--num-layers 1 --micro-batch-size 2 --global-batch-size 2 --train-iters 2"
+    step = run("pretrain", *rig(EAGER, LLAMA, NO_DROPOUT, one_block, flags))[0].step(2)
+    letters = {"_qk_norm_forward": "N", "_qk_norm_backward": "N", "all_reduce": "R"}
+    order = "".join(
+        "m" if call.kind == "gemm" else letters.get(call.name, ".") for call in step.launches
+    )
+    assert order.count("N") == 2 * each_pass.count("N")
+    assert f"m{each_pass}." in order and f".{each_pass}m" in order

@@ -18,6 +18,12 @@ from megatron.kernels.gpu.norm import (
 )
 from megatron.kernels.gpu.optimizer import adamw, sum_of_squares
 from megatron.kernels.gpu.philox import fill_normal
+from megatron.kernels.gpu.qk_norm import (
+    qk_norm_backward,
+    qk_norm_forward,
+    qk_norm_moments,
+    qk_norm_projections,
+)
 from megatron.kernels.gpu.rotary import pack_heads, unpack_heads
 from megatron.kernels.gpu.softmax import softmax_backward, softmax_forward
 
@@ -37,6 +43,10 @@ __all__ = [
     "norm_backward",
     "norm_forward",
     "pack_heads",
+    "qk_norm_backward",
+    "qk_norm_forward",
+    "qk_norm_moments",
+    "qk_norm_projections",
     "softmax_backward",
     "softmax_forward",
     "sum_of_squares",

@@ -32,7 +32,7 @@ _Branch = tuple[object, ...]
 
 
 @functools.cache
-def _held_tile(columns: int) -> Tile:
+def held_tile(columns: int) -> Tile:
     return whole_rows(columns, elements=2048, per_thread=16)
 
 
@@ -71,7 +71,7 @@ def _forward(
     rstd = x.new_empty(x.shape[:-1], dtype=torch.float32)
     mean = torch.empty_like(rstd) if centre else None
     rows, columns = rstd.numel(), x.shape[-1]
-    _held_tile(columns).cover(_norm_forward, rows, columns)(
+    held_tile(columns).cover(_norm_forward, rows, columns)(
         x, weight, bias, out, mean, rstd, rows, float(eps), *branch, plus_one, columns
     )
     return out, mean, rstd
@@ -124,7 +124,7 @@ def _backward(
     _, x, _, _, rstd = inputs
     rows, columns = rstd.numel(), x.shape[-1]
     if columns <= _WIDEST_HELD_ROW:
-        tile, row_sums = _held_tile(columns), None
+        tile, row_sums = held_tile(columns), None
     else:
         tile, row_sums = _WIDE_TILE, rstd.new_empty(rows, 2)
         tile.cover(_sum_wide_rows, rows, 1)(*inputs, row_sums, rows, plus_one, columns)
@@ -182,7 +182,7 @@ def _norm_forward(
         mean = tl.sum(centred, 1, keep_dims=True) / COLUMNS
         centred = tl.where(column < COLUMNS, centred - mean, 0.0)
     rstd = tl.rsqrt(tl.sum(centred * centred, 1, keep_dims=True) / COLUMNS + eps)
-    y = centred * rstd * _gain(weight, column, PLUS_ONE, COLUMNS)
+    y = centred * rstd * load_gain(weight, column, PLUS_ONE, COLUMNS)
     if bias is not None:
         y += load_vector(bias, column, COLUMNS)
     store_tile(out, row, column, rows, COLUMNS, y)
@@ -222,7 +222,7 @@ def _norm_backward(
     TILE_COLUMNS: tl.constexpr,
 ) -> None:
     band, column = band_and_columns(COLUMNS, TILE_COLUMNS)
-    scale = _gain(weight, column, PLUS_ONE, COLUMNS)
+    scale = load_gain(weight, column, PLUS_ONE, COLUMNS)
     weight_total = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
     bias_total, branch_total = weight_total, weight_total
     for first in range(band * band_rows, (band + 1) * band_rows, TILE_ROWS):
@@ -275,7 +275,7 @@ def _sum_wide_rows(
     along_ones = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
     for first in range(0, COLUMNS, TILE_COLUMNS):
         column = first + tl.arange(0, TILE_COLUMNS)[None, :]
-        scale = _gain(weight, column, PLUS_ONE, COLUMNS)
+        scale = load_gain(weight, column, PLUS_ONE, COLUMNS)
         scaled = load_tile(grad, row, column, rows, COLUMNS) * scale
         along_normed += scaled * _normed(x, means, rstds, row, column, rows, COLUMNS)[0]
         along_ones += scaled
@@ -284,7 +284,7 @@ def _sum_wide_rows(
 
 
 @triton.jit
-def _gain(
+def load_gain(
     weight: tl.tensor, column: tl.tensor, PLUS_ONE: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tensor:
     stored = load_vector(weight, column, COLUMNS)
