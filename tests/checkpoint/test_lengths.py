@@ -115,6 +115,7 @@ def test_mock_data_is_replayed_at_the_length_that_it_had(tmp_path):
 @pytest.mark.parametrize("start", ["--load", "--finetune --load", "--pretrained-checkpoint"])
 def test_a_new_rotary_scaling_is_announced_with_its_factor(saved, start):
     yarn = "--position-embedding-type yarn --rotary-scaling-factor 4"
+    yarn += " --yarn-original-max-position-embeddings 16"
     said = " ".join(prepare(request(f"--train-iters 10 {start} {saved[0]}", LONG, yarn)).notices)
     assert "-> yarn" in said and "--rotary-scaling-factor 1.0 -> 4.0" in said
 
