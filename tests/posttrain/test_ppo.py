@@ -175,7 +175,7 @@ def ending_early(trainer):
     """The first replica ends every answer at once, and any other at its third token."""
     end, steps = 2 * trainer.engine.world.dp_group.rank, []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(generation, "draws", lambda _, rows, step, __: steps.append(step) or rows)
+        patch.setattr(generation, "draws", lambda _, places, __: steps.append(places[0][1]))
         patch.setattr(
             generation, "choose", lambda x, *_: torch.full((len(x),), EOD * (steps[-1] == end))
         )
