@@ -12,7 +12,7 @@ from megatron.parallel.group import Group, Wait, no_wait
 from megatron.parallel.residual import ResidualStream
 from megatron.pipeline.actions import Action, Instruction, Receive, Send
 from megatron.pipeline.loss import LossLayer, Readout
-from megatron.pipeline.lowering import lower
+from megatron.pipeline.lowering import lower_rank
 from megatron.pipeline.schedules import Schedule
 from megatron.pipeline.stage import Stage
 
@@ -72,7 +72,9 @@ class Executor:
 
         A `readout` takes the place of the loss.
         """
-        program = lower(self.schedule, len(batches), grad_scale is not None)[self.pp_group.rank]
+        program = lower_rank(
+            self.schedule, self.pp_group.rank, len(batches), grad_scale is not None
+        )
         mailbox, losses = _Mailbox(self.pp_group), []
         with torch.set_grad_enabled(grad_scale is not None):
             for each, upcoming in zip(program, self._upcoming(program), strict=True):

@@ -8,19 +8,39 @@ they are ready. The earliest unfinished message is then always next in line on b
 import functools
 
 from megatron.pipeline.actions import Instruction, Receive, Send
-from megatron.pipeline.schedules import Schedule
-from megatron.pipeline.timeline import Timeline
+from megatron.pipeline.schedules import Pattern, Schedule, Work, numbered
+from megatron.pipeline.timeline import play, prerequisite
+
+
+def lower(schedule: Schedule, micro_batches: int, training: bool = True) -> list[list[Instruction]]:
+    """Every rank's program."""
+    orders = schedule.orders(micro_batches, training)
+    ends = play(schedule, orders)
+    return [_program(schedule, rank, order, ends) for rank, order in enumerate(orders)]
 
 
 @functools.lru_cache(maxsize=4)
-def lower(schedule: Schedule, micro_batches: int, training: bool = True) -> list[list[Instruction]]:
-    """Each rank's program. A receive is posted ahead of the work that its message overlaps."""
-    timed: list[list[tuple[tuple[int, int], Instruction]]] = [[] for _ in range(schedule.ranks)]
-    for rank, slots in enumerate(Timeline.of(schedule, micro_batches, training).slots):
-        for action, _, end in slots:
-            timed[rank].append(((end, -1), action))
-            consumer = action.feeds(schedule.stages)
-            if consumer and (peer := schedule.rank_of(consumer.stage)) != rank:
-                timed[rank].append(((end, rank), Send(consumer, peer)))
-                timed[peer].append(((end, rank), Receive(consumer, rank)))
-    return [[each for _, each in sorted(entries, key=lambda e: e[0])] for entries in timed]
+def lower_rank(
+    schedule: Schedule, rank: int, micro_batches: int, training: bool = True
+) -> list[Instruction]:
+    """One rank's program. Of the others' work it needs only the times."""
+    orders = schedule.orders(micro_batches, training)
+    return _program(schedule, rank, orders[rank], play(schedule, orders))
+
+
+def _program(
+    schedule: Schedule, rank: int, order: Pattern, ends: dict[Work, list[int]]
+) -> list[Instruction]:
+    """A receive is posted when its message is ready, ahead of the work that it overlaps."""
+    timed: list[tuple[tuple[int, int], Instruction]] = []
+    for action in numbered(order):
+        work = action.kind, action.stage
+        end = ends[work][action.micro_batch]
+        timed.append(((end, -1), action))
+        consumer = action.feeds(schedule.stages)
+        if consumer and (peer := schedule.rank_of(consumer.stage)) != rank:
+            timed.append(((end, rank), Send(consumer, peer)))
+        producer = prerequisite(work, schedule.stages)
+        if producer and (peer := schedule.rank_of(producer[1])) != rank:
+            timed.append(((ends[producer][action.micro_batch], peer), Receive(action, peer)))
+    return [each for _, each in sorted(timed, key=lambda entry: entry[0])]

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from megatron.config.topology import AXES, Axis, Topology
 from megatron.pipeline.actions import Action, Instruction, Pass, Receive, Send
-from megatron.pipeline.schedules import Schedule
+from megatron.pipeline.schedules import Schedule, numbered
 from megatron.pipeline.timeline import Deadlock, play
 
 if TYPE_CHECKING:  # `megatron schedule` starts without torch.
@@ -35,7 +35,7 @@ def prove(
     """Raises AssertionError unless a training step of `count` micro-batches must finish."""
     actions = [[each for each in program if isinstance(each, Action)] for program in programs]
     _require_all_work(schedule, actions, count)
-    play(schedule, actions)
+    play(schedule, [[(each.kind, each.stage) for each in own] for own in actions])
     for rank, program in enumerate(programs):
         _require_inputs(schedule, rank, program)
     # Two ranks along an axis stand for any number, and one collective for a run of them.
@@ -53,9 +53,10 @@ def prove(
 def _require_all_work(schedule: Schedule, actions: list[list[Action]], count: int) -> None:
     kinds: list[Pass] = ["F", "B", "W"] if schedule.splits_backward else ["F", "B"]
     for rank, of_rank in enumerate(actions):
-        due = itertools.product(kinds, schedule.stages_of(rank), range(count))
-        if Counter(of_rank) != Counter(itertools.starmap(Action, due)):
-            raise AssertionError(f"rank {rank} does not run each of its actions exactly once")
+        order = [(each.kind, each.stage) for each in of_rank]
+        due = dict.fromkeys(itertools.product(kinds, schedule.stages_of(rank)), count)
+        if Counter(order) != due or of_rank != numbered(order):
+            raise AssertionError(f"rank {rank} does not run each of its actions once, in order")
 
 
 def _require_inputs(schedule: Schedule, rank: int, program: Sequence[Instruction]) -> None:

@@ -9,8 +9,10 @@ from megatron.config.divisors import round_up
 from megatron.config.parallel import ScheduleName
 from megatron.pipeline.actions import Action, Pass
 
+#: A pass through a stage.
+Work = tuple[Pass, int]
 #: A rank's work without micro-batch numbers: each stage takes its micro-batches in order.
-_Pattern = list[tuple[Pass, int]]
+Pattern = list[Work]
 
 
 @dataclass(frozen=True)
@@ -42,14 +44,14 @@ class Schedule:
     def stages_of(self, rank: int) -> list[int]:
         return [stage for stage in range(self.stages) if self.rank_of(stage) == rank]
 
-    def actions(self, micro_batches: int, training: bool = True) -> list[list[Action]]:
-        """Each rank's actions, in order. Evaluation keeps only the forward passes."""
-        of_ranks = (_numbered(self.order(rank, micro_batches)) for rank in range(self.ranks))
-        return [[each for each in own if training or each.kind == "F"] for own in of_ranks]
+    def orders(self, micro_batches: int, training: bool = True) -> list[Pattern]:
+        """Each rank's `order`. Evaluation keeps only the forward passes."""
+        of_ranks = (self.order(rank, micro_batches) for rank in range(self.ranks))
+        return [[work for work in own if training or work[0] == "F"] for own in of_ranks]
 
-    def order(self, rank: int, micro_batches: int) -> _Pattern:
+    def order(self, rank: int, micro_batches: int) -> Pattern:
         """A rank's (pass, stage) pairs, without those of micro-batches that do not exist."""
-        turns: defaultdict[tuple[Pass, int], Iterator[int]] = defaultdict(itertools.count)
+        turns: defaultdict[Work, Iterator[int]] = defaultdict(itertools.count)
         pattern = _PATTERNS[self.name](self, rank, micro_batches)
         return [work for work in pattern if next(turns[work]) < micro_batches]
 
@@ -64,38 +66,38 @@ class Schedule:
         return most
 
 
-def _numbered(order: _Pattern) -> list[Action]:
-    turns: defaultdict[tuple[Pass, int], Iterator[int]] = defaultdict(itertools.count)
+def numbered(order: Pattern) -> list[Action]:
+    turns: defaultdict[Work, Iterator[int]] = defaultdict(itertools.count)
     return [Action(*work, next(turns[work])) for work in order]
 
 
-def _gpipe(schedule: Schedule, rank: int, count: int) -> _Pattern:
+def _gpipe(schedule: Schedule, rank: int, count: int) -> Pattern:
     """All forwards, then all backwards (Huang et al., 2019)."""
     return _alternate([("F", rank)] * count, [("B", rank)] * count, lead=count)
 
 
-def _one_f_one_b(schedule: Schedule, rank: int, count: int) -> _Pattern:
+def _one_f_one_b(schedule: Schedule, rank: int, count: int) -> Pattern:
     """Only as many forwards ahead as there are later stages (Narayanan et al., 2021)."""
     return _alternate([("F", rank)] * count, [("B", rank)] * count, schedule.ranks - 1 - rank)
 
 
-def _interleaved(schedule: Schedule, rank: int, count: int) -> _Pattern:
+def _interleaved(schedule: Schedule, rank: int, count: int) -> Pattern:
     """1F1B over several stages a rank, each taking one round of micro-batches at a time."""
     ranks, stages = schedule.ranks, schedule.stages_of(rank)
     rounds = round_up(count, ranks) // ranks
-    forwards: _Pattern = [("F", stage) for stage in stages for _ in range(ranks)]
-    backwards: _Pattern = [("B", stage) for _, stage in reversed(forwards)]
+    forwards: Pattern = [("F", stage) for stage in stages for _ in range(ranks)]
+    backwards: Pattern = [("B", stage) for _, stage in reversed(forwards)]
     lead = 2 * (ranks - 1 - rank) + (schedule.chunks - 1) * ranks
     return _alternate(forwards * rounds, backwards * rounds, lead)
 
 
-def _zero_bubble_h1(schedule: Schedule, rank: int, count: int) -> _Pattern:
+def _zero_bubble_h1(schedule: Schedule, rank: int, count: int) -> Pattern:
     """1F1B, with weight gradients `rank` micro-batches late, to fill its tail (Qi et al., 2023)."""
     f, b, w = _passes(rank)
     return f * (schedule.ranks - 1 - rank) + (f + b) * rank + (f + b + w) * count
 
 
-def _zero_bubble_v(schedule: Schedule, rank: int, count: int) -> _Pattern:
+def _zero_bubble_v(schedule: Schedule, rank: int, count: int) -> Pattern:
     """The model runs down the ranks and up again, so none waits in between (Qi et al., 2024)."""
     (f_down, b_down, w_down), (f_up, b_up, w_up) = map(_passes, schedule.stages_of(rank))
     down, up = f_down + b_down + w_down, f_up + b_up + w_up
@@ -106,17 +108,17 @@ def _zero_bubble_v(schedule: Schedule, rank: int, count: int) -> _Pattern:
     return warm_up + steady + cool_down
 
 
-def _passes(stage: int) -> tuple[_Pattern, _Pattern, _Pattern]:
+def _passes(stage: int) -> tuple[Pattern, Pattern, Pattern]:
     return [("F", stage)], [("B", stage)], [("W", stage)]
 
 
-def _alternate(forwards: _Pattern, backwards: _Pattern, lead: int) -> _Pattern:
+def _alternate(forwards: Pattern, backwards: Pattern, lead: int) -> Pattern:
     """`lead` forwards, then one of each in turn, then the remaining backwards."""
     steady = [work for pair in zip(forwards[lead:], backwards, strict=False) for work in pair]
     return forwards[:lead] + steady + backwards[len(steady) // 2 :]
 
 
-_PATTERNS: dict[ScheduleName, Callable[[Schedule, int, int], _Pattern]] = {
+_PATTERNS: dict[ScheduleName, Callable[[Schedule, int, int], Pattern]] = {
     "gpipe": _gpipe,
     "1f1b": _one_f_one_b,
     "interleaved": _interleaved,

@@ -1,12 +1,13 @@
 """Plays a schedule through in time, with F, B and W taking one unit each and messages none."""
 
 import itertools
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from megatron.pipeline.actions import Action
-from megatron.pipeline.schedules import Schedule
+from megatron.pipeline.schedules import Pattern, Schedule, Work, numbered
 
 
 class Slot(NamedTuple):
@@ -30,7 +31,15 @@ class Timeline:
 
     @classmethod
     def of(cls, schedule: Schedule, micro_batches: int, training: bool = True) -> Self:
-        return cls(schedule, play(schedule, schedule.actions(micro_batches, training)))
+        orders = schedule.orders(micro_batches, training)
+        ends = play(schedule, orders)
+
+        def slot(action: Action) -> Slot:
+            work = action.kind, action.stage
+            end = ends[work][action.micro_batch]
+            return Slot(action, end - _duration(schedule, work), end)
+
+        return cls(schedule, [list(map(slot, numbered(order))) for order in orders])
 
     @property
     def length(self) -> int:
@@ -57,38 +66,46 @@ class Timeline:
         return max(itertools.accumulate(changes)) / self.schedule.chunks
 
 
-def play(schedule: Schedule, actions: list[list[Action]]) -> list[list[Slot]]:
-    """Start each action as soon as its rank is free and its inputs exist."""
-    duration = {"F": 1, "B": 1 if schedule.splits_backward else 2, "W": 1}
-    slots: list[list[Slot]] = [[] for _ in actions]
-    ends: dict[Action, int] = {}
-    waiting: dict[Action, int] = {}
-    runnable = deque(range(len(actions)))
+def play(schedule: Schedule, orders: Sequence[Pattern]) -> dict[Work, list[int]]:
+    """When each pass of each stage ends, by micro-batch.
+
+    A pass starts as soon as its rank is free and its input exists. Only numbers are kept, since
+    every rank of a large pipeline plays hundreds of thousands of passes.
+    """
+    ends: defaultdict[Work, list[int]] = defaultdict(list)
+    turns, clocks = [0] * len(orders), [0] * len(orders)
+    waiting: dict[Work, list[int]] = {}
+    needs = {work: prerequisite(work, schedule.stages) for order in orders for work in set(order)}
+    durations = {work: _duration(schedule, work) for work in needs}
+    runnable = deque(range(len(orders)))
     while runnable:
         rank = runnable.popleft()
-        done = slots[rank]
-        while len(done) < len(actions[rank]):
-            action = actions[rank][len(done)]
-            needed = _prerequisite(action, schedule.stages)
-            if needed and needed not in ends:
-                waiting[needed] = rank
-                break
-            start = max(done[-1].end if done else 0, ends[needed] if needed else 0)
-            ends[action] = start + duration[action.kind]
-            done.append(Slot(action, start, ends[action]))
-            if action in waiting:
-                runnable.append(waiting.pop(action))
+        order, turn, clock = orders[rank], turns[rank], clocks[rank]
+        while turn < len(order):
+            work = order[turn]
+            if needed := needs[work]:
+                if len(ends[needed]) <= (micro_batch := len(ends[work])):
+                    waiting.setdefault(needed, []).append(rank)
+                    break
+                clock = max(clock, ends[needed][micro_batch])
+            turn, clock = turn + 1, clock + durations[work]
+            ends[work].append(clock)
+            runnable += waiting.pop(work, ())
+        turns[rank], clocks[rank] = turn, clock
     if waiting:
-        raise Deadlock(f"ranks wait for actions that never run: {waiting}")
-    return slots
+        raise Deadlock(f"ranks wait for passes that never run: {waiting}")
+    return ends
 
 
-def _prerequisite(action: Action, stages: int) -> Action | None:
-    kind, stage, micro_batch = action
+def prerequisite(work: Work, stages: int) -> Work | None:
+    """The pass whose result this one takes, for the same micro-batch."""
+    kind, stage = work
     if kind == "F":
-        return Action("F", stage - 1, micro_batch) if stage else None
+        return ("F", stage - 1) if stage else None
     if kind == "W":
-        return Action("B", stage, micro_batch)
-    if stage + 1 == stages:
-        return Action("F", stage, micro_batch)
-    return Action("B", stage + 1, micro_batch)
+        return "B", stage
+    return ("F", stage) if stage + 1 == stages else ("B", stage + 1)
+
+
+def _duration(schedule: Schedule, work: Work) -> int:
+    return 2 if work[0] == "B" and not schedule.splits_backward else 1

@@ -3,9 +3,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from megatron.pipeline.actions import Action, Receive, Send
-from megatron.pipeline.lowering import lower
+from megatron.pipeline.lowering import lower, lower_rank
 from megatron.pipeline.proof import prove
-from megatron.pipeline.schedules import Schedule
+from megatron.pipeline.schedules import Schedule, numbered
 from megatron.pipeline.timeline import Deadlock, Timeline
 
 NAMES = ["gpipe", "1f1b", "interleaved", "zb-h1", "zb-v"]
@@ -26,7 +26,8 @@ def most_held(timeline):
 @example(p=64, m=1, v=4)
 def test_every_schedule_is_complete_and_cannot_hang_under_nccl(name, p, m, v):
     schedule = schedule_of(name, p, v)
-    prove(schedule, lower(schedule, m), m)
+    prove(schedule, programs := lower(schedule, m), m)
+    assert lower_rank(schedule, m % p, m) == programs[m % p]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -79,7 +80,7 @@ def test_zb_v_never_idles_between_a_ranks_first_and_last_action(p, extra):
 def test_the_proof_rejects_the_naive_order_that_passes_on_gloo():
     """Receive just before an action and send just after: both neighbours then send at once."""
     schedule, programs = Schedule("1f1b", 2), [[], []]
-    for rank, actions in enumerate(schedule.actions(4)):
+    for rank, actions in enumerate(map(numbered, schedule.orders(4))):
         for action in actions:
             if (action.kind, rank) in (("F", 1), ("B", 0)):
                 programs[rank].append(Receive(action, 1 - rank))
