@@ -123,8 +123,8 @@ def compare(kind: str, small: Path, large: Path, flags: argparse.Namespace) -> N
     if kind == "sentencepiece":
         tokenizer = ["--tokenizer-type", "GPTSentencePieceTokenizer"]
         tokenizer += ["--tokenizer-model", f"{prefix}.model"]
-    settings = ["--output-prefix", prefix, "--append-eod", "--workers", flags.workers, *tokenizer]
-    preprocess = partial(megatron, "preprocess", *settings, "--input")
+    settings = ["--output-prefix", prefix, "--overwrite", "--append-eod", "--workers", flags.workers]
+    preprocess = partial(megatron, "preprocess", *settings, *tokenizer, "--input")
 
     jobs = {"preprocess": partial(preprocess, large)}
     for name in BASELINES[kind]:
