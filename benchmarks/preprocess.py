@@ -123,7 +123,14 @@ def compare(kind: str, small: Path, large: Path, flags: argparse.Namespace) -> N
     if kind == "sentencepiece":
         tokenizer = ["--tokenizer-type", "GPTSentencePieceTokenizer"]
         tokenizer += ["--tokenizer-model", f"{prefix}.model"]
-    settings = ["--output-prefix", prefix, "--overwrite", "--append-eod", "--workers", flags.workers]
+    settings = [
+        "--output-prefix",
+        prefix,
+        "--overwrite",
+        "--append-eod",
+        "--workers",
+        flags.workers,
+    ]
     preprocess = partial(megatron, "preprocess", *settings, *tokenizer, "--input")
 
     jobs = {"preprocess": partial(preprocess, large)}

@@ -25,7 +25,9 @@ class DocumentParser:
     """Turns chunks into documents. It refuses a bad record, or counts it in `skipped`."""
 
     def __init__(self, config: InputConfig) -> None:
-        self._config = config
+        import orjson  # Post-training shares this module, and must not need it.
+
+        self._config, self._loads = config, orjson.loads
         self.skipped: Counter[str] = Counter()
 
     def parse(self, chunk: Chunk) -> Iterator[tuple[int, Texts]]:
@@ -57,7 +59,7 @@ class DocumentParser:
         if not chunk.file.by_line:
             return [chunk.content], _parse_text_file
         parse = self._parse_json if chunk.file.format == "jsonl" else _parse_text_line
-        return chunk.content.splitlines(), parse
+        return _lines(chunk.content), parse
 
     def _refuse_json_lines(self, chunk: Chunk, content: bytes) -> None:
         """Refuse a .txt file of JSON lines. Megatron reads any file as those, so they exist."""
@@ -71,6 +73,15 @@ class DocumentParser:
                 )
 
     def _parse_json(self, line: bytes) -> Texts:
+        """orjson reads a clean line three times as fast. Python's parser judges any other."""
+        try:
+            record = self._loads(line)
+            texts = [record[key] for key in self._config.json_keys]
+        except (ValueError, KeyError, TypeError):
+            return self._parse_odd_json(line)
+        return texts if set(map(type, texts)) == {str} else self._parse_odd_json(line)
+
+    def _parse_odd_json(self, line: bytes) -> Texts:
         if (record := json_object(line)) is None:
             return []
         return [_json_text(record, key) for key in self._config.json_keys]
@@ -79,6 +90,11 @@ class DocumentParser:
         if None in row:
             raise BadRecordError("not text", f"{self._config.json_keys[row.index(None)]!r} is null")
         return [cell.decode() for cell in row if cell is not None]
+
+
+def _lines(content: bytes) -> list[bytes]:
+    """Without a carriage return, `readlines` finds the same lines in half the time."""
+    return content.splitlines() if b"\r" in content else io.BytesIO(content).readlines()
 
 
 def json_object(line: bytes) -> dict[str, Any] | None:
@@ -115,7 +131,7 @@ def _json_text(record: dict[str, Any], key: str) -> str:
 
 def _decode_line(line: bytes) -> str:
     """A line as text. Any line may have a byte-order mark, since people join files with `cat`."""
-    return line.decode().removeprefix("\ufeff")
+    return line.decode().removeprefix("\ufeff").removesuffix("\n")
 
 
 def _parse_text_line(line: bytes) -> Texts:
