@@ -11,6 +11,7 @@ from megatron.checkpoint.manifest import Damaged
 from megatron.checkpoint.retention import SET_ASIDE
 from megatron.config.errors import UserError
 from megatron.config.run import CheckpointConfig
+from megatron.data.nodes import exists
 
 
 class Choice(NamedTuple):
@@ -29,7 +30,7 @@ def choose_checkpoint(config: CheckpointConfig, damage: Sequence[Damaged] = ()) 
     """Choose among --load's checkpoints, passing over the `damage` that loading has found."""
     load, wanted = config.load, config.load_iteration
     assert load
-    if (is_ours := is_checkpoint(load)) or format_of(load):
+    if exists(load) and ((is_ours := is_checkpoint(load)) or format_of(load)):
         if wanted:
             raise UserError(f"--load {load} is one checkpoint already. Drop --load-iteration.")
         return Choice(_open(load, damage)) if is_ours else Choice(None, foreign=load)

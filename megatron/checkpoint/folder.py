@@ -7,6 +7,7 @@ from pathlib import Path
 from megatron.checkpoint.foreign import FOLDER_NAME, format_of, latest_foreign
 from megatron.checkpoint.manifest import MANIFEST, TOKENIZER_FOLDER
 from megatron.config.errors import UserError
+from megatron.data.nodes import exists
 
 #: Ours takes this ending where one of Megatron's has its name.
 _BESIDE = ".megatron3d"
@@ -49,7 +50,7 @@ def foreign_checkpoints(folder: Path) -> list[Path]:
 
 def list_checkpoints(folder: Path, flag: str) -> dict[int, Path]:
     """Like `own_checkpoints`, but refuses the folder of a framework whose files we cannot read."""
-    if not folder.exists():
+    if not exists(folder):
         return {}
     if not folder.is_dir():
         raise UserError(f"{flag} {folder} is a file. Give it a folder.")

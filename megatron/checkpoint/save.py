@@ -21,7 +21,9 @@ from megatron.checkpoint.manifest import (
 )
 from megatron.checkpoint.slices import Read, Shards, write_slices
 from megatron.config.errors import UserError
-from megatron.data.files import JSON, lock
+from megatron.data.files import JSON
+from megatron.data.lease import leased, require_lease
+from megatron.data.nodes import appears
 from megatron.data.tokenizer import Tokenizer
 from megatron.parallel.boxes import Shape
 from megatron.parallel.group import Group
@@ -33,21 +35,20 @@ _Entry = tuple[str, Shape, str, Slice]
 
 
 @contextlib.contextmanager
-def claimed(folder: Path, ranks: Group) -> Iterator[bool]:
-    """Lock a folder against other jobs' saves. Yields False if the file system has no locks."""
+def claimed(folder: Path, ranks: Group) -> Iterator[None]:
+    """Keep other jobs from saving to a folder, for as long as rank 0 lives."""
     with contextlib.ExitStack() as stack:
-        is_locked = True  # The lock ends with rank 0, however that dies.
         with ranks.together():
             if ranks.rank == 0:
                 folder.mkdir(parents=True, exist_ok=True)
                 try:
-                    is_locked = lock(stack.enter_context((folder / _LOCK).open("ab")), wait=False)
+                    stack.enter_context(leased(folder / _LOCK, ranks.heartbeat.beat))
                 except BlockingIOError:
                     raise UserError(
                         f"another job is saving to {folder}. Let it end, or use another --save."
                     ) from None
         _check_all_can_write(folder, ranks)
-        yield all(ranks.exchange(is_locked))
+        yield
 
 
 def was_ever_claimed(folder: Path) -> bool:
@@ -66,15 +67,18 @@ def _check_all_can_write(folder: Path, ranks: Group) -> None:
         if ranks.rank == 0:
             probe.mkdir(exist_ok=True)
     with ranks.together():
-        try:
-            rank_file(probe, ranks.rank).touch()
-        except FileNotFoundError:
-            raise UserError(
-                f"rank {ranks.rank} does not see rank 0's --save {folder}. "
-                "Use a file system that all nodes share."
-            ) from None
+        _require_shared(probe, 0, ranks)
+        rank_file(probe, ranks.rank).touch()
     if ranks.rank == 0:
         _remove_unfinished(folder)
+
+
+def _require_shared(path: Path, maker: int, ranks: Group) -> None:
+    if not appears(path, ranks.heartbeat.beat):
+        raise UserError(
+            f"rank {ranks.rank} does not see rank {maker}'s --save: it has no {path}. "
+            "Use a file system that all nodes share."
+        )
 
 
 def save_checkpoint(
@@ -90,9 +94,11 @@ def save_checkpoint(
     try:
         with ranks.together():
             if ranks.rank == 0:
+                require_lease(path.parent / _LOCK)
                 _remove_unfinished(path.parent)
                 staging.mkdir(parents=True)
         with ranks.together():
+            _require_shared(staging, 0, ranks)
             slices = write_slices(staging, ranks, shards, read)
         of_ranks = ranks.gather(
             [(p.name, p.shape, kind, each) for (kind, p), each in zip(shards, slices, strict=True)]
@@ -105,6 +111,7 @@ def save_checkpoint(
     except UserError:
         with ranks.together():  # the first rank to fail has the launcher stop the others
             if ranks.rank == 0:
+                require_lease(path.parent / _LOCK)  # Otherwise it may be another job's.
                 shutil.rmtree(staging, ignore_errors=True)
         raise
 
@@ -122,12 +129,15 @@ def _by_name(of_ranks: list[list[_Entry]]) -> dict[str, StoredTensor]:
 
 
 def _commit(staging: Path, path: Path, ranks: Group) -> None:
+    """Each rank has flushed its own file. One listing shows that all are in this folder."""
+    listed = set(staging.iterdir())
     for rank in range(ranks.size):
-        ranks.heartbeat.beat()
-        _flush(rank_file(staging, rank))  # also shows that rank 0 sees the same file system
+        if (file := rank_file(staging, rank)) not in listed:
+            _require_shared(file, rank, ranks)
     tokenizer = staging / TOKENIZER_FOLDER
     for written in *tokenizer.iterdir(), tokenizer, staging / MANIFEST, staging:
         _flush(written)
+    require_lease(path.parent / _LOCK)
     staging.rename(path)
     _flush(path.parent)
 

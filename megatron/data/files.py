@@ -1,9 +1,12 @@
 """Small file helpers that the data layer shares."""
 
+import contextlib
 import fcntl
 import hashlib
 import json
 import os
+import struct
+import sys
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
@@ -17,6 +20,8 @@ from megatron.config.printable import printable as printable
 JSON: TypeAlias = Any
 
 _LONGEST_TEXT = 256 << 20
+#: Linux's `struct flock`, for all of a file.
+_WRITE_LOCK = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
 
 
 def with_ending(prefix: Path, ending: str) -> Path:
@@ -62,15 +67,27 @@ def flush_to_disk(file: IO[bytes]) -> None:
     os.fsync(file.fileno())
 
 
+def refresh(folder: Path) -> None:
+    """Make an NFS client forget which names it has found missing in a folder."""
+    with contextlib.suppress(OSError):
+        os.scandir(folder).close()
+
+
 def lock(file: IO[bytes], *, wait: bool) -> bool:
     """Hold `file` until it is closed or this process dies. False if locks are unsupported.
 
-    Raises BlockingIOError if another holds it and `wait` is off.
+    Raises BlockingIOError if another holds it and `wait` is off. Afterwards this node sees the
+    files that the last holder has left in the same folder.
     """
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        if sys.platform == "linux":  # GPFS keeps `flock` to one node, but shares a record lock.
+            fcntl.fcntl(file, fcntl.F_OFD_SETLKW if wait else fcntl.F_OFD_SETLK, _WRITE_LOCK)
+        else:
+            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
     except BlockingIOError:
         raise
     except OSError:  # Lustre and NFS can be mounted without locks.
         return False
+    finally:
+        refresh(Path(file.name).parent)
     return True

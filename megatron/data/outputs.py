@@ -7,12 +7,13 @@ refused, unless `overwrite` is on. The same result again is no error, and touche
 
 import os
 import shutil
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from megatron.config.errors import UserError
-from megatron.data.files import lock
+from megatron.data.lease import leased, require_lease
 
 STAGING = ".megatron3d-partial"
 _BLOCK = 1 << 20
@@ -115,15 +116,23 @@ def _staging(home: Path, output: Path) -> Iterator[Path]:
         try:
             home.parent.mkdir(parents=True, exist_ok=True)
             home.mkdir(exist_ok=True)
-            lock(stack.enter_context((home / "lock").open("ab")), wait=False)
+            stack.enter_context(leased(home / "lock"))
         except BlockingIOError:
             raise UserError(
                 f"another job is writing {output}. Wait, or choose another name."
             ) from None
-        stack.callback(shutil.rmtree, home, ignore_errors=True)
-        shutil.rmtree(home / "draft", ignore_errors=True)
-        (home / "draft").mkdir()
-        yield home / "draft"
+        stack.callback(_clear, home)
+        for abandoned in home.glob("draft*"):
+            shutil.rmtree(abandoned, ignore_errors=True)
+        # Under its own name, a job that has lost its lease cannot publish its successor's draft.
+        draft = home / f"draft-{uuid.uuid4().hex[:8]}"
+        draft.mkdir()
+        yield draft
+
+
+def _clear(home: Path) -> None:
+    require_lease(home / "lock")
+    shutil.rmtree(home, ignore_errors=True)
 
 
 def _holds_data(path: Path) -> bool:

@@ -4,7 +4,6 @@ import contextlib
 import datetime
 import hashlib
 import shutil
-import tempfile
 import zlib
 from collections import Counter
 from collections.abc import Iterator
@@ -17,8 +16,9 @@ from numpy.typing import NDArray
 from megatron.config.errors import UserError
 from megatron.data.chat import Chat, chat_format
 from megatron.data.chat.jinja import TemplateFault
-from megatron.data.files import digest, lock, map_bytes
+from megatron.data.files import digest, lock, map_bytes, refresh
 from megatron.data.indexed import IndexedDataset, IndexedWriter
+from megatron.data.nodes import exists, partial_path, remove_abandoned
 from megatron.data.text.chunks import read_batches
 from megatron.data.text.documents import BadRecordError, json_object
 from megatron.data.text.inputs import records_file
@@ -71,12 +71,11 @@ def tokenized(reading: Reading, chat: Chat, cache: Path) -> Tokenized:
     of_tokenizer = tokenizer.description(), list(map(zlib.crc32, tokenizer.files().values()))
     key = digest([_VERSION, of_file, of_tokenizer, chat.template, repr(how)])
     folder = cache / f"records-{key}"
-    if not folder.exists():
+    if not exists(folder):
         cache.mkdir(parents=True, exist_ok=True)
         with (cache / f"{folder.name}.lock").open("ab") as guard:
             if lock(guard, wait=True):  # it only saves the others the work
-                for abandoned in cache.glob(f"{folder.name}.*.partial"):
-                    shutil.rmtree(abandoned)
+                remove_abandoned(folder)
             if not folder.exists():
                 _build(folder, reading, chat)
     dataset = IndexedDataset(folder / _PREFIX)
@@ -87,32 +86,45 @@ def tokenized(reading: Reading, chat: Chat, cache: Path) -> Tokenized:
 def _build(folder: Path, reading: Reading, chat: Chat) -> None:
     notes: Counter[str] = Counter()
     records, fingerprint, mapped, has_promoted = 0, hashlib.sha256(), set[str](), False
-    with tempfile.TemporaryDirectory(".partial", f"{folder.name}.", folder.parent) as scratch:
-        whole = Path(scratch, "whole")
-        with IndexedWriter(whole / _PREFIX, np.int32) as writer, (whole / _LOTS).open("wb") as lots:
-            for batch in _encoded(reading, chat, notes):
-                for record, documents in batch:
-                    fingerprint.update(record.fingerprint)
-                    mapped.update(record.mapped.values())
-                    has_promoted |= record.has_promoted_prompt
-                    lots.write(record.digest[:4] * (len(documents) // reading.form.documents))
-                records += len(batch)
-                if documents := [each for _, documents in batch for each in documents]:
-                    writer.add(np.concatenate(documents), list(map(len, documents)))
-            if not writer.sequences:
-                lost = "".join(f"; {count:,} {what}" for what, count in (+notes).items())
-                raise UserError(
-                    f"{reading.path} has no record to train on{lost}. Check the file and the flags."
-                )
-            if has_promoted and notes[PLAIN]:
-                raise UserError(
-                    f"in {reading.path}, fields such as `system` make some prompts chats, while "
-                    "others would stand as they are. For chats, add --columns instruction=prompt."
-                )
-            counts = {"records": records, "notes": +notes, "mapped": sorted(mapped)}
-            writer.commit(fingerprint=fingerprint.hexdigest()[:32], **counts)
+    with (
+        _building(folder) as whole,
+        IndexedWriter(whole / _PREFIX, np.int32) as writer,
+        (whole / _LOTS).open("wb") as lots,
+    ):
+        for batch in _encoded(reading, chat, notes):
+            for record, documents in batch:
+                fingerprint.update(record.fingerprint)
+                mapped.update(record.mapped.values())
+                has_promoted |= record.has_promoted_prompt
+                lots.write(record.digest[:4] * (len(documents) // reading.form.documents))
+            records += len(batch)
+            if documents := [each for _, documents in batch for each in documents]:
+                writer.add(np.concatenate(documents), list(map(len, documents)))
+        if not writer.sequences:
+            lost = "".join(f"; {count:,} {what}" for what, count in (+notes).items())
+            raise UserError(
+                f"{reading.path} has no record to train on{lost}. Check the file and the flags."
+            )
+        if has_promoted and notes[PLAIN]:
+            raise UserError(
+                f"in {reading.path}, fields such as `system` make some prompts chats, while "
+                "others would stand as they are. For chats, add --columns instruction=prompt."
+            )
+        counts = {"records": records, "notes": +notes, "mapped": sorted(mapped)}
+        writer.commit(fingerprint=fingerprint.hexdigest()[:32], **counts)
+
+
+@contextlib.contextmanager
+def _building(folder: Path) -> Iterator[Path]:
+    """Gives a folder to fill, which then takes the name of `folder`."""
+    partial = partial_path(folder)
+    try:
+        yield partial
         with contextlib.suppress(OSError):  # without locks, another rank may have been quicker
-            whole.rename(folder)
+            partial.rename(folder)
+        refresh(folder.parent)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def _encoded(

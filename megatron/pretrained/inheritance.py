@@ -63,9 +63,10 @@ def _open(name: str, flags: TokenizerConfig | None = None) -> "Pretrained":
 def _has_checkpoints(path: Path) -> bool:
     from megatron.checkpoint.folder import foreign_checkpoints, is_checkpoint, list_checkpoints
     from megatron.checkpoint.foreign import format_of, latest_foreign
+    from megatron.data.nodes import exists
     from megatron.pretrained.hf.source import CONFIG
 
-    if not path.is_dir() or (path / CONFIG).exists():
+    if not (exists(path) and path.is_dir()) or (path / CONFIG).exists():
         return False
     if (path / "adapter_config.json").exists():
         raise UserError(

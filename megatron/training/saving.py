@@ -25,9 +25,7 @@ def holding_save_folder(job: TrainingJob, world: World) -> Iterator[None]:
     if not (job.config.saves and (folder := job.config.checkpoint.save)):
         yield
         return
-    with claimed(folder, world.control) as is_locked:
-        if not is_locked:
-            log.warning(f"The file system of {folder} has no locks to keep a second job out.")
+    with claimed(folder, world.control):
         with world.together():
             if world.rank == 0:  # another job may have saved since `prepare` looked
                 job.resume.check_can_save(folder)

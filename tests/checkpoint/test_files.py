@@ -14,6 +14,7 @@ from megatron import UserError
 from megatron.checkpoint import save
 from megatron.checkpoint.load import Checkpoint
 from megatron.checkpoint.manifest import Manifest
+from megatron.data import nodes
 from megatron.data.tokenizer import NullTokenizer
 from megatron.parallel.boxes import Box
 from megatron.parallel.group import Group
@@ -75,6 +76,7 @@ def test_nor_does_one_that_resumes_from_elsewhere(folder, pristine):
 def each_in_a_folder_of_its_own(job, world, root):
     (root / str(world.rank)).mkdir()
     os.chdir(root / str(world.rank))
+    nodes._LONGEST_LAG = 0
     loop.train(job, world)
 
 

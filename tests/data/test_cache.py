@@ -138,7 +138,7 @@ def test_second_job_waits_for_a_slow_builder(folder, monkeypatch):
 def test_two_jobs_build_at_once_where_there_are_no_locks(prefix, folder, monkeypatch):
     """Pitfall: cache race."""
     both_writing = threading.Barrier(2)
-    monkeypatch.setattr(fcntl, "flock", failing(errno.ENOLCK))
+    monkeypatch.setattr(fcntl, "fcntl", failing(errno.ENOLCK))
     monkeypatch.setattr(cache, "flush_to_disk", lambda file: both_writing.wait())
     with ThreadPoolExecutor() as pool:
         lines = list(pool.map(start, [prefix] * 2, [folder] * 2))
