@@ -16,9 +16,9 @@ from megatron.optim.rules import BUFFER
 
 def describe_checkpoint(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
     run, tensors = checkpoint.manifest.run, checkpoint.manifest.tensors.values()
-    weights = [tensor for tensor in tensors if BUFFER not in tensor.slices]
+    weights = [tensor for tensor in tensors if BUFFER not in tensor.kinds]
     parameters = sum(math.prod(tensor.shape) for tensor in weights)
-    kinds = dict.fromkeys(kind for tensor in tensors for kind in tensor.slices)
+    kinds = dict.fromkeys(kind for tensor in tensors for kind in tensor.kinds)
     size = sum(file.stat().st_size for file in checkpoint.files)
     counters, flags = run["counters"], run["flags"]
     yield "iteration", f"{counters['iteration']:,}"

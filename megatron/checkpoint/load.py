@@ -1,34 +1,59 @@
 """Fills any layout's shards from the slices that any other layout stored."""
 
-from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
+import functools
+import io
+import os
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
-from megatron.checkpoint.manifest import MANIFEST, Damaged, Manifest, Slice, rank_file
-from megatron.checkpoint.slices import check_slice, read_slice
+from torch import Tensor
+
+from megatron.checkpoint.manifest import (
+    MANIFEST,
+    TABLE,
+    Damaged,
+    Manifest,
+    rank_file,
+    rank_file_name,
+)
+from megatron.checkpoint.slices import RankFile
+from megatron.checkpoint.table import Page, Slice, slices_in
 from megatron.config.errors import UserError
 from megatron.data.files import digest
+from megatron.data.nodes import exists
 from megatron.optim.rules import BUFFER, WEIGHT
-from megatron.parallel.boxes import Shape
+from megatron.parallel.boxes import Box, Shape
 from megatron.parallel.placement import Shard
+
+#: Kind of state, name and slice.
+_Key = tuple[str, str, Slice]
+#: A box of a tensor, and where its values go. Without a place they are only checked.
+_Target = tuple[Box, Tensor | None]
 
 
 class Checkpoint:
-    """A checkpoint on disk. Opening it checks its manifest, and that its files are there."""
+    """A checkpoint on disk. Opening it checks its manifest, and that its folder lists its files."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, listed = path, set(os.listdir(path))  # noqa: PTH208
         self.manifest = Manifest.read(path / MANIFEST)
-        self._checked: set[tuple[str, str, Slice]] = set()
-        self.files = [rank_file(path, rank) for rank in sorted(self.manifest.ranks())]
-        if missing := next((file for file in self.files if not file.exists()), None):
-            raise Damaged(missing, "the file is missing")
+        self._checked: set[_Key] = set()
+        names = [*map(rank_file_name, range(self.manifest.ranks))]
+        for name in [*names, TABLE] if self.manifest.table is None else names:
+            if name not in listed and not exists(path / name):
+                raise Damaged(path / name, "the file is missing")
 
-    @cached_property
+    @property
+    def files(self) -> list[Path]:
+        return [rank_file(self.path, rank) for rank in range(self.manifest.ranks)]
+
+    @functools.cached_property
     def fingerprint(self) -> str:
-        """A hash of the weights' checksums, so no weight is read."""
+        """A hash of the checksums of the weights' checksums, so no weight is read."""
         tensors = self.manifest.tensors.items()
-        return digest({name: [s.crc32 for s in t.slices.get(WEIGHT, ())] for name, t in tensors})
+        return digest({name: [p.crc32 for p in t.kinds.get(WEIGHT, ())] for name, t in tensors})
 
     @property
     def own_layers(self) -> list[str]:
@@ -38,7 +63,7 @@ class Checkpoint:
     def shapes(self, prefix: str = "") -> dict[str, Shape]:
         """The weights' shapes, of the run's model or of one stored beside it as `PREFIX/NAME`."""
         tensors = self.manifest.tensors.items()
-        parts = ((name.rpartition("/"), t.shape) for name, t in tensors if BUFFER not in t.slices)
+        parts = ((name.rpartition("/"), t.shape) for name, t in tensors if BUFFER not in t.kinds)
         return {name: shape for (owner, _, name), shape in parts if owner == prefix}
 
     def check_fits(self, shapes: Mapping[str, Shape], prefix: str = "") -> None:
@@ -54,28 +79,81 @@ class Checkpoint:
 
     def check_values(self) -> None:
         """Read every slice, and compare it with its checksum."""
-        for name, tensor in self.manifest.tensors.items():
-            for kind, slices in tensor.slices.items():
-                for stored in slices:
-                    self._check(kind, name, stored)
+        self._load(
+            (kind, name, (Box.whole(tensor.shape), None))
+            for name, tensor in self.manifest.tensors.items()
+            for kind in tensor.kinds
+        )
 
     def fill(
         self, shards: Iterable[tuple[str, Shard]], progress: Callable[[], None] = lambda: None
     ) -> None:
-        """Copy the stored values into the shards, reading only the slices that overlap them."""
-        for kind, (name, _, box, values) in shards:
-            if (slices := self.manifest.tensors[name].slices.get(kind)) is None:
-                raise UserError(
-                    f"{self.path} has no {kind} for {name}. Give any --param-groups that it was "
-                    "trained with. Otherwise add --no-load-optim."
-                )
-            for stored in slices:
-                if (common := box.overlap(stored.box)).volume:
-                    self._check(kind, name, stored)
-                    values[common.within(box)] = read_slice(self.path, kind, name, stored, common)
-            progress()
+        """Copy the stored values into the shards, reading each slice that overlaps them once."""
+        self._load(
+            ((kind, name, (box, values)) for kind, (name, _, box, values) in shards), progress
+        )
 
-    def _check(self, kind: str, name: str, stored: Slice) -> None:
-        if (kind, name, stored) not in self._checked:
-            check_slice(self.path, kind, name, stored)
-            self._checked.add((kind, name, stored))
+    def _load(
+        self,
+        wanted: Iterable[tuple[str, str, _Target]],
+        progress: Callable[[], None] = lambda: None,
+    ) -> None:
+        by_rank: dict[int, dict[_Key, list[_Target]]] = defaultdict(lambda: defaultdict(list))
+        in_memory = self.manifest.table
+        with _open(self.path / TABLE) if in_memory is None else io.BytesIO(in_memory) as table:
+            read_page = functools.cache(functools.partial(self._read_page, table))
+            for kind, name, target in wanted:
+                for stored in self._find(kind, name, target[0], read_page):
+                    by_rank[stored.rank][kind, name, stored].append(target)
+                progress()
+        for rank, slices in by_rank.items():
+            with _open(rank_file(self.path, rank)) as opened:
+                file = RankFile(opened)
+                for key, targets in slices.items():
+                    for band, found in self._bands(file, key, targets):
+                        for box, values in targets:
+                            if values is not None and (common := box.overlap(band)).volume:
+                                values[common.within(box)] = found[common.within(band)]
+                    progress()
+
+    def _find(
+        self, kind: str, name: str, box: Box, read_page: Callable[[Page], bytes]
+    ) -> list[Slice]:
+        """The slices that make up a box."""
+        tensor = self.manifest.tensors[name]
+        if kind not in tensor.kinds:
+            raise UserError(
+                f"{self.path} has no {kind} for {name}. Give any --param-groups that it was "
+                "trained with. Otherwise add --no-load-optim."
+            )
+        pages = (read_page(page) for page in tensor.kinds[kind] if page.may_overlap(box))
+        slices = [stored for page in pages for stored in slices_in(page, box)]
+        covered = sum(box.overlap(stored.box).volume for stored in slices)
+        if covered != box.overlap(Box.whole(tensor.shape)).volume:
+            raise Damaged(self.path / MANIFEST, f"its slices do not cover the {kind} of {name}")
+        return slices
+
+    def _read_page(self, table: io.BufferedIOBase, page: Page) -> bytes:
+        table.seek(page.position)
+        if zlib.crc32(content := table.read(page.size)) != page.crc32:
+            raise Damaged(self.path / TABLE, "a page does not match its checksum")
+        return content
+
+    def _bands(
+        self, file: RankFile, key: _Key, targets: list[_Target]
+    ) -> Iterator[tuple[Box, Tensor]]:
+        """All of a slice the first time, to check it. Later, only the bands that are wanted."""
+        if key not in self._checked:
+            yield from file.checked(*key)
+            self._checked.add(key)
+            return
+        for band in key[2].box.bands():
+            if any(box.overlap(band).volume for box, _ in targets):
+                yield band, file.rows(*key, band)
+
+
+def _open(path: Path) -> io.BufferedReader:
+    try:
+        return path.open("rb")
+    except FileNotFoundError:
+        raise Damaged(path, "the file is missing") from None

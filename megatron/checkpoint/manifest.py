@@ -1,19 +1,21 @@
-"""The JSON file that says where in the unsharded model each stored slice belongs."""
+"""The JSON file that describes a checkpoint: its run, its tensors and the pages of its table."""
 
+import io
 import json
-import math
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 from torch import Tensor
 
+from megatron.checkpoint.table import Listing, Page, Slice, StoredTensor, write_table
 from megatron.config.errors import UserError
 from megatron.data.files import JSON, digest, read_json_object
-from megatron.parallel.boxes import Box, Shape
+from megatron.parallel.boxes import Box
 
 MANIFEST = "manifest.json"
+TABLE = "slices.bin"
 TOKENIZER_FOLDER = "tokenizer"
 VERSION = 2
 _FORMAT = "megatron3d"
@@ -30,23 +32,6 @@ class Damaged(UserError):
         return f"{self.finding}. Restore it, or use another checkpoint."
 
 
-class Slice(NamedTuple):
-    """A stored box of a global tensor, and the rank whose file has it."""
-
-    rank: int
-    box: Box
-    crc32: int
-
-
-@dataclass(frozen=True)
-class StoredTensor:
-    """A global tensor's shape, and the slices that cover it."""
-
-    shape: Shape
-    #: By kind of state: the weight itself, and each of the optimizer's moments.
-    slices: dict[str, list[Slice]]
-
-
 @dataclass(frozen=True)
 class Manifest:
     """The contents of manifest.json."""
@@ -54,24 +39,14 @@ class Manifest:
     #: The run's settings and counters, which only the training layer interprets.
     run: JSON
     tensors: dict[str, StoredTensor]
-
-    def ranks(self) -> set[int]:
-        """The ranks whose files hold a slice."""
-        of_kinds = (slices for tensor in self.tensors.values() for slices in tensor.slices.values())
-        return {each.rank for slices in of_kinds for each in slices}
+    #: How many ranks saved a file.
+    ranks: int
+    #: Format 1 lists the slices themselves, of which a table is then made in memory.
+    table: bytes | None = None
 
     def to_bytes(self) -> bytes:
-        tensors = {
-            name: {
-                "shape": tensor.shape,
-                "slices": {
-                    kind: [[each.rank, *each.box, each.crc32] for each in slices]
-                    for kind, slices in tensor.slices.items()
-                },
-            }
-            for name, tensor in self.tensors.items()
-        }
-        content = {"run": self.run, "tensors": tensors}
+        tensors = {name: {"shape": t.shape, "pages": t.kinds} for name, t in self.tensors.items()}
+        content = {"run": self.run, "tensors": tensors, "ranks": self.ranks}
         header = {"format": _FORMAT, "version": VERSION, "checksum": digest(content)}
         return json.dumps(header | content).encode()
 
@@ -89,18 +64,21 @@ class Manifest:
             raise UserError(f"{path} is not the manifest of a megatron3d checkpoint. Check --load.")
         if stored["version"] > VERSION:
             raise UserError(f"a newer megatron3d wrote {path.parent}. Upgrade to read it.")
-        if stored.get("checksum") != digest({key: stored.get(key) for key in ("run", "tensors")}):
+        content = {key: stored[key] for key in ("run", "tensors", "ranks") if key in stored}
+        if stored.get("checksum") != digest(content):
             raise Damaged(path, "it does not match its checksum")
+        if "ranks" not in stored:
+            return cls(stored["run"], *_of_format_1(stored["tensors"]))
         tensors = {name: _stored_tensor(entry) for name, entry in stored["tensors"].items()}
-        for name, tensor in tensors.items():
-            for kind, slices in tensor.slices.items():
-                if sum(each.box.volume for each in slices) != math.prod(tensor.shape):
-                    raise Damaged(path, f"its slices do not cover the {kind} of {name}")
-        return cls(stored["run"], tensors)
+        return cls(stored["run"], tensors, stored["ranks"])
 
 
 def rank_file(folder: Path, rank: int) -> Path:
-    return folder / f"rank_{rank:05d}.safetensors"
+    return folder / rank_file_name(rank)
+
+
+def rank_file_name(rank: int) -> str:
+    return f"rank_{rank:05d}.safetensors"
 
 
 def slice_key(kind: str, name: str, box: Box) -> str:
@@ -112,8 +90,16 @@ def checksum(values: Tensor, so_far: int = 0) -> int:
 
 
 def _stored_tensor(entry: JSON) -> StoredTensor:
-    slices = {
-        kind: [Slice(rank, Box(tuple(at), tuple(size)), crc) for rank, at, size, crc in rows]
-        for kind, rows in entry["slices"].items()
-    }
-    return StoredTensor(tuple(entry["shape"]), slices)
+    kinds = {kind: [Page(*page) for page in pages] for kind, pages in entry["pages"].items()}
+    return StoredTensor(tuple(entry["shape"]), kinds)
+
+
+def _of_format_1(tensors: JSON) -> tuple[dict[str, StoredTensor], int, bytes]:
+    entries = [
+        (name, tuple(tensor["shape"]), kind, Slice(rank, Box(offset, shape), crc32))
+        for name, tensor in tensors.items()
+        for kind, slices in tensor["slices"].items()
+        for rank, offset, shape, crc32 in slices
+    ]
+    ranks, table = 1 + max((each.rank for *_, each in entries), default=-1), io.BytesIO()
+    return write_table(table, [Listing.of(entries)]), ranks, table.getvalue()

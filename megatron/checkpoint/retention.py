@@ -10,7 +10,7 @@ from megatron.checkpoint.folder import own_checkpoints
 from megatron.data.tokenizer import FILE_NAMES
 
 SET_ASIDE = "set-aside"
-_WRITTEN_BY_US = re.compile(r"manifest\.json|rank_\d+\.safetensors|tokenizer")
+_WRITTEN_BY_US = re.compile(r"manifest\.json|slices\.bin|rank_\d+\.safetensors|tokenizer")
 
 
 def remove_old(folder: Path, keep_last: int, keep_every: int | None) -> None:

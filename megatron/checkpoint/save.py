@@ -1,7 +1,7 @@
 """Writes a checkpoint so that it is whole or absent, even if the job is killed.
 
 Each rank writes its shards to its own file in iter_N.partial. Rank 0 gathers their boxes and
-checksums into the manifest, flushes everything to disk, and renames the folder to iter_N.
+checksums into the table, writes the manifest, flushes both, and renames the folder to iter_N.
 """
 
 import contextlib
@@ -11,27 +11,17 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from megatron.checkpoint.manifest import (
-    MANIFEST,
-    TOKENIZER_FOLDER,
-    Manifest,
-    Slice,
-    StoredTensor,
-    rank_file,
-)
+from megatron.checkpoint.manifest import MANIFEST, TABLE, TOKENIZER_FOLDER, Manifest, rank_file
 from megatron.checkpoint.slices import Read, Shards, write_slices
+from megatron.checkpoint.table import Listing, write_table
 from megatron.config.errors import UserError
 from megatron.data.files import JSON
 from megatron.data.lease import leased, require_lease
 from megatron.data.nodes import appears
 from megatron.data.tokenizer import Tokenizer
-from megatron.parallel.boxes import Shape
 from megatron.parallel.group import Group
 
 _LOCK = ".lock"
-
-#: Name, global shape, kind of state and slice.
-_Entry = tuple[str, Shape, str, Slice]
 
 
 @contextlib.contextmanager
@@ -99,14 +89,14 @@ def save_checkpoint(
                 staging.mkdir(parents=True)
         with ranks.together():
             _require_shared(staging, 0, ranks)
-            slices = write_slices(staging, ranks, shards, read)
-        of_ranks = ranks.gather(
-            [(p.name, p.shape, kind, each) for (kind, p), each in zip(shards, slices, strict=True)]
-        )
+            listing = Listing.of(write_slices(staging, ranks, shards, read))
+        listings = ranks.gather(listing)
         with ranks.together():
             if ranks.rank == 0:
                 tokenizer.save(staging / TOKENIZER_FOLDER)
-                (staging / MANIFEST).write_bytes(Manifest(run, _by_name(of_ranks)).to_bytes())
+                with (staging / TABLE).open("wb") as table:
+                    manifest = Manifest(run, write_table(table, listings), ranks.size)
+                (staging / MANIFEST).write_bytes(manifest.to_bytes())
                 _commit(staging, path, ranks)
     except UserError:
         with ranks.together():  # the first rank to fail has the launcher stop the others
@@ -121,13 +111,6 @@ def _remove_unfinished(folder: Path) -> None:
         shutil.rmtree(abandoned, ignore_errors=True)  # NFS keeps a file while anyone has it open
 
 
-def _by_name(of_ranks: list[list[_Entry]]) -> dict[str, StoredTensor]:
-    tensors: dict[str, StoredTensor] = {}
-    for name, shape, kind, stored in (entry for entries in of_ranks for entry in entries):
-        tensors.setdefault(name, StoredTensor(shape, {})).slices.setdefault(kind, []).append(stored)
-    return tensors
-
-
 def _commit(staging: Path, path: Path, ranks: Group) -> None:
     """Each rank has flushed its own file. One listing shows that all are in this folder."""
     listed = set(staging.iterdir())
@@ -135,7 +118,7 @@ def _commit(staging: Path, path: Path, ranks: Group) -> None:
         if (file := rank_file(staging, rank)) not in listed:
             _require_shared(file, rank, ranks)
     tokenizer = staging / TOKENIZER_FOLDER
-    for written in *tokenizer.iterdir(), tokenizer, staging / MANIFEST, staging:
+    for written in *tokenizer.iterdir(), tokenizer, staging / TABLE, staging / MANIFEST, staging:
         _flush(written)
     require_lease(path.parent / _LOCK)
     staging.rename(path)

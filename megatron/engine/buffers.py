@@ -24,7 +24,7 @@ def load_buffers(layers: Sequence[BuiltLayer], checkpoint: Checkpoint, prefix: s
     """Loads the buffers that the checkpoint has. The others stay as their layers made them."""
     for name, buffer in _buffers(layers, prefix):
         stored = checkpoint.manifest.tensors.get(name)
-        if stored is None or BUFFER not in stored.slices:
+        if stored is None or BUFFER not in stored.kinds:
             continue
         shard = _shard(name, buffer)
         if shard.shape != stored.shape:

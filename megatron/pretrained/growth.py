@@ -1,6 +1,7 @@
 """Gives a pretrained model's embedding and head a row for each token that its tokenizer gains."""
 
 import dataclasses
+from collections.abc import Callable, Iterable
 from functools import cached_property
 
 import torch
@@ -10,6 +11,7 @@ from megatron.checkpoint.slices import Read
 from megatron.data.tokenizer import Tokenizer
 from megatron.data.tokenizer.huggingface import HuggingFaceTokenizer
 from megatron.parallel.boxes import Box, Shape
+from megatron.parallel.placement import Shard
 from megatron.pretrained.hf.generation_config import stop_tokens
 from megatron.pretrained.reader import Pretrained
 
@@ -50,6 +52,11 @@ class Grown(Pretrained):
 
     def read(self, name: str, box: Box) -> Tensor:
         return self._grown(self.source.read, name, box)
+
+    def fill(self, shards: Iterable[tuple[str, Shard]], progress: Callable[[], None]) -> None:
+        shards = list(shards)
+        self.source.fill((each for each in shards if each[1].name not in _TABLES), progress)
+        super().fill((each for each in shards if each[1].name in _TABLES), progress)
 
     def _values(self, name: str, box: Box) -> Tensor:
         return self._grown(self.source._values, name, box)

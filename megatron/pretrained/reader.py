@@ -97,9 +97,8 @@ class Pretrained(ABC):
         """Writes it as iteration 0, a few rows at a time."""
         nothing, path = torch.empty(0), checkpoint_path(folder, 0)
         shards = [
-            (WEIGHT, Shard(name, shape, band, nothing))
+            (WEIGHT, Shard(name, shape, Box.whole(shape), nothing))
             for name, shape in self.shapes.items()
-            for band in Box.whole(shape).bands()
         ]
         check_can_save(folder)
         with claimed(folder, Group()):
@@ -125,7 +124,7 @@ class OwnCheckpoint(Pretrained):
         self._stored, self._kind = checkpoint.shapes(), AVERAGE if averaged else WEIGHT
         self._shapes = {name: shape for name, shape in self._stored.items() if not is_adapter(name)}
         if averaged and not any(
-            AVERAGE in each.slices for each in checkpoint.manifest.tensors.values()
+            AVERAGE in each.kinds for each in checkpoint.manifest.tensors.values()
         ):
             raise UserError(f"{self.name} holds no moving average. Drop --ema.")
 
@@ -157,23 +156,36 @@ class OwnCheckpoint(Pretrained):
         require_own_layers(self._checkpoint, ())
         return self._values(name, box)
 
+    def fill(self, shards: Iterable[tuple[str, Shard]], progress: Callable[[], None]) -> None:
+        """Reads in one pass over the files all that has no adapter to merge."""
+        own = [shard for kind, shard in shards if kind == WEIGHT and shard.name in self.shapes]
+        merged = [(WEIGHT, shard) for shard in own if self._has_adapter(shard.name)]
+        plain = (shard for shard in own if not self._has_adapter(shard.name))
+        self._checkpoint.fill(((self._kind_of(shard.name), shard) for shard in plain), progress)
+        super().fill(merged, progress)
+
+    def _has_adapter(self, name: str) -> bool:
+        """Whether one is to be merged into this weight."""
+        adapter = f"{name.removesuffix('.weight')}.lora_a"
+        return adapter in self._stored and adapter not in self._shapes
+
     def _values(self, name: str, box: Box) -> Tensor:
         values, layer = self._read(name, box), name.removesuffix(".weight")
-        if (adapter := f"{layer}.lora_a") not in self._stored or adapter in self._shapes:
+        if not self._has_adapter(name):
             return values
         (row, column), (rows, columns), flags = *box, self._run["flags"]
-        a = self._read(adapter, Box((0, column), (flags["lora_rank"], columns)))
+        a = self._read(f"{layer}.lora_a", Box((0, column), (flags["lora_rank"], columns)))
         b = self._read(f"{layer}.lora_b", Box((row, 0), (rows, flags["lora_rank"])))
         return values.addmm_(b, a, alpha=flags["lora_alpha"] / flags["lora_rank"])
 
     def _read(self, name: str, box: Box) -> Tensor:
-        """What is frozen has no average."""
-        kind = (
-            self._kind if self._kind in self._checkpoint.manifest.tensors[name].slices else WEIGHT
-        )
         shard = Shard(name, self._stored[name], box, torch.empty(box.shape))
-        self._checkpoint.fill([(kind, shard)])
+        self._checkpoint.fill([(self._kind_of(name), shard)])
         return shard.values
+
+    def _kind_of(self, name: str) -> str:
+        """What is frozen has no average."""
+        return self._kind if self._kind in self._checkpoint.manifest.tensors[name].kinds else WEIGHT
 
 
 def require_own_layers(checkpoint: Checkpoint | None, present: Sequence[str]) -> None:

@@ -97,10 +97,10 @@ def test_two_live_jobs_cannot_share_a_folder(tmp_path):
 def test_slices_must_cover_every_tensor(folder):
     path = folder / "iter_0000002/manifest.json"
     manifest = Manifest.read(path)
-    manifest.tensors["embedding.words"].slices["exp_avg"].pop()
+    manifest.tensors["embedding.words"].kinds["exp_avg"].pop()
     path.write_bytes(manifest.to_bytes())
     with pytest.raises(UserError, match=r"do not cover the exp_avg of embedding\.words"):
-        Checkpoint(path.parent)
+        Checkpoint(path.parent).check_values()
 
 
 def test_a_newer_format_asks_for_an_upgrade(folder):

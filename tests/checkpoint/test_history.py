@@ -50,6 +50,8 @@ HARMS = {
     "flipped": ("rank_00001.safetensors", flip_last_byte),
     "cut": ("rank_00001.safetensors", lambda path: path.write_bytes(path.read_bytes()[:-100])),
     "deleted": ("rank_00001.safetensors", lambda path: path.unlink()),
+    "flipped table": ("slices.bin", flip_last_byte),
+    "no table": ("slices.bin", lambda path: path.unlink()),
     "no manifest": ("manifest.json", lambda path: path.unlink()),
     "cut manifest": ("manifest.json", lambda path: path.write_text(path.read_text()[:500])),
     "purged": ("manifest.json", lambda path: [each.unlink() for each in path.parent.glob("*.*")]),

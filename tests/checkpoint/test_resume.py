@@ -189,7 +189,7 @@ def test_loaded_weights_survive_the_first_updates_in_bf16(saved):
 def test_a_checkpoint_without_moments_needs_no_load_optim(tmp_path):
     train(RUN, chain(tmp_path), "--no-save-optim --exit-interval 2")
     tensors = Checkpoint(tmp_path / "iter_0000002").manifest.tensors.values()
-    assert {kind for tensor in tensors for kind in tensor.slices} == {"weight"}
+    assert {kind for tensor in tensors for kind in tensor.kinds} == {"weight"}
     main(["samples", *command(RUN, chain(tmp_path), "--iteration 1")])
     with pytest.raises(UserError, match="Add --no-load-optim"):
         train(RUN, chain(tmp_path))

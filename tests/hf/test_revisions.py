@@ -114,7 +114,7 @@ def test_a_run_that_recorded_no_commit_resumes(command, hub, tmp_path):
     rig.run(command, flags, "--exit-interval 2")
     manifest = Manifest.read(path := tmp_path / "run/iter_0000002" / MANIFEST)
     older = json.loads(json.dumps(manifest.run).replace(f"@main:{commit}", ""))
-    path.write_bytes(Manifest(older, manifest.tensors).to_bytes())
+    path.write_bytes(Manifest(older, manifest.tensors, manifest.ranks).to_bytes())
     if command == "sft":  # It needs no weights but its own.
         next(tmp_path.glob("cache/*/snapshots/*/model.safetensors")).resolve().write_bytes(b"")
     assert len(rig.run(command, flags).losses) == 1
