@@ -13,9 +13,15 @@ SET_ASIDE = "set-aside"
 _WRITTEN_BY_US = re.compile(r"manifest\.json|slices\.bin|rank_\d+\.safetensors|tokenizer")
 
 
-def remove_old(folder: Path, keep_last: int, keep_every: int | None) -> None:
-    """Apply --keep-last, after a commit. A checkpoint that a user added to or linked in stays."""
-    for iteration, path in list(own_checkpoints(folder).items())[:-keep_last]:
+def remove_old(folder: Path, keep_last: int, keep_every: int | None, reach: int = 0) -> None:
+    """Apply --keep-last, after a commit. A checkpoint that a user added to or linked in stays.
+
+    So do those that a run needs to go back by `reach` iterations from the latest.
+    """
+    held = own_checkpoints(folder)
+    latest = max(held, default=0)
+    within_reach = sum(iteration > latest - reach for iteration in held)
+    for iteration, path in list(held.items())[: -max(keep_last, within_reach + 1)]:
         is_milestone = keep_every and iteration % keep_every == 0
         if not is_milestone and _is_all_ours(path):
             # Renamed first, so that a kill leaves no half of a checkpoint under a good name.

@@ -109,7 +109,8 @@ class Saver:
         if self._config.keep_last and prune:
             with self._ranks.together():
                 if self._ranks.rank == 0:
-                    remove_old(self._folder, self._config.keep_last, self._config.keep_every)
+                    spared = self._config.keep_every, self._config.rollback_reach
+                    remove_old(self._folder, self._config.keep_last, *spared)
         self._durations.append(time.monotonic() - started)
         return Saved(path, failures)
 

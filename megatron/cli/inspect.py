@@ -1,11 +1,13 @@
 """`megatron inspect`"""
 
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 
 from megatron.config.commands import InspectConfig
 from megatron.config.errors import UserError
 from megatron.config.flags.parser import parse_flags
+from megatron.config.printable import printable
 
 
 def run(argv: Sequence[str]) -> None:
@@ -48,13 +50,16 @@ def _examine(path: Path, quick: bool) -> Iterable[tuple[str, str]]:
     from megatron.checkpoint.inspection import check_checkpoint, describe_checkpoint
     from megatron.checkpoint.load import Checkpoint
     from megatron.pretrained.foreign.inspection import examine_foreign
+    from megatron.training.rollbacks import all_rollbacks, rollbacks_from_json
 
     if not is_checkpoint(path):
         return examine_foreign(path, quick)
     checkpoint = Checkpoint(path)
     if not quick:
         check_checkpoint(checkpoint)
-    return describe_checkpoint(checkpoint)
+    own = rollbacks_from_json(checkpoint.manifest.run.get("rollbacks", []))
+    rollbacks = [("rollback", printable(str(each))) for each in all_rollbacks(path, own)]
+    return chain(describe_checkpoint(checkpoint), rollbacks)
 
 
 def _inspect_dataset(prefix: Path, quick: bool) -> None:

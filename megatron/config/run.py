@@ -6,6 +6,14 @@ from pathlib import Path
 from megatron.config.errors import UserError
 from megatron.config.fields import Config, flag
 
+SPIKE_FLAGS = (
+    "spike_window",
+    "spike_sigmas",
+    "spike_min_rise",
+    "spike_non_finite_iters",
+    "spike_margin",
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig(Config):
@@ -39,7 +47,7 @@ class RunConfig(Config):
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointConfig(Config):
-    """Checkpoints."""
+    """Checkpoints, and going back to one after a loss spike."""
 
     save: Path | None = flag("Folder to write checkpoints to.", None)
     save_interval: int | None = flag(
@@ -73,22 +81,63 @@ class CheckpointConfig(Config):
     finetune: bool = flag("Load only the weights from --load, and start at iteration 0.", False)
     no_load_optim: bool = flag("Resume with a fresh optimizer, once in a chain of jobs.", False)
     no_save_optim: bool = flag("Leave the optimizer's state out of checkpoints.", False)
+    max_rollbacks: int = flag(
+        "After a loss spike or a row of non-finite steps, go back to a checkpoint and skip the "
+        "batches around it, up to this many times in the whole run. 0 turns it off.",
+        0,
+        at_least=0,
+    )
+    spike_window: int = flag(
+        "Recent iterations whose losses a spike is measured against.", 50, at_least=2, at_most=10000
+    )
+    spike_sigmas: float = flag(
+        "Standard deviations by which a spike exceeds the median of the recent losses.",
+        8.0,
+        at_least=0,
+    )
+    spike_min_rise: float = flag(
+        "The least share of the recent losses' median by which a spike exceeds it.", 0.1, at_least=0
+    )
+    spike_non_finite_iters: int = flag(
+        "Non-finite steps in a row that count as a spike. fp16's ordinary overflows do not count.",
+        5,
+        at_least=1,
+        at_most=100,
+    )
+    spike_margin: int = flag(
+        "Batches that a rollback skips before a spike, and again after it.",
+        20,
+        at_least=0,
+        at_most=1 << 24,
+    )
 
     @property
     def loads_own_saves(self) -> bool:
         return bool(self.load and self.save and self.load.resolve() == self.save.resolve())
 
+    @property
+    def rollback_reach(self) -> int:
+        """How many iterations before the latest one a rollback may have to go back to."""
+        return self.spike_margin if self.max_rollbacks else 0
+
     def saving_flags(self) -> list[str]:
-        return self.set_flags(
-            "save", "save_interval", "keep_last", "keep_every", "no_async_save", "no_save_optim"
-        )
+        saving = "save", "save_interval", "keep_last", "keep_every", "no_async_save"
+        return self.set_flags(*saving, "no_save_optim", "max_rollbacks", *SPIKE_FLAGS)
 
     def check(self) -> None:
         if self.load_iteration and self.load is None:
             raise UserError("--load-iteration needs the folder to find it in. Add --load.")
+        if self.max_rollbacks and not (self.save and (self.save_interval or self.keep_every)):
+            raise UserError(
+                "--max-rollbacks needs checkpoints to go back to. Give --save and --save-interval."
+            )
+        if self.max_rollbacks and self.no_save_optim:
+            raise UserError("--max-rollbacks needs the optimizer's state. Drop --no-save-optim.")
 
     def unused_flags(self) -> list[str]:
         unused = self.saving_flags() if self.save is None else []
+        if self.save and not self.max_rollbacks:
+            unused += self.set_flags(*SPIKE_FLAGS)
         return unused + (self.set_flags("finetune", "no_load_optim") if self.load is None else [])
 
 

@@ -8,6 +8,7 @@ import contextlib
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -33,6 +34,7 @@ from megatron.parallel.world import World
 from megatron.planner.advice import memory_advice
 
 J = TypeVar("J", bound=Job)
+T = TypeVar("T")
 
 
 def run_rank(
@@ -74,19 +76,19 @@ def run_rank(
         if device.type == "cuda":
             check_kernels(calls_of(job.engines, world), world)
             choose_attention_kernels(job.engines, world)
-        _work_from_a_good_checkpoint(work, job, world, prepare)
+        work_from_a_good_checkpoint(work, job, world, prepare)
         heartbeat.enter("exiting")
         world.control.exchange(None)  # Nobody hangs up while another still listens.
     if rendezvous:
         dist.destroy_process_group()
 
 
-def _work_from_a_good_checkpoint(
-    work: Callable[[J, World], None],
+def work_from_a_good_checkpoint(
+    work: Callable[[J, World], T],
     job: J,
     world: World,
     prepare: Callable[[Sequence[Damaged]], J],
-) -> None:
+) -> T:
     """A wrong checksum shows only on loading. All ranks hear of it, and fall back together."""
     damage: list[Damaged] = []
     while True:
@@ -96,12 +98,19 @@ def _work_from_a_good_checkpoint(
             if any(each.file == error.file for each in damage):  # A named model has no substitute.
                 raise
             damage.append(Damaged(*error.args))  # Its traceback would keep the model alive.
-        gc.collect()
-        told, job = job.notices, prepare(damage)
-        for notice in job.notices:
-            if notice not in told:
-                log.warning(notice)
-        require_one_run(job.facts, world.control)
+        job = prepared_again(job, world, partial(prepare, damage))
+
+
+def prepared_again(old: J, world: World, prepare: Callable[[], J]) -> J:
+    """The job that takes over the ranks of an `old` one, whose models are no longer in use."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    job = prepare()
+    for notice in job.notices:
+        if notice not in old.notices:
+            log.warning(notice)
+    require_one_run(job.facts, world.control)
+    return job
 
 
 @contextlib.contextmanager

@@ -3,13 +3,14 @@
 import bisect
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
 
 from megatron.config.batch import BatchConfig
 from megatron.data.files import JSON
 from megatron.optim.learning_rate import Unit
+from megatron.training.rollbacks import Rollback
 
 
 class BatchSpan(NamedTuple):
@@ -37,6 +38,8 @@ class BatchSchedule:
 
     spans: tuple[BatchSpan, ...] = ()
     last_iteration: int = 0
+    #: No batch after the history touches the samples that these skip.
+    rollbacks: tuple[Rollback, ...] = ()
 
     def knows(self, iteration: int) -> bool:
         """Whether it has an iteration's batch. A run that was taken over may lack early ones."""
@@ -76,7 +79,8 @@ class BatchSchedule:
         return [next(spans) for _, spans in itertools.groupby(self.spans, lambda s: s.seq_length)]
 
     def until(self, iteration: int) -> Self:
-        return type(self)(tuple(s for s in self.spans if s.iterations < iteration), iteration)
+        spans = tuple(span for span in self.spans if span.iterations < iteration)
+        return replace(self, spans=spans, last_iteration=iteration)
 
     def continued(
         self, batch: BatchConfig, data_parallel_size: int, unit: Unit = "samples"
@@ -101,11 +105,19 @@ class BatchSchedule:
                 end = _position_after(batch, position + lead, batches) - lead
                 position, dropped, skipped_through = end, dropped + end - position, last
             size, trained = batch.size_after(position + lead), position - dropped
+            gap = min(
+                ((r.start, r.stop) for r in self.rollbacks if r.stop > position), default=None
+            )
+            if gap and gap[0] < position + size:
+                position, dropped = gap[1], dropped + gap[1] - position
+                continue
             count = _iterations_left(batch, done, trained, trained * length + surplus, size)
             if count <= 0:
-                return type(self)(tuple(spans), done)
+                return replace(self, spans=tuple(spans), last_iteration=done)
             if batch.steps:
                 batch.check_step(size, data_parallel_size)
+            if gap:
+                count = min(count, (gap[0] - position) // size)
             count = _equal_batches(
                 batch, position + lead, min(count, skips[0][0] - 1 - done) if skips else count
             )

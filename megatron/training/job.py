@@ -9,6 +9,7 @@ from megatron.checkpoint.manifest import Damaged
 from megatron.config.errors import UserError
 from megatron.config.fields import flag_name
 from megatron.config.job import Request
+from megatron.config.run import SPIKE_FLAGS
 from megatron.config.training import TrainConfig
 from megatron.data.corpus import Corpus, Targets
 from megatron.data.files import JSON, digest
@@ -40,7 +41,7 @@ _LENGTHS = "train_iters", "train_samples", "train_tokens", "epochs"
 #: Beside the layout, these decide which messages the ranks send, and when.
 _IN_STEP = """
     eval_only eval_interval eval_iters exit_interval check_replicas_interval save_interval
-    keep_every no_save_optim log_params_norm log_num_zeros_in_grad
+    keep_every no_save_optim log_params_norm log_num_zeros_in_grad max_rollbacks
 """.split()  # noqa: SIM905
 #: The keys under which a data history says where files lie. Nodes may differ in that.
 _PLACES = "prefix", "path", "name"
@@ -58,6 +59,8 @@ class TrainingJob(Job):
     identity: Identity
     #: The flags that ask for this job again.
     flags: Mapping[str, object]
+    #: Prepares the job as a restart would find it, given the damage that loading has found.
+    restarted: Callable[[Sequence[Damaged]], "TrainingJob"]
 
     @cached_property
     def corpus(self) -> Corpus:
@@ -81,8 +84,9 @@ class TrainingJob(Job):
 
     def facts(self) -> Facts:
         identity, resume, flags = self.identity, self.resume, dict(self.config.flags())
+        in_step = *_IN_STEP, *SPIKE_FLAGS
         facts = plain_facts({"the command": identity.command}) | flag_facts(identity.settings)
-        facts |= super().facts() | flag_facts({name: flags[name] for name in _IN_STEP})
+        facts |= super().facts() | flag_facts({name: flags[name] for name in in_step})
         named = {input_label(key): each for key, each in identity.inputs.items()}
         named |= {flag_name(flag): each for flag, each in identity.models.items()}
         facts |= {label: fingerprinted(*astuple(each)) for label, each in named.items()}
@@ -90,6 +94,7 @@ class TrainingJob(Job):
             facts["the checkpoint"] = fingerprinted(str(checkpoint.path), checkpoint.fingerprint)
         state = {"the state at the start": asdict(resume.counters), "saving": self.config.saves}
         facts |= plain_facts(state | {"the learning rate": asdict(self.learning_rate)})
+        facts |= plain_facts({"the number of rollbacks": len(self.batch_schedule.rollbacks)})
         corpus, consumed = self.corpus, self.batch_schedule.consumed(resume.counters.iteration)
         histories = {"training": corpus.history(consumed)}
         for split, groups in ("validation", corpus.valid), ("test", corpus.test):
@@ -121,6 +126,8 @@ def prepare(
     `damage` is what an attempt to load has already found.
     """
     topology, is_restart = request.topology, request.launch.restarts > 0
+    restart = replace(request, launch=replace(request.launch, restarts=request.launch.restarts + 1))
+    restarted = partial(prepare, restart, customize, recipe)
     config = with_resumed_defaults(request.config, topology.dp, is_restart)
     hardware, tokenizer = checked_hardware(config, request.launch), choose_tokenizer(config)
     if optimizer := config.engine.optimizer:
@@ -164,6 +171,7 @@ def prepare(
         learning_rate=learning_rate,
         identity=identity,
         flags=request.flags,
+        restarted=restarted,
     )
     return _completed(job, recipe.engines(job, gpt, customize), typed=request.config)
 

@@ -9,6 +9,7 @@ from functools import partial
 from megatron.config.blends import Split
 from megatron.config.errors import UserError
 from megatron.config.notices import log
+from megatron.launch.rank import prepared_again, work_from_a_good_checkpoint
 from megatron.model.batch import MicroBatch
 from megatron.optim.replicas import drifted_tensors
 from megatron.parallel.world import World
@@ -19,6 +20,7 @@ from megatron.training.reports import Evaluation, Iteration, Report, open_report
 from megatron.training.reports.milestones import Milestones
 from megatron.training.reports.summary import describe
 from megatron.training.saving import Saves, holding_save_folder
+from megatron.training.spikes import Spike, SpikeWatch, roll_back
 from megatron.training.stop_vote import StepStatus, Stop, StopVote
 
 _MOST_OVERFLOWS_IN_A_ROW = 100
@@ -28,7 +30,16 @@ def train(job: TrainingJob, world: World) -> None:
     log.info(describe(job))
     if not job.config.saves and not job.config.run.eval_only:
         log.warning("There is no --save, so the trained model will not be kept.")
-    with holding_save_folder(job, world), contextlib.ExitStack() as stack:
+    with holding_save_folder(job, world):
+        goes_on = _train_until_rollback(job, world)
+        while goes_on:  # It starts as a requeued job would, so the two cannot differ.
+            job = prepared_again(job, world, partial(job.restarted, ()))
+            goes_on = work_from_a_good_checkpoint(_train_until_rollback, job, world, job.restarted)
+
+
+def _train_until_rollback(job: TrainingJob, world: World) -> bool:
+    """Returns whether the job is to go on from an earlier checkpoint."""
+    with contextlib.ExitStack() as stack:
         trainer = Trainer(job, world, speaks=world.is_last)
         with world.together():
             reports = stack.enter_context(open_reports(job)) if world.is_last else []
@@ -36,6 +47,7 @@ def train(job: TrainingJob, world: World) -> None:
                 with despite_disk_faults(profile):
                     profile.mkdir(parents=True, exist_ok=True)
         trainer.run(reports)
+    return trainer.goes_on_earlier
 
 
 class Trainer:
@@ -57,6 +69,13 @@ class Trainer:
         self._tracer = Tracer(job.config.logging.profile, self._remaining(), world.rank)
         self._reports: Sequence[Report] = ()
         self._stop: Stop | None = None
+        self._watch = SpikeWatch(job, self.counters)
+        self._has_rolled_back = False
+
+    @property
+    def goes_on_earlier(self) -> bool:
+        """Whether `run` has ended in a rollback, and nothing asks the job to stop."""
+        return self._has_rolled_back and not self._stop
 
     def run(self, reports: Sequence[Report] = ()) -> None:
         self._reports = reports
@@ -94,13 +113,8 @@ class Trainer:
         if not self._config.run.eval_only:
             stop = stop or self._train()
             self._tracer.finish()
-        if not stop:
-            # The position stays, so that a job that loads the last checkpoint reads the same.
-            start = self.counters.validated_samples
-            self._evaluate("valid", start, "the end of training for val data")
-        self.save(is_last=True)
-        if not stop:
-            self._evaluate("test", 0, "the end of training for test data")
+        if not self._has_rolled_back:
+            self._finish(evaluates=not stop)
         if self._is_urgent:
             stop = self._stop
             for report in self._reports:
@@ -111,12 +125,24 @@ class Trainer:
         if stop:
             self._milestones.exiting(stop, self.counters.iteration)
 
+    def _finish(self, evaluates: bool) -> None:
+        if evaluates:
+            # The position stays, so that a job that loads the last checkpoint reads the same.
+            start = self.counters.validated_samples
+            self._evaluate("valid", start, "the end of training for val data")
+        self.save(is_last=True)
+        if evaluates:
+            self._evaluate("test", 0, "the end of training for test data")
+
     def _train(self) -> Stop | None:
         """Trains, and returns why it stopped early, if it did."""
         run, checkpoint = self._config.run, self._config.checkpoint
         for record in self.iterations():
             for report in self._reports:
                 report.iteration(record)
+            if spike := self._watch(record):
+                self._roll_back(spike)
+                return self._stop
             self._check_health(record)
             if _is_due(record.number, run.eval_interval):
                 self._validate(f"iteration {record.number}")
@@ -165,6 +191,15 @@ class Trainer:
             self._job.learning_rate.rates(counters.applied_samples).decoupled_lr,
         )
 
+    def _roll_back(self, spike: Spike) -> None:
+        assert self.saves
+        self.saves.finish()
+        self._world.heartbeat.enter(f"rolling back from iteration {spike.last}")
+        with self._world.together():
+            if self._world.is_last:
+                roll_back(self._job, spike, self.counters.watched_since or 0)
+        self._has_rolled_back = True
+
     def _check_health(self, record: Iteration) -> None:
         if (row := self.counters.overflows_in_a_row) >= _MOST_OVERFLOWS_IN_A_ROW:
             raise UserError(
@@ -212,9 +247,8 @@ class Trainer:
 
     def save(self, is_last: bool = False) -> None:
         if self.saves:
-            self.saves.save(
-                self.counters, is_last=is_last, is_healthy=not self.counters.overflows_in_a_row
-            )
+            is_lost = self.counters.overflows_in_a_row or self.counters.non_finite_in_a_row
+            self.saves.save(self.counters, is_last=is_last, is_healthy=not is_lost)
             self._stopwatch.lap()
 
     def _vote(self, busy_seconds: float = 0) -> StepStatus:

@@ -58,6 +58,8 @@ class ResumePoint:
     foreign: Takeover | None = None
     #: The iteration of their latest checkpoint in --save, which those of this run come after.
     beside: int | None = None
+    #: Whether the run has made a rollback since the checkpoint was saved.
+    has_rolled_back: bool = False
 
     def loading(self, spec: EngineSpec) -> EngineSpec:
         """The spec of an engine that starts from here."""

@@ -14,6 +14,7 @@ from megatron.training.algorithm import Algorithm
 from megatron.training.job import TrainingJob
 from megatron.training.repeating import save_flags
 from megatron.training.reports.milestones import Milestones
+from megatron.training.rollbacks import record_rollbacks
 from megatron.training.snapshot import Counters, Snapshot, run_flags
 
 #: An empty file, which tells a batch script to requeue its job.
@@ -33,6 +34,7 @@ def holding_save_folder(job: TrainingJob, world: World) -> Iterator[None]:
         with world.together():
             if world.is_last:
                 save_flags(job, folder)
+                record_rollbacks(folder, job.batch_schedule.rollbacks)
         yield
 
 

@@ -14,6 +14,7 @@ from megatron.optim.loss_scale import LossScale
 from megatron.pretrained.reader import Pretrained
 from megatron.training.batch_schedule import BatchSchedule
 from megatron.training.identity import as_json
+from megatron.training.rollbacks import rollbacks_from_json, rollbacks_to_json
 
 
 @dataclass
@@ -30,6 +31,10 @@ class Counters:
     overflows_in_a_row: int = 0
     #: The iteration after which the learning rate last started again.
     schedule_start: int = 0
+    #: Under --max-rollbacks: the earliest iteration to go back to, and what a spike is judged by.
+    watched_since: int | None = None
+    recent_losses: list[float] = field(default_factory=list)
+    non_finite_in_a_row: int = 0
 
 
 @dataclass(frozen=True)
@@ -69,19 +74,21 @@ class Snapshot:
     def to_json(self) -> JSON:
         stored = asdict(self)
         del stored["batch_schedule"]
-        return stored | {"itinerary": self.batch_schedule.to_json()}
+        rollbacks = rollbacks_to_json(self.batch_schedule.rollbacks)
+        return stored | {"itinerary": self.batch_schedule.to_json(), "rollbacks": rollbacks}
 
     @classmethod
     def from_json(cls, stored: JSON) -> Self:
         counters = Counters(**stored["counters"])
         # In earlier releases a run had one length, which its spans do not state.
         spans = [{"seq_length": stored["flags"]["seq_length"]} | s for s in stored["itinerary"]]
+        schedule = BatchSchedule.from_json(spans, counters.iteration)
         return cls(
             stored["flags"],
             stored["architecture"],
             stored["tokenizer"],
             counters,
-            BatchSchedule.from_json(spans, counters.iteration),
+            replace(schedule, rollbacks=rollbacks_from_json(stored.get("rollbacks", []))),
             stored["data"],
             LearningRateSchedule(**stored["learning_rate"]),
             stored["loss_scale"] and LossScale(**stored["loss_scale"]),

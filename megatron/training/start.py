@@ -27,6 +27,7 @@ from megatron.pretrained.inheritance import open_pretrained
 from megatron.training.batch_schedule import BatchSchedule
 from megatron.training.identity import Identity
 from megatron.training.resume import ResumePoint, from_checkpoint, from_foreign
+from megatron.training.rollbacks import all_rollbacks
 from megatron.training.snapshot import Snapshot
 from megatron.training.takeover import Takeover
 
@@ -42,8 +43,18 @@ def find_resume_point(
     resume = _find(
         config, tokenizer, is_restart, damage, identity or Identity.of(config, tokenizer)
     )
+    resume = _with_later_rollbacks(resume)
     theirs = latest_foreign(save) if config.saves and (save := config.checkpoint.save) else None
     return dataclasses.replace(resume, beside=theirs.iteration) if theirs else resume
+
+
+def _with_later_rollbacks(resume: ResumePoint) -> ResumePoint:
+    if not (resume.path and resume.counters.iteration):
+        return resume
+    own = resume.batch_schedule.rollbacks
+    rollbacks = all_rollbacks(resume.path, own)
+    schedule = dataclasses.replace(resume.batch_schedule, rollbacks=rollbacks)
+    return dataclasses.replace(resume, batch_schedule=schedule, has_rolled_back=rollbacks != own)
 
 
 def _find(

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from megatron import UserError
 from megatron.config.batch import BatchConfig
 from megatron.training.batch_schedule import BatchSchedule
+from megatron.training.rollbacks import Rollback
 
 
 @st.composite
@@ -50,6 +51,28 @@ def test_resumes_change_nothing_so_a_skip_is_applied_once(batch, stops):
     for stop in sorted(min(stop, whole.last_iteration) for stop in stops):
         resumed = BatchSchedule.from_json(resumed.until(stop).to_json(), stop).continued(batch, 1)
     assert resumed == whole
+
+
+@given(batch_configs(), st.integers(1, 20), st.integers(0, 6), st.integers(0, 20))
+def test_a_rollback_equals_the_flag_from_any_earlier_checkpoint(batch, first, more, back):
+    batch = dataclasses.replace(batch, skip_train_iteration_range=())
+    endless = BatchSchedule().continued(dataclasses.replace(batch, train_samples=999), 1)
+    skipped = endless.samples(first).start, endless.samples(first + more).stop
+    past = BatchSchedule().continued(batch, 1)
+    past = past.until(min(max(first - 1 - back, 0), past.last_iteration))
+    resumed = dataclasses.replace(past, rollbacks=(Rollback("", 0, *skipped),)).continued(batch, 1)
+    by_flag = dataclasses.replace(batch, skip_train_iteration_range=(f"{first}-{first + more}",))
+    assert batches_of(resumed) == one_by_one(by_flag)
+
+
+@given(batch_configs(), st.lists(st.tuples(st.integers(0, 99), st.integers(1, 20)), max_size=4))
+def test_no_batch_touches_what_rollbacks_skip_however_often_the_run_resumes(batch, gaps):
+    rollbacks = tuple(Rollback("", 0, start, start + size) for start, size in gaps)
+    whole = BatchSchedule(rollbacks=rollbacks).continued(batch, 1)
+    trained = [sample for each in batches_of(whole) for sample in each]
+    assert trained == sorted(set(trained)) and len(trained) == whole.trained(whole.last_iteration)
+    assert not any(each.start <= sample < each.stop for each in rollbacks for sample in trained)
+    assert all(whole.until(n).continued(batch, 1) == whole for n in range(whole.last_iteration))
 
 
 def test_a_range_added_on_resume_drops_only_what_is_still_ahead():

@@ -14,6 +14,7 @@ from megatron.training.reports import wandb_run
 from megatron.training.reports.log_lines import LogLines
 from tests.harness import command, train_once
 from tests.posttrain import rig
+from tests.training.test_spikes import planted
 
 RUN = "--num-layers 1 --train-iters 4 --eval-iters 1 --eval-interval 2"
 STAND_IN = """
@@ -165,3 +166,11 @@ def test_a_missing_library_is_named_before_any_work(tmp_path, monkeypatch):
     with pytest.raises(megatron.UserError, match="pip install wandb"):
         pretrain(tmp_path)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_rollback_starts_a_new_run(calls, tmp_path):
+    with planted(not_finite=[3]):
+        pretrain(tmp_path, "--max-rollbacks 1 --save-interval 1 --spike-non-finite-iters 1")
+    first, second = (arguments["id"] for arguments, _ in calls("init"))
+    assert first != second and calls("finish") == [[0], [0]]
+    assert [step for step, values in calls("log") if "lm loss" in values] == [1, 2, 3, 2, 3, 4]

@@ -103,9 +103,9 @@ def _init_arguments(job: TrainingJob) -> dict[str, JSON]:
 
 
 def _run_id(job: TrainingJob, path: Path) -> str:
-    """The last job's, unless --load-iteration takes the run back, which wandb cannot follow."""
+    """The last job's, unless the run has gone back to a checkpoint, which wandb cannot follow."""
     goes_back = job.config.checkpoint.load_iteration == job.resume.counters.iteration
-    if job.resume.repeats_itself and not goes_back:
+    if job.resume.repeats_itself and not (goes_back or job.resume.has_rolled_back):
         with contextlib.suppress(OSError, ValueError):
             if stored := path.read_text().strip():
                 return stored
