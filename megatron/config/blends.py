@@ -2,7 +2,6 @@
 
 import math
 import re
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -14,6 +13,9 @@ from megatron.config.errors import UserError
 Split = Literal["train", "valid", "test"]
 SPLITS: tuple[Split, ...] = ("train", "valid", "test")
 _GROUP_FORM = '"NAME: WEIGHT START:END PREFIX, WEIGHT START:END PREFIX"'
+#: Text that is plain, escaped, or in either kind of quotes. A word is a row of these.
+_PIECE = re.compile(r"""([^ \t\r\n'"\\]+)|\\(.)|'([^']*)'|"((?:[^"\\]++|\\.)*+)\"""", re.DOTALL)
+_WORD = re.compile(rf"(?:{_PIECE.pattern})+|(?P<unclosed>[^ \t\r\n])", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,7 @@ def parse_groups(flag: str, groups: Sequence[str]) -> dict[str, list[Ingredient]
 def read_groups(flag: str, path: Path) -> dict[str, list[Ingredient]]:
     """The named blends in a file of quoted groups."""
     try:
-        groups = shlex.split(path.read_text(encoding="utf-8-sig"))
+        groups = split_words(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise UserError(f"{flag} {path}: {error.strerror}.") from None
     except ValueError as error:
@@ -126,6 +128,21 @@ def read_groups(flag: str, path: Path) -> dict[str, list[Ingredient]]:
     if not groups:
         raise UserError(f"{path} is empty. Write each group in quotes, as {_GROUP_FORM}.")
     return parse_groups(str(path), groups)
+
+
+def split_words(text: str) -> list[str]:
+    """`shlex.split` in linear time. Its own takes minutes for a group of 50,000 prefixes."""
+
+    def unquoted(piece: re.Match[str]) -> str:
+        plain, escaped, single, double = piece.groups("")
+        return plain + escaped + single + re.sub(r'\\(["\\])', r"\1", double)
+
+    words = []
+    for word in _WORD.finditer(text):
+        if word["unclosed"]:
+            raise ValueError("No closing quotation")
+        words.append(_PIECE.sub(unquoted, word[0]))
+    return words
 
 
 def _valid_blend(flag: str, ingredients: list[Ingredient]) -> list[Ingredient]:

@@ -1,3 +1,4 @@
+import shlex
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -15,6 +16,7 @@ from megatron.config.blends import (
     parse_prefixes,
     parse_split,
     read_groups,
+    split_words,
 )
 from megatron.config.errors import UserError
 from tests.data import oracle
@@ -146,3 +148,14 @@ def test_bad_file_of_groups(tmp_path, content, message):
     (tmp_path / "groups.txt").write_bytes(content)
     with pytest.raises(UserError, match=f"groups.txt.*{message}"):
         read_groups("--x", tmp_path / "groups.txt")
+
+
+@given(st.text("ab# \n\t\"'\\", max_size=12))
+def test_words_are_split_as_shlex_splits_them(text):
+    try:
+        expected = shlex.split(text)
+    except ValueError:
+        with pytest.raises(ValueError, match="No closing quotation"):
+            split_words(text)
+    else:
+        assert split_words(text) == expected
