@@ -18,7 +18,7 @@ def fill_sample_starts(
     starts: NDArray[np.uint32],
 ) -> None: ...
 def deal_blend(
-    weights: NDArray[np.float64], taken: NDArray[np.int64], first: int, count: int
+    weights: NDArray[np.float64], taken: NDArray[np.int64], items: NDArray[np.int64]
 ) -> NDArray[np.int64]: ...
 
 # csrc/mapped_file.cpp

@@ -1,14 +1,15 @@
 """From data flags to the streams that a run trains and evaluates on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 from megatron.config.blends import SPLITS, Ingredient, Split, parse_split
 from megatron.config.data import DataConfig
 from megatron.config.errors import UserError
 from megatron.data.cache import IndexCache
+from megatron.data.dataset import Dataset, open_datasets
 from megatron.data.files import JSON
 from megatron.data.history import History
 from megatron.data.indexed import IndexedDataset
@@ -78,8 +79,7 @@ def check_files(config: DataConfig, tokenizer: Tokenizer, targets: Targets) -> N
         raise UserError(_NO_DATA)
     splits = (split for split, target in zip(SPLITS, targets, strict=True) if target)
     groups = (group for split in splits for group in config.groups(split).values())
-    for prefix in dict.fromkeys(each.prefix for group in groups for each in group):
-        require_tokenizer(IndexedDataset(prefix), tokenizer)
+    _open_checked(groups, tokenizer, IndexCache(config.data_cache_path))
 
 
 def open_corpus(
@@ -134,25 +134,21 @@ def _open_mock(
 def _open_files(
     config: DataConfig, tokenizer: Tokenizer, targets: Targets, fresh: History, past: History
 ) -> Corpus:
-    open_dataset = cache(IndexedDataset)
     indexes = IndexCache(config.data_cache_path)
     ordering = ORDERINGS[fresh.sample_order]
     sampling = Sampling(fresh.seq_length, fresh.seed, ordering, tokenizer.vocab_size, indexes)
-    # Open every file first: a misspelt one should not wait for the others' indexes.
     groups = [
-        (split, name, target, ingredients, [open_dataset(each.prefix) for each in ingredients])
+        (split, name, target, ingredients)
         for split, target in zip(SPLITS, targets, strict=True)
         if target
         for name, ingredients in config.groups(split).items()
     ]
-    for *_, datasets in groups:
-        for dataset in datasets:
-            require_tokenizer(dataset, tokenizer)
+    datasets = _open_checked((ingredients for *_, ingredients in groups), tokenizer, indexes)
 
     streams: Streams = {split: {} for split in SPLITS}
     is_default = fresh.sample_order == History.sample_order
     summary = [] if is_default else [f"sample order: {fresh.sample_order}"]
-    for split, name, target, ingredients, datasets in groups:
+    for split, name, target, ingredients in groups:
         label = split if name == split else f"{split} {name}"
         parts, empty = _cut_parts(ingredients, datasets, ordering)
         if empty and split == "train":
@@ -172,17 +168,28 @@ def _open_files(
         streams[split][name] = stream = BlendedStream(parts, target, is_blend, sampling, continued)
         summary += describe_stream(label, stream, target, len(empty))
         summary += describe_resume(stream, continued)
+    indexes.fill()
     return Corpus(streams, [*summary, indexes.describe()], past, indexes.failure)
 
 
+def _open_checked(
+    groups: Iterable[Sequence[Ingredient]], tokenizer: Tokenizer, cache: IndexCache
+) -> dict[Path, Dataset]:
+    datasets = open_datasets((each.prefix for group in groups for each in group), cache)
+    for dataset in datasets.values():
+        require_tokenizer(dataset, tokenizer)
+    return datasets
+
+
 def _cut_parts(
-    ingredients: Sequence[Ingredient], datasets: Sequence[IndexedDataset], ordering: Ordering
-) -> tuple[list[Part], list[IndexedDataset]]:
+    ingredients: Sequence[Ingredient], datasets: Mapping[Path, Dataset], ordering: Ordering
+) -> tuple[list[Part], list[Dataset]]:
     """The parts that have weight and tokens, and the datasets that have only weight."""
     parts, empty = [], []
-    for ingredient, dataset in zip(ingredients, datasets, strict=True):
+    for ingredient in ingredients:
         if ingredient.weight == 0:
             continue
+        dataset = datasets[ingredient.prefix]
         documents = ordering.documents(ingredient.portion, len(dataset))
         if dataset.count_tokens(documents):
             parts.append(Part(dataset, documents, ingredient.weight))
@@ -191,7 +198,7 @@ def _cut_parts(
     return parts, empty
 
 
-def require_tokenizer(dataset: IndexedDataset, tokenizer: Tokenizer) -> None:
+def require_tokenizer(dataset: Dataset | IndexedDataset, tokenizer: Tokenizer) -> None:
     made_by = dataset.metadata.get("tokenizer")
     if made_by and not tokenizer.agrees_with(made_by):
         raise UserError(

@@ -32,6 +32,7 @@ _METADATA = ".meta.json"
 _VERSION_KEY, _METADATA_VERSION = "megatron3d_format", 1
 _CHUNK = 1 << 18  # elements held in memory while copying
 _PROBES, _PROBE_LENGTH = 32, 128
+_MISPLACED = ".idx has offsets that do not follow from its lengths"
 
 
 def token_dtype(vocab_size: int) -> np.dtype[Any]:
@@ -47,26 +48,24 @@ def bare_prefix(path: Path) -> Path:
 class IndexedDataset:
     """A .bin and .idx pair, checked and memory-mapped."""
 
-    def __init__(self, prefix: Path) -> None:
+    def __init__(self, prefix: Path, scan: bool = True) -> None:
+        """Without `scan`, only the header is read and checked."""
         self.prefix = bare_prefix(prefix)
-        index, data = self._map(".idx"), self._map(".bin")
-        dtype, sequences, bounds = self._read_header(index)
-        offsets_at = _HEADER.size + 4 * sequences
-        bounds_at = offsets_at + 8 * sequences
+        index, self._data = self._map(".idx"), self._map(".bin")
+        dtype, sequences, bounds = self._read_header()
+        self.offsets_at = _HEADER.size + 4 * sequences
+        bounds_at = self.offsets_at + 8 * sequences
         end = bounds_at + 8 * bounds
         if len(index) not in (end, end + sequences):  # Multimodal files add a byte a sequence.
             raise self._damaged(f".idx has {len(index):,} bytes, but its header implies {end:,}")
         self.is_multimodal = len(index) > end
-        self.lengths = index[_HEADER.size : offsets_at].view(np.int32)
-        self.offsets = index[offsets_at:bounds_at].view(np.int64)
+        self.lengths = index[_HEADER.size : self.offsets_at].view(np.int32)
+        self.offsets = index[self.offsets_at : bounds_at].view(np.int64)
         self.document_ends = index[bounds_at:end].view(np.int64)[1:]
-
-        size = _native.packed_size(self.lengths, self.offsets, dtype.itemsize)
-        if size < 0:
-            raise self._damaged(".idx has offsets that do not follow from its lengths")
-        if size != len(data):
-            raise self._damaged(f".bin has {len(data):,} bytes, but its .idx describes {size:,}")
-        self.tokens: NDArray[np.integer] = data.view(dtype)
+        whole = len(self._data) - len(self._data) % dtype.itemsize
+        self.tokens: NDArray[np.integer] = self._data[:whole].view(dtype)
+        if scan:
+            self.scan()
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -75,13 +74,25 @@ class IndexedDataset:
         start = self.offsets[sequence] // self.tokens.itemsize
         return self.tokens[start : start + self.lengths[sequence]]
 
-    def count_tokens(self, sequences: range) -> int:
-        if not sequences:
-            return 0
-        span = int(self.offsets[sequences[-1]] - self.offsets[sequences[0]])
-        return span // self.tokens.itemsize + int(self.lengths[sequences[-1]])
+    def scan(self) -> None:
+        """Check every length and offset against each other, and against the size of .bin."""
+        size = _native.packed_size(self.lengths, self.offsets, self.tokens.itemsize)
+        if size < 0:
+            raise self._damaged(_MISPLACED)
+        if size != (found := len(self._data)):
+            raise self._damaged(f".bin has {found:,} bytes, but its .idx describes {size:,}")
 
-    @cached_property
+    def spans(self, sequences: NDArray[np.integer]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Each sequence's first token and length, checked, since the scan may be long ago."""
+        offsets, lengths = self.offsets[sequences], self.lengths[sequences].astype(np.int64)
+        last = len(self) - 1
+        following = self.offsets[np.minimum(sequences + 1, last)]
+        ends = np.where(sequences == last, len(self._data), following)
+        if (offsets + lengths * self.tokens.itemsize != ends).any():
+            raise self._damaged(_MISPLACED)
+        return offsets // self.tokens.itemsize, lengths
+
+    @property
     def probe(self) -> NDArray[np.int64]:
         """A few runs of tokens from all over the file, which may be too large to read."""
         starts = [len(self.tokens) * number // _PROBES for number in range(_PROBES)]
@@ -115,8 +126,9 @@ class IndexedDataset:
                 fix = f"Did you mean {self.prefix}_text_document?"
             raise UserError(f"{describe(error)}. {fix}") from None
 
-    def _read_header(self, index: NDArray[np.uint8]) -> tuple[np.dtype[Any], int, int]:
-        header = index[: _HEADER.size].tobytes()
+    def _read_header(self) -> tuple[np.dtype[Any], int, int]:
+        with with_ending(self.prefix, ".idx").open("rb") as index:
+            header = index.read(_HEADER.size)
         if header.startswith(_LAZY_MAGIC):
             raise self._damaged(".idx is in the old lazy format, which GPT training cannot use")
         if len(header) < _HEADER.size or not header.startswith(_MAGIC):

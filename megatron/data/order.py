@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from megatron import _native
 from megatron.config.errors import UserError
 from megatron.data.cache import IndexCache
-from megatron.data.indexed import IndexedDataset
+from megatron.data.dataset import Dataset
 
 MAX_ENTRIES = 2**32 - 1  # of documents and of samples in one index, which is uint32
 
@@ -53,7 +53,7 @@ class SampleIndex:
 
     def __init__(
         self,
-        dataset: IndexedDataset,
+        dataset: Dataset,
         documents: range,
         epochs: Epochs,
         *,
@@ -76,16 +76,30 @@ class SampleIndex:
         self._entries = self._visits + 2 * (self._samples + 1) + self._samples
         bounds = documents.start, documents.stop
         self.key = dataset.fingerprint, *bounds, asdict(epochs), seq_length, seed
-        content = cache.fetch("samples", self.key, 4 * self._entries, self._build)
-        self.document_order, self.starts, self.shuffle = self._arrays(content.view(np.uint32))
+        self._load = cache.plan("samples", self.key, 4 * self._entries, self._build)
 
     def __len__(self) -> int:
         return self._samples
 
-    def unread(self, position: int) -> NDArray[np.uint32]:
-        """The cuts that are still to be read at `position`, of the epochs that are under way."""
+    @property
+    def document_order(self) -> NDArray[np.uint32]:
+        return self._load().view(np.uint32)[: self._visits]
+
+    @property
+    def starts(self) -> NDArray[np.uint32]:
+        """Each cut's first token, as (position in `document_order`, offset in that document)."""
+        entries = self._load().view(np.uint32)
+        return entries[self._visits : self._entries - self._samples].reshape(-1, 2)
+
+    @property
+    def shuffle(self) -> NDArray[np.uint32]:
+        """Each sample's cut."""
+        return self._load().view(np.uint32)[self._entries - self._samples :]
+
+    def unread(self, position: int) -> range:
+        """The samples that are still to be read at `position`, of the epochs under way."""
         end = self._samples_together if position < self._samples_together else self._samples
-        return self.shuffle[position:end]
+        return range(position, end)
 
     def read(self, numbers: NDArray[np.int64]) -> NDArray[np.integer]:
         """The tokens of the given samples: [len(numbers), seq_length + 1]."""
@@ -100,20 +114,16 @@ class SampleIndex:
         documents = self.document_order[_join_ranges(first_document, counts)]
         tails = np.cumsum(counts) - 1
         heads = tails - counts + 1
-        starts = self._dataset.offsets[documents] // self._dataset.tokens.itemsize
-        lengths = self._dataset.lengths[documents].astype(np.int64)
+        files = self._dataset.mapped()
+        starts, lengths = files.spans(documents)
         lengths[tails] = last_token + 1
         lengths[heads] -= first_token
         starts[heads] += first_token
-        return self._dataset.tokens[_join_ranges(starts, lengths)].reshape(-1, self.seq_length + 1)
-
-    def _arrays(self, entries: NDArray[np.uint32]) -> tuple[NDArray[np.uint32], ...]:
-        order, starts, shuffle = np.split(entries, [self._visits, self._entries - self._samples])
-        return order, starts.reshape(-1, 2), shuffle
+        return files.tokens[_join_ranges(starts, lengths)].reshape(-1, self.seq_length + 1)
 
     def _build(self) -> NDArray[np.uint32]:
         entries = np.empty(self._entries, np.uint32)
-        order, starts, shuffle = self._arrays(entries)
+        order, starts, shuffle = np.split(entries, [self._visits, self._entries - self._samples])
         bits = random_bits(self._seed)
 
         first, end = self._documents.start, self._documents.stop
@@ -121,7 +131,8 @@ class SampleIndex:
         for part in np.split(order, [self._epochs.together * (end - first)]):
             _native.shuffle(part, bits.capsule)
 
-        _native.fill_sample_starts(self._dataset.lengths, order, self.seq_length, starts)
+        lengths = self._dataset.mapped().lengths
+        _native.fill_sample_starts(lengths, order, self.seq_length, starts.reshape(-1, 2))
 
         shuffle[:] = np.arange(self._samples, dtype=np.uint32)
         for part in np.split(shuffle, [self._samples_together]):

@@ -40,19 +40,23 @@ class Remainder:
             )
         self.key: JSON = [before.key, position, seq_length, seed]
         size = 4 * (len(self._left) + self._samples)
-        content = cache.fetch("remainder", self.key, size, self._build).view(np.uint32)
-        self._cuts, self._shuffle = np.split(content, [len(self._left)])
+        self._load = cache.plan("remainder", self.key, size, self._build)
 
     def __len__(self) -> int:
         return self._samples
 
-    def unread(self, position: int) -> NDArray[np.uint32]:
-        """The cuts that are still to be read at `position`."""
-        return self._shuffle[position:]
+    @property
+    def shuffle(self) -> NDArray[np.uint32]:
+        """Each sample's cut."""
+        return self._load().view(np.uint32)[len(self._left) :]
+
+    def unread(self, position: int) -> range:
+        """The samples that are still to be read at `position`."""
+        return range(position, self._samples)
 
     def read(self, numbers: NDArray[np.int64]) -> NDArray[np.integer]:
         """The tokens of the given samples: [len(numbers), seq_length + 1]."""
-        starts = self._shuffle[numbers].astype(np.int64) * self.seq_length
+        starts = self.shuffle[numbers].astype(np.int64) * self.seq_length
         index, cuts, offsets = self._locate(starts[:, None] + np.arange(self.seq_length))
         is_new = np.diff(cuts, prepend=-1) != 0
         pieces, rows = index.read_cuts(cuts[is_new]), is_new.cumsum().reshape(cuts.shape) - 1
@@ -65,14 +69,14 @@ class Remainder:
         """The first index, and for each of these tokens its cut there and its offset in that."""
         before = self._before
         numbers, offsets = np.divmod(places, before.seq_length)
-        cuts = self._cuts[numbers].astype(np.int64)
+        cuts = self._load().view(np.uint32)[numbers].astype(np.int64)
         if isinstance(before, SampleIndex):
             return before, cuts, offsets
         return before._locate(cuts * before.seq_length + offsets)
 
     def _build(self) -> NDArray[np.uint32]:
         is_left = np.zeros(len(self._before), bool)
-        is_left[self._left] = True
+        is_left[self._before.shuffle[self._left.start : self._left.stop]] = True
         cuts = np.arange(len(is_left), dtype=np.uint32)[is_left]
         shuffle, bits = np.arange(self._samples, dtype=np.uint32), random_bits(self._seed)
         _native.shuffle(shuffle, bits.capsule)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from megatron.config.errors import UserError
 from megatron.data.cache import IndexCache
-from megatron.data.indexed import IndexedDataset
+from megatron.data.dataset import Dataset
 from megatron.data.order import Epochs, SampleIndex, count_samples
 from megatron.data.ordering import Ordering
 from megatron.data.remainder import Remainder
@@ -30,7 +30,7 @@ class Source:
 
     def __init__(
         self,
-        dataset: IndexedDataset,
+        dataset: Dataset,
         documents: range,
         sampling: Sampling,
         plan: Sequence[Epochs] = (),
@@ -44,7 +44,9 @@ class Source:
         self.plan: list[Epochs] = []
         self.indexes: list[SampleIndex | Remainder] = []
         self._earlier_tokens = self._earlier_indexes = 0
-        self._check_ids(dataset.probe)
+        least, greatest = dataset.id_bounds
+        if least < 0 or greatest >= sampling.vocab_size:
+            self._check_ids(dataset.mapped().probe)
         if earlier:
             self._continue(*earlier)
         for epochs in plan:

@@ -1,6 +1,7 @@
 """The numbered samples of a split."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,8 +12,8 @@ from numpy.typing import NDArray
 
 from megatron.config.errors import UserError
 from megatron.data.blend import Blend
+from megatron.data.dataset import Dataset
 from megatron.data.history import History, Phase, SourceRecord, cannot_continue
-from megatron.data.indexed import IndexedDataset
 from megatron.data.source import Sampling, Source
 
 
@@ -29,7 +30,7 @@ class SampleStream(Protocol):
 class Part:
     """An ingredient of a blend, opened."""
 
-    dataset: IndexedDataset
+    dataset: Dataset
     documents: range
     weight: float | None  # None weights it by its size.
 
@@ -46,7 +47,10 @@ class BlendedStream:
     ) -> None:
         """Index the parts for `target` samples. Megatron may take a lone part for a blend too."""
         self._sampling, self._past = sampling, past
-        self._records, self._latest = list(past.sources), past.latest_records()
+        self._records = list(past.sources)
+        self._latest: dict[str, list[int]] = defaultdict(list)  # by fingerprint
+        for number in past.latest_records():
+            self._latest[past.sources[number].fingerprint].append(number)
         self._sources: dict[int, Source] = {}
         self._blends: dict[int, Blend] = {}
         numbers = [self._adopt(part) for part in parts]
@@ -66,9 +70,7 @@ class BlendedStream:
             items = max(target, past.consumed + 1) - self.phase.start
             self._length = self.phase.start + self._index_as_megatron(items, is_blend, by_size)
         self._current_blend = self._blend(len(self._phases) - 1)
-        # Where Megatron would run out of a source, it gets another index.
-        for source, end in zip(self.sources, self.positions(self._length), strict=True):
-            source.grow_to(end)
+        self._cover_length()
 
     def __len__(self) -> int:
         return self._length
@@ -92,8 +94,12 @@ class BlendedStream:
     def positions(self, consumed: int) -> list[int]:
         """How far each current source is once `consumed` items are read."""
         items = min(consumed, self._length) - self.phase.start
-        taken = self._current_blend.taken(items)
-        return [offset + count for offset, count in zip(self.phase.offsets, taken, strict=True)]
+        return self._after(self._current_blend.taken(max(items, 0)))
+
+    def estimated_positions(self, consumed: int) -> list[int]:
+        """`positions` to within a sample or so, which never takes long."""
+        items = min(consumed, self._length) - self.phase.start
+        return self._after(self._current_blend.estimate(max(items, 0)).tolist())
 
     def history(self, consumed: int) -> History:
         records = list(self._records)
@@ -107,7 +113,7 @@ class BlendedStream:
         """Open a part as the source that it was before, or as a new one. Returns its number."""
         dataset, documents = part.dataset, part.documents
         records, length = self._records, self._sampling.seq_length
-        relatives = [n for n in self._latest if records[n].fingerprint == dataset.fingerprint]
+        relatives = self._latest[dataset.fingerprint]
         same = [number for number in relatives if records[number].documents == documents]
         if not same:
             _refuse_overlap(part, [records[number].documents for number in relatives])
@@ -120,7 +126,7 @@ class BlendedStream:
         self._open(number, dataset)
         return number
 
-    def _open(self, number: int, dataset: IndexedDataset) -> Source:
+    def _open(self, number: int, dataset: Dataset) -> Source:
         """Open a record and those that it continues, and note where their data now lies."""
         prefix, earlier = str(dataset.prefix.absolute()), None
         record = self._records[number] = replace(self._records[number], prefix=prefix)
@@ -160,18 +166,33 @@ class BlendedStream:
             return max(items, len(self.sources[0]) - phase.offsets[0])
         return items
 
+    def _cover_length(self) -> None:
+        """Where Megatron would run out of a source, it gets another index."""
+        bounds = self._after(self._current_blend.at_most(self._length - self.phase.start).tolist())
+        if any(len(each) < bound for each, bound in zip(self.sources, bounds, strict=True)):
+            for source, end in zip(self.sources, self.positions(self._length), strict=True):
+                source.grow_to(end)
+
+    def _after(self, taken: list[int]) -> list[int]:
+        return [offset + count for offset, count in zip(self.phase.offsets, taken, strict=True)]
+
     def _blend(self, number: int) -> Blend:
         if number not in self._blends:
-            phase = self._phases[number]
-            end = [*(later.start for later in self._phases[1:]), self._length][number]
-            self._blends[number] = Blend(phase.shares, end - phase.start, self._sampling.cache)
+            phase, saved = self._phases[number], None
+            if phase is self.phase:
+                pairs = zip(phase.sources, phase.offsets, strict=True)
+                saved = [self._records[source].position - offset for source, offset in pairs]
+            blend = Blend(phase.shares, saved)
+            if self._past.dataloader_type == "cyclic":  # It has a single phase.
+                blend.tabulate(self._length - phase.start, self._sampling.cache)
+            self._blends[number] = blend
         return self._blends[number]
 
     def _source(self, number: int) -> Source:
         """A source by its number. One that has left the blend is opened only to replay it."""
         if number not in self._sources:
             record = self._records[number]
-            dataset = IndexedDataset(Path(record.prefix))
+            dataset = Dataset(Path(record.prefix), self._sampling.cache)
             if dataset.fingerprint != record.fingerprint:
                 raise UserError(
                     f"{record.prefix} has changed since those samples were read. Restore it."

@@ -11,7 +11,7 @@ _LISTED_SOURCES = 4
 def describe_stream(label: str, stream: BlendedStream, target: int, left_out: int) -> list[str]:
     """One line, and for a training blend one more for each of its most repeated sources."""
     sources = stream.sources
-    positions = stream.positions(max(target, stream.phase.start))
+    positions = stream.estimated_positions(target)
     epochs = [each.epochs_at(n) for n, each in zip(positions, sources, strict=True)]
     size = f"{sum(source.tokens for source in sources):,} tokens"
     if len(sources) == 1:

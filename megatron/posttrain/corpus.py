@@ -149,9 +149,8 @@ class Records:
                 yield name, sources
 
     def _mix(self, sources: list[Source], items: int, past: MixHistory | None) -> Mix:
-        cache = IndexCache(self.config.data.data_cache_path)
         sizes = items, self.width, self.config.batch.seq_length
-        return Mix(sources, *sizes, self.config.run.seed, cache, past or MixHistory())
+        return Mix(sources, *sizes, self.config.run.seed, past or MixHistory())
 
     def _source(self, part: Ingredient | Path, weight: float | None, by_place: bool) -> Source:
         """Tokenize a file, and select its examples. A bare path is taken whole."""

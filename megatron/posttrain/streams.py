@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from megatron.config.errors import UserError
 from megatron.config.plural import counted
 from megatron.data.blend import Blend, normalize
-from megatron.data.cache import IndexCache
 from megatron.data.indexed import IndexedDataset
 from megatron.posttrain.history import Bookmark, MixHistory
 from megatron.posttrain.rows import padded
@@ -79,7 +78,6 @@ class Mix:
         width: int,
         seq_length: int,
         seed: int,
-        cache: IndexCache,
         past: MixHistory,
     ) -> None:
         self._items, self.width, self._seq_length, self._seed = items, width, seq_length, seed
@@ -90,9 +88,7 @@ class Mix:
         )
         self._sources = dict(zip(numbers, sources, strict=True))
         self._phase = self._history.phases[-1]
-        self._blend = functools.cache(
-            lambda phase: Blend(self._history.phases[phase].shares, items * width, cache)
-        )
+        self._blend = functools.cache(lambda phase: Blend(self._history.phases[phase].shares))
 
     def __len__(self) -> int:
         return self._items

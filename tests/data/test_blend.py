@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from megatron.config.errors import UserError
 from megatron.data.blend import Blend, normalize
-from megatron.data.cache import IndexCache
 from tests.data import oracle
 from tests.data.helpers import SEED, SEQ_LENGTH, TAG, documents_of, open_data, read, write_source
 
@@ -24,9 +23,9 @@ def tags(samples):
     return Counter(sample[0] // TAG for sample in samples)
 
 
-@given(weight_lists, st.integers(1, 2100) | st.sampled_from([1023, 1024, 1025, 2048]))
+@given(weight_lists, st.integers(1, 2100))
 def test_items_are_dealt_as_megatron_deals_them(weights, length):
-    blend = Blend(normalize(weights), length, IndexCache(None))
+    blend = Blend(normalize(weights))
     expected = oracle.deal(oracle.normalized(weights), length)
     backwards = np.arange(length)[::-1]
     assert list(map(tuple, blend.locate(backwards)[::-1].tolist())) == expected
@@ -61,7 +60,7 @@ def test_very_uneven_weights_are_met_and_repeats_are_reported(sources):
 def test_no_source_is_asked_for_more_than_its_index_holds(weights, length):
     """Pitfall: blend edge case."""
     shares = normalize(weights)
-    taken = Blend(shares, length, IndexCache(None)).taken(length)
+    taken = Blend(shares).taken(length)
     assert sum(taken) == length
     assert (taken <= np.ceil(length * np.array(shares) * 1.005)).all()
 

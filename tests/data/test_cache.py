@@ -172,3 +172,24 @@ def test_full_disk_costs_only_the_caching(prefix, folder, monkeypatch):
     monkeypatch.setattr(os, "fsync", failing(errno.ENOSPC))
     assert "No space left on device). Set --data-cache-path" in start(prefix, folder)
     assert not list(folder.iterdir())
+
+
+def test_ranks_build_different_indexes_at_once(folder):
+    """Each build goes on only once the other rank is in one too."""
+    ranks, both_building = [IndexCache(folder), IndexCache(folder)], threading.Barrier(2)
+
+    def build():
+        both_building.wait(30)
+        return np.arange(8, dtype=np.uint8)
+
+    for rank in ranks:
+        for key in range(6):
+            rank.plan("test", key, 8, build)
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(IndexCache.fill, ranks))
+    assert [(rank.built, rank.reused) for rank in ranks] == [(3, 3), (3, 3)]
+
+
+def test_cold_build_never_lists_the_folder(prefix, folder, monkeypatch):
+    monkeypatch.setattr(Path, "glob", failing(errno.EIO))
+    assert "1 built" in start(prefix, folder)

@@ -49,7 +49,7 @@ def test_reader(golden, dataset, tokenizer, megatron_data):
         "dtype": dataset.tokens.dtype.name,
         "sequences": len(dataset),
         "doc_index_entries": len(dataset.document_ends) + 1,
-        "tokens": dataset.count_tokens(range(len(dataset))),
+        "tokens": len(dataset.tokens),
         "max_token_id": dataset.tokens.max(),
         "first_sizes": dataset.lengths[:5].tolist(),
         "vocab_size": tokenizer.vocab_size,

@@ -71,10 +71,10 @@ def test_ten_gibibytes_of_tokens(tmp_path):
     dataset = IndexedDataset(prefix)
     assert [dataset[number][0] for number in range(5)] == [1, 2, 3, 4, 5]
     assert [len(dataset[number]) for number in range(5)] == lengths
-    assert dataset.count_tokens(range(5)) == sum(lengths)
 
     seq_length = 2**16
     stream = open_data(prefix, train=1, seq_length=seq_length).train
+    assert stream.sources[0].tokens == sum(lengths)
     (index,) = stream.sources[0].indexes
     order = index.document_order.tolist()
     starts = accumulate((lengths[document] for document in order), initial=0)
