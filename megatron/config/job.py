@@ -69,6 +69,13 @@ class JobConfig(Config):
 J = TypeVar("J", bound=JobConfig, covariant=True)
 
 
+class Opened(dict[object, Any]):
+    """The trained models that a process has opened. Another process opens its own."""
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Opened, ()
+
+
 @dataclass(frozen=True)
 class Request(Generic[J]):
     """What the user asked for, and what they should be told about how it was read."""
@@ -79,3 +86,4 @@ class Request(Generic[J]):
     notices: tuple[str, ...] = ()
     #: The flags that ask for this again, by field name.
     flags: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    opened: Opened = dataclasses.field(default_factory=Opened, compare=False)

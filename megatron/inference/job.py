@@ -74,9 +74,10 @@ def run_model(
 def prepare(request: Request[InferenceConfig]) -> InferenceJob:
     """Checks everything that a rank can check before it meets the others."""
     config = request.config
-    hardware, tokenizer = checked_hardware(config, request.launch), choose_tokenizer(config)
+    hardware = checked_hardware(config, request.launch)
+    tokenizer = choose_tokenizer(config, request.opened)
     config.model.padded_vocab_size(tokenizer.vocab_size, request.topology.tp)
-    source = open_pretrained(config.pretrained, config.tokenizer)
+    source = open_pretrained(config.pretrained, config.tokenizer, request.opened)
     customize = chosen_customize(config.own_code)
     model, own = customized_gpt(config.model, tokenizer.vocab_size, customize)
     require_own_layers(source.checkpoint, own)

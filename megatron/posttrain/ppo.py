@@ -174,7 +174,7 @@ class Ppo(Step[PpoConfig]):
         config = cast(PpoConfig, job.config)
         # In a preflight check, the base model stands for the reward model that will be made of it.
         flags = config.tokenizer if self.is_preflight else None
-        source = open_pretrained(config.policy.reward_checkpoint, flags)
+        source = open_pretrained(config.policy.reward_checkpoint, flags, job.opened)
         if SCORE not in source.shapes and not self.is_preflight:
             raise UserError(f"{source.name} is no reward model. Train one with `megatron reward`.")
         theirs = source.tokenizer()

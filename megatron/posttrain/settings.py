@@ -4,11 +4,12 @@ import contextlib
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 from megatron.checkpoint.choice import choose_checkpoint
 from megatron.config.errors import UserError
 from megatron.config.flags.posttrain_commands import Given, length_flag, step_request
-from megatron.config.job import Request
+from megatron.config.job import Opened, Request
 from megatron.config.posttrain import PostTrainConfig
 from megatron.config.run import CheckpointConfig
 from megatron.posttrain.entry import STEPS
@@ -23,15 +24,19 @@ _KEPT_WITH_LORA = "lora_alpha", "lora_lr"
 def read_step(
     kind: type[PostTrainConfig], given: Given, environ: Mapping[str, str] | None
 ) -> Request[PostTrainConfig]:
-    request = step_request(kind, given, environ, inherit, _kept(kind, given))
-    config = request.config
+    opened = Opened()
+    request = step_request(
+        kind, given, environ, partial(inherit, opened=opened), _kept(kind, given)
+    )
+    request, config = replace(request, opened=opened), request.config
     if (epochs := config.records.epochs) is None:
         return request
-    is_restart, tokenizer = request.launch.restarts > 0, choose_tokenizer(config)
+    is_restart, tokenizer = request.launch.restarts > 0, choose_tokenizer(config, opened)
     batch = with_resumed_defaults(config, request.topology.dp, is_restart).batch
     records = STEPS[kind.command].records(config, tokenizer)
     records.check_paths()
-    samples = epochs * records.samples_an_epoch(find_resume_point(config, tokenizer, is_restart))
+    resume = find_resume_point(config, tokenizer, is_restart, opened=opened)
+    samples = epochs * records.samples_an_epoch(resume)
     if not samples:
         raise UserError("no records are left to train on. Check --split and --stage-split.")
     length = {"train_samples": samples, "train_iters": samples / batch.full_size}

@@ -76,7 +76,7 @@ class Step(Recipe, Generic[C]):
 
 def reference(job: TrainingJob, gpt: PipeModel) -> EngineSpec:
     """The model as the run found it, frozen."""
-    source = open_pretrained(str(job.config.pretrained), job.config.tokenizer)
+    source = open_pretrained(str(job.config.pretrained), job.config.tokenizer, job.opened)
     require_own_layers(source.checkpoint, job.own_layers)
     return companion(job, source, job.config.model, gpt, trains=False)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from megatron.config.changes import require_original_length, require_positions
 from megatron.config.errors import UserError
 from megatron.config.flags.building import build_config
-from megatron.config.job import JobConfig
+from megatron.config.job import JobConfig, Opened
 from megatron.config.model import ModelConfig
 from megatron.config.run import CheckpointConfig
 from megatron.config.tokenizer import TokenizerConfig
@@ -21,15 +21,18 @@ if TYPE_CHECKING:
 _LONGEST_DEFAULT_SEQUENCE = 2048
 
 
-def open_pretrained(name: str, flags: TokenizerConfig | None = None) -> "Pretrained":
+def open_pretrained(
+    name: str, flags: TokenizerConfig | None = None, opened: Opened | None = None
+) -> "Pretrained":
     """A name on the Hub, a Hugging Face folder, a checkpoint or a folder of them.
 
-    With the run's tokenizer `flags`, the model gains the tokens of their --chat-template.
+    With the run's tokenizer `flags`, the model gains the tokens of their --chat-template. A model
+    is taken from those `opened` before, or else joins them.
     """
     from megatron.data.tokenizer.templates import with_template
     from megatron.pretrained.growth import Grown
 
-    source = _open(name, flags)
+    source = _open(name, flags, opened)
     if flags is None or flags.chat_template is None:
         return source
     before = _tokenizer_for(source, flags)
@@ -44,20 +47,28 @@ def open_checkpoint(
     from megatron.pretrained.foreign.model import ForeignModel
     from megatron.pretrained.reader import OwnCheckpoint
 
-    if (foreign := choose_checkpoint(CheckpointConfig(load=path)).foreign) is None:
-        return OwnCheckpoint(path, averaged)
+    choice = choose_checkpoint(CheckpointConfig(load=path))
+    if (foreign := choice.foreign) is None:
+        return OwnCheckpoint(choice, averaged)
     if averaged:
         raise UserError(f"{foreign} holds no moving average. Drop --ema.")
     return ForeignModel.open(foreign, flags)
 
 
-def _open(name: str, flags: TokenizerConfig | None = None) -> "Pretrained":
+def _open(
+    name: str, flags: TokenizerConfig | None = None, opened: Opened | None = None
+) -> "Pretrained":
+    from megatron.pretrained.foreign.model import ForeignModel
     from megatron.pretrained.hf.source import HuggingFaceModel
 
     if not name.strip():
         raise UserError("the model's name is empty. Is a variable in your script unset?")
-    path = Path(name)
-    return open_checkpoint(path, flags) if _has_checkpoints(path) else HuggingFaceModel(name)
+    path, opened = Path(name), Opened() if opened is None else opened
+    if (source := opened.get(name) or opened.get((name, flags))) is None:
+        source = open_checkpoint(path, flags) if _has_checkpoints(path) else HuggingFaceModel(name)
+        for each in name, source.name:  # Only Megatron's checkpoints are read with the flags.
+            opened[(each, flags) if isinstance(source, ForeignModel) else each] = source
+    return source
 
 
 def _has_checkpoints(path: Path) -> bool:
@@ -77,14 +88,15 @@ def _has_checkpoints(path: Path) -> bool:
     return bool(is_theirs or is_checkpoint(path) or list_checkpoints(path, "the folder"))
 
 
-def inherit(given: Mapping[str, Any]) -> Mapping[str, Any]:
+def inherit(given: Mapping[str, Any], opened: Opened | None = None) -> Mapping[str, Any]:
     """The typed flags on top of the model's own. Only then is torch imported."""
     if given.get("pretrained_checkpoint") is None:
         return given
     from megatron.pretrained.hf.revisions import pinned_models
 
     given = {**given, **pinned_models(given)}
-    source = open_pretrained(given["pretrained_checkpoint"], build_config(TokenizerConfig, given))
+    tokenizer = build_config(TokenizerConfig, given)
+    source = open_pretrained(given["pretrained_checkpoint"], tokenizer, opened)
     longest = source.model.max_position_embeddings or _LONGEST_DEFAULT_SEQUENCE
     flags = {
         "seq_length": min(longest, _LONGEST_DEFAULT_SEQUENCE),
@@ -103,7 +115,7 @@ def inherit(given: Mapping[str, Any]) -> Mapping[str, Any]:
     return flags
 
 
-def choose_tokenizer(config: JobConfig) -> "Tokenizer":
+def choose_tokenizer(config: JobConfig, opened: Opened | None = None) -> "Tokenizer":
     """The pretrained model's, unless it has none. Flags that name another are refused."""
     from megatron.data.tokenizer import load_tokenizer
     from megatron.data.tokenizer.templates import with_template
@@ -112,7 +124,7 @@ def choose_tokenizer(config: JobConfig) -> "Tokenizer":
     if name is None:
         chosen = load_tokenizer(dataclasses.replace(flags, chat_template=None))
     else:
-        chosen = _tokenizer_for(_open(name, flags), flags)
+        chosen = _tokenizer_for(_open(name, flags, opened), flags)
     if flags.chat_template is None:
         return chosen
     return with_template(chosen, _template(flags.chat_template))

@@ -10,7 +10,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from megatron.checkpoint.choice import choose_checkpoint
+from megatron.checkpoint.choice import Choice
 from megatron.checkpoint.folder import check_can_save, checkpoint_path
 from megatron.checkpoint.load import Checkpoint
 from megatron.checkpoint.manifest import TOKENIZER_FOLDER
@@ -18,7 +18,6 @@ from megatron.checkpoint.save import claimed, save_checkpoint
 from megatron.config.changes import changed_model_flags, now_in_force
 from megatron.config.errors import UserError
 from megatron.config.model import ModelConfig
-from megatron.config.run import CheckpointConfig
 from megatron.data.files import JSON, digest
 from megatron.data.tokenizer import Tokenizer, load_saved_tokenizer
 from megatron.optim.rules import AVERAGE, WEIGHT
@@ -107,10 +106,10 @@ class Pretrained(ABC):
 
 
 class OwnCheckpoint(Pretrained):
-    """One checkpoint, or the latest in a folder of them. Adapters come merged."""
+    """A chosen checkpoint of ours. Adapters come merged."""
 
-    def __init__(self, path: Path, averaged: bool = False) -> None:
-        checkpoint, _, self.notices, _ = choose_checkpoint(CheckpointConfig(load=path))
+    def __init__(self, choice: Choice, averaged: bool = False) -> None:
+        checkpoint, self.notices = choice.checkpoint, choice.notices
         assert checkpoint
         self.checkpoint = checkpoint
         self._checkpoint, self._run = checkpoint, checkpoint.manifest.run

@@ -8,7 +8,7 @@ from pathlib import Path
 from megatron.checkpoint.manifest import Damaged
 from megatron.config.errors import UserError
 from megatron.config.fields import flag_name
-from megatron.config.job import Request
+from megatron.config.job import Opened, Request
 from megatron.config.run import SPIKE_FLAGS
 from megatron.config.training import TrainConfig
 from megatron.data.corpus import Corpus, Targets
@@ -61,6 +61,7 @@ class TrainingJob(Job):
     flags: Mapping[str, object]
     #: Prepares the job as a restart would find it, given the damage that loading has found.
     restarted: Callable[[Sequence[Damaged]], "TrainingJob"]
+    opened: Opened
 
     @cached_property
     def corpus(self) -> Corpus:
@@ -129,7 +130,8 @@ def prepare(
     restart = replace(request, launch=replace(request.launch, restarts=request.launch.restarts + 1))
     restarted = partial(prepare, restart, customize, recipe)
     config = with_resumed_defaults(request.config, topology.dp, is_restart)
-    hardware, tokenizer = checked_hardware(config, request.launch), choose_tokenizer(config)
+    hardware = checked_hardware(config, request.launch)
+    tokenizer = choose_tokenizer(config, request.opened)
     if optimizer := config.engine.optimizer:
         check_rules(optimizer, hardware.device)
     config.model.padded_vocab_size(tokenizer.vocab_size, topology.tp)
@@ -138,14 +140,14 @@ def prepare(
     layout = PipelineLayout.of(recipe.model(config, gpt, own), config.engine)
 
     identity = Identity.of(config, tokenizer)
-    resume = find_resume_point(config, tokenizer, is_restart, damage, identity)
+    resume = find_resume_point(config, tokenizer, is_restart, damage, identity, request.opened)
     notices = [*hardware.notices, *request.notices, *resume.notices]
     notices += _check_source(config, resume, layout, own)
     if unread := unread_flags(layout.declared, config.model):
         notices.append(f"These have no effect on your own layers: {' '.join(unread)}")
     if resume.checkpoint:
         keep_generation(tokenizer, resume.checkpoint)
-    config = with_exact_models(config, resume)
+    config = with_exact_models(config, resume, request.opened)
     unit = unit_of(config.learning_rate, config.batch)
     batch_schedule = resume.batch_schedule.continued(config.batch, topology.dp, unit)
     learning_rate = LearningRateSchedule(peak=0, warmup_end=0)
@@ -172,6 +174,7 @@ def prepare(
         identity=identity,
         flags=request.flags,
         restarted=restarted,
+        opened=request.opened,
     )
     return _completed(job, recipe.engines(job, gpt, customize), typed=request.config)
 
@@ -183,7 +186,7 @@ def _completed(job: TrainingJob, engines: Sequence[EngineSpec], typed: TrainConf
     job = replace(job, engines=(main, *others))
     if not job.recipe.is_preflight:
         sources = [each.source for each in others if isinstance(each.source, Pretrained)]
-        models = identify_models(typed, job.config, job.resume, sources)
+        models = identify_models(typed, job.config, job.resume, sources, job.opened)
         job = replace(job, identity=replace(job.identity, models=models))
     job.check_fits()
     return job

@@ -13,6 +13,7 @@ from megatron.checkpoint.manifest import MANIFEST
 from megatron.checkpoint.save import first_claimed
 from megatron.config.errors import UserError
 from megatron.config.fields import Config, flag_name
+from megatron.config.job import Opened
 from megatron.config.maths import model_flags
 from megatron.config.training import TrainConfig
 from megatron.data.hub import unpinned
@@ -27,7 +28,7 @@ C = TypeVar("C", bound=Config)
 _SOURCE = "pretrained_checkpoint"
 
 
-def with_exact_models(config: TrainConfig, resume: ResumePoint) -> TrainConfig:
+def with_exact_models(config: TrainConfig, resume: ResumePoint, opened: Opened) -> TrainConfig:
     """The config with one checkpoint in place of each folder of them."""
     exact, stored = {}, _stored_models(config, resume)
     for flag, name in model_flags(config).items():
@@ -36,12 +37,16 @@ def with_exact_models(config: TrainConfig, resume: ResumePoint) -> TrainConfig:
         elif held := _checkpoints_in(name):
             used = Path(stored[flag].name).name if flag in stored else None
             kept = [str(path) for path in held if path.name == used]
-            exact[flag] = kept[0] if kept else open_pretrained(name).name
+            exact[flag] = kept[0] if kept else open_pretrained(name, opened=opened).name
     return _replaced(config, exact) if exact else config
 
 
 def identify_models(
-    typed: TrainConfig, exact: TrainConfig, resume: ResumePoint, companions: Sequence[Pretrained]
+    typed: TrainConfig,
+    exact: TrainConfig,
+    resume: ResumePoint,
+    companions: Sequence[Pretrained],
+    opened: Opened,
 ) -> dict[str, Input]:
     """The run's models, which must be a resumed run's. It keeps reading the `companions`."""
     stored, in_use = _stored_models(typed, resume), {each.name: each for each in companions}
@@ -55,7 +60,7 @@ def identify_models(
             if before:
                 _require_same(flag, given, models[flag], before, resume)
         elif before and before.fingerprint and _names_another_source(typed, given, before):
-            models[flag] = Input(name, model_fingerprint(open_pretrained(name)))
+            models[flag] = Input(name, model_fingerprint(open_pretrained(name, opened=opened)))
             _require_same(flag, given, models[flag], before, resume)
     return models
 

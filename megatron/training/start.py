@@ -16,6 +16,7 @@ from megatron.checkpoint.manifest import Damaged
 from megatron.checkpoint.save import was_ever_claimed
 from megatron.config.batch import DefaultSize
 from megatron.config.errors import UserError
+from megatron.config.job import Opened
 from megatron.config.model import ModelConfig
 from megatron.config.plural import counted
 from megatron.config.run import CheckpointConfig
@@ -38,10 +39,11 @@ def find_resume_point(
     is_restart: bool = False,
     damage: Sequence[Damaged] = (),
     identity: Identity | None = None,
+    opened: Opened | None = None,
 ) -> ResumePoint:
     """Finds where the run starts. The caller may have its `identity` already."""
     resume = _find(
-        config, tokenizer, is_restart, damage, identity or Identity.of(config, tokenizer)
+        config, tokenizer, is_restart, damage, identity or Identity.of(config, tokenizer), opened
     )
     resume = _with_later_rollbacks(resume)
     theirs = latest_foreign(save) if config.saves and (save := config.checkpoint.save) else None
@@ -63,13 +65,14 @@ def _find(
     is_restart: bool,
     damage: Sequence[Damaged],
     identity: Identity,
+    opened: Opened | None,
 ) -> ResumePoint:
     wishes = config.checkpoint
     only_resumes = wishes.loads_own_saves and not (wishes.finetune or wishes.no_load_optim)
     if is_restart or (wishes.load and not only_resumes):
         wishes = _own_progress(config, identity) or wishes
     if wishes.load is None:
-        return dataclasses.replace(_new_run(config), repeats_itself=is_restart)
+        return dataclasses.replace(_new_run(config, opened), repeats_itself=is_restart)
     choice = choose_checkpoint(wishes, damage)
     if choice.checkpoint:
         resume = from_checkpoint(choice.checkpoint, wishes, config, tokenizer, identity)
@@ -79,7 +82,7 @@ def _find(
     elif not wishes.pretrained_checkpoint and (wishes.finetune or config.run.eval_only):
         raise UserError(f"--load {wishes.load} holds no weights to start from. Correct it.")
     else:
-        resume = _new_run(config)
+        resume = _new_run(config, opened)
     has_run = resume.path is not None or was_ever_claimed(wishes.load)
     loaded = None
     if choice.checkpoint and wishes is not config.checkpoint:
@@ -155,11 +158,11 @@ def _stored_settings(
     return None, None, None
 
 
-def _new_run(config: TrainConfig) -> ResumePoint:
+def _new_run(config: TrainConfig, opened: Opened | None) -> ResumePoint:
     if (name := config.checkpoint.pretrained_checkpoint) is None:
         untrained = ("There is no --load, so this evaluates random weights.",)
         return ResumePoint(notices=untrained if config.run.eval_only else ())
-    source = open_pretrained(name, config.tokenizer)
+    source = open_pretrained(name, config.tokenizer, opened)
     return ResumePoint(pretrained=source, notices=tuple(source.notices_for(config.model)))
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from megatron.parallel.boxes import Box
 from megatron.pretrained.hf.conventions import Conventional
 from megatron.pretrained.hf.families import FAMILIES
-from megatron.pretrained.reader import OwnCheckpoint
+from megatron.pretrained.inheritance import open_checkpoint
 from tests.harness import LLAMA, perturbed, train
 from tests.hf.models import load
 from tests.hf.test_families import TOKENS, assert_logits_are, convert, logits
@@ -38,7 +38,7 @@ def with_qk_norm(tmp_path_factory):
     folder = tmp_path_factory.mktemp("qk-norm")
     flags = "--qk-layernorm --rotary-percent 0.75 --group-query-attention --num-query-groups 2"
     train(RUN, flags, f"--save {folder}", customize=perturbed)
-    return OwnCheckpoint(folder)
+    return open_checkpoint(folder)
 
 
 def weights_of(source):
