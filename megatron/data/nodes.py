@@ -39,6 +39,7 @@ def exists(path: Path) -> bool:
 
 def appears(path: Path, progress: Callable[[], None]) -> bool:
     """Wait for what another node has made. False means that the file system is not shared."""
+    refresh(path.parent)  # The name may be remembered as that of a folder since renamed.
     deadline = time.monotonic() + _LONGEST_LAG
     while not (is_there := exists(path)) and time.monotonic() < deadline:
         progress()

@@ -10,6 +10,7 @@ from megatron.config.errors import UserError
 from megatron.config.flags.posttrain_commands import Given
 from megatron.config.launch import is_first_on_machine
 from megatron.config.posttrain import PostTrainConfig, PpoConfig, RewardConfig, SftConfig
+from megatron.data.nodes import exists
 from megatron.launch.failures import reported_by_first
 from megatron.posttrain.entry import STEPS, run_step
 from megatron.posttrain.ppo import Ppo
@@ -49,9 +50,9 @@ def run_rlhf(steps: Mapping[type[PostTrainConfig], Given], environ: Mapping[str,
             # --exit-duration-in-mins is that of the whole command.
             place = replace(request.launch, started=jobs[SftConfig].launch.started)
             run_step(replace(request, launch=place))
-        if (was_interrupted := Path(given["save"], INTERRUPTED).exists()) and speaks:
+        if (was_interrupted := exists(Path(given["save"], INTERRUPTED))) and speaks:
             marker.touch()
-        if was_interrupted or not last.exists():
+        if was_interrupted or not exists(last):
             return
 
 
