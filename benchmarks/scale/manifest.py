@@ -1,4 +1,4 @@
-"""What a checkpoint's manifest and table cost single ranks, for Llama 70B under ZeRO.
+"""What a checkpoint's manifest, table and loading cost single ranks, for Llama 70B under ZeRO.
 
     python -m benchmarks.scale.manifest
 

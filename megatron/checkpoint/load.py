@@ -18,7 +18,7 @@ from megatron.checkpoint.manifest import (
     rank_file,
     rank_file_name,
 )
-from megatron.checkpoint.slices import RankFile
+from megatron.checkpoint.slices import RankFile, open_part
 from megatron.checkpoint.table import Page, Slice, slices_in
 from megatron.config.errors import UserError
 from megatron.data.files import digest
@@ -26,6 +26,8 @@ from megatron.data.nodes import exists
 from megatron.optim.rules import BUFFER, WEIGHT
 from megatron.parallel.boxes import Box, Shape
 from megatron.parallel.placement import Shard
+
+_HEADERS_KEPT = 32
 
 #: Kind of state, name and slice.
 _Key = tuple[str, str, Slice]
@@ -40,6 +42,7 @@ class Checkpoint:
         self.path, listed = path, set(os.listdir(path))  # noqa: PTH208
         self.manifest = Manifest.read(path / MANIFEST)
         self._checked: set[_Key] = set()
+        self._recent_files = functools.lru_cache(_HEADERS_KEPT)(RankFile)
         names = [*map(rank_file_name, range(self.manifest.ranks))]
         for name in [*names, TABLE] if self.manifest.table is None else names:
             if name not in listed and not exists(path / name):
@@ -51,7 +54,7 @@ class Checkpoint:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """A hash of the checksums of the weights' checksums, so no weight is read."""
+        """A hash of the weights' pages' checksums. Pages hold those of the slices themselves."""
         tensors = self.manifest.tensors.items()
         return digest({name: [p.crc32 for p in t.kinds.get(WEIGHT, ())] for name, t in tensors})
 
@@ -100,15 +103,14 @@ class Checkpoint:
     ) -> None:
         by_rank: dict[int, dict[_Key, list[_Target]]] = defaultdict(lambda: defaultdict(list))
         in_memory = self.manifest.table
-        with _open(self.path / TABLE) if in_memory is None else io.BytesIO(in_memory) as table:
+        with open_part(self.path / TABLE) if in_memory is None else io.BytesIO(in_memory) as table:
             read_page = functools.cache(functools.partial(self._read_page, table))
             for kind, name, target in wanted:
                 for stored in self._find(kind, name, target[0], read_page):
                     by_rank[stored.rank][kind, name, stored].append(target)
                 progress()
         for rank, slices in by_rank.items():
-            with _open(rank_file(self.path, rank)) as opened:
-                file = RankFile(opened)
+            with (file := self._recent_files(rank_file(self.path, rank))).opened():
                 for key, targets in slices.items():
                     for band, found in self._bands(file, key, targets):
                         for box, values in targets:
@@ -150,10 +152,3 @@ class Checkpoint:
         for band in key[2].box.bands():
             if any(box.overlap(band).volume for box, _ in targets):
                 yield band, file.rows(*key, band)
-
-
-def _open(path: Path) -> io.BufferedReader:
-    try:
-        return path.open("rb")
-    except FileNotFoundError:
-        raise Damaged(path, "the file is missing") from None

@@ -1,5 +1,6 @@
 """The slices in a rank's file."""
 
+import contextlib
 import json
 import math
 import os
@@ -13,6 +14,7 @@ from torch import Tensor
 from megatron.checkpoint.manifest import Damaged, checksum, rank_file, slice_key
 from megatron.checkpoint.table import Entry, Slice
 from megatron.checkpoint.tensor_file import write_tensors
+from megatron.data.files import JSON
 from megatron.parallel.boxes import Box
 from megatron.parallel.group import Group
 from megatron.parallel.placement import Shard
@@ -49,21 +51,42 @@ def write_slices(
     return entries
 
 
-class RankFile:
-    """A rank's open file. The library would map it, and keep all that was read resident."""
+def open_part(path: Path) -> BufferedReader:
+    """One of a checkpoint's files."""
+    try:
+        return path.open("rb")
+    except FileNotFoundError:
+        raise Damaged(path, "the file is missing") from None
 
-    def __init__(self, file: BufferedReader) -> None:
-        self._file, self._path = file, Path(file.name)
+
+class RankFile:
+    """A rank's file. The library would map it, and keep all that was read resident."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._start = path, 0
+        self._header: JSON = None
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        """The header is parsed only the first time, since an export comes back for each band."""
+        with open_part(self._path) as self._file:
+            if self._header is None:
+                self._read_header()
+            yield
+
+    def _read_header(self) -> None:
+        file = self._file
         length = int.from_bytes(file.read(8), "little")
         self._start = 8 + length
         try:
-            self._header = json.loads(file.read(length if length <= _LONGEST_HEADER else 0))
-            ends = (each["data_offsets"][1] for each in self._header.values() if "dtype" in each)
+            header = json.loads(file.read(length if length <= _LONGEST_HEADER else 0))
+            ends = (each["data_offsets"][1] for each in header.values() if "dtype" in each)
             size = self._start + max(ends, default=0)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise Damaged(self._path, "it has no safetensors header") from None
         if size != (found := os.fstat(file.fileno()).st_size):
             raise Damaged(self._path, f"it has {found:,} bytes, and should have {size:,}")
+        self._header = header
 
     def checked(self, kind: str, name: str, stored: Slice) -> Iterator[tuple[Box, Tensor]]:
         """All of a slice, band by band. After the last, it is compared with its checksum."""

@@ -83,6 +83,23 @@ def test_a_rank_touches_only_its_files_and_reads_each_slice_once(saved, monkeypa
     ]
 
 
+def test_reading_row_by_row_parses_each_header_once(saved, monkeypatch):
+    checkpoint, parsed, loads, values = Checkpoint(saved), [], json.loads, torch.zeros(SHAPE)
+    monkeypatch.setattr(json, "loads", lambda text: parsed.append(text) or loads(text))
+    for row in [*range(12)] * 2:
+        checkpoint.fill([("weight", Shard("w", SHAPE, Box((row, 0), (1, 4)), values[row, None]))])
+    assert len(parsed) == 4 and torch.equal(values, VALUES)
+
+
+def test_rows_of_a_large_slice_of_format_1_are_read_from_their_place(monkeypatch):
+    name, source = "embedding.words", open_checkpoint(STORED / "format_1")
+    whole = source.read(name, Box.whole(source.shapes[name]))
+    monkeypatch.setattr(boxes, "_ELEMENTS_A_BAND", 8)
+    source = open_checkpoint(STORED / "format_1")
+    for row, expected in enumerate(whole):
+        assert torch.equal(source.read(name, Box((row, 1), (1, 3)))[0], expected[1:])
+
+
 def test_a_pretrained_model_is_read_in_one_pass_too(monkeypatch):
     source = open_checkpoint(STORED / "format_1")
     shards = [Shard(n, s, Box.whole(s), torch.zeros(s)) for n, s in source.shapes.items()]
