@@ -38,12 +38,14 @@ def _report(config: BandwidthConfig, topology: Topology, place: Launch) -> None:
 def _table(config: BandwidthConfig, place: Launch, topology: Topology) -> Iterator[str]:
     import torch.distributed as dist
 
+    from megatron.launch.open_files import allow_open_files
     from megatron.launch.rendezvous import Rendezvous
     from megatron.parallel.bandwidth import measure
     from megatron.parallel.device import activate, choose_hardware
     from megatron.parallel.world import World
 
     with reported_by_first(place.local_rank):
+        allow_open_files(place)
         device, backend, shares_memory, notices = choose_hardware(config.launch, place)
     yield from notices
     activate(device, ComputeConfig(), place)

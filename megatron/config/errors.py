@@ -13,6 +13,7 @@ _FIXES = {
     errno.EACCES: "Change its permissions, or choose another path.",
     errno.EROFS: "Choose a path that can be written.",
     errno.ENOSPC: "Free some space, or choose another disk.",
+    errno.EMFILE: "Have the hard limit on open files (ulimit -Hn) raised.",
     errno.EDQUOT: "Free some space, or choose another disk.",
 }
 

@@ -42,10 +42,11 @@ def require_one_run(own_facts: Callable[[], Facts], ranks: Group) -> None:
     if ranks.size == 1:
         return
     facts = own_facts()
-    digests = ranks.exchange(digest({label: each.compared for label, each in facts.items()}))
-    kinds = [kind for kind, _ in Counter(digests).most_common(2)]
-    if len(kinds) == 1:
+    own = digest({label: each.compared for label, each in facts.items()})
+    if ranks.combine(own, lambda a, b: a if a == b else "") == own:
         return
+    digests = ranks.exchange(own)
+    kinds = [kind for kind, _ in Counter(digests).most_common(2)]
     camps = [[rank for rank, each in enumerate(digests) if each == kind] for kind in kinds]
     told = ranks.exchange(facts if ranks.rank in (camps[0][0], camps[1][0]) else {})
     one, other, absent = told[camps[0][0]], told[camps[1][0]], Fact("", "none")

@@ -24,6 +24,7 @@ from megatron.launch import signals
 from megatron.launch.agreement import require_one_run
 from megatron.launch.failures import reported_by_first, reported_once
 from megatron.launch.job import Job
+from megatron.launch.open_files import allow_open_files
 from megatron.launch.rendezvous import Rendezvous
 from megatron.launch.watchdog import Watchdog
 from megatron.parallel.device import activate
@@ -49,6 +50,7 @@ def run_rank(
     timeout = timedelta(minutes=config.launch.distributed_timeout_minutes)
     launch_in_order(config)
     with reported_by_first(place.local_rank):
+        allow_open_files(place)
         job = prepare(())
         for notice in job.notices:
             log.warning(notice)
@@ -78,7 +80,7 @@ def run_rank(
             choose_attention_kernels(job.engines, world)
         work_from_a_good_checkpoint(work, job, world, prepare)
         heartbeat.enter("exiting")
-        world.control.exchange(None)  # Nobody hangs up while another still listens.
+        world.control.barrier()  # Nobody hangs up while another still listens.
     if rendezvous:
         dist.destroy_process_group()
 

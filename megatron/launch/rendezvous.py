@@ -14,6 +14,7 @@ from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
 from megatron.config.errors import UserError
 from megatron.config.launch import Launch
 from megatron.config.plural import name_ranks
+from megatron.parallel.gloo import connect_on_demand
 
 __all__ = ["OtherRankFailed", "Rendezvous", "Store", "append_line", "read_lines"]
 
@@ -37,8 +38,7 @@ class Rendezvous:
     def __init__(self, place: Launch, timeout: timedelta) -> None:
         self._place, self._timeout = place, timeout
         self._name = secrets.token_hex(8)
-        # Under torchrun the launcher holds it.
-        holds_store = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        holds_store = place.rank == 0 and not launcher_holds_store()
         try:
             with _muted_stderr():
                 self._root = self._open(holds_store)
@@ -88,6 +88,7 @@ class Rendezvous:
                 f"{name_ranks(self._missing('ready'))} did not open the data within "
                 f"{_PREPARATION}. Build the indexes ahead of the job, with `megatron index`."
             )
+        connect_on_demand()
         dist.init_process_group(
             "gloo", store=self._store, rank=rank, world_size=size, timeout=self._timeout
         )
@@ -141,6 +142,11 @@ class Rendezvous:
             f"rank 0 did not answer rank {self._place.rank} at {host}:{port}. Look for an error "
             "on its node, and check MASTER_ADDR and MASTER_PORT."
         )
+
+
+def launcher_holds_store() -> bool:
+    """Whether the store lives in rank 0's launcher, as under torchrun, and not in that rank."""
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
 def append_line(store: Store, key: str, line: str) -> None:

@@ -24,11 +24,11 @@ def drifted_tensors(optimizer: Optimizer, world: World) -> list[str]:
     first_seen: dict[tuple[str, str, Box], int] = {}
     drifted = {
         key[0]
-        for of_rank in world.control.exchange(digests)
+        for of_rank in world.control.gather(digests)
         for key, digest in of_rank.items()
         if first_seen.setdefault(key, digest) != digest
     }
-    return sorted(drifted)
+    return world.control.broadcast(sorted(drifted))
 
 
 def _digest(values: Tensor) -> int:

@@ -1,7 +1,7 @@
 """A set of ranks and the messages between them. A group of one needs no process group."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -13,6 +13,7 @@ from megatron.config.errors import UserError, explain
 from megatron.parallel.heartbeat import Heartbeat
 from megatron.parallel.ledger import Channel, Ledger
 from megatron.parallel.transport import Collectives, Gloo, Nccl, Wait
+from megatron.parallel.tree import Tree
 
 __all__ = ["Group", "Link", "Wait", "no_wait"]
 
@@ -63,24 +64,23 @@ class Group:
         return stacked
 
     def exchange(self, value: T) -> list[T]:
-        """Every rank's Python value."""
-        values = [value] * self.size
-        if self.process_group is not None:
-            self.channel.post("exchange")
-            self.heartbeat.wait_for(
-                partial(dist.all_gather_object, values, value, self.process_group)
-            )
-        return values
+        """Every rank's Python value. In a large job, `combine` or `broadcast` costs far less."""
+        return self._over_tree("exchange", lambda tree: tree.broadcast(tree.gather(value)), [value])
 
     def gather(self, value: T) -> list[T]:
         """Like `exchange`, but the ranks after the first get nothing."""
-        values = [value] * self.size if self.rank == 0 else None
-        if self.process_group is not None:
-            self.channel.post("gather")
-            self.heartbeat.wait_for(
-                partial(dist.gather_object, value, values, group=self.process_group, group_dst=0)
-            )
-        return values or []
+        return self._over_tree("gather", lambda tree: tree.gather(value), [value])
+
+    def broadcast(self, value: T) -> T:
+        """The first rank's Python value."""
+        return self._over_tree("broadcast", lambda tree: tree.broadcast(value), value)
+
+    def combine(self, value: T, merge: Callable[[T, T], T]) -> T:
+        """All ranks' Python values merged into one, in no particular order."""
+        return self._over_tree("exchange", lambda tree: tree.combine(value, merge), value)
+
+    def barrier(self) -> None:
+        self.combine(0, max)
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
@@ -92,8 +92,9 @@ class Group:
             failure = error
         except OSError as error:
             failure = UserError(explain(error))
-        if failure := next(filter(None, self.exchange(failure)), None):
-            raise failure
+        lowest = self.combine([(self.rank, failure)] if failure else [], _of_lowest_rank)
+        if lowest:
+            raise lowest[0][1]
 
     @contextlib.contextmanager
     def diverted(self, detour: Collectives) -> Iterator[None]:
@@ -151,6 +152,13 @@ class Group:
         link.channel.post("transfer")
         return link.transport.start_receive(tensor, link.peer)
 
+    def _over_tree(self, kind: str, message: Callable[[Tree], T], alone: T) -> T:
+        if self.process_group is None:
+            return alone
+        self.channel.post(kind)
+        tree = Tree(self.rank, self.size, self.process_group)
+        return self.heartbeat.wait_for(partial(message, tree))
+
     def _carrier(self, kind: str) -> Collectives:
         """The transport or detour for one collective, which the ledger counts unless diverted."""
         if self._detours:
@@ -161,6 +169,10 @@ class Group:
 
     def _own(self, flat: Tensor) -> Tensor:
         return flat.view(self.size, -1)[self.rank]
+
+
+def _of_lowest_rank(a: list[tuple[int, T]], b: list[tuple[int, T]]) -> list[tuple[int, T]]:
+    return sorted(a + b)[:1]
 
 
 def _copy(source: Tensor | None, target: Tensor | None) -> Wait:

@@ -12,11 +12,13 @@ import torch.distributed as dist
 from megatron.config.plural import name_ranks
 from megatron.config.topology import AXES, Axis, Topology
 from megatron.parallel import nccl
+from megatron.parallel.gloo import connect_ring
 from megatron.parallel.group import Group, Link
 from megatron.parallel.heartbeat import Heartbeat
 from megatron.parallel.ledger import Channel
 from megatron.parallel.shared_memory import SharedMemory
 from megatron.parallel.transport import Gloo, Nccl
+from megatron.parallel.tree import Tree
 
 
 class World:
@@ -37,6 +39,7 @@ class World:
         self.is_last = self.rank == topology.size - 1
         #: For Python values and agreement, so that none of it queues behind NCCL.
         self.control = self._join_on_host(self.heartbeat)
+        self._pipelines = topology.groups("pp")
         self._groups: dict[tuple[Axis, ...], Group] = {}
         self.everyone = self._join("the group", topology.groups(*AXES))
         self.pp_group, self.dp_group, self.tp_group = map(self.group, AXES)
@@ -67,6 +70,8 @@ class World:
         if self.topology.size == 1:
             return Group(heartbeat=heartbeat)
         made = self.heartbeat.wait_for(partial(dist.new_group, None, self._timeout, "gloo"))
+        self.heartbeat.wait_for(partial(connect_ring, made))
+        self.heartbeat.wait_for(Tree(self.rank, self.topology.size, made).connect)
         channel = heartbeat.ledger.channel("the control group")
         return Group(
             self.rank, self.topology.size, made, Gloo(made, heartbeat), {}, channel, heartbeat
@@ -82,6 +87,8 @@ class World:
                 partial(dist.new_group, ranks, self._timeout, self._backend, options)
             )
             if self.rank in ranks:
+                if not on_nccl:
+                    heartbeat.wait_for(partial(connect_ring, made))
                 transport = Nccl(made, heartbeat) if on_nccl else Gloo(made, heartbeat)
                 place, channel = ranks.index(self.rank), self._channel(label, ranks)
                 mine = Group(place, len(ranks), made, transport, {}, channel, heartbeat)
@@ -105,7 +112,7 @@ class World:
         return dataclasses.replace(pipe, links=links)
 
     def _counterparts(self, pipe_ranks: Sequence[int]) -> list[list[int]]:
-        return [[line[i] for i in pipe_ranks] for line in self.topology.groups("pp")]
+        return [[line[i] for i in pipe_ranks] for line in self._pipelines]
 
     def _channel(self, label: str, ranks: list[int]) -> Channel:
         stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
