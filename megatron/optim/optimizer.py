@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -64,7 +65,8 @@ class Optimizer:
             shards = [each.values for each in self._state.gradient_shards()]
             counts = [loss.new_zeros((), dtype=torch.int64), *map(Tensor.count_nonzero, shards)]
             terms.append((sum(map(Tensor.numel, shards)) - torch.stack(counts).sum()).double())
-        total_loss, squares, *zeros = metrics.reduce(self._world.everyone, torch.stack(terms))
+        reduce = partial(metrics.reduce, self._world.everyone)
+        total_loss, squares, *zeros = self._world.piggyback.reduce(reduce, torch.stack(terms))
         norm = math.sqrt(squares) / self.loss_scale.value
         return StepStats(total_loss, norm, int(zeros[0]) if zeros else None)
 

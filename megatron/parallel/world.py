@@ -16,6 +16,7 @@ from megatron.parallel.gloo import connect_ring
 from megatron.parallel.group import Group, Link
 from megatron.parallel.heartbeat import Heartbeat
 from megatron.parallel.ledger import Channel
+from megatron.parallel.piggyback import Piggyback
 from megatron.parallel.shared_memory import SharedMemory
 from megatron.parallel.transport import Gloo, Nccl
 from megatron.parallel.tree import Tree
@@ -39,6 +40,7 @@ class World:
         self.is_last = self.rank == topology.size - 1
         #: For Python values and agreement, so that none of it queues behind NCCL.
         self.control = self._join_on_host(self.heartbeat)
+        self.piggyback = Piggyback(device)
         self._pipelines = topology.groups("pp")
         self._groups: dict[tuple[Axis, ...], Group] = {}
         self.everyone = self._join("the group", topology.groups(*AXES))

@@ -164,7 +164,8 @@ class Trainer:
         with timing("batch-generator"):
             micro_batches = next(batches)
         rates = self._job.learning_rate.rates(counters.applied_samples)
-        stats = self.algorithm.step(micro_batches, rates, timing)
+        with self._stop_vote.during_step(self.saves.saver if self.saves else None):
+            stats = self.algorithm.step(micro_batches, rates, timing)
         metrics = self.algorithm.take_metrics()
         counters.iteration, counters.updates = number, optimizer.updates
         counters.applied_samples += 0 if stats.overflowed else len(samples) * pace
@@ -251,7 +252,7 @@ class Trainer:
             self.saves.save(self.counters, is_last=is_last, is_healthy=not is_lost)
             self._stopwatch.lap()
 
-    def _vote(self, busy_seconds: float = 0) -> StepStatus:
+    def _vote(self, busy_seconds: float | None = None) -> StepStatus:
         saver = self.saves.saver if self.saves else None
         status = self._stop_vote(busy_seconds, saver)
         self._stop = max(filter(None, (self._stop, status.stop)), default=None)

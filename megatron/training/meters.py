@@ -43,7 +43,8 @@ class Stopwatch:
     @contextlib.contextmanager
     def timing(self, part: str, iteration: int) -> Iterator[None]:
         self._heartbeat.enter(f"{part} of iteration {iteration}")
-        self._heartbeat.times_stalls = iteration % _STALL_INTERVAL == 0
+        # The ranks tell each other in the next step, which is a round one.
+        self._heartbeat.times_stalls = (iteration + 1) % _STALL_INTERVAL == 0
         start = time.perf_counter()
         with torch.profiler.record_function(part):
             yield

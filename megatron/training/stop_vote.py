@@ -1,13 +1,14 @@
-"""All that the ranks must agree on between steps, in one message."""
+"""All that the ranks must agree on between steps. It travels with the step's gradient norm."""
 
 import collections
+import contextlib
 import enum
+import math
 import os
 import signal
 import time
+from collections.abc import Iterator
 from typing import NamedTuple
-
-import torch
 
 from megatron.checkpoint.saver import Saver
 from megatron.config.slurm import job_end_time
@@ -42,8 +43,13 @@ class StepStatus(NamedTuple):
     stop: Stop | None
     anyone_is_saving: bool
     peak_memory_bytes: int
-    #: How long each rank has worked without waiting.
+    #: How long each rank has worked without waiting: in the step before, if there are several.
     busy_seconds: list[float]
+
+
+#: A ballot has a count of the ranks that are saving, and one for each `Stop` at its value. Then
+#: come each rank's peak memory and each rank's busy time, since a reduction can only add.
+_SAVING, _FIRST_RANK = 0, len(Stop) + 1
 
 
 class StopVote:
@@ -52,31 +58,67 @@ class StopVote:
     def __init__(self, job: TrainingJob, world: World) -> None:
         self._run, self._started, self._world = job.config.run, job.launch.started, world
         self._end = job_end_time(os.environ) if job.config.saves and world.rank == 0 else None
+        #: One rank of each node looks, which spares a shared file system.
+        self._kill_switch = None if job.launch.local_rank else self._run.kill_switch_path
         self._has_graphs = job.graph_obstacle is None
         self._steps: collections.deque[float] = collections.deque(maxlen=10)
+        self._busy = math.nan
+        self._counted: list[float] = []
+
+    @contextlib.contextmanager
+    def during_step(self, saver: Saver | None) -> Iterator[None]:
+        """Has the step's own reduction carry the ballots, so that the next call sends nothing."""
+        size, piggyback, start = self._world.topology.size, self._world.piggyback, time.time()
+        if size == 1:
+            yield
+            return
+
+        def ballot() -> dict[int, float]:
+            # A GPU may have most of this step still to do, so there must be time for three in all.
+            step = max([time.time() - start, *self._steps])
+            reason, place = self._own_reason(saver, 1.5 * step), _FIRST_RANK + self._world.rank
+            own = {_SAVING: _is_writing(saver), place: self._peak(), place + size: self._busy}
+            return own | ({reason: 1} if reason else {})
+
+        with piggyback.carrying(_FIRST_RANK + 2 * size, ballot):
+            yield
+        self._counted = piggyback.sums
 
     def note_step(self, seconds: float) -> None:
         self._steps.append(seconds)
 
-    def __call__(self, busy: float, saver: Saver | None) -> StepStatus:
-        is_saving, seconds_to_save = (saver.is_writing, saver.seconds) if saver else (False, 0)
-        memory = peak_memory_bytes(self._world.device, self._has_graphs)
-        own = self._own_reason(seconds_to_save), is_saving, memory, busy
-        rows = self._world.control.stack(torch.tensor(own, dtype=torch.float64))
-        stops, saving, peaks, busy_seconds = rows.T.tolist()
-        stop = Stop(int(max(stops))) if any(stops) else None
-        return StepStatus(stop, any(saving), int(max(peaks)), busy_seconds)
+    def __call__(self, busy: float | None, saver: Saver | None) -> StepStatus:
+        """The outcome of the step that has just ended. Outside steps, it takes a message."""
+        sums, self._counted = self._counted, []
+        self._busy = self._busy if busy is None else busy
+        size = self._world.topology.size
+        if sums:
+            stop = max((each for each in Stop if sums[each]), default=None)
+            peaks, busy_seconds = sums[_FIRST_RANK:-size], sums[-size:]
+            return StepStatus(stop, bool(sums[_SAVING]), int(max(peaks)), busy_seconds)
+        reason = self._own_reason(saver, max(self._steps, default=None))
+        own = [reason, _is_writing(saver), self._peak()]
+        reason, is_saving, peak = self._world.control.combine(own, lambda a, b: [*map(max, a, b)])
+        busy_seconds = [self._busy] if size == 1 else [math.nan] * size
+        return StepStatus(Stop(reason) if reason else None, bool(is_saving), peak, busy_seconds)
 
-    def _own_reason(self, seconds_to_save: float) -> int:
+    def _peak(self) -> int:
+        return peak_memory_bytes(self._world.device, self._has_graphs)
+
+    def _own_reason(self, saver: Saver | None, step_seconds: float | None) -> int:
         if heard := signals.heard():
             return Stop.SIGTERM if heard == signal.SIGTERM else Stop.SIGNAL
-        if self._run.kill_switch_path and self._run.kill_switch_path.exists():
+        if self._kill_switch and self._kill_switch.exists():
             return Stop.KILL_SWITCH
-        if not self._steps:  # a job that stopped without a step would be requeued for ever
+        if step_seconds is None:  # a job that stopped without a step would be requeued for ever
             return 0
         # Another step and a save may each take twice as long as they have so far.
-        needed = 2 * (max(self._steps) + seconds_to_save) + _SECONDS_TO_SPARE
+        needed = 2 * (step_seconds + (saver.seconds if saver else 0)) + _SECONDS_TO_SPARE
         if self._end and time.time() + needed > self._end:
             return Stop.TIME_LIMIT
         minutes = self._run.exit_duration_in_mins
         return Stop.EXIT_DURATION if minutes and time.time() > self._started + 60 * minutes else 0
+
+
+def _is_writing(saver: Saver | None) -> bool:
+    return saver is not None and saver.is_writing

@@ -46,7 +46,7 @@ def stop():
     ("fault", "verdict", "frame"),
     [
         (wait_for_a_dead_disk, "Stuck: rank 1 in", "in wait_for_a_dead_disk"),
-        (stop, "No answer from rank 1 in", "in exchange|in wait"),
+        (stop, "No answer from rank 1 in", "in combine|in wait"),
     ],
     ids=["blocked", "stopped"],
 )
@@ -59,7 +59,9 @@ def test_the_watchdog_names_the_rank_and_its_phase(fault, verdict, frame, tmp_pa
     assert report.count("megatron: error") == 1 and re.search(frame, report)
     assert f"{verdict} evaluating valid at iteration 2" in report
     assert "ranks 0, 2-3: evaluating valid at iteration 2, waiting for another rank" in report
-    assert fault is stop or re.search(r"It never entered the all-\w+ that is number \d+ in", report)
+    assert fault is stop or re.search(
+        r"It never entered the exchange that is number \d+ in", report
+    )
     for pid in tmp_path.glob("pid*"):
         with pytest.raises(ProcessLookupError):
             os.kill(int(pid.read_text()), 0)

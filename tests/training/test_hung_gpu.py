@@ -104,4 +104,4 @@ def test_busy_time_on_a_gpu_is_known_only_in_the_steps_that_time_its_stalls():
         with stopwatch.timing("forward-backward", iteration):
             pass
         known += [] if math.isnan(stopwatch.lap().busy_seconds) else [iteration]
-    assert known == [20, 40]
+    assert known == [19, 39]

@@ -26,6 +26,7 @@ class Iteration:
     #: The means of what the layers and the algorithm have recorded.
     metrics: dict[str, float]
     #: By rank: its seconds without those in which it waited for another. Under NCCL most are NaN.
+    #: Among several ranks they are those of the iteration before.
     busy_seconds: list[float]
     #: The most memory of any rank since the start.
     peak_memory_bytes: int
