@@ -1,6 +1,6 @@
 """What a checkpoint keeps about the training data: enough to continue it, and to replay it."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Self
 
 from megatron.config.data import SampleOrder
@@ -57,7 +57,13 @@ class History:
     phases: list[Phase] = field(default_factory=list)
 
     def to_json(self) -> JSON:
-        return {"version": _VERSION, **asdict(self)}
+        # `asdict` would take seconds over the sources of a large blend, at every save.
+        sources = [
+            vars(source) | {"indexes": [dict(vars(each)) for each in source.indexes]}
+            for source in self.sources
+        ]
+        phases = [dict(vars(phase)) for phase in self.phases]
+        return {"version": _VERSION, **vars(self), "sources": sources, "phases": phases}
 
     @classmethod
     def from_json(cls, stored: JSON) -> Self:
