@@ -16,12 +16,14 @@ from megatron.engine.spec import chosen_customize, customized_gpt
 from megatron.optim.learning_rate import LearningRateSchedule, unit_of
 from megatron.pipeline.layout import PipelineLayout
 from megatron.planner.advice import more_ranks
+from megatron.planner.choice import choice_notices, choose_layouts
 from megatron.planner.cluster import Cluster
 from megatron.planner.search import search
 from megatron.planner.tables import Facts, layout_facts, plan_text, search_text
 from megatron.planner.wording import leftovers, size, untraced
 from megatron.planner.workload import Workload
 from megatron.pretrained.inheritance import choose_tokenizer
+from megatron.training.auto_layout import with_kept_batch
 from megatron.training.batch_schedule import BatchSchedule
 from megatron.training.reports.throughput import megatron_flops_per_sample
 from megatron.training.schedule_choice import RunRuler
@@ -32,6 +34,8 @@ _LISTED = 10
 
 def report(request: Request[TrainConfig], plan: PlanConfig) -> str:
     config, world_size = request.config, plan.world_size or request.topology.size
+    if is_auto := config.parallel.layout == "auto":
+        config = with_kept_batch(request)
     vocab_size = _vocab_size(request)
     config.model.padded_vocab_size(vocab_size, request.topology.tp)
     model, _ = customized_gpt(config.model, vocab_size, chosen_customize(config.own_code))
@@ -44,12 +48,15 @@ def report(request: Request[TrainConfig], plan: PlanConfig) -> str:
     if (past := _past_of_another_length(config)).spans:
         notice = f"--seq-length has changed, so times are from iteration {past.last_iteration} on."
         print(notice, file=sys.stderr)
+    if is_auto:
+        found = choose_layouts(work, world_size, request.fixed, _LISTED if plan.search else 1)
+        work = found[0].work
+        print(*choice_notices(work, world_size, request.fixed), sep="\n", file=sys.stderr)
     if not plan.search:
         facts = _facts(config, work, vocab_size, past)
         return json.dumps(facts) if plan.json else plan_text(work, facts)
 
-    found = search(work, world_size, cluster.usable, _LISTED)
-    if not found:
+    if not is_auto and not (found := search(work, world_size, cluster.usable, _LISTED)):
         raise UserError(
             f"no layout of {counted(world_size, 'rank')} both divides the model and the batch, and "
             f"fits in {size(cluster.capacity)}. {more_ranks(work, world_size, cluster.usable)}"

@@ -21,7 +21,9 @@ def run(argv: Sequence[str]) -> None:
 
 
 def _verify(request: Request[TrainConfig], config: VerifyConfig) -> None:
+    from megatron.training.auto_layout import run_laid_out
     from megatron.training.job import run_job
     from megatron.training.verify import comparable, verify
 
-    run_job(comparable(request, config), partial(verify, steps=config.steps))
+    work = partial(verify, steps=config.steps)
+    run_laid_out(request, lambda laid_out: run_job(comparable(laid_out, config), work))

@@ -87,3 +87,6 @@ class Request(Generic[J]):
     #: The flags that ask for this again, by field name.
     flags: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     opened: Opened = dataclasses.field(default_factory=Opened, compare=False)
+    #: The flags of the layout that the user gave. Under --layout auto the planner chooses the rest,
+    #: and until it has, `config` and `topology` hold the smallest layout.
+    fixed: frozenset[str] = frozenset()

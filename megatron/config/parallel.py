@@ -12,6 +12,7 @@ from megatron.config.megatron_split import megatron_split
 from megatron.config.topology import Topology
 
 ScheduleName = Literal["gpipe", "1f1b", "interleaved", "zb-h1", "zb-v"]
+ZeroStage = Literal[0, 1, 2, 3]
 
 _END_SIZES = "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"
 _COUNTED_ENDS = "account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"
@@ -28,6 +29,11 @@ _LONGEST_PATTERN = 200
 class ParallelConfig(Config):
     """Layout."""
 
+    layout: Literal["manual", "auto"] = flag(
+        "auto lets the planner choose TP, PP, the schedule, ZeRO, the micro-batch size and "
+        "recomputation for the job's ranks. It keeps the global batch, and those that you give.",
+        "manual",
+    )
     tensor_model_parallel_size: int = flag("Ranks that share each layer (TP).", 1, at_least=1)
     pipeline_model_parallel_size: int = flag(
         "Pipeline stages (PP). The remaining factor of the ranks is data parallel (DP).",
@@ -66,7 +72,7 @@ class ParallelConfig(Config):
     account_for_loss_in_pipeline_split: bool = flag(
         "Count the head and loss as a block, so that the last stage gets one block fewer.", False
     )
-    zero_stage: Literal[0, 1, 2, 3] = flag(
+    zero_stage: ZeroStage = flag(
         "Shard over the DP ranks: 1 the optimizer's state, 2 the gradients too, 3 the weights too.",
         1,
     )

@@ -6,22 +6,25 @@ from pathlib import Path
 from megatron.config.fields import Config, flag
 from megatron.config.parallel import INTERLEAVING, UNEVEN
 
-#: The training flags that `--search` chooses.
-SEARCHED = (
-    "tensor_model_parallel_size",
-    "pipeline_model_parallel_size",
-    "sequence_parallel",
-    "pipeline_schedule",
-    *INTERLEAVING,
-    *UNEVEN,
-    "zero_stage",
-    "use_distributed_optimizer",
-    "micro_batch_size",
+#: The flags that order a pipeline's work and cut its stages.
+CUTS = "pipeline_schedule", *INTERLEAVING, *UNEVEN
+ZERO = "zero_stage", "use_distributed_optimizer"
+RECOMPUTATION = (
     "checkpoint_activations",
     "recompute_granularity",
     "recompute_activations",
     "recompute_method",
     "checkpoint_num_layers",
+)
+#: The training flags that `--search` and `--layout auto` choose.
+SEARCHED = (
+    "tensor_model_parallel_size",
+    "pipeline_model_parallel_size",
+    "sequence_parallel",
+    *CUTS,
+    *ZERO,
+    "micro_batch_size",
+    *RECOMPUTATION,
 )
 #: The flags that describe a cluster of GPUs.
 HARDWARE = (

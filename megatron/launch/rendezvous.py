@@ -16,7 +16,7 @@ from megatron.config.launch import Launch
 from megatron.config.plural import name_ranks
 from megatron.parallel.gloo import connect_on_demand
 
-__all__ = ["OtherRankFailed", "Rendezvous", "Store", "append_line", "read_lines"]
+__all__ = ["OtherRankFailed", "Rendezvous", "Store", "append_line", "muted_stderr", "read_lines"]
 
 #: Ranks that have checked in may be ready far apart, when only some have indexes to build.
 _PREPARATION = timedelta(hours=2)
@@ -40,7 +40,7 @@ class Rendezvous:
         self._name = secrets.token_hex(8)
         holds_store = place.rank == 0 and not launcher_holds_store()
         try:
-            with _muted_stderr():
+            with muted_stderr():
                 self._root = self._open(holds_store)
             if place.rank:
                 append_line(self._root, "askers", self._name)
@@ -99,7 +99,7 @@ class Rendezvous:
 
     def is_first_to_fail(self, store: Store | None = None) -> bool:
         try:
-            with contextlib.nullcontext() if store else _muted_stderr():
+            with contextlib.nullcontext() if store else muted_stderr():
                 return (store or self._store).add("failures", 1) == 1
         except dist.DistError:  # the store has died with rank 0
             return self._place.rank == 1
@@ -111,8 +111,9 @@ class Rendezvous:
             store.set_timeout(self._timeout)
             return store
         host, port = self._place.address
+        # As a tenant, rank 0 shares the server that a `Roster` may have opened on that port.
         return TCPStore(
-            host, port, is_master=holds_store, timeout=self._timeout, wait_for_workers=False
+            host, port, None, holds_store, self._timeout, wait_for_workers=False, multi_tenant=True
         )
 
     def _missing(self, key: str) -> set[int]:
@@ -158,7 +159,7 @@ def read_lines(store: Store, key: str) -> list[str]:
 
 
 @contextlib.contextmanager
-def _muted_stderr() -> Iterator[None]:
+def muted_stderr() -> Iterator[None]:
     """Mute stderr, where each rank would print a C++ stack if the store is out of reach."""
     kept, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, 2)

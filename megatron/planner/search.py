@@ -1,13 +1,14 @@
 """Tries the layouts of a run on a number of ranks, and keeps those that fit."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
 from megatron.config.errors import UserError
-from megatron.config.parallel import ComputeConfig, ParallelConfig, ScheduleName
-from megatron.config.plan import MOST_RANKS
+from megatron.config.parallel import ComputeConfig, ParallelConfig, ScheduleName, ZeroStage
+from megatron.config.plan import CUTS, MOST_RANKS, RECOMPUTATION, ZERO
 from megatron.config.topology import Topology
 from megatron.planner.memory import peak_on_device
 from megatron.planner.model_state import resident_state
@@ -19,6 +20,9 @@ _MICRO_BATCH_SIZES = 1, 2, 4, 8, 16, 32, 64
 _INTERLEAVED_CHUNKS = 2, 3, 4
 _MOST_STAGES = 256
 
+#: The names of the flags that a search must leave as they are.
+Fixed = frozenset[str]
+
 
 class Candidate(NamedTuple):
     """A layout that fits, with its memory and the time of its step."""
@@ -29,14 +33,20 @@ class Candidate(NamedTuple):
     seconds: float
 
 
-def search(run: Workload, world_size: int, budget: float, count: int = 1) -> list[Candidate]:
-    """The fastest few, in order. `run` may have any layout, and `budget` is in bytes a device."""
+def search(
+    run: Workload, world_size: int, budget: float, count: int = 1, fixed: Fixed = frozenset()
+) -> list[Candidate]:
+    """The fastest few, in order. `budget` is in bytes a device.
+
+    `run` may have any layout. Only its `fixed` flags are kept.
+    """
+    given = run.config.parallel
     hopefuls = [
         Candidate(work, peak, step_seconds(work, idle=least_bubble))
-        for split in _tensor_splits(run, world_size, budget)
-        for pipeline in _pipelines(split)
-        for sharded in _zero_stages(pipeline)
-        for work, peak in _micro_batches(sharded, budget)
+        for split in _tensor_splits(run, world_size, budget, fixed)
+        for pipeline in _pipelines(split, given, fixed)
+        for sharded in _zero_stages(pipeline, given, fixed)
+        for work, peak in _micro_batches(sharded, budget, fixed)
     ]
     # Playing a long pipeline's schedule takes time, so it is left for those that could win.
     by_time = attrgetter("seconds", "peak")
@@ -63,11 +73,16 @@ def search_larger(run: Workload, world_size: int, budget: float) -> Candidate | 
     return None
 
 
-def _tensor_splits(run: Workload, world_size: int, budget: float) -> Iterator[Workload]:
+def _tensor_splits(
+    run: Workload, world_size: int, budget: float, fixed: Fixed
+) -> Iterator[Workload]:
     """Each TP size within a node, with sequence parallelism, which only saves."""
     config, node = run.config, min(world_size, run.cluster.ranks_per_node)
-    for tensor in (size for size in _divisors(node) if world_size % size == 0):
+    sizes = [run.topology.tp] if "tensor_model_parallel_size" in fixed else _divisors(node)
+    for tensor in (size for size in sizes if world_size % size == 0):
         is_split = tensor > 1 and config.batch.seq_length % tensor == 0 and not config.decodes
+        if "sequence_parallel" in fixed:
+            is_split = config.parallel.sequence_parallel
         parallel = ParallelConfig(
             tensor_model_parallel_size=tensor,
             sequence_parallel=is_split,
@@ -84,14 +99,18 @@ def _tensor_splits(run: Workload, world_size: int, budget: float) -> Iterator[Wo
             yield split
 
 
-def _pipelines(split: Workload) -> Iterator[Workload]:
+def _pipelines(split: Workload, given: ParallelConfig, fixed: Fixed) -> Iterator[Workload]:
     config, blocks = split.config, split.config.model.num_layers
-    for pipe in _divisors(split.topology.dp, up_to=min(_MOST_STAGES, len(split.layers))):
+    sizes = [*range(1, min(_MOST_STAGES, len(split.layers)) + 1)]
+    if "pipeline_model_parallel_size" in fixed:
+        sizes = [given.pipeline_model_parallel_size]
+    least = config.batch.micro_batch_size if "micro_batch_size" in fixed else 1
+    for pipe in (size for size in sizes if split.topology.dp % size == 0):
         topology = dataclasses.replace(split.topology, pp=pipe, dp=split.topology.dp // pipe)
-        if not _divides_batch(split, 1, topology.dp):
+        if not _divides_batch(split, least, topology.dp):
             continue
         ranks = dataclasses.replace(config.parallel, pipeline_model_parallel_size=pipe)
-        for parallel in _cuts(ranks, blocks):
+        for parallel in _cuts(ranks, blocks) if fixed.isdisjoint(CUTS) else _as_cut(ranks, given):
             try:
                 layout = split.layout.under(parallel, blocks)
             except UserError:  # too few layers for the stages
@@ -119,6 +138,12 @@ def _cuts(ranks: ParallelConfig, blocks: int) -> Iterator[ParallelConfig]:
             )
 
 
+def _as_cut(ranks: ParallelConfig, given: ParallelConfig) -> Iterator[ParallelConfig]:
+    """The user's own schedule and stages, if they can apply to this many ranks."""
+    with contextlib.suppress(UserError):
+        yield dataclasses.replace(ranks, **{name: getattr(given, name) for name in CUTS})
+
+
 def _schedules(pipe: int) -> Iterator[tuple[ScheduleName, int]]:
     """The schedules to try, with their stages. 1F1B is as fast as GPipe and never holds more."""
     yield "1f1b", pipe
@@ -132,19 +157,23 @@ def _schedules(pipe: int) -> Iterator[tuple[ScheduleName, int]]:
             yield "interleaved", stages
 
 
-def _zero_stages(work: Workload) -> Iterator[Workload]:
+def _zero_stages(work: Workload, given: ParallelConfig, fixed: Fixed) -> Iterator[Workload]:
     """The ZeRO stages to try. Stage 0 is left out: stage 1 sends no more."""
-    for stage in (1, 2, 3) if work.topology.dp > 1 else (1,):
+    useful: tuple[ZeroStage, ...] = (1, 2, 3) if work.topology.dp > 1 else (1,)
+    for stage in useful if fixed.isdisjoint(ZERO) else (given.zero_stage,):
         yield _changed(work, parallel=dataclasses.replace(work.config.parallel, zero_stage=stage))
 
 
-def _micro_batches(work: Workload, budget: float) -> Iterator[tuple[Workload, int]]:
+def _micro_batches(work: Workload, budget: float, fixed: Fixed) -> Iterator[tuple[Workload, int]]:
     """Each size that fits, with the least recomputation that it needs."""
-    recomputations = _recomputations(work)
-    for size in _MICRO_BATCH_SIZES:
+    config = work.config
+    recomputations = _recomputations(work) if fixed.isdisjoint(RECOMPUTATION) else [config.compute]
+    for size in (
+        [config.batch.micro_batch_size] if "micro_batch_size" in fixed else _MICRO_BATCH_SIZES
+    ):
         if not _divides_batch(work, size, work.topology.dp):
             return
-        batch = dataclasses.replace(work.config.batch, micro_batch_size=size)
+        batch = dataclasses.replace(config.batch, micro_batch_size=size)
         while recomputations:
             tried = _changed(work, batch=batch, compute=recomputations[0])
             if (peak := peak_on_device(tried)) <= budget:
@@ -182,5 +211,5 @@ def _changed(work: Workload, **sections: object) -> Workload:
     return dataclasses.replace(work, config=config)
 
 
-def _divisors(number: int, up_to: int | None = None) -> list[int]:
-    return [size for size in range(1, (up_to or number) + 1) if number % size == 0]
+def _divisors(number: int) -> list[int]:
+    return [size for size in range(1, number + 1) if number % size == 0]

@@ -31,7 +31,8 @@ def pretrain(flags: str | Sequence[object], *, customize: "Customize | None" = N
 
 
 def _train(request: Request[TrainConfig], customize: "Customize | None") -> None:
+    from megatron.training.auto_layout import run_laid_out
     from megatron.training.job import run_job
     from megatron.training.loop import train
 
-    run_job(request, train, customize)
+    run_laid_out(request, partial(run_job, work=train, customize=customize), customize)

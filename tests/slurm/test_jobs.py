@@ -11,16 +11,17 @@ import pytest
 
 from megatron.cli import main
 from tests.data.helpers import real_text, write_gpt2, write_jsonl
-from tests.slurm.cluster import wait_until
+from tests.slurm.cluster import NODES, wait_until
 from tests.slurm.test_scripts import SCRIPTS
 
 pytestmark = pytest.mark.cluster
 
 TWO_TASKS = "--ntasks-per-node=2", "--gpus-per-node=2", "--cpus-per-task=1"
-TINY = shlex.split("""
+MODEL = shlex.split("""
     --num-layers 2 --hidden-size 32 --num-attention-heads 4 --seq-length 16
-    --max-position-embeddings 16 --micro-batch-size 2 --global-batch-size 8 --device cpu
+    --max-position-embeddings 16 --global-batch-size 8 --device cpu
 """)
+TINY = *MODEL, "--micro-batch-size=2"
 TOKENIZER = "--vocab-file", "vocab.json", "--merge-file", "merges.txt"
 
 
@@ -54,6 +55,41 @@ def test_a_signalled_job_saves_requeues_and_ends_with_the_same_losses(slurm, tmp
     assert ends == [("COMPLETED", "1"), ("COMPLETED", "0")]
     assert len(losses(tmp_path / "straight.jsonl")) == 400
     assert losses(tmp_path / "signalled.jsonl") == losses(tmp_path / "straight.jsonl")
+
+
+def test_a_job_that_loses_one_of_two_nodes_ends_with_the_same_losses(slurm, tmp_path):
+    def submit(name, nodes):
+        flags = *MODEL, "--train-iters=150", "--save-interval=10", f"--metrics-file={name}.jsonl"
+        script = f"--nodes={nodes}", "--gpus-per-node=2", SCRIPTS / "any_nodes.sbatch"
+        return slurm.submit(*script, *flags, RUN=name, OMP_NUM_THREADS="1")
+
+    job = submit("shrunk", "1-2")
+    wait_until(lambda: len(losses(tmp_path / "shrunk.jsonl")) > 25)
+    slurm.run("scontrol", "update", f"NodeName={NODES[1]}", "State=DOWN", "Reason=lost")
+    try:
+        slurm.wait_until_idle()
+    finally:
+        slurm.run("scontrol", "update", f"NodeName={NODES[1]}", "State=RESUME")
+    end = slurm.show(job)
+    assert (end["JobState"], end["Restarts"], end["NodeList"]) == ("COMPLETED", "1", NODES[0])
+    output = (tmp_path / f"gpt-any-nodes-{job}.out").read_text()
+    assert re.findall(r"For (\d) CPU ranks, --layout auto chose", output) == ["4", "2"]
+    assert "Resuming from" in output
+
+    submit("straight", "1")
+    slurm.wait_until_idle()
+    shrunk, straight = (dict(losses(tmp_path / f"{name}.jsonl")) for name in ("shrunk", "straight"))
+    assert len(straight) == 150
+    assert shrunk == pytest.approx(straight, abs=1e-3)  # The script trains in bf16.
+
+
+def test_an_idle_node_does_not_end_an_srun_that_waits_only_a_second(slurm, tmp_path):
+    sizes = "--tensor-model-parallel-size=1", "--pipeline-model-parallel-size=1"
+    run = "--mock-data", "--vocab-size=101", "--lr=1e-3", "--train-iters=300", "--metrics-file=m"
+    flags = *MODEL, *sizes, *run, "--layout=auto", "--global-batch-size=2"
+    srun = "srun", "--wait=1", "--kill-on-bad-exit", "--nodes=2", *TWO_TASKS
+    assert "leaves ranks 2-3 idle" in slurm.run(*srun, "megatron", "pretrain", *flags)
+    assert len(losses(tmp_path / "m")) == 300
 
 
 def test_the_scripts_own_signal_comes_five_minutes_before_the_time_limit(slurm, tmp_path):

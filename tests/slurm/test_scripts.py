@@ -1,11 +1,13 @@
 """The batch scripts, with stand-ins for SLURM's commands and for `megatron`."""
 
+import json
 import os
 import re
 import subprocess
 
 import pytest
 
+from megatron.cli import main
 from megatron.config.commands import BandwidthConfig, DoctorConfig, VerifyConfig
 from megatron.config.flags.command_line import read_request, read_request_with
 from megatron.config.flags.parser import parse_flags
@@ -26,7 +28,7 @@ def commands_of(script, folder, **variables):
     for name in "srun", "scontrol", "scancel", "megatron":
         (folder / name).write_text(STAND_IN)
         (folder / name).chmod(0o755)
-    names = "JOB_ID JOB_NUM_NODES NTASKS CPUS_PER_TASK GPUS_ON_NODE ARRAY_TASK_COUNT"
+    names = "JOB_ID JOB_NUM_NODES NTASKS CPUS_PER_TASK CPUS_ON_NODE GPUS_ON_NODE ARRAY_TASK_COUNT"
     environ = {f"SLURM_{name}": "16" for name in names.split()} | {
         "SLURM_ARRAY_TASK_ID": "3",
         "SLURM_JOB_USER": "me",
@@ -70,6 +72,15 @@ def test_a_training_script_parses_with_no_flag_to_spare(name, topology, tmp_path
     assert str(request.config.checkpoint.save) == f"{AWKWARD}/checkpoints"
 
 
+def test_the_script_for_any_nodes_uses_every_gpu_of_each_number(tmp_path, capsys):
+    flags = megatron_commands(SCRIPTS / "any_nodes.sbatch", tmp_path)["pretrain"]
+    assert read_request(flags, {}).notices == ()
+    for nodes in 2, 7:
+        main(["plan", *flags, "--vocab-size=50257", f"--world-size={8 * nodes}", "--json"])
+        printed = capsys.readouterr()
+        assert json.loads(printed.out)["fits"] and "idle" not in printed.err
+
+
 def test_the_check_of_a_cluster_parses(tmp_path):
     script = SCRIPTS / "check_cluster.sbatch"
     flags, environ = megatron_commands(script, tmp_path), on_all_gpus(script)
@@ -93,6 +104,7 @@ def test_the_job_array_parses(tmp_path):
     [
         ("one_node", [], ["scontrol"]),
         ("gpt_175b", [], ["scontrol"]),
+        ("any_nodes", [], ["scontrol"]),
         ("gpt_6.7b", ["scancel"], []),
     ],
 )

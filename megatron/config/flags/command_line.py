@@ -24,6 +24,7 @@ C = TypeVar("C", bound=Config)
 J = TypeVar("J", bound=JobConfig)
 
 _NOT_REPEATED = "deepspeed_config", "local_rank", "without_effect"
+NEEDS_BATCH = "--layout auto needs a batch that all layouts share. Add --global-batch-size."
 
 #: Adds to the typed flags those of --pretrained-checkpoint, which a higher layer has to read.
 Inherit = Callable[[Mapping[str, Any]], Mapping[str, Any]]
@@ -73,6 +74,10 @@ def read_plan_request(
         raise UserError(f"{flag_name(named[0])} and --device cpu exclude each other. Keep one.")
     if plan.calibration and "gpu" in given:
         raise UserError("--gpu and --calibration both name the card. Keep one.")
+    if given.get("layout") == "auto":
+        if not plan.world_size:
+            raise UserError("--layout auto needs the number of ranks. Add --world-size.")
+        return make_request(TrainConfig, given, None), plan
     if not plan.search:
         return make_request(TrainConfig, given, None), plan
     if not plan.world_size:
@@ -99,20 +104,29 @@ def make_request(
     The `untyped` flags are the command's defaults, so no notice names them. `typed` is the part of
     `given` that the user wrote.
     """
+    is_auto = given.get("layout") == "auto"
+    if is_auto:
+        _check_auto_layout(given)
+    stand_in = {"micro_batch_size": 1} if is_auto else {}
     path = given.get("deepspeed_config") if given.get("deepspeed") else None
     try:
         file = DeepSpeedFile(path) if path else None
         flags = file.overrule(given) if file else given
+        if file and is_auto:
+            file.check_leaves_layout(given)
     except UserError as error:
-        raise Problems(*error.args, *config_problems(kind, given)) from None
-    config = build_config(kind, flags)
+        raise Problems(*error.args, *config_problems(kind, {**stand_in, **given})) from None
+    config = build_config(kind, {**stand_in, **flags})
     launch, parallel = config.launch.launch(environ or {}), config.parallel
     size = given.get("world_size") or config.launch.nproc if environ is None else launch.world_size
+    size = None if is_auto else size
     smallest = parallel.tensor_model_parallel_size * parallel.pipeline_model_parallel_size
     topology = parallel.topology(size or smallest)
     config = config.on(topology)
 
     unused = [*given.get("without_effect", ()), *config.unused_flags()]
+    if is_auto:  # Whether these have an effect depends on the choice.
+        unused = [name for name in unused if name not in parallel.unused_flags()]
     idle = ["zero_stage", "use_distributed_optimizer"] * (topology.dp == 1)
     idle += ["check_replicas_interval"] * (topology.size == 1)
     unused += [flag_name(name) for name in idle if size and name in given]
@@ -124,7 +138,24 @@ def make_request(
         unused += [f"{file.path.name}:{key}" for key in file.unused]
     if unused := [name for name in unused if name not in map(flag_name, untyped)]:
         notices.append(f"These have no effect here: {' '.join(dict.fromkeys(unused))}")
-    return Request(config, launch, topology, tuple(notices), _repeating(typed or {}, given, flags))
+    repeating, fixed = _repeating(typed or {}, given, flags), frozenset(flags.keys() & SEARCHED)
+    return Request(config, launch, topology, tuple(notices), repeating, fixed=fixed)
+
+
+def refuse_auto_layout(given: Mapping[str, Any]) -> None:
+    """For commands with other models, or batches of other shapes, than the planner searches for."""
+    if given.get("layout") == "auto":
+        raise UserError("--layout auto can plan only pretraining. Drop it, and give the layout.")
+
+
+def _check_auto_layout(given: Mapping[str, Any]) -> None:
+    if given.get("dataloader_type") == "cyclic":
+        raise UserError(
+            "under --dataloader-type cyclic the sample order depends on the layout, so --layout "
+            "auto would change the run. Drop one of them."
+        )
+    if not given.keys() & {"global_batch_size", "step_batch_size_schedule", "load"}:
+        raise UserError(NEEDS_BATCH)
 
 
 def _repeating(

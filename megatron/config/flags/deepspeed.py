@@ -115,6 +115,16 @@ class DeepSpeedFile:
                 "gradient_accumulation_steps", steps, f"the batches at DP {data_size} need {steps}"
             )
 
+    def check_leaves_layout(self, given: Mapping[str, Any]) -> None:
+        """Refuses the keys that would contradict what --layout auto chooses."""
+        keys = ["gradient_accumulation_steps"]
+        keys += ["train_micro_batch_size_per_gpu"] * ("micro_batch_size" not in given)
+        if stated := [key for key in keys if self._values.get(key, "auto") != "auto"]:
+            raise UserError(
+                f"{self.path} sets {' and '.join(stated)}, which --layout auto chooses. Write "
+                '"auto" there.'
+            )
+
     def _decisions(self, given: Mapping[str, Any]) -> Iterator[tuple[str, str, Any]]:
         """(field, key, value), with DeepSpeed's default where the key is absent."""
 

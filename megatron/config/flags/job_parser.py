@@ -108,7 +108,11 @@ class JobParser(FlagParser):
 
     def _further_problems(self, reading: Reading) -> list[str]:
         given, problems = reading.given, []
-        gets_more = not self._is_complete or given.keys() & {"pretrained_checkpoint", "search"}
+        gets_more = (
+            not self._is_complete
+            or given.keys() & {"pretrained_checkpoint", "search"}
+            or given.get("layout") == "auto"
+        )
         for config in self._configs:
             problems += config_problems(
                 config, given, reading.doubtful, only_values=bool(gets_more)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from megatron.config.errors import UserError
 from megatron.config.fields import flag_name
 from megatron.config.flags.building import build_config, field_names
-from megatron.config.flags.command_line import Inherit, make_request
+from megatron.config.flags.command_line import Inherit, make_request, refuse_auto_layout
 from megatron.config.flags.job_parser import JobParser
 from megatron.config.inference import (
     DecodingConfig,
@@ -60,6 +60,7 @@ def read_model_request(
     command: str, own: type[C], argv: Sequence[str], environ: Mapping[str, str], inherit: Inherit
 ) -> tuple[Request[InferenceConfig], C]:
     given = model_parser(command, own).given(argv)
+    refuse_auto_layout(given)
     is_chat = "chat_template" in given or (own is GenerateConfig and "system" in given)
     config = build_config(own, given | {"chat": True} if is_chat else given)
     if iteration := given.get("load_iteration"):

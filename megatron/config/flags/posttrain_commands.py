@@ -9,7 +9,7 @@ from typing import Any
 from megatron.config.errors import UserError
 from megatron.config.fields import flag_name
 from megatron.config.flags.building import build_config, field_names
-from megatron.config.flags.command_line import Inherit, make_request
+from megatron.config.flags.command_line import Inherit, make_request, refuse_auto_layout
 from megatron.config.flags.job_parser import JobParser
 from megatron.config.job import Request
 from megatron.config.model import Z_LOSS_FLAGS
@@ -49,6 +49,7 @@ def step_request(
     kept: Given | None = None,
 ) -> Request[PostTrainConfig]:
     """`kept` are the values that a resumed run had, for flags that are not given."""
+    refuse_auto_layout(given)
     typed, given = given, (kept or {}) | given
     if "pretrained_checkpoint" not in given:
         raise UserError("add the required --pretrained-checkpoint.")
