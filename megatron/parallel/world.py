@@ -42,6 +42,9 @@ class World:
         self.control = self._join_on_host(self.heartbeat)
         self.piggyback = Piggyback(device)
         self._pipelines = topology.groups("pp")
+        # Groups are kept, or each model that a job builds would open more sockets.
+        self._background: Group | None = None
+        self._tied: dict[tuple[int, ...], Group] = {}
         self._groups: dict[tuple[Axis, ...], Group] = {}
         self.everyone = self._join("the group", topology.groups(*AXES))
         self.pp_group, self.dp_group, self.tp_group = map(self.group, AXES)
@@ -59,11 +62,14 @@ class World:
 
     def across_stages(self, pipe_ranks: Sequence[int]) -> Group:
         """This rank and its counterparts on some other pipeline ranks. Every rank must call it."""
-        return self._sped_up(self._join("the tied group", self._counterparts(pipe_ranks)))
+        if (key := tuple(pipe_ranks)) not in self._tied:
+            self._tied[key] = self._sped_up(self._join("the tied group", self._counterparts(key)))
+        return self._tied[key]
 
     def background_control(self) -> Group:
-        """Like `control`, for another thread. Every rank must call it."""
-        return self._join_on_host(Heartbeat())
+        """Like `control`, for one other thread at a time. Every rank must call it."""
+        self._background = self._background or self._join_on_host(Heartbeat())
+        return self._background
 
     def together(self) -> AbstractContextManager[None]:
         return self.control.together()

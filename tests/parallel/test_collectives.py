@@ -1,6 +1,7 @@
 import sys
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 from megatron.parallel import shared_memory
 from megatron.parallel.group import Group
 from megatron.parallel.shared_memory import SharedMemory
+from megatron.training.loop import Trainer
 from tests.harness import layout, on_ranks
 
 THREE = f"--train-iters 1 --global-batch-size 6 {layout(dp=3)}"
@@ -45,6 +47,20 @@ def several_at_once(job, world):
 )
 def test_collectives_give_exact_sums(backend, shared):
     assert on_ranks(several_at_once, THREE, f"--distributed-backend {backend}") == [shared] * 3
+
+
+def descriptors_after_each_trainer(job, world):
+    counts = []
+    for _ in range(2):
+        Trainer(job, world)
+        counts.append(len(list(Path("/dev/fd").iterdir())))
+    return counts
+
+
+def test_a_second_model_and_saver_open_no_more_connections(tmp_path):
+    flags = f"--train-iters 1 --save {tmp_path} {layout(pp=2)}"
+    for first, second in on_ranks(descriptors_after_each_trainer, flags):
+        assert second <= first
 
 
 def test_a_group_of_one_copies_between_a_share_and_the_whole():
