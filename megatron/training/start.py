@@ -56,7 +56,16 @@ def _with_later_rollbacks(resume: ResumePoint) -> ResumePoint:
     own = resume.batch_schedule.rollbacks
     rollbacks = all_rollbacks(resume.path, own)
     schedule = dataclasses.replace(resume.batch_schedule, rollbacks=rollbacks)
-    return dataclasses.replace(resume, batch_schedule=schedule, has_rolled_back=rollbacks != own)
+    notices = [
+        f"Rollback {number} skips samples {each.start} to {each.stop - 1}."
+        for number, each in enumerate(rollbacks[len(own) :], len(own) + 1)
+    ]
+    return dataclasses.replace(
+        resume,
+        batch_schedule=schedule,
+        has_rolled_back=rollbacks != own,
+        notices=(*resume.notices, *notices),
+    )
 
 
 def _find(

@@ -10,13 +10,13 @@ from tests.null_gpu.harness import deadlock, layout, on_ranks, races, recording
 
 
 def with_two_rollbacks(job, world):
-    """The memory in use after each iteration 3, and the log."""
+    """The memory in use and the number of groups after each iteration 3, and the log."""
     held = []
 
     def verdict(watch, record):
         if record.number != 3:
             return None
-        held.append(torch.cuda.memory_allocated())
+        held.append((torch.cuda.memory_allocated(), torch.distributed.get_pg_count()))
         return Spike(3, 3, "a test asked") if len(held) < 3 else None
 
     with mock.patch.object(SpikeWatch, "__call__", verdict), recording() as log:
@@ -24,7 +24,7 @@ def with_two_rollbacks(job, world):
     return held, log
 
 
-def test_a_rollback_leaves_no_memory_behind_and_no_rank_waiting(tmp_path):
+def test_a_rollback_leaves_nothing_behind_and_no_rank_waiting(tmp_path):
     flags = f"--bf16 --max-rollbacks 2 --save {tmp_path} --save-interval 1", layout(pp=2)
     of_ranks = on_ranks(with_two_rollbacks, *flags)
     assert deadlock([log for _, log in of_ranks]) is None

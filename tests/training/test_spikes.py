@@ -127,7 +127,9 @@ def test_a_rollback_outlasts_a_kill_before_the_next_save(folder, capsys):
         for flags in (flags_for(folder), f"{RUN} --skip-train-iteration-range 9-13")
     )
     assert shown == expected
-    assert run(folder, "--micro-batch-size 2", rare=[11]) == pytest.approx(by_flag("9-13"), 1e-4)
+    resumed = run(folder, "--micro-batch-size 2 --log-level warning", rare=[11])
+    assert resumed == pytest.approx(by_flag("9-13"), rel=1e-4)
+    assert "Rollback 1 skips samples 64 to 103." in "".join(capsys.readouterr())
 
 
 def test_a_kill_before_the_record_leaves_a_run_that_decides_again(folder):
