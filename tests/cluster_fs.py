@@ -19,12 +19,13 @@ MOUNTS = {
 def be_node(patch, name, mount, disks):
     """Makes this process a node, which keeps its local locks in a folder of `disks`."""
     local, missing = MOUNTS[mount]
-    twins = []
 
     def kept_local(call):
         def on_twin(file, *how):
-            twins.append(os.open(disks / f"{name}-{Path(file.name).name}", os.O_CREAT | os.O_RDWR))
-            return call(twins[-1], *how)
+            if isinstance(file, int):  # It is a twin already.
+                return call(file, *how)
+            twin = disks / f"{name}-{Path(file.name).name}"
+            return call(os.open(twin, os.O_CREAT | os.O_RDWR), *how)
 
         return on_twin
 

@@ -23,10 +23,13 @@ from megatron.data.files import lock
 from megatron.data.outputs import publish_file
 from megatron.data.tokenizer import NullTokenizer
 from megatron.parallel.group import Group
-from megatron.posttrain.tokenized import _building
+from megatron.posttrain import tokenized
+from megatron.posttrain.entry import STEPS
 from megatron.training import loop
+from megatron.training.job import prepare
 from tests.cluster_fs import MOUNTS, be_node, cache_failed_lookups
 from tests.harness import ROOT, layout, on_ranks
+from tests.posttrain import rig
 
 FIRST_JOB = """
 import sys, types
@@ -170,14 +173,25 @@ def test_a_cache_that_another_node_builds_meanwhile_is_found(tmp_path, monkeypat
     assert found.tolist() == list(range(8))
 
 
-def test_tokenizing_that_another_node_finishes_first_is_used(tmp_path, monkeypatch):
-    folder = tmp_path / "records"
-    missing = cache_failed_lookups(monkeypatch, tmp_path)
-    with _building(folder) as ours:
-        ours.mkdir()
-        (folder / "theirs").mkdir(parents=True)
-        missing[folder] = time.monotonic() + 60
-    assert list(tmp_path.glob("*/*")) == [folder / "theirs"]
+def test_two_nodes_tokenize_at_once_where_locks_are_local(tmp_path, monkeypatch):
+    stored, encoded = ROOT / "tests/checkpoint/format_1_posttrain", tokenized._encoded
+    flags = f"--pretrained-checkpoint {stored}/base --data-path {stored}/pairs.jsonl"
+    request, counts = rig.request_for("sft", flags, f"--data-cache-path {tmp_path}/cache"), []
+
+    def tokenize_on(node):
+        with monkeypatch.context() as patch:
+            be_node(patch, node, "localflock", tmp_path)
+            prepare(request, recipe=STEPS["sft"]).open_data()
+
+    def overtaken(*what):
+        monkeypatch.setattr(tokenized, "_encoded", encoded)
+        tokenize_on("b")
+        counts.append(len(list(tmp_path.glob("cache/*.partial"))))
+        return encoded(*what)
+
+    monkeypatch.setattr(tokenized, "_encoded", overtaken)
+    tokenize_on("a")
+    assert counts == [1] and not list(tmp_path.glob("cache/*.partial"))
 
 
 @pytest.mark.parametrize("name", ["run", "run/iter_0000003"])

@@ -166,7 +166,7 @@ def test_the_pages_give_just_the_slices_that_overlap(shape, data):
 
 
 def test_the_second_format_resumes_with_the_loss_that_it_led_to():
-    """tests/checkpoint/format_2 has the run of format_1, saved by four ranks."""
+    """tests/checkpoint/format_2 is the run of format_1 a step later. Never make it anew."""
     first = STORED / "format_1"
     flags = (first / "flags.txt").read_text().replace("FOLDER", str(first))
     expected = json.loads((first / "losses.json").read_text())
