@@ -46,7 +46,7 @@ def test_tp_messages_have_priority_and_only_one_step_in_twenty_times_them():
     messages = [call for call in log.of("nccl") if call.name != "init"]
     assert messages and all(streams[call.stream]["priority"] < 0 for call in messages)
     timed = [n for n in range(2, 21) if any(c.name == "timing event" for c in log.step(n))]
-    assert timed == [20]
+    assert timed == [19]  # Step 20 carries the times to the other ranks.
 
 
 def connections(job, world):
