@@ -173,7 +173,7 @@ class Tournament {
 
   int64_t* taken_;
   double last_, now_ = 0;
-  std::vector<Node> nodes_;  // Node n is the match of 2n and 2n + 1. The sources come last.
+  std::vector<Node> nodes_;      // Node n is the match of 2n and 2n + 1. The sources come last.
   std::vector<int64_t> leaves_;  // Each source's node.
 };
 

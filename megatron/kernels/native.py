@@ -24,7 +24,7 @@ _DTYPE_NUMBERS = {
 }
 
 #: As in csrc/module.cpp. A build from before a `git pull` may have another.
-_INTERFACE = 3
+_INTERFACE = 4
 
 _PLAIN = {bool, int, float, tuple, type(None)}
 
