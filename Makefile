@@ -90,7 +90,8 @@ test-null-gpu: $(CUDA_VENV)/.installed $(EXTENSION)
 # That environment is what a plain `pip install` gets: the newest torch, and none of our extras.
 test-plain-install: $(CUDA_VENV)/.installed $(CUDA_VENV)/$(MEGATRON_CORE) $(EXTENSION)
 	$(CUDA_VENV)/bin/python -m pytest --quiet --numprocesses 2 --dist worksteal \
-		tests/data --ignore tests/data/test_text.py tests/hf \
+		tests/data --ignore tests/data/test_text.py \
+		tests/hf --ignore tests/hf/test_adapters.py --ignore tests/hf/test_family_tokenizers.py \
 		tests/checkpoint/test_files.py tests/training/test_reports.py
 
 bench-host: $(CUDA_VENV)/.installed $(CUDA_VENV)/$(MEGATRON_CORE) $(EXTENSION)

@@ -69,7 +69,7 @@ class PlainGpt:
             x = F.layer_norm(x, x.shape[-1:], gain, w["embedding.norm.bias"])
         if "embedding.positions" in w:
             x = x + w["embedding.positions"][index - start if self.reset_positions else index]
-        for number in range(sum(name.endswith("mlp.up.weight") for name in w)):
+        for number in range(len({name.split(".")[1] for name in w if name.startswith("blocks.")})):
             block = f"blocks.{number}"
             window = self.windows[number] if self.windows else None
             near = index[:, None] - index < (window or math.inf)

@@ -86,6 +86,7 @@ def test_the_reference_command_is_accepted_as_it_stands(tmp_path, monkeypatch):
     assert request.config.model.padded_vocab_size(50257, 1) == 50304
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "launcher",
     [
@@ -122,6 +123,7 @@ def test_every_example_script_parses_with_no_flag_to_spare(script, tmp_path):
     assert read_request(words[start + 1 :], ranks(8) if start else {}).notices == ()
 
 
+@pytest.mark.slow
 def test_the_python_example_runs_on_two_stages():
     flags = f"{layout(pp=2)} --train-iters 2 --eval-iters 1"
     done = run([sys.executable, ROOT / "examples/own_layers.py", *flags.split()])
@@ -137,6 +139,7 @@ def test_a_missing_file_is_refused_before_any_rendezvous(flags, monkeypatch):
     assert re.search("nowhere|none", refusal("pretrain", *command("--train-iters 1", flags)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "when", ["--hiden 3", "--data-path nowhere", "--metrics-file /dev/null/metrics"]
 )
@@ -180,6 +183,7 @@ def is_running(pid):
         return False
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(
     ("victim", "number", "status", "message"),

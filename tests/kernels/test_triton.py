@@ -37,6 +37,7 @@ def test_matches_the_reference_across_tile_edges(backend, dtype, label):
         torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance / 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_compiles(backend, capability):
     run = subprocess.run(

@@ -42,6 +42,7 @@ def stop():
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "verdict", "frame"),
     [
@@ -122,6 +123,7 @@ megatron.pretrain(sys.argv[1:], customize=fail_once)
 """
 
 
+@pytest.mark.slow
 def test_under_torchrun_a_crash_gives_one_traceback_and_a_restart_resumes(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     launcher = (

@@ -58,6 +58,7 @@ def test_all_ranks_save_at_one_step(phase, to_parent, number, stop, validated, t
     assert all(each in whole.evaluations for each in second.evaluations) or stop == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("launcher", "flags", "number"),
     [
