@@ -69,10 +69,12 @@ def _import(source: "Pretrained", folder: Path) -> None:
 
 
 def _export(source: "Pretrained", folder: Path, config: ConvertConfig) -> None:
+    from megatron.pretrained.hf.conventions import Conventional
     from megatron.pretrained.hf.export import choose_family, export
 
     _refuse_foreign("--to-hf", folder)
-    family, dtype = choose_family(source, config.family), config.dtype or source.dtype
+    family = choose_family(source, config.family)
+    dtype = config.dtype or Conventional(source, family).dtype
     for notice in export(source, family, folder, dtype, overwrite=config.overwrite):
         print(notice, file=sys.stderr)
     print(f"Wrote {source.name} to {folder}, as {family.name} in {dtype}.")

@@ -9,6 +9,7 @@ from megatron.parallel.boxes import Box
 from megatron.pretrained.hf.conventions import Conventional
 from megatron.pretrained.hf.families import FAMILIES
 from megatron.pretrained.inheritance import open_checkpoint
+from megatron.pretrained.reader import OwnCheckpoint
 from tests.harness import LLAMA, perturbed, train
 from tests.hf.models import load
 from tests.hf.test_families import TOKENS, assert_logits_are, convert, logits
@@ -25,7 +26,8 @@ OLMO = "--norm-position reordered --wide-qk-layernorm"
     [LLAMA, "--rotary-percent 0.75 --squared-relu", f"{LLAMA} {OLMO}"],
     ids=["Llama", "GPT-NeoX", "OLMo 2"],
 )
-def test_transformers_gives_our_logits(flags, tmp_path):
+def test_transformers_gives_our_logits(flags, tmp_path, monkeypatch):
+    monkeypatch.setattr(OwnCheckpoint, "dtype", "bfloat16")  # Shifted gains must not be so narrow.
     train(RUN, flags, f"--save {tmp_path}/ours", customize=perturbed)
     convert("--to-hf", tmp_path / "theirs", "--load", tmp_path / "ours")
     ours = logits(tmp_path / "ours")

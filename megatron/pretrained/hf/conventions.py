@@ -38,7 +38,9 @@ class Conventional(Pretrained):
 
     @property
     def dtype(self) -> str:
-        return self._source.dtype
+        """A gain that is shifted by 1 would lose digits in 16 bits."""
+        is_shifted = self.model.apply_layernorm_1p != self._source.model.apply_layernorm_1p
+        return "float32" if is_shifted else self._source.dtype
 
     def tokenizer(self) -> Tokenizer | None:
         return self._source.tokenizer()
