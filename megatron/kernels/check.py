@@ -23,11 +23,7 @@ from megatron.kernels import dispatch, reference
 from megatron.kernels.gradients import deferred_sums
 
 #: The names of all kernels, in the same order on every rank.
-KERNELS = tuple(
-    name
-    for name, value in vars(reference).items()
-    if getattr(value, "__module__", None) == reference.__name__ and not name.startswith("_")
-)
+KERNELS = tuple(reference.__all__)
 
 #: Rounding to 16 bits may go the other way. In 32 bits, sums are taken in another order.
 _ULPS_ALLOWED, _LEAST_TOLERANCE = 3, 1e-3

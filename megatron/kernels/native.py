@@ -13,6 +13,7 @@ from megatron._build import NOT_BUILT, OUTDATED
 from megatron.config.errors import UserError
 
 FLOATS = torch.float32, torch.bfloat16, torch.float16
+FLOAT32 = (torch.float32,)
 
 #: Address, dtype and strides.
 Memory = tuple[int, int, tuple[int, ...]]

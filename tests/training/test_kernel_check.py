@@ -67,9 +67,9 @@ def test_one_rank_s_faults_are_named_once_and_replaced_on_all(ranks):
     assert replaced == ({"activation_backward", "fill_normal", "adamw"},) * 2
     assert list(map(len, notices)) == [0, 1]
     assert notices[1][0].splitlines()[1:-1] == [
-        "  fill_normal, adamw: cannot run (RuntimeError: Failed to find C compiler. Please "
-        "specify via CC.), on rank 0",
         f"  activation_backward: differs from PyTorch's by {difference(notices[1][0])}, on rank 0",
+        "  adamw, fill_normal: cannot run (RuntimeError: Failed to find C compiler. Please "
+        "specify via CC.), on rank 0",
     ]
     run, expected = joined(runs), joined(on_ranks(train_on_pytorch_bodies, STEPS))
     assert run.losses == pytest.approx(expected.losses, rel=1e-5)

@@ -69,8 +69,7 @@ def run_every_kernel(kernels, x, grad, weight):
 def test_cpu_tensors_get_every_function_of_the_reference():
     assert kernels.backend(torch.empty(1)) is cpu
     for name, function in inspect.getmembers(reference, inspect.isfunction):
-        if function.__module__ == reference.__name__ and not name.startswith("_"):
-            assert inspect.signature(getattr(cpu, name)) == inspect.signature(function)
+        assert inspect.signature(getattr(cpu, name)) == inspect.signature(function)
 
 
 @pytest.mark.parametrize("threads", [2, 3])

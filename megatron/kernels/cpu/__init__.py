@@ -1,0 +1,52 @@
+"""The CPU's backend: each function checks its tensors, allocates the results and calls C++.
+
+`reference` defines what each of them computes.
+"""
+
+from megatron.kernels.cpu.activation import activation_backward, activation_forward
+from megatron.kernels.cpu.column_sums import add_column_sums
+from megatron.kernels.cpu.cross_entropy import cross_entropy_backward, log_sum_exp
+from megatron.kernels.cpu.decode_attention import decode_attention
+from megatron.kernels.cpu.dropout import dropout_add_backward, dropout_add_forward
+from megatron.kernels.cpu.norm import (
+    dropout_add_norm_backward,
+    dropout_add_norm_forward,
+    norm_backward,
+    norm_forward,
+)
+from megatron.kernels.cpu.optimizer import adamw, sum_of_squares
+from megatron.kernels.cpu.philox import fill_normal
+from megatron.kernels.cpu.qk_norm import (
+    qk_norm_backward,
+    qk_norm_forward,
+    qk_norm_moments,
+    qk_norm_projections,
+)
+from megatron.kernels.cpu.rotary import pack_heads, unpack_heads
+from megatron.kernels.cpu.softmax import softmax_backward, softmax_forward
+
+__all__ = [
+    "activation_backward",
+    "activation_forward",
+    "adamw",
+    "add_column_sums",
+    "cross_entropy_backward",
+    "decode_attention",
+    "dropout_add_backward",
+    "dropout_add_forward",
+    "dropout_add_norm_backward",
+    "dropout_add_norm_forward",
+    "fill_normal",
+    "log_sum_exp",
+    "norm_backward",
+    "norm_forward",
+    "pack_heads",
+    "qk_norm_backward",
+    "qk_norm_forward",
+    "qk_norm_moments",
+    "qk_norm_projections",
+    "softmax_backward",
+    "softmax_forward",
+    "sum_of_squares",
+    "unpack_heads",
+]
