@@ -31,7 +31,7 @@ def choose_attention_kernels(specs: Sequence[EngineSpec], world: World) -> None:
 
 def attention_modules(spec: EngineSpec, world: World) -> Iterator[CoreAttention]:
     """The attention of each kind of layer in the whole model, on the meta device."""
-    context = LayerContext.of(spec.config, world.tp_group)
+    context = LayerContext.of(spec.config, world.layer_groups)
     for layer in spec.layout.distinct_layers().values():
         yield from (m for m in sketch(layer, context).modules() if isinstance(m, CoreAttention))
 

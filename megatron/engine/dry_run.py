@@ -50,7 +50,7 @@ class DryRun:
         self._world, self._device = world, world.device
         # The other attention kernels are checked where they are chosen.
         compute = dataclasses.replace(spec.config.compute, attention_backend="softmax")
-        self._context = LayerContext.of(spec.config, world.tp_group, world.device).replace(
+        self._context = LayerContext.of(spec.config, world.layer_groups, world.device).replace(
             compute=compute
         )
         self._generator = torch.Generator(world.device).manual_seed(0)

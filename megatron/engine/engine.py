@@ -38,7 +38,7 @@ class Engine:
     def __init__(self, spec: EngineSpec, world: World) -> None:
         self.spec, self.world, config = spec, world, spec.config
         self.metrics = MetricTable(spec.layout.metrics.rows, world.device)
-        context = LayerContext.of(config, world.tp_group, world.device)
+        context = LayerContext.of(config, world.layer_groups, world.device)
         self._context = context.replace(metrics=self.metrics)
 
         tied = spec.layout.tied_weights()
@@ -108,7 +108,7 @@ class Engine:
 
     def saved_buffers(self) -> list[tuple[str, Shard]]:
         """Copies of the layers' buffers, from the first of the ranks that hold each layer."""
-        is_first = self.world.dp_group.rank == self.world.tp_group.rank == 0
+        is_first = not any(self.world.topology.coordinates(self.world.rank)[1:])
         return copied_buffers(self.layers, self._prefix) if is_first else []
 
     def _scale_losses(self, batches: Sequence[MicroBatch]) -> tuple[Tensor, Tensor]:

@@ -15,7 +15,7 @@ from megatron.config.model import ModelConfig
 from megatron.config.parallel import ComputeConfig
 from megatron.model.batch import MicroBatch
 from megatron.model.metrics import AuxiliaryLoss, Metric, MetricTable
-from megatron.parallel.group import Group
+from megatron.parallel.group import Group, LayerGroups
 from megatron.parallel.placement import PARTIAL, Placement
 from megatron.parallel.residual import ResidualStream
 from megatron.parallel.weight import Role, Weight
@@ -53,6 +53,8 @@ class LayerContext:
     seed: int = 1
     seq_length: int = 1
     residual: ResidualStream = field(default_factory=ResidualStream)
+    #: A layer's `residual` has the TP group too.
+    groups: LayerGroups = field(default_factory=LayerGroups)
     device: torch.device = META
     dtype: torch.dtype = torch.float32
     #: The type of what passes from one layer to the next.
@@ -63,13 +65,14 @@ class LayerContext:
     metrics: MetricTable = field(default_factory=MetricTable)
 
     @classmethod
-    def of(cls, config: EngineConfig, tp_group: Group, device: torch.device = META) -> Self:
+    def of(cls, config: EngineConfig, groups: LayerGroups, device: torch.device = META) -> Self:
         dtype = DTYPES[config.precision.name]
         return cls(
             config.model,
             seed=config.seed,
             seq_length=config.batch.seq_length,
-            residual=ResidualStream(tp_group, config.parallel.splits_sequence),
+            residual=ResidualStream(groups.tp, config.parallel.splits_sequence),
+            groups=groups,
             device=device,
             dtype=dtype,
             residual_dtype=torch.float32 if config.precision.fp32_residual_connection else dtype,

@@ -75,9 +75,9 @@ class Collective(NamedTuple):
     """A message among the ranks along one axis of the mesh."""
 
     during: Literal["F", "B"]
-    kind: Literal["all-reduce", "all-gather", "reduce-scatter"]
+    kind: Literal["all-reduce", "all-gather", "reduce-scatter", "all-to-all"]
     axis: Axis
-    #: The whole tensor's bytes.
+    #: The whole tensor's bytes. In an all-to-all, those that a rank deals out.
     size: int
 
 

@@ -16,6 +16,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from torch import Tensor
 
 from megatron.config.optimizer import PrecisionConfig
+from megatron.config.topology import DATA_AXES
 from megatron.optim.bucket import Bucket, BucketKind, Sharding
 from megatron.parallel.group import Group
 from megatron.parallel.placement import Shard
@@ -31,7 +32,7 @@ class ModelState:
     ) -> None:
         """`ties` has, for each tied weight, the pipeline ranks that hold it."""
         self._world, self._precision, self._ties = world, precision, ties
-        self._zero_stage = zero_stage if world.dp_group.size > 1 else 0
+        self._zero_stage = zero_stage
         self.buckets: list[Bucket] = []
         self._of_layer: dict[int, list[Bucket]] = {}
         self._of_tied: dict[str, Bucket] = {}
@@ -44,7 +45,7 @@ class ModelState:
         self._last_reduced: Bucket | None = None
         #: Gradients start this much higher, and the reduction divides by it. As in Megatron, more
         #: replicas then bring fp16 gradients no closer to underflow.
-        self.headroom = world.dp_group.size if precision.fp16 else 1
+        self.headroom = world.topology.along("dp", "cp") if precision.fp16 else 1
 
     def add_layer(self, index: int, weights: Iterable[Weight]) -> None:
         """Buckets a layer as soon as it is built, so that ZeRO-3 never holds two whole ones."""
@@ -88,7 +89,7 @@ class ModelState:
     @property
     def is_resident(self) -> bool:
         """Whether the weights stay where they are from one pass to the next."""
-        return self._zero_stage < 3 or self._is_gathered
+        return self._is_gathered or all(each.sharding.zero_stage < 3 for each in self.buckets)
 
     def offload(self) -> None:
         """Moves a frozen model to the host. Its device has the weights only while `onloaded`."""
@@ -156,11 +157,12 @@ class ModelState:
             return self._of_tied[kind.tied_name]
         group, summed = self._world.group, kind.partial
         tie = self._ties[kind.tied_name] if kind.tied_name else Group()
-        partners = *(group(axis) for axis in summed if axis != "dp"), tie
+        partners = *(group(axis) for axis in summed if axis not in DATA_AXES), tie
+        replicas = group(*(axis for axis in summed if axis in DATA_AXES))
         copies = *partners, *map(group, kind.replicated)
         sharding = Sharding(
-            group("dp") if "dp" in summed else Group(),
-            kind.zero_stage(self._zero_stage),
+            replicas,
+            kind.zero_stage(self._zero_stage if replicas.size > 1 else 0),
             self.headroom,
             partners,
             is_original=all(each.rank == 0 for each in copies),

@@ -23,3 +23,13 @@ def connect_ring(group: dist.ProcessGroup) -> None:
     receive = partial(dist.recv, greeting, group=group, group_src=(rank - 1) % size)
     for step in (receive, send) if rank % 2 else (send, receive):  # A send waits for its receive.
         step()
+
+
+def connect_all(group: dist.ProcessGroup) -> None:
+    """Connects every two ranks, for all-to-alls. All take the pairs in one order, so none hangs."""
+    rank, greeting = group.rank(), torch.zeros(1, device="cpu")
+    for peer in range(group.size()):
+        if peer < rank:
+            dist.recv(greeting, group=group, group_src=peer)
+        elif peer > rank:
+            dist.send(greeting, group=group, group_dst=peer)

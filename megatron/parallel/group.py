@@ -4,18 +4,19 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor
 
 from megatron.config.errors import UserError, explain
+from megatron.config.topology import Axis, Topology
 from megatron.parallel.heartbeat import Heartbeat
 from megatron.parallel.ledger import Channel, Ledger
-from megatron.parallel.transport import Collectives, Gloo, Nccl, Wait
+from megatron.parallel.transport import AllToAll, Collectives, Gloo, Nccl, Wait
 from megatron.parallel.tree import Tree
 
-__all__ = ["Group", "Link", "Wait", "no_wait"]
+__all__ = ["LAYER_AXES", "Group", "LayerGroups", "Link", "Wait", "no_wait"]
 
 T = TypeVar("T")
 
@@ -45,6 +46,8 @@ class Group:
     links: Mapping[int, Link] = field(default_factory=dict, compare=False)
     channel: Channel = field(default_factory=lambda: Ledger().channel("no group"), compare=False)
     heartbeat: Heartbeat = field(default_factory=Heartbeat, compare=False)
+    #: A faster way than `transport` for sums and gathers.
+    shortcut: Collectives | None = field(default=None, compare=False)
     _detours: list[Collectives] = field(default_factory=list, compare=False, init=False)
 
     def share(self, length: int) -> range:
@@ -142,6 +145,19 @@ class Group:
             return self.start_all_gather(flats[0], owns[0])
         return self._carrier("all-gather").start_all_gathers(flats, owns)
 
+    def start_all_to_all(
+        self, out: Tensor, rows: Tensor, receives: Sequence[int] = (), sends: Sequence[int] = ()
+    ) -> Wait:
+        """Deals `rows` out to the ranks in order, and fills `out` with theirs in order.
+
+        Each rank is sent and gives so many rows, by default equal numbers. Both are contiguous.
+        """
+        if self.transport is None:
+            return _copy(rows, out)
+        assert isinstance(self.transport, AllToAll) and not self._detours
+        self.channel.post("all-to-all")
+        return self.transport.start_all_to_all(out, rows, receives, sends)
+
     def start_send(self, tensor: Tensor, peer: int) -> Wait:
         link = self.links[peer]
         link.channel.post("transfer")
@@ -165,10 +181,27 @@ class Group:
             return self._detours[-1]
         assert self.transport is not None
         self.channel.post(kind)
-        return self.transport
+        return self.shortcut or self.transport
 
     def _own(self, flat: Tensor) -> Tensor:
         return flat.view(self.size, -1)[self.rank]
+
+
+LAYER_AXES: tuple[Axis, ...] = "tp", "cp", "ep", "etp"
+
+
+class LayerGroups(NamedTuple):
+    """The groups among which a layer's work is shared."""
+
+    tp: Group = Group()
+    cp: Group = Group()
+    ep: Group = Group()
+    etp: Group = Group()
+
+    @classmethod
+    def unconnected(cls, topology: Topology) -> Self:
+        """The first rank's, for layers that are built only to be looked at."""
+        return cls(*(Group(0, topology.along(axis)) for axis in LAYER_AXES))
 
 
 def _of_lowest_rank(a: list[tuple[int, T]], b: list[tuple[int, T]]) -> list[tuple[int, T]]:

@@ -12,12 +12,12 @@ the norm and saves it. Along the pipeline's axis a weight is on the stages whose
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, Self, cast
 
 from torch import Tensor
 
 from megatron.config.errors import UserError
-from megatron.config.topology import AXES, Axis
+from megatron.config.topology import Axis
 from megatron.parallel.boxes import Box, Shape
 from megatron.parallel.group import Group
 
@@ -34,13 +34,22 @@ PARTIAL: Spread = "partial"
 
 
 class Axes(NamedTuple):
-    """How a weight is spread along each axis of the mesh."""
+    """How a weight is spread along each axis of the mesh. It has None along the other folding's."""
 
-    tp: Spread = REPLICATED
-    dp: Spread = PARTIAL
+    tp: Spread | None = REPLICATED
+    dp: Spread | None = PARTIAL
+    cp: Spread | None = PARTIAL
+    etp: Spread | None = None
+    ep: Spread | None = None
+    edp: Spread | None = None
+
+    @classmethod
+    def of_experts(cls, etp: Spread) -> Self:
+        return cls(None, None, None, etp, Sharded(0), PARTIAL)
 
     def where(self, spread: Spread) -> tuple[Axis, ...]:
-        return tuple(axis for axis in AXES if getattr(self, axis, None) == spread)
+        pairs = zip(self._fields, self, strict=True)
+        return tuple(cast(Axis, axis) for axis, its in pairs if its == spread)
 
 
 @dataclass(frozen=True)
@@ -68,6 +77,14 @@ class Placement:
         share = tp_group.share(local[dim])
         offset[dim], local[dim] = share.start, len(share)
         return cls(shape, Box(tuple(offset), tuple(local)), Axes(Sharded(dim)))
+
+    def stacked(self, experts: int, ep_group: Group) -> Self:
+        """One such weight for each expert, along a new first dimension. Its TP becomes ETP."""
+        own, tp = ep_group.share(experts), self.axes.tp
+        assert tp is not None
+        box = Box((own.start, *self.box.offset), (len(own), *self.box.shape))
+        etp = Sharded(tp.dim + 1) if isinstance(tp, Sharded) else tp
+        return type(self)((experts, *self.shape), box, Axes.of_experts(etp))
 
     @cached_property
     def real(self) -> Box:

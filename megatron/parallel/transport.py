@@ -1,5 +1,6 @@
 """How a group's messages travel through torch: over NCCL, or over Gloo."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -42,11 +43,20 @@ class Collectives(ABC):
         return _all_of(list(map(self.start_all_gather, flats, owns)))
 
 
+class AllToAll(Collectives):
+    """A transport that can also send each rank rows of its own."""
+
+    @abstractmethod
+    def start_all_to_all(
+        self, out: Tensor, rows: Tensor, receives: Sequence[int], sends: Sequence[int]
+    ) -> Wait: ...
+
+
 def _all_of(waits: list[Wait]) -> Wait:
     return lambda: [wait() for wait in waits]
 
 
-class Nccl(Collectives):
+class Nccl(AllToAll):
     """Calls torch's NCCL backend itself, since the layers above it double a message's host time.
 
     A group is one communicator with one stream, so its messages run in the order of issue.
@@ -75,6 +85,11 @@ class Nccl(Collectives):
     def start_all_gathers(self, flats: Sequence[Tensor], owns: Sequence[Tensor]) -> Wait:
         return self._wait_for(self._gather_all(flats, owns))
 
+    def start_all_to_all(
+        self, out: Tensor, rows: Tensor, receives: Sequence[int], sends: Sequence[int]
+    ) -> Wait:
+        return self._wait_for(self._backend.alltoall_base(out, rows, receives, sends))
+
     def start_send(self, tensor: Tensor, peer: int) -> Wait:
         return self._start_batch(self._backend.send, tensor, peer)
 
@@ -95,7 +110,7 @@ class Nccl(Collectives):
         )
 
 
-class Gloo(Collectives):
+class Gloo(AllToAll):
     """Messages over Gloo. It works on the host, so a GPU's tensors are copied there and back."""
 
     def __init__(self, group: dist.ProcessGroup, heartbeat: Heartbeat) -> None:
@@ -109,6 +124,14 @@ class Gloo(Collectives):
 
     def start_all_gather(self, flat: Tensor, own: Tensor) -> Wait:
         return self._start(partial(_all_gather, async_op=True), flat, own)
+
+    def start_all_to_all(
+        self, out: Tensor, rows: Tensor, receives: Sequence[int], sends: Sequence[int]
+    ) -> Wait:
+        width = math.prod(rows.shape[1:])
+        into, of = ([count * width for count in counts] or None for counts in (receives, sends))
+        post = partial(dist.all_to_all_single, output_split_sizes=into, input_split_sizes=of)
+        return self._start(partial(post, async_op=True), out, rows)
 
     def start_send(self, tensor: Tensor, peer: int) -> Wait:
         return self._start(partial(dist.isend, group_dst=peer), tensor, writes=False)

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 
 from megatron.config.plural import name_ranks
-from megatron.config.topology import AXES, Axis, Topology
+from megatron.config.topology import AXES, EXPERT_AXES, Axis, Topology
 from megatron.parallel import nccl
-from megatron.parallel.gloo import connect_ring
-from megatron.parallel.group import Group, Link
+from megatron.parallel.gloo import connect_all, connect_ring
+from megatron.parallel.group import LAYER_AXES, Group, LayerGroups, Link
 from megatron.parallel.heartbeat import Heartbeat
 from megatron.parallel.ledger import Channel
 from megatron.parallel.piggyback import Piggyback
@@ -47,16 +47,27 @@ class World:
         self._tied: dict[tuple[int, ...], Group] = {}
         self._groups: dict[tuple[Axis, ...], Group] = {}
         self.everyone = self._join("the group", topology.groups(*AXES))
-        self.pp_group, self.dp_group, self.tp_group = map(self.group, AXES)
+        self.pp_group, self.dp_group, self.cp_group, self.tp_group = map(self.group, AXES)
+        self.layer_groups = LayerGroups(*map(self.group, LAYER_AXES))
+        # A stage without experts would never ask for theirs.
+        self.group("dp", "cp"), self.group("edp")
 
     def group(self, *axes: Axis) -> Group:
         """The ranks that differ from this one only along these axes.
 
         The first call for a set of axes makes the group, so every rank must make that call.
         """
-        key = tuple(axis for axis in AXES if axis in axes)
+        topology, wanted = self.topology, set(axes)
+        if topology.etp == topology.tp:  # Then these are the dense groups.
+            wanted = {"tp" if axis == "etp" else axis for axis in wanted}
+            if topology.ep == 1 and "edp" in wanted:
+                wanted = wanted - {"edp"} | {"dp", "cp"}
+        if topology.cp == 1:
+            wanted.discard("cp")
+        key = tuple(axis for axis in dict.fromkeys((*AXES, *EXPERT_AXES)) if axis in wanted)
         if key not in self._groups:
-            made = self._join(f"the {' x '.join(key).upper()} group", self.topology.groups(*key))
+            label = f"the {' x '.join(key).upper()} group"
+            made = self._join(label, topology.groups(*key), key in (("cp",), ("ep",)))
             self._groups[key] = self._linked(made) if key == ("pp",) else self._sped_up(made)
         return self._groups[key]
 
@@ -85,7 +96,7 @@ class World:
             self.rank, self.topology.size, made, Gloo(made, heartbeat), {}, channel, heartbeat
         )
 
-    def _join(self, label: str, lines: list[list[int]]) -> Group:
+    def _join(self, label: str, lines: list[list[int]], all_to_all: bool = False) -> Group:
         """Makes a group of each line of ranks, and returns this rank's."""
         heartbeat, on_nccl = self.heartbeat, self._backend == "nccl"
         mine = Group(heartbeat=heartbeat)
@@ -96,7 +107,7 @@ class World:
             )
             if self.rank in ranks:
                 if not on_nccl:
-                    heartbeat.wait_for(partial(connect_ring, made))
+                    heartbeat.wait_for(partial(connect_all if all_to_all else connect_ring, made))
                 transport = Nccl(made, heartbeat) if on_nccl else Gloo(made, heartbeat)
                 place, channel = ranks.index(self.rank), self._channel(label, ranks)
                 mine = Group(place, len(ranks), made, transport, {}, channel, heartbeat)
@@ -132,4 +143,4 @@ class World:
         memory = SharedMemory.connect(
             group.rank, group.size, group.exchange, self._timeout, self.heartbeat
         )
-        return dataclasses.replace(group, transport=memory or group.transport)
+        return dataclasses.replace(group, shortcut=memory)

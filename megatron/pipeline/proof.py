@@ -10,7 +10,7 @@ from collections import Counter, deque
 from collections.abc import Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from megatron.config.topology import AXES, Axis, Topology
+from megatron.config.topology import AXES, EXPERT_AXES, Axis, Topology
 from megatron.pipeline.actions import Action, Instruction, Pass, Receive, Send
 from megatron.pipeline.schedules import Schedule, numbered
 from megatron.pipeline.timeline import Deadlock, play
@@ -39,7 +39,9 @@ def prove(
     for rank, program in enumerate(programs):
         _require_inputs(schedule, rank, program)
     # Two ranks along an axis stand for any number, and one collective for a run of them.
-    mesh = Topology(schedule.ranks, dp=2, tp=2 if any(of_stages) else 1)
+    used = {each.axis for own in of_stages for each in own}
+    tp, cp, ep = (1 + bool(used & some) for some in ({"tp", "etp"}, {"cp"}, {"ep"}))
+    mesh = Topology(pp=schedule.ranks, dp=2 * ep, cp=cp, tp=tp, ep=ep)
     axes = {
         (stage, kind): [
             axis for axis, _ in itertools.groupby(c.axis for c in own if c.during == kind)
@@ -84,18 +86,19 @@ def _operations(
     axes: dict[tuple[int, str], list[Axis]],
     rank: int,
 ) -> Iterator[_Operation]:
-    """One rank's queue. Every action has a collective over DP, as it would under ZeRO-3."""
-    pipe, data, tensor = topology.coordinates(rank)
+    """One rank's queue. Every action has collectives over DP and EDP, as it may under ZeRO-3."""
+    pipe, *within = topology.coordinates(rank)
     along: dict[str, tuple[int, ...]] = {
-        axis: tuple(next(g for g in topology.groups(axis) if rank in g)) for axis in AXES
+        axis: tuple(next(g for g in topology.groups(axis) if rank in g))
+        for axis in (*AXES, *EXPERT_AXES)
     }
 
     def across(*pipe_ranks: int) -> tuple[int, ...]:
-        return tuple(topology.rank(other, data, tensor) for other in sorted(set(pipe_ranks)))
+        return tuple(topology.rank(other, *within) for other in sorted(set(pipe_ranks)))
 
     for each in programs[pipe]:
         if isinstance(each, Action):
-            for axis in ("dp", *axes.get((each.stage, each.kind), ())):
+            for axis in ("dp", "edp", *axes.get((each.stage, each.kind), ())):
                 yield _Operation(along[axis], each)
         else:
             sender = pipe if isinstance(each, Send) else each.peer

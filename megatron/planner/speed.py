@@ -1,12 +1,11 @@
 """The time of a step, from the card's rates. No constant here has been fitted to a real GPU."""
 
-import math
 from collections.abc import Callable
 from functools import cache, partial
 from statistics import fmean
 from typing import NamedTuple
 
-from megatron.config.topology import AXES, Axis
+from megatron.config.topology import Axis
 from megatron.model.module import Collective
 from megatron.pipeline.schedules import Schedule
 from megatron.pipeline.stage import cut_segments
@@ -150,7 +149,7 @@ def _memory_rate(work: Workload) -> float:
 
 def _ring_seconds(work: Workload, axis: Axis) -> float:
     """A byte's time round one axis. A ring leaves a node through all its ranks there."""
-    size, *faster = (getattr(work.topology, each) for each in AXES[AXES.index(axis) :])
-    card, neighbours = work.cluster.card, max(1, work.cluster.ranks_per_node // math.prod(faster))
+    size, stride = work.topology.along(axis), work.topology.stride(axis)
+    card, neighbours = work.cluster.card, max(1, work.cluster.ranks_per_node // stride)
     rate = card.link if size <= neighbours else min(card.link, neighbours * card.network)
     return (size - 1) / size / (_EFFICIENCY * rate * 1e9)

@@ -8,7 +8,7 @@ from megatron.config.engine import EngineConfig
 from megatron.config.topology import Topology
 from megatron.model.context import DTYPES, LayerContext
 from megatron.model.module import Footprint, Load
-from megatron.parallel.group import Group
+from megatron.parallel.group import LayerGroups
 from megatron.pipeline.layout import PipelineLayout
 from megatron.planner.cluster import Cluster
 from megatron.planner.layers import Layer, Share, once_each
@@ -31,10 +31,10 @@ class Workload:
 
     @cached_property
     def layers(self) -> Layers:
-        config, tp, layout = self.config, self.topology.tp, self.layout
-        key = tp, config.parallel.splits_sequence, config.compute, self.cluster.is_cpu
+        config, groups, layout = self.config, LayerGroups.unconnected(self.topology), self.layout
+        key = groups, config.parallel.splits_sequence, config.compute, self.cluster.is_cpu
         if key not in self._sketches:
-            context = LayerContext.of(config, Group(0, tp)).replace(for_cpu=self.cluster.is_cpu)
+            context = LayerContext.of(config, groups).replace(for_cpu=self.cluster.is_cpu)
             twins = {n: Layer(layout, n, context, config.trains) for n in layout.distinct_layers()}
             self._sketches[key] = tuple(twins[each.twin] for each in layout.declared)
         return self._sketches[key]

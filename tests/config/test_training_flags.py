@@ -144,7 +144,7 @@ def test_a_launchers_variables_are_checked(environ, message):
 
 @given(pp=st.integers(1, 5), dp=st.integers(1, 5), tp=st.integers(1, 5))
 def test_ranks_are_numbered_as_in_megatron(pp, dp, tp):
-    topology, size = Topology(pp, dp, tp), pp * dp * tp
+    topology, size = Topology(pp=pp, dp=dp, tp=tp), pp * dp * tp
     assert topology.groups("tp") == [list(range(r, r + tp)) for r in range(0, size, tp)]
     assert topology.groups("pp") == [list(range(r, size, dp * tp)) for r in range(dp * tp)]
     assert topology.groups("dp")[-1] == list(range(size - 1 - (dp - 1) * tp, size, tp))

@@ -19,7 +19,7 @@ from megatron.model.context import LayerContext
 from megatron.model.module import Collective, collectives_of
 from megatron.parallel.boxes import Box
 from megatron.parallel.detours import Echo
-from megatron.parallel.group import Group
+from megatron.parallel.group import Group, LayerGroups
 from megatron.parallel.placement import Placement
 from megatron.parallel.weight import FusedParts, Weight
 from megatron.pipeline.lowering import lower
@@ -37,13 +37,22 @@ MODEL = """
 CPU = torch.device("cpu")
 
 
-@given(st.tuples(*[st.integers(1, 3)] * 3), st.sets(st.sampled_from(AXES)))
+@given(st.tuples(*[st.integers(1, 3)] * 4), st.sets(st.sampled_from(AXES)))
 def test_a_group_is_the_ranks_that_differ_only_along_its_axes(sizes, axes):
-    mesh = Topology(*sizes)
+    mesh = Topology(**dict(zip(AXES, sizes, strict=True)))
     groups, others = mesh.groups(*axes), [n for n, axis in enumerate(AXES) if axis not in axes]
     assert sorted(itertools.chain(*groups)) == list(range(mesh.size))
     places = [{tuple(mesh.coordinates(rank)[n] for n in others) for rank in g} for g in groups]
     assert all(len(each) == 1 for each in places) and len(set().union(*places)) == len(groups)
+
+
+@given(st.tuples(*[st.integers(1, 3)] * 4))
+def test_experts_fold_a_stages_ranks_as_in_megatron(sizes):
+    pp, edp, ep, etp = sizes
+    mesh = Topology(pp=pp, dp=edp, tp=ep * etp, ep=ep, expert_tp=etp)
+    grid = torch.arange(mesh.size).view(sizes)
+    for dim, axis in enumerate(("pp", "edp", "ep", "etp")):
+        assert mesh.groups(axis) == sorted(grid.movedim(dim, -1).reshape(-1, sizes[dim]).tolist())
 
 
 @given(st.lists(st.integers(1, 4), min_size=1, max_size=4), st.integers(1, 3), st.data())
@@ -90,7 +99,7 @@ class Recorder(Echo):
 
 def built_layers(work, group, device=CPU):
     """Each kind of layer, with an input and a batch for it."""
-    context = LayerContext.of(work.config, group, device)
+    context = LayerContext.of(work.config, LayerGroups(group), device)
     ids = torch.ones(2, 16, dtype=torch.int64, device=device)
     batch = MicroBatch(ids, ids, ids.float(), ids, None, 0)
     for index, spec in work.layout.distinct_layers().items():
@@ -154,7 +163,7 @@ def test_the_proof_reads_the_layers_collectives(schedule):
 
         pipeline = f"--pipeline-model-parallel-size 2 --pipeline-schedule {schedule}"
         work = workload(MODEL, pipeline, "--tensor-model-parallel-size 2", customize=customize)
-        declared = work.layout.collectives(LayerContext.of(work.config, Group(0, 2)))
+        declared = work.layout.collectives(LayerContext.of(work.config, LayerGroups(Group(0, 2))))
         prove(work.layout.schedule, lower(work.layout.schedule, 4), 4, declared)
 
     prove_with("dp")

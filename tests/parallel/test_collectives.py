@@ -6,9 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from megatron.config.topology import Topology
 from megatron.parallel import shared_memory
 from megatron.parallel.group import Group
 from megatron.parallel.shared_memory import SharedMemory
+from megatron.parallel.world import World
 from megatron.training.loop import Trainer
 from tests.harness import layout, on_ranks
 
@@ -39,7 +41,7 @@ def several_at_once(job, world):
     for wait, result, expected in reversed(checks):
         wait()
         assert torch.equal(result, expected)
-    return isinstance(group.transport, SharedMemory)
+    return isinstance(group.shortcut, SharedMemory)
 
 
 @pytest.mark.parametrize(
@@ -47,6 +49,20 @@ def several_at_once(job, world):
 )
 def test_collectives_give_exact_sums(backend, shared):
     assert on_ranks(several_at_once, THREE, f"--distributed-backend {backend}") == [shared] * 3
+
+
+def dealt_rows(job, world):
+    """Rank r sends rank s (r + s) % 3 rows, so some send none."""
+    group = World(Topology(dp=3, ep=3), world.device).layer_groups.ep
+    counts = [(group.rank + peer) % 3 for peer in range(3)]
+    rows = torch.tensor([[group.rank, to] for to in range(3) for _ in range(counts[to])])
+    group.start_all_to_all(out := torch.empty_like(rows), rows, counts, counts)()
+    return out.tolist()
+
+
+def test_an_all_to_all_deals_uneven_rows():
+    for rank, rows in enumerate(on_ranks(dealt_rows, THREE)):
+        assert rows == [[of, rank] for of in range(3) for _ in range((of + rank) % 3)]
 
 
 def descriptors_after_each_trainer(job, world):

@@ -126,7 +126,7 @@ def _micro_batch(shape, device):
 
 @contextlib.contextmanager
 def _fake_world(topology, pipe_rank, device):
-    rank, new_group = topology.rank(pipe_rank, 0, 0), dist.new_group
+    rank, new_group = topology.rank(pipe_rank), dist.new_group
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=topology.size)
     try:
         with mock.patch.object(dist, "new_group", lambda ranks, *_, **__: new_group(ranks)):
