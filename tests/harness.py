@@ -45,6 +45,10 @@ LLAMA = """
     --group-query-attention --num-query-groups 2 --position-embedding-type rope
     --untie-embeddings-and-output-weights
 """
+LATENT = """
+    --multi-latent-attention --position-embedding-type rope --qk-layernorm --q-lora-rank 12
+    --kv-lora-rank 10 --qk-head-dim 8 --qk-pos-emb-head-dim 4 --v-head-dim 6
+"""
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """Flags that give the rig the options of an open model, for the tests on a GPU and its stand-in."""
 
-from tests.harness import LLAMA, NO_DROPOUT
+from tests.harness import LATENT, LLAMA, NO_DROPOUT
 
 _WINDOWED = f"{NO_DROPOUT} --window-size 7,0 --window-attn-skip-freq 2"
 _GEMMA = f"""
@@ -18,5 +18,6 @@ OPEN_MODELS = {
         --position-embedding-type yarn --rotary-scaling-factor 2
         --yarn-original-max-position-embeddings 8
     """,
+    "latent": f"{NO_DROPOUT} {LATENT} --qk-head-dim 16 --qk-pos-emb-head-dim 8 --v-head-dim 16",
     "opt-350m": "--norm-position post --embedding-size 48 --activation relu --position-offset 2",
 }

@@ -47,6 +47,8 @@ class PlainGpt:
     logit_cap: float | None = None
     #: The numbers of the blocks without rotation, from 0.
     unrotated: tuple = ()
+    #: Under latent attention, the channels of a key that are not rotated.
+    plain_channels: int = 0
 
     def loss(self, samples):
         tokens, labels = samples[:, :-1], samples[:, 1:]
@@ -107,6 +109,8 @@ class PlainGpt:
         return self.linear(x, f"{block}.mlp.down")
 
     def attention(self, x, block, visible):
+        if f"{block}.attention.kv_up.weight" in self.weights:
+            return self.latent_attention(x, f"{block}.attention", visible)
         sharing, index = self.heads // self.groups, torch.arange(x.shape[1])
         fused = self.linear(x, f"{block}.attention.qkv")
         fused = fused.view(*x.shape[:2], self.groups, sharing + 2, -1)
@@ -123,6 +127,23 @@ class PlainGpt:
                 scores = scores + self.slopes[head] * index
             outputs.append(scores.masked_fill(~visible, -math.inf).softmax(-1) @ group[:, :, -1])
         return self.linear(torch.cat(outputs, -1), f"{block}.attention.output")
+
+    def latent_attention(self, x, name, visible):
+        def up(latent, kind):
+            if f"{name}.{kind}_latent_norm.weight" in self.weights:
+                latent = self.norm(latent, f"{name}.{kind}_latent_norm")
+            return self.linear(latent, f"{name}.{kind}_up").chunk(self.heads, -1)
+
+        rank, plain = self.weights[f"{name}.kv_up.weight"].shape[1], self.plain_channels
+        has_latent = f"{name}.q_down.weight" in self.weights
+        queries = up(self.linear(x, f"{name}.q_down") if has_latent else x, "q")
+        down, outputs = self.linear(x, f"{name}.kv_down"), []
+        for query, kv in zip(queries, up(down[..., :rank], "kv"), strict=True):
+            scores = query[..., :plain] @ kv[..., :plain].mT
+            scores = scores + self.rotate(query[..., plain:]) @ self.rotate(down[..., rank:]).mT
+            scores = scores * (self.score_scale or 1 / math.sqrt(query.shape[-1]))
+            outputs.append(scores.masked_fill(~visible, -math.inf).softmax(-1) @ kv[..., plain:])
+        return self.linear(torch.cat(outputs, -1), f"{name}.output")
 
     def qk_norm(self, heads, name):
         if (gain := self.weights.get(f"{name}.weight")) is None:

@@ -61,7 +61,11 @@ class AttentionConfig(Config):
 
     @property
     def score_scale(self) -> float:
-        return self.softmax_scale or self.head_size**-0.5
+        return self.softmax_scale or self.usual_score_scale
+
+    @property
+    def usual_score_scale(self) -> float:
+        return self.head_size**-0.5
 
     @cached_property
     def windows(self) -> tuple[int | None, ...]:
@@ -86,7 +90,7 @@ class AttentionConfig(Config):
 
     def check(self) -> None:
         heads, _ = self.num_attention_heads, self.windows
-        if self.kv_channels is None and self.hidden_size % heads:
+        if self.hidden_size % heads and not self._has_head_size():
             raise UserError(
                 f"--num-attention-heads {heads} does not divide --hidden-size {self.hidden_size}. "
                 f"{nearest_divisor(self.hidden_size, heads)} heads would work."
@@ -98,9 +102,12 @@ class AttentionConfig(Config):
             )
         self.at_most_one("qk_layernorm", "wide_qk_layernorm")
 
+    def _has_head_size(self) -> bool:
+        return self.kv_channels is not None
+
     def _respelt(self) -> dict[str, Any]:
         """The flags that have several spellings, each in its usual one."""
-        is_usual = self.score_scale == self.head_size**-0.5
+        is_usual = self.score_scale == self.usual_score_scale
         return {
             "kv_channels": self.head_size,
             "group_query_attention": True,

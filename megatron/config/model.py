@@ -8,8 +8,8 @@ from typing import Any, Literal, Self
 from megatron.config.divisors import nearest_divisor, round_up
 from megatron.config.errors import UserError
 from megatron.config.fields import flag
+from megatron.config.latent import LatentConfig
 from megatron.config.patterns import spelt_pattern, spelt_windows
-from megatron.config.positions import PositionConfig
 
 Nonlinearity = Literal["gelu_tanh", "gelu_erf", "relu", "squared_relu", "silu", "identity"]
 
@@ -28,6 +28,7 @@ _NOT_CANONICAL = (
     "openai_gelu",
     "mscale",
     "mscale_all_dim",
+    "rope_type",
     "init_method_std",
     "make_vocab_size_divisible_by",
     "pad_vocab_size_to",
@@ -36,7 +37,7 @@ _NOT_CANONICAL = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelConfig(PositionConfig):
+class ModelConfig(LatentConfig):
     """Model."""
 
     ffn_hidden_size: int | None = flag(
@@ -229,6 +230,7 @@ class ModelConfig(PositionConfig):
             self.at_most_one("swiglu", "glu_activation")
         for other in "swiglu", "glu_activation", "activation":
             self.at_most_one("squared_relu", other)
+        self.at_most_one("multi_latent_attention", "add_qkv_bias")
         self.at_most_one("parallel_residual", "apply_residual_connection_post_layernorm")
         self.at_most_one("norm_position", "apply_residual_connection_post_layernorm")
         if self.norm_position == "post":
@@ -259,7 +261,10 @@ class ModelConfig(PositionConfig):
         return self.set_flags(*self._idle_fields()) + idle_yarn
 
     def _respelt(self) -> dict[str, Any]:
-        return super()._respelt() | {
+        flags = super()._respelt()
+        if self.multi_latent_attention and self.latent_norm_epsilon == self.layernorm_epsilon:
+            flags["latent_norm_epsilon"] = None
+        return flags | {
             **nonlinearity_flags(self.nonlinearity, self.gate is not None),
             "ffn_hidden_size": self.ffn_size,
             "add_qkv_bias": self.add_qkv_bias and self.disable_bias_linear,

@@ -115,6 +115,10 @@ class PositionConfig(AttentionConfig):
     def rotary_channels(self) -> int:
         return int(self.head_size * self.rotary_percent) if self.positions == "rotary" else 0
 
+    @property
+    def turns_neighbours(self) -> bool:
+        return self.rotary_interleaved
+
     @cached_property
     def unrotated(self) -> tuple[bool, ...]:
         """For each layer, whether --no-rope-freq leaves it without RoPE."""
@@ -123,7 +127,7 @@ class PositionConfig(AttentionConfig):
     @property
     def rope_scaling(self) -> str | None:
         """linear, llama3, yarn or longrope."""
-        return next(iter(_scalings(vars(self))), None) if self.positions == "rotary" else None
+        return next(iter(self._scalings()), None) if self.positions == "rotary" else None
 
     @property
     def original_length(self) -> int:
@@ -169,7 +173,7 @@ class PositionConfig(AttentionConfig):
 
     def replaced_by(self, given: Mapping[str, Any]) -> list[str]:
         """The flags of its rotary scaling, if those that are `given` choose another, or none."""
-        is_kept = list(_scalings({**vars(self), **given})) == [self.rope_scaling]
+        is_kept = list(self._scalings(given)) == [self.rope_scaling]
         return [] if is_kept else _SCALING_FLAGS
 
     def architecture(self) -> dict[str, object]:
@@ -179,7 +183,7 @@ class PositionConfig(AttentionConfig):
             "--max-position-embeddings": self.max_position_embeddings if is_learned else None,
             "--position-offset": self.position_offset if is_learned else None,
             "--rotary-percent": self.rotary_percent if is_rotary else None,
-            "--rotary-interleaved": self.rotary_interleaved and is_rotary,
+            "--rotary-interleaved": self.turns_neighbours and is_rotary,
             "--no-rope-freq": spelt_pattern(self.unrotated, True) if is_rotary else None,
         }
 
@@ -196,7 +200,7 @@ class PositionConfig(AttentionConfig):
                 f"{self.rotary_percent} of a head of {self.head_size} is {self.rotary_channels}. "
                 "Change it or --kv-channels to make that even."
             )
-        if len(chosen := _scalings(vars(self))) > 1:
+        if len(chosen := self._scalings()) > 1:
             raise UserError(f"{' and '.join(chosen.values())} each scale RoPE. Keep one of them.")
         self._check_scaling()
 
@@ -253,17 +257,20 @@ class PositionConfig(AttentionConfig):
             names += [name for name in ("mscale", "mscale_all_dim") if name in read]
         return names + ["window_rotary_base"] * (not any(self.windows))
 
+    def _scalings(self, given: Mapping[str, Any] = {}) -> dict[str, str]:
+        """The scalings that its flags and the `given` ask for, each with the words that do."""
+        flags = {**vars(self), **given}
+        asked = {
+            ("linear", "--rotary-seq-len-interpolation-factor"): (
+                flags["rotary_seq_len_interpolation_factor"] != 1
+            ),
+            ("llama3", "--use-rope-scaling"): flags["use_rope_scaling"],
+            ("yarn", "--position-embedding-type yarn"): self._asks_for_yarn(flags),
+            ("longrope", "LongRoPE's factors"): (
+                flags["longrope_short_factors"] or flags["longrope_long_factors"]
+            ),
+        }
+        return dict(scaling for scaling, is_asked in asked.items() if is_asked)
 
-def _scalings(flags: Mapping[str, Any]) -> dict[str, str]:
-    """The scalings that these flags ask for, each with the words that do."""
-    asked = {
-        ("linear", "--rotary-seq-len-interpolation-factor"): (
-            flags.get("rotary_seq_len_interpolation_factor", 1) != 1
-        ),
-        ("llama3", "--use-rope-scaling"): flags.get("use_rope_scaling"),
-        ("yarn", "--position-embedding-type yarn"): flags.get("position_embedding_type") == "yarn",
-        ("longrope", "LongRoPE's factors"): (
-            flags.get("longrope_short_factors") or flags.get("longrope_long_factors")
-        ),
-    }
-    return dict(scaling for scaling, is_asked in asked.items() if is_asked)
+    def _asks_for_yarn(self, flags: Mapping[str, Any]) -> bool:
+        return bool(flags["position_embedding_type"] == "yarn")

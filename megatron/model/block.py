@@ -7,6 +7,7 @@ from megatron.config.errors import UserError
 from megatron.model.batch import MicroBatch
 from megatron.model.branches import Attention, Mlp
 from megatron.model.context import LayerContext
+from megatron.model.latent_attention import LatentAttention
 from megatron.model.module import Footprint, Load, MegatronModule, described, footprint_of
 from megatron.model.norm import NoNorm, Norm
 from megatron.model.recompute import recompute_output
@@ -17,7 +18,7 @@ class Block(MegatronModule):
     """Two residual branches with their norms. Their biases, dropout and sums are fused."""
 
     def __init__(
-        self, context: LayerContext, attention: Build = Attention, mlp: Build = Mlp
+        self, context: LayerContext, attention: Build | None = None, mlp: Build = Mlp
     ) -> None:
         super().__init__()
         config, self._context = context.config, context
@@ -25,6 +26,7 @@ class Block(MegatronModule):
         self.is_parallel = config.parallel_residual
         self.norm_position = position = config.norm_position
         self.recomputes = context.recomputes_linear_inputs and position in ("pre", "sandwich")
+        attention = attention or (LatentAttention if config.multi_latent_attention else Attention)
         norm = NoNorm if position == "reordered" else Norm.of
         self.attention_norm, self.attention = norm(context), build_module(attention, context)
         self.attention_dropout = context.dropout("attention_output", config.hidden_dropout)
@@ -72,7 +74,7 @@ class Block(MegatronModule):
         self, module: nn.Module, normed: Tensor, norm: nn.Module, x: Tensor, batch: MicroBatch
     ) -> tuple[Tensor, Tensor | None]:
         """A branch's output, and the bias that is still to be added to it."""
-        if type(module) is Attention or type(module) is Mlp:
+        if type(module) is Attention or type(module) is LatentAttention or type(module) is Mlp:
             with recompute_output(normed, lambda: norm(x)[0], self.recomputes):
                 return module(normed, batch, add_bias=False), module.output_bias
         # The fused kernels trust their shapes.

@@ -121,7 +121,7 @@ class CoreAttention(MegatronModule):
 def _rotary(config: ModelConfig, layer: int, is_long: bool) -> kernels.Rotary | None:
     if not config.rotary_channels or config.unrotated[layer]:
         return None
-    plain = kernels.Rotary(config.rotary_channels, config.rotary_base, config.rotary_interleaved)
+    plain = kernels.Rotary(config.rotary_channels, config.rotary_base, config.turns_neighbours)
     if config.windows[layer] and config.window_rotary_base:
         return plain._replace(base=config.window_rotary_base)
     return plain._replace(slowdowns=config.rotary_slowdowns(is_long), gain=config.rotary_gain)

@@ -30,13 +30,14 @@ class AdaptedLinear(ParallelLinear):
         base.weight.requires_grad_(False)
         super().__init__(base.weight, base.bias, base.source, base.sink)
         (outputs, inputs), rank = base.weight.placement.shape, config.lora_rank
-        self.scale, is_column = config.lora_alpha / rank, base.sink is LOCAL
+        self.scale = config.lora_alpha / rank
+        is_column, is_row = base.source is not LOCAL, base.sink is not LOCAL
         # The variance is that of torch's Kaiming-uniform default.
         self.lora_a = context.weight(
             rank,
             inputs,
             role="matrix",
-            shard_dim=None if is_column else 1,
+            shard_dim=1 if is_row else None,
             std=(3 * inputs) ** -0.5,
         )
         self.lora_b = context.weight(

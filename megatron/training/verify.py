@@ -229,6 +229,7 @@ def _scaled_down(config: TrainConfig, topology: Topology, steps: int) -> TrainCo
     keeps_head = model.rotary_percent < 1 or model.rope_scaling == "longrope"
     model = replace(
         model.with_layers(blocks),
+        **model.tiny_latents(_TINY_HEAD),
         hidden_size=4 * _TINY_HEAD,
         kv_channels=model.head_size if keeps_head else _TINY_HEAD,
         embedding_size=None if model.word_size == model.hidden_size else 2 * _TINY_HEAD,

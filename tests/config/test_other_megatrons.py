@@ -53,7 +53,7 @@ def test_no_flag_is_both_ours_and_in_the_table():
     "flags",
     [
         "--num-experts 8", "--num-experts 1 4", "--context-parallel-size 2", "--fp8-format hybrid",
-        "--softmax-type learnable", "--rope-type yarn", "--fim-data",
+        "--softmax-type learnable", "--fim-data",
         "--mtp-num-layers 1", "--embedding-init-method-std 1", "--weight-decay-incr-style cosine",
         "--eval-global-batch-size 4", "--exit-signal SIGUSR2", "--random-ltd", "--kd",
         "--ds-sequence-parallel-size 2", "--spec my.module layers", "--batch-size 4",

@@ -26,7 +26,7 @@ from megatron.pipeline.lowering import lower
 from megatron.pipeline.proof import prove
 from megatron.pipeline.timeline import Deadlock
 from megatron.posttrain.lora import with_adapters
-from tests.harness import LLAMA
+from tests.harness import LATENT, LLAMA
 from tests.planner.census import workload
 from tests.training.sweep import ARCHITECTURES, OLMO, OPT_350M
 
@@ -110,8 +110,11 @@ def built_layers(work, group, device=CPU):
 @pytest.mark.parametrize("lora", [0, 2])
 @pytest.mark.parametrize(
     "flags",
-    ["", "--sequence-parallel", f"{LLAMA} --sequence-parallel", OLMO, OPT_350M],
-    ids=range(5),
+    [
+        *["", "--sequence-parallel", f"{LLAMA} --sequence-parallel", OLMO, OPT_350M],
+        *[LATENT, f"{LATENT} --sequence-parallel"],
+    ],
+    ids=range(7),
 )
 def test_layers_declare_the_collectives_that_they_issue(flags, lora):
     flags = MODEL, "--tensor-model-parallel-size 2", flags
@@ -127,7 +130,7 @@ def test_layers_declare_the_collectives_that_they_issue(flags, lora):
         assert declared and declared == recorder.seen
 
 
-@pytest.mark.parametrize("name", ["gpt", "llama", "opt-350m"])
+@pytest.mark.parametrize("name", ["gpt", "llama", "opt-350m", "latent"])
 def test_layers_declare_the_flops_that_torch_counts(name):
     work = workload(MODEL, ARCHITECTURES[name], "--make-vocab-size-divisible-by 1")
     config = work.config.model
@@ -136,9 +139,8 @@ def test_layers_declare_the_flops_that_torch_counts(name):
         with FlopCounterMode(display=False) as counter:
             layer(x, batch)
         # torch cannot see into our attention: two products, over half the keys on average.
-        attention = (
-            2 * 2 * config.num_attention_heads * config.head_size * 8 * isinstance(layer, Block)
-        )
+        channels = 8 + 4 + 6 if name == "latent" else 2 * config.head_size
+        attention = 2 * config.num_attention_heads * channels * 8 * isinstance(layer, Block)
         assert work.layout.declared[index].flops == counter.get_total_flops() // 32 + attention
 
 

@@ -15,7 +15,7 @@ from megatron.pipeline.timeline import Timeline
 from megatron.planner import memory, steady_state
 from megatron.planner.memory import eager_memory, estimate_memory
 from megatron.planner.wording import untraced
-from tests.harness import LLAMA, ROOT, layout, on_ranks
+from tests.harness import LATENT, LLAMA, ROOT, layout, on_ranks
 from tests.optim.test_memory import LiveBytes
 from tests.planner.census import (
     GPT3,
@@ -34,6 +34,7 @@ RUN = """
 #: Activations outweigh weights, and the reverse.
 NARROW = "--hidden-size 64 --micro-batch-size 4"
 SHORT = "--seq-length 8 --micro-batch-size 1"
+WIDE_LATENT = f"{LATENT} --q-lora-rank 48 --qk-head-dim 32 --qk-pos-emb-head-dim 16 --v-head-dim 32"
 SETTINGS = {
     "plain": NARROW,
     "wide": "--hidden-size 512 --num-layers 2 --micro-batch-size 16 --global-batch-size 16",
@@ -48,6 +49,8 @@ SETTINGS = {
     "sandwich, caps": f"{GEMMA} {NARROW} --ffn-hidden-size 128",
     "reordered, wide norm": f"{OLMO} {NARROW} {layout(tp=2)} --ffn-hidden-size 64",
     "post-norm": f"{OPT_350M} {NARROW} --ffn-hidden-size 64",
+    "latent": f"{WIDE_LATENT} {NARROW} --ffn-hidden-size 64",
+    "latent, split": f"{WIDE_LATENT} {layout(tp=2)} --sequence-parallel --recompute-activations",
     "evaluation": "--eval-only --eval-iters 1",
     "llama tp": f"{LLAMA} --ffn-hidden-size 352 {layout(tp=2)}",
     "sequence parallel": f"{layout(tp=2)} --sequence-parallel --bf16 --fp32-residual-connection",

@@ -6,7 +6,7 @@ import random
 import sys
 import tempfile
 
-from tests.harness import LLAMA, assert_same_run, layout, perturbed, train, train_once
+from tests.harness import LATENT, LLAMA, assert_same_run, layout, perturbed, train, train_once
 
 GEMMA = """
     --normalization RMSNorm --apply-layernorm-1p --norm-position sandwich --scale-embeddings
@@ -31,6 +31,7 @@ ARCHITECTURES = {
     "gemma": f"{GEMMA} --num-attention-heads 8 --num-query-groups 4",
     "olmo": OLMO,
     "opt-350m": OPT_350M,
+    "latent": f"{LATENT} --rotary-scaling-factor 4 --mscale-all-dim 1",
     "documents": "--eod-mask-loss --reset-position-ids --reset-attention-mask",
 }
 RECOMPUTATIONS = {

@@ -12,6 +12,7 @@ from megatron.pipeline import loss
 from megatron.training.replay import Replay
 from tests.harness import (
     EOD,
+    LATENT,
     LLAMA,
     NO_DROPOUT,
     assert_same_tensors,
@@ -24,6 +25,7 @@ from tests.plain_gpt import PlainGpt, train_plainly
 
 # Large weights make attention far from uniform, so that positions and masks matter.
 BASE = f"{NO_DROPOUT} --train-iters 3 --init-method-std 0.2"
+NEIGHBOURS = {"rotary_base": 10_000, "rotary_neighbours": True}
 ARCHITECTURES = {
     "gpt": ("", {}),
     "llama": (
@@ -87,6 +89,15 @@ ARCHITECTURES = {
         "--norm-position reordered --wide-qk-layernorm --apply-layernorm-1p "
         f"--position-embedding-type rope --no-rope-freq 3 {layout(tp=2)}",
         {"norm_position": "reordered", "gain_offset": 1, "rotary_base": 10_000, "unrotated": (2,)},
+    ),
+    "latent, in documents": (
+        f"{LATENT} --reset-attention-mask",
+        {"plain_channels": 8, "reset_attention": True, **NEIGHBOURS},
+    ),
+    "latent, wide values, no norms, no latent for queries": (
+        "--multi-latent-attention --position-embedding-type none --kv-lora-rank 6 --qk-head-dim 3 "
+        "--qk-pos-emb-head-dim 4 --v-head-dim 8 --sequence-parallel",
+        {"plain_channels": 3, **NEIGHBOURS},
     ),
     "post-norm, projections": (
         "--norm-position post --embedding-size 40 --untie-embeddings-and-output-weights",
