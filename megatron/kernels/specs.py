@@ -73,6 +73,8 @@ class Documents(NamedTuple):
     cu_seqlens: Tensor
     #: No document is longer.
     max_seqlen: int
+    #: With fewer queries than keys: the bounds among the queries, which end each document's keys.
+    cu_queries: Tensor | None = None
 
 
 class AttentionOptions(NamedTuple):

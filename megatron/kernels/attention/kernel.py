@@ -17,7 +17,8 @@ class AttentionKernel(ABC):
     """A forward and a backward pass over [sample, position, head, channel], outside autograd.
 
     The tensors may be strided, but their channels are adjacent, and keys lie as values do.
-    Neighbouring query heads share a key and value head if there are fewer of those.
+    Neighbouring query heads share a key and value head if there are fewer of those. If there are
+    fewer queries than keys, they are the last positions, and all inputs are contiguous.
     """
 
     name: str

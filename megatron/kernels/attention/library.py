@@ -5,6 +5,7 @@ choose between them again at every call, and add autograd nodes of their own.
 """
 
 from collections.abc import Sequence
+from itertools import starmap
 
 import numpy as np
 import torch
@@ -57,8 +58,7 @@ def documents_of(is_first: Tensor, device: torch.device) -> Documents | None:
     bounds = cumulative_lengths(is_first)
     if (len(bounds) - 1) * _TILE > _PADDING_A_TOKEN * is_first.numel() + _PADDING_ANYWAY:
         return None
-    # It would take documents of one token for a decoding step.
-    longest = max(2, int(np.diff(bounds.numpy()).max()))
+    longest = int(np.diff(bounds.numpy()).max())
     return Documents(bounds.pin_memory().to(device, non_blocking=True), longest)
 
 
@@ -70,7 +70,11 @@ def cumulative_lengths(is_first: Tensor) -> Tensor:
 
 
 class CudnnAttention(AttentionKernel):
-    """cuDNN's causal attention, for one shape only: it takes about a second to plan for each."""
+    """cuDNN's causal attention, for one shape of queries: it takes about a second to plan for each.
+
+    Its mask is aligned top left. So the keys before the first query get a call of their own, with
+    no mask, and the two results are weighed by their log-sum-exps.
+    """
 
     name = "cuDNN"
 
@@ -81,9 +85,16 @@ class CudnnAttention(AttentionKernel):
         return query.shape[:2] == self._shape
 
     def forward(self, inputs: QKV, options: AttentionOptions) -> Sequence[Tensor]:
-        out, lse, _, _, _, _, seed, offset, _ = _aten._scaled_dot_product_cudnn_attention.default(
-            *_transposed(inputs), None, True, 0.0, True, scale=options.scale
+        (out, lse, *_, seed, offset, _), *past = (
+            _aten._scaled_dot_product_cudnn_attention.default(
+                *block, None, True, 0.0, is_causal, scale=options.scale
+            )
+            for block, is_causal in _blocks(inputs)
         )
+        for past_out, past_lse, *_ in past:
+            share = (past_lse - lse).sigmoid_().view(*out.shape[:3], 1)
+            out.copy_(out.float().lerp_(past_out.float(), share))
+            lse = lse.logaddexp(past_lse)
         return out.transpose(1, 2), lse, seed, offset
 
     def backward(
@@ -94,12 +105,20 @@ class CudnnAttention(AttentionKernel):
         options: AttentionOptions,
         into: QKV | None,
     ) -> QKV:
-        tensors, length = _transposed((grad, *inputs, kept[0])), self._shape[1]
-        grads = _aten._scaled_dot_product_cudnn_attention_backward.default(
-            *tensors, *kept[1:], None, None, None, length, length, 0.0, True, scale=options.scale
-        )
-        grad_query, grad_key, grad_value = _transposed(grads)
-        return grad_query, grad_key, grad_value
+        grad, out = _transposed((grad, kept[0]))
+
+        def gradients(block: Sequence[Tensor], is_causal: bool) -> list[Tensor]:
+            rest = None, None, None, block[0].shape[2], block[1].shape[2], 0.0, is_causal
+            return _transposed(
+                _aten._scaled_dot_product_cudnn_attention_backward.default(
+                    grad, *block, out, *kept[1:], *rest, scale=options.scale
+                )
+            )
+
+        (dq, dk, dv), *past = starmap(gradients, _blocks(inputs))
+        for past_dq, past_dk, past_dv in past:
+            dq, dk, dv = dq.add_(past_dq), torch.cat([past_dk, dk], 1), torch.cat([past_dv, dv], 1)
+        return dq, dk, dv
 
 
 class FlashAttention(AttentionKernel):
@@ -111,9 +130,9 @@ class FlashAttention(AttentionKernel):
         return options.document_start is None or options.documents is not None
 
     def forward(self, inputs: QKV, options: AttentionOptions) -> Sequence[Tensor]:
-        tensors, lengths = _sequences(inputs, options)
+        tensors, lengths = _sequences(inputs, inputs, options)
         out, lse, rng_state, unused, _ = _aten._flash_attention_forward.default(
-            *tensors, *lengths, 0.0, True, False, **_keywords(options, lengths[2])
+            *tensors, *lengths, 0.0, True, False, **_keywords(options, lengths[3])
         )
         return out.view_as(inputs[0]) if options.documents else out, lse, rng_state, unused
 
@@ -126,9 +145,9 @@ class FlashAttention(AttentionKernel):
         into: QKV | None,
     ) -> QKV:
         out, lse, rng_state, unused = kept
-        tensors, lengths = _sequences((grad, *inputs, out), options)
+        tensors, lengths = _sequences((grad, *inputs, out), inputs, options)
         grads = _aten._flash_attention_backward.default(
-            *tensors, lse, *lengths, 0.0, True, rng_state, unused, **_keywords(options, lengths[2])
+            *tensors, lse, *lengths, 0.0, True, rng_state, unused, **_keywords(options, lengths[3])
         )
         if options.documents:
             grads = map(Tensor.view_as, grads, inputs)
@@ -140,6 +159,17 @@ def _transposed(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [x.transpose(1, 2) for x in tensors]
 
 
+def _blocks(inputs: QKV) -> list[tuple[list[Tensor], bool]]:
+    """cuDNN's calls, and whether each is causal: the square on the diagonal, then any past."""
+    query, key, value = inputs
+    if not (past := key.shape[1] - query.shape[1]):
+        return [(_transposed(inputs), True)]
+    return [
+        (_transposed((query, key[:, past:], value[:, past:])), True),
+        (_transposed((query, key[:, :past], value[:, :past])), False),
+    ]
+
+
 def _keywords(options: AttentionOptions, longest: int) -> dict[str, float]:
     """FlashAttention's scale and window. It counts the keys on each side of the query's own."""
     if options.window is None or options.window >= longest:
@@ -148,11 +178,14 @@ def _keywords(options: AttentionOptions, longest: int) -> dict[str, float]:
 
 
 def _sequences(
-    tensors: Sequence[Tensor], options: AttentionOptions
+    tensors: Sequence[Tensor], inputs: QKV, options: AttentionOptions
 ) -> tuple[Sequence[Tensor], tuple[Tensor | None, Tensor | None, int, int]]:
-    """The tensors as FlashAttention takes them, and its `cu_seqlens` and `max_seqlen`, twice."""
+    """The tensors as FlashAttention takes them, and its queries' and keys' bounds and lengths."""
+    queries, keys = inputs[0].shape[1], inputs[1].shape[1]
     if options.documents is None:
-        positions = tensors[0].shape[1]
-        return tensors, (None, None, positions, positions)
-    bounds, longest = options.documents
-    return [x.flatten(0, 1) for x in tensors], (bounds, bounds, longest, longest)
+        return tensors, (None, None, queries, keys)
+    bounds, longest, of_queries = options.documents
+    # It would take a single query a document for a decoding step.
+    most_queries = max(2, min(longest, queries))
+    lengths = bounds if of_queries is None else of_queries, bounds, most_queries, longest
+    return [x.flatten(0, 1) for x in tensors], lengths

@@ -98,10 +98,11 @@ class TritonAttention(AttentionKernel):
 
     def forward(self, inputs: QKV, options: AttentionOptions) -> Sequence[Tensor]:
         query, (layout, common) = inputs[0], self._arguments(inputs, options)
-        samples, positions, heads, _ = shape = query.shape
+        samples, queries, heads, _ = shape = query.shape
         out = query.new_empty(*shape)
-        lse = query.new_empty(samples, heads, positions, dtype=torch.float32)
-        _over(query, attention_forward, self._forward, layout)(*inputs, out, lse, *common)
+        lse = query.new_empty(samples, heads, queries, dtype=torch.float32)
+        past = inputs[1].shape[1] - queries
+        _over(query, attention_forward, self._forward, layout, past)(*inputs, out, lse, *common)
         return out, lse
 
     def backward(
@@ -115,23 +116,25 @@ class TritonAttention(AttentionKernel):
         dq, dk, dv = into or (x.new_empty_strided(x.shape, x.stride()) for x in inputs)
         (out, lse), (layout, common) = kept, self._arguments(inputs, options)
         tensors = *inputs, grad, lse, torch.empty_like(lse)
-        _over(dq, query_gradient, self._queries, layout)(*tensors, out, dq, *common)
+        past = dk.shape[1] - dq.shape[1]
+        _over(dq, query_gradient, self._queries, layout, past)(*tensors, out, dq, *common)
         _over(dk, key_value_gradients, self._keys, layout)(*tensors, dk, dv, *common)
         return dq, dk, dv
 
     def _arguments(self, inputs: QKV, options: AttentionOptions) -> tuple[Layout, tuple[Any, ...]]:
         """What all three kernels take, after their own tensors."""
         query, key, _ = inputs
-        _, positions, heads, channels = query.shape
-        groups, token_axis = key.shape[2], int(positions > 1)  # An axis of one has any stride.
+        (_, queries, heads, channels), (_, positions, groups, _) = query.shape, key.shape
         sizes = heads, groups, heads // groups, channels, max(16, power_of_two(channels))
-        strides = query.stride(token_axis), key.stride(token_axis), query.stride(2)
+        # An axis of one has any stride.
+        strides = query.stride(int(queries > 1)), key.stride(int(positions > 1)), query.stride(2)
         starts, window = options.document_start, options.window
         return Layout(*sizes, *strides, self._precision), (
             options.alibi_slopes,
             None if starts is None else starts[:, :positions].contiguous(),
             None if window is None else min(window, positions),
             positions,
+            positions - queries or None,
             float(options.scale),
             cap_argument(options.soft_cap, options.scale),
             options.first_head,
@@ -139,9 +142,9 @@ class TritonAttention(AttentionKernel):
         )
 
 
-def _over(held: Tensor, kernel: Any, walk: Walk, layout: Any) -> Any:
+def _over(held: Tensor, kernel: Any, walk: Walk, layout: Any, past: int = 0) -> Any:
     """The kernel, ready to launch with one program for each tile of each head of `held`."""
     samples, positions, heads, _ = held.shape
     tile, step, warps, stages = walk
-    programs = samples * heads * ceil_div(positions, tile)
+    programs = samples * heads * (ceil_div(past + positions, tile) - past // tile)
     return launcher(kernel, programs, warps, L=layout, TILE=tile, STEP=step, num_stages=stages)

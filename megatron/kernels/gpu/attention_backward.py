@@ -20,10 +20,12 @@ from megatron.kernels.gpu.attention_tiles import (
     LOG2_E,
     VARYING,
     dot,
+    has_query,
     key_rows,
     load_rows,
     locate,
     masked,
+    origin,
     output_rows,
     query_rows,
     store_rows,
@@ -46,6 +48,7 @@ def query_gradient(
     starts: tl.tensor,
     window: tl.tensor,
     positions: int,
+    past: tl.tensor,
     scale: float,
     cap: tl.tensor,
     first_head: int,
@@ -62,13 +65,13 @@ def query_gradient(
 
     It also fills `baselines`: the mean of a row's probability gradients under its softmax.
     """
-    sample, head, first = locate(positions, L.heads, TILE, REVERSE=True)
+    sample, head, first = locate(positions, past, L.heads, TILE, REVERSE=True)
     keys = key_rows(key, sample, head // L.sharing, positions, L)
     values = key_rows(value, sample, head // L.sharing, positions, L)
     row, order = tl.arange(0, TILE), keys_by_column(STEP, DROPS)
-    q = load_rows(query_rows(query, sample, head, positions, L), first, row, L)
+    q = load_rows(query_rows(query, sample, head, positions, past, L), first, row, L, past)
     query_at = first + row
-    inside = query_at < positions
+    inside = has_query(query_at, positions, past)
     slope = None if slopes is None else tl.load(slopes + head) / scale
     start, earliest = None, 0
     if starts is not None:
@@ -79,10 +82,10 @@ def query_gradient(
         earliest = tl.maximum(earliest, tl.maximum(first - window + 1, 0) // STEP * STEP)
     site = (seed, threshold, tl.load(first_sample) + sample, first_head + head) if DROPS else None
 
-    dy = load_rows(output_rows(grad, sample, head, positions, L), first, row, L)
-    y = load_rows(output_rows(out, sample, head, positions, L), first, row, L)
+    dy = load_rows(output_rows(grad, sample, head, positions, past, L), first, row, L, past)
+    y = load_rows(output_rows(out, sample, head, positions, past, L), first, row, L, past)
     baseline = tl.sum(dy.to(tl.float32) * y.to(tl.float32), 1) / gain
-    place = (sample * L.heads + head) * positions + query_at
+    place = origin(sample * L.heads + head, positions, past) + query_at
     tl.store(baselines + place, baseline, inside)
     row_lse = tl.load(lse + place, inside, float("inf"))
 
@@ -101,7 +104,7 @@ def query_gradient(
             dq = dot(ds if cap is None else ds * cap_slope, k, dq, L)
 
     dq *= scale * gain
-    store_rows(query_rows(grad_query, sample, head, positions, L), first, row, dq, L)
+    store_rows(query_rows(grad_query, sample, head, positions, past, L), first, row, dq, L, past)
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -118,6 +121,7 @@ def key_value_gradients(
     starts: tl.tensor,
     window: tl.tensor,
     positions: int,
+    past: tl.tensor,
     scale: float,
     cap: tl.tensor,
     first_head: int,
@@ -131,7 +135,7 @@ def key_value_gradients(
     STEP: tl.constexpr,
 ) -> None:
     """The gradients of a tile of keys and values, summed over the query heads that share them."""
-    sample, group, first = locate(positions, L.groups, TILE, REVERSE=False)
+    sample, group, first = locate(positions, None, L.groups, TILE, REVERSE=False)
     order = keys_by_row(TILE, DROPS)
     k = load_rows(key_rows(key, sample, group, positions, L), first, order, L)
     v = load_rows(key_rows(value, sample, group, positions, L), first, order, L)
@@ -139,14 +143,17 @@ def key_value_gradients(
     if starts is not None:
         starts += sample * positions
         end = _end_of_readers(starts, first + TILE, end)
+    below = first + max(TILE, STEP)
+    if past is not None:
+        below = tl.maximum(below, past // STEP * STEP)
 
     held = k, v, first, first + order[:, None]
     dk, dv = tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32)
     for member in range(L.sharing):
         head = group * L.sharing + member
-        place = (sample * L.heads + head) * positions
-        queries = query_rows(query, sample, head, positions, L)
-        grads = output_rows(grad, sample, head, positions, L)
+        place = origin(sample * L.heads + head, positions, past)
+        queries = query_rows(query, sample, head, positions, past, L)
+        grads = output_rows(grad, sample, head, positions, past, L)
         rows = queries, grads, lse + place, baselines + place, positions
         slope = None if slopes is None else tl.load(slopes + head) / scale
         site = (
@@ -156,11 +163,25 @@ def key_value_gradients(
         for offset in range(0, TILE, STEP):
             at = first + offset
             dk, dv = _add_queries(
-                dk, dv, held, rows, at, scale, cap, slope, starts, window, site, True, L, STEP
+                dk, dv, held, rows, at, scale, cap, slope, starts, window, past, site, True, L, STEP
             )
-        for at in range(first + max(TILE, STEP), end, STEP):
+        for at in range(below, end, STEP):
             dk, dv = _add_queries(
-                dk, dv, held, rows, at, scale, cap, slope, starts, window, site, False, L, STEP
+                dk,
+                dv,
+                held,
+                rows,
+                at,
+                scale,
+                cap,
+                slope,
+                starts,
+                window,
+                past,
+                site,
+                False,
+                L,
+                STEP,
             )
 
     dk, dv = dk * (scale * gain), dv * gain
@@ -180,6 +201,7 @@ def _add_queries(
     slope: tl.tensor,
     starts: tl.tensor,
     window: tl.tensor,
+    past: tl.tensor,
     site: tl.tuple,
     DIAGONAL: tl.constexpr,
     L: tl.constexpr,
@@ -189,10 +211,10 @@ def _add_queries(
     k, v, first_key, key_at = held
     queries, grads, lse, baselines, positions = rows
     row = tl.arange(0, STEP)
-    q, dy = load_rows(queries, first, row, L), load_rows(grads, first, row, L)
+    q, dy = load_rows(queries, first, row, L, past), load_rows(grads, first, row, L, past)
     query_at = first + row
-    inside = query_at < positions
-    row_lse = tl.load(lse + query_at, inside, 0.0)  # Beyond the end dy is zero, and adds nothing.
+    inside = has_query(query_at, positions, past)
+    row_lse = tl.load(lse + query_at, inside, 0.0)  # Without a query dy is zero, and adds nothing.
     baseline = tl.load(baselines + query_at, inside, 0.0)
     start = None if starts is None else tl.load(starts + query_at, inside, 0)[None, :]
     if window is not None:

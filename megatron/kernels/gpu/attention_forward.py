@@ -8,10 +8,12 @@ from megatron.kernels.gpu.attention_tiles import (
     LOG2_E,
     VARYING,
     dot,
+    has_query,
     key_rows,
     load_rows,
     locate,
     masked,
+    origin,
     output_rows,
     query_rows,
     store_rows,
@@ -31,6 +33,7 @@ def attention_forward(
     starts: tl.tensor,
     window: tl.tensor,
     positions: int,
+    past: tl.tensor,
     scale: float,
     cap: tl.tensor,
     first_head: int,
@@ -43,14 +46,14 @@ def attention_forward(
     TILE: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """Attention for a tile of queries. `lse` [sample, head, position] is in base 2."""
-    sample, head, first = locate(positions, L.heads, TILE, REVERSE=True)
+    """Attention for a tile of queries. `lse` [sample, head, query] is in base 2."""
+    sample, head, first = locate(positions, past, L.heads, TILE, REVERSE=True)
     keys = key_rows(key, sample, head // L.sharing, positions, L)
     values = key_rows(value, sample, head // L.sharing, positions, L)
     row, order = tl.arange(0, TILE), keys_by_column(STEP, DROPS)
-    q = load_rows(query_rows(query, sample, head, positions, L), first, row, L)
+    q = load_rows(query_rows(query, sample, head, positions, past, L), first, row, L, past)
     query_at = first + row
-    inside = query_at < positions
+    inside = has_query(query_at, positions, past)
     slope = None if slopes is None else tl.load(slopes + head) / scale
     start, earliest = None, 0
     if starts is not None:
@@ -79,5 +82,6 @@ def attention_forward(
             mixed = dot(weights, load_rows(values, at, order, L), mixed * fading[:, None], L)
 
     mixed *= (gain / total)[:, None]
-    store_rows(output_rows(out, sample, head, positions, L), first, row, mixed, L)
-    tl.store(lse + (sample * L.heads + head) * positions + query_at, peak + tl.log2(total), inside)
+    store_rows(output_rows(out, sample, head, positions, past, L), first, row, mixed, L, past)
+    lse += origin(sample * L.heads + head, positions, past)
+    tl.store(lse + query_at, peak + tl.log2(total), inside)

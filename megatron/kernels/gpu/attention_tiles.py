@@ -3,6 +3,10 @@
 A program holds a tile of one head's queries or keys, and walks over the other kind a step at a
 time. Only steps on the diagonal pay for the causal mask. Exponentials are in base 2, as the GPU's
 are.
+
+There may be `past` positions that have keys but no queries. Queries still go by their positions,
+and so do the edges of their tiles, which keeps the diagonal where it is in a square. The rows
+before `past` are masked as those beyond the end are. In a square it is None, and compiles away.
 """
 
 import math
@@ -36,22 +40,47 @@ class Layout(NamedTuple):
 
 @triton.jit
 def locate(
-    positions: tl.tensor, HEADS: tl.constexpr, TILE: tl.constexpr, REVERSE: tl.constexpr
+    positions: tl.tensor,
+    past: tl.tensor,
+    HEADS: tl.constexpr,
+    TILE: tl.constexpr,
+    REVERSE: tl.constexpr,
 ) -> Any:
-    """This program's sample, head and first position. The longest walks should start first."""
+    """This program's sample, head and first position. The longest walks should start first.
+
+    Only tiles of queries, which go in reverse, have a `past`.
+    """
     tiles = tl.cdiv(positions, TILE)
-    head, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+    held = tiles if past is None else tiles - past // TILE
+    head, tile = tl.program_id(0) // held, tl.program_id(0) % held
     if REVERSE:
         tile = tiles - 1 - tile
     return (head // HEADS).to(tl.int64), head % HEADS, tile * TILE
 
 
 @triton.jit
+def origin(run: tl.tensor, positions: tl.tensor, past: tl.tensor) -> tl.tensor:
+    """Where position 0 would lie, in this one of several runs of queries that lie end to end."""
+    return run * positions if past is None else run * (positions - past) - past
+
+
+@triton.jit
+def has_query(at: tl.tensor, positions: tl.tensor, past: tl.tensor) -> tl.tensor:
+    return at < positions if past is None else (at >= past) & (at < positions)
+
+
+@triton.jit
 def query_rows(
-    x: tl.tensor, sample: tl.tensor, head: tl.tensor, positions: tl.tensor, L: tl.constexpr
+    x: tl.tensor,
+    sample: tl.tensor,
+    head: tl.tensor,
+    positions: tl.tensor,
+    past: tl.tensor,
+    L: tl.constexpr,
 ) -> Any:
     """One head of the queries or their gradient, as (corner, row stride, rows)."""
-    return x + sample * positions * L.query_stride + head * L.head_stride, L.query_stride, positions
+    corner = x + origin(sample, positions, past) * L.query_stride + head * L.head_stride
+    return corner, L.query_stride, positions
 
 
 @triton.jit
@@ -63,32 +92,50 @@ def key_rows(
 
 @triton.jit
 def output_rows(
-    x: tl.tensor, sample: tl.tensor, head: tl.tensor, positions: tl.tensor, L: tl.constexpr
+    x: tl.tensor,
+    sample: tl.tensor,
+    head: tl.tensor,
+    positions: tl.tensor,
+    past: tl.tensor,
+    L: tl.constexpr,
 ) -> Any:
-    return x + (sample * positions * L.heads + head) * L.channels, L.heads * L.channels, positions
+    corner = x + (origin(sample, positions, past) * L.heads + head) * L.channels
+    return corner, L.heads * L.channels, positions
 
 
 @triton.jit
-def load_rows(head: tl.tuple, first: tl.tensor, row: tl.tensor, L: tl.constexpr) -> tl.tensor:
+def load_rows(
+    head: tl.tuple, first: tl.tensor, row: tl.tensor, L: tl.constexpr, past: tl.tensor = None
+) -> tl.tensor:
     """The rows `first + row`, with zeros beyond the head."""
-    pointers, inside = _rows(head, first, row, L)
+    pointers, inside = _rows(head, first, row, L, past)
     return tl.load(pointers, inside, 0.0)
 
 
 @triton.jit
 def store_rows(
-    head: tl.tuple, first: tl.tensor, row: tl.tensor, tile: tl.tensor, L: tl.constexpr
+    head: tl.tuple,
+    first: tl.tensor,
+    row: tl.tensor,
+    tile: tl.tensor,
+    L: tl.constexpr,
+    past: tl.tensor = None,
 ) -> None:
-    pointers, inside = _rows(head, first, row, L)
+    pointers, inside = _rows(head, first, row, L, past)
     tl.store(pointers, tile, inside)
 
 
 @triton.jit
-def _rows(head: tl.tuple, first: tl.tensor, row: tl.tensor, L: tl.constexpr) -> Any:
+def _rows(
+    head: tl.tuple, first: tl.tensor, row: tl.tensor, L: tl.constexpr, past: tl.tensor
+) -> Any:
     corner, stride, rows = head
     row, channel = row[:, None], tl.arange(0, L.width)[None, :]
     corner += tl.cast(first, tl.int64) * stride
-    return corner + (row * stride + channel), (row < rows - first) & (channel < L.channels)
+    pointers, inside = corner + (row * stride + channel), row < rows - first
+    if past is not None:
+        inside &= row >= past - first
+    return pointers, inside & (channel < L.channels)
 
 
 @triton.jit
