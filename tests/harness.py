@@ -188,7 +188,7 @@ def perturbed(model):
 def _perturb(build, context):
     layer = build(context)
     for weight in layer.parameters():
-        if weight.ndim == 1:
+        if weight.ndim == 1 or getattr(weight, "role", None) == "vector":
             weight.distribution = weight.distribution[0], 0.1
     return layer
 

@@ -49,13 +49,17 @@ class PlainGpt:
     unrotated: tuple = ()
     #: Under latent attention, the channels of a key that are not rotated.
     plain_channels: int = 0
+    #: For the blocks that have a router.
+    experts: object = None
 
     def loss(self, samples):
         tokens, labels = samples[:, :-1], samples[:, 1:]
         logits = self.logits(tokens)
         losses = F.cross_entropy(logits.transpose(1, 2), labels, reduction="none")
         losses = losses + self.z_loss * logits.logsumexp(-1) ** 2
-        return losses[tokens != EOD].mean() if self.mask_eod else losses.mean()
+        counts = (tokens != EOD) | (not self.mask_eod)
+        loss = losses[counts].mean()
+        return self.experts.with_losses(loss, counts) if self.experts else loss
 
     def logits(self, tokens):
         w, index = self.weights, torch.arange(tokens.shape[1])
@@ -94,8 +98,9 @@ class PlainGpt:
         )
         return (normed if self.skip_from_norm else x) + y
 
-    def linear(self, x, name):
-        return F.linear(x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
+    def linear(self, x, name, expert=...):
+        x, bias = x @ self.weights[f"{name}.weight"][expert].T, self.weights.get(f"{name}.bias")
+        return x if bias is None else x + bias[expert]
 
     def norm(self, x, name):
         weight = self.weights[f"{name}.weight"] + self.gain_offset
@@ -104,9 +109,14 @@ class PlainGpt:
         return F.layer_norm(x, weight.shape, weight, self.weights[f"{name}.bias"], self.eps)
 
     def mlp(self, x, block):
-        x = self.linear(x, f"{block}.mlp.up")
+        if f"{block}.mlp.router.weight" in self.weights:
+            return self.experts(self, x, f"{block}.mlp")
+        return self.two_layers(x, f"{block}.mlp")
+
+    def two_layers(self, x, name, expert=...):
+        x = self.linear(x, f"{name}.up", expert)
         x = self.activation(x[..., ::2]) * x[..., 1::2] if self.gated else self.activation(x)
-        return self.linear(x, f"{block}.mlp.down")
+        return self.linear(x, f"{name}.down", expert)
 
     def attention(self, x, block, visible):
         if f"{block}.attention.kv_up.weight" in self.weights:
@@ -176,9 +186,10 @@ def document_starts(tokens):
 def train_plainly(initial, batches, make_optimizer=None, clip=0.5, decay=0.01, **architecture):
     """Returns the losses, the gradient norms, the first gradients and the final weights."""
     weights = {name: tensor.clone().requires_grad_() for name, tensor in initial.items()}
+    vectors = {name for name, w in weights.items() if w.ndim == 1 or name.endswith(".bias")}
     groups = [
-        {"params": [w for w in weights.values() if w.ndim > 1], "weight_decay": decay},
-        {"params": [w for w in weights.values() if w.ndim == 1], "weight_decay": 0},
+        {"params": [w for n, w in weights.items() if n not in vectors], "weight_decay": decay},
+        {"params": [w for n, w in weights.items() if n in vectors], "weight_decay": 0},
     ]
     optimizer = make_optimizer(groups) if make_optimizer else torch.optim.AdamW(groups, lr=1e-3)
     model, losses, norms, first = PlainGpt(weights, **architecture), [], [], None

@@ -49,6 +49,14 @@ class EngineConfig:
     def __post_init__(self) -> None:
         tp, length = self.parallel.tensor_model_parallel_size, self.batch.seq_length
         self.model.check_split(tp)
+        self.model.check_expert_split(
+            self.parallel.expert_model_parallel_size, self.parallel.expert_tensor_size
+        )
+        if self.trains and self.batch.micro_batch_size % (least := self.model.balanced_samples):
+            raise UserError(
+                f"--moe-aux-loss-samples {least} does not divide --micro-batch-size "
+                f"{self.batch.micro_batch_size}. Use a multiple of it."
+            )
         self.parallel.stage_blocks(self.model.num_layers)
         if (longest := self.model.max_position_embeddings) is not None and longest < length:
             fix = f"Use --max-position-embeddings {length}"

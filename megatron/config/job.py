@@ -59,7 +59,9 @@ class JobConfig(Config):
 
     def unused_flags(self) -> list[str]:
         values = (getattr(self, field.name) for field in dataclasses.fields(self))
-        return [name for each in values if isinstance(each, Config) for name in each.unused_flags()]
+        names = [n for each in values if isinstance(each, Config) for n in each.unused_flags()]
+        of_experts = "expert_model_parallel_size", "expert_tensor_parallel_size"
+        return names + ([] if self.model.experts else self.parallel.set_flags(*of_experts))
 
     def _engine(self, **work: Any) -> EngineConfig:
         shared = "model", "batch", "parallel", "compute", "precision"

@@ -7,9 +7,9 @@ from typing import Any, Literal, Self
 
 from megatron.config.divisors import nearest_divisor, round_up
 from megatron.config.errors import UserError
+from megatron.config.experts import EXPERT_TRAINING_FLAGS, ExpertConfig
 from megatron.config.fields import flag
-from megatron.config.latent import LatentConfig
-from megatron.config.patterns import spelt_pattern, spelt_windows
+from megatron.config.patterns import spelt_expert_layers, spelt_pattern, spelt_windows
 
 Nonlinearity = Literal["gelu_tanh", "gelu_erf", "relu", "squared_relu", "silu", "identity"]
 
@@ -33,11 +33,12 @@ _NOT_CANONICAL = (
     "make_vocab_size_divisible_by",
     "pad_vocab_size_to",
     *Z_LOSS_FLAGS,
+    *EXPERT_TRAINING_FLAGS,
 )
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelConfig(LatentConfig):
+class ModelConfig(ExpertConfig):
     """Model."""
 
     ffn_hidden_size: int | None = flag(
@@ -134,6 +135,10 @@ class ModelConfig(LatentConfig):
         return 8 * self.hidden_size // 3 // 64 * 64 if self.swiglu else 4 * self.hidden_size
 
     @property
+    def expert_size(self) -> int:
+        return self.moe_ffn_hidden_size or self.ffn_size
+
+    @property
     def gate(self) -> str | None:
         return "swiglu" if self.swiglu else self.glu_activation
 
@@ -180,10 +185,12 @@ class ModelConfig(LatentConfig):
         return flags | dict(given)
 
     def with_layers(self, count: int) -> Self:
-        """The same model with fewer blocks, in which its kinds of attention take turns."""
-        kinds = list(dict.fromkeys(zip(self.windows, self.unrotated, strict=True)))
-        windows, unrotated = zip(*(kinds[n % len(kinds)] for n in range(count)), strict=True)
+        """The same model with fewer blocks, in which its kinds of block take turns."""
+        layers = zip(self.windows, self.unrotated, self.expert_layers, strict=True)
+        kinds = sorted(dict.fromkeys(layers), key=lambda kind: not kind[2])
+        windows, unrotated, mixed = zip(*(kinds[n % len(kinds)] for n in range(count)), strict=True)
         patterns: dict[str, Any] = spelt_windows(windows)
+        patterns["moe_layer_freq"] = spelt_expert_layers(mixed) if self.experts else None
         return replace(
             self, num_layers=count, no_rope_freq=spelt_pattern(unrotated, True), **patterns
         )
@@ -193,7 +200,8 @@ class ModelConfig(LatentConfig):
             "--glu-activation": self.gate,
             "--squared-relu": self.squared_relu,
             "--activation": None if self.gate or self.squared_relu else self.activation,
-            "--ffn-hidden-size": self.ffn_size,
+            "--ffn-hidden-size": None if all(self.expert_layers) else self.ffn_size,
+            "--moe-ffn-hidden-size": self.expert_size if self.experts else None,
             "--normalization": self.normalization,
             "--apply-layernorm-1p": self.apply_layernorm_1p,
             "--norm-position": self.norm_position,
@@ -243,14 +251,29 @@ class ModelConfig(LatentConfig):
         sizes = {
             "--num-attention-heads": self.num_attention_heads,
             "--num-query-groups": self.query_groups,
-            "--ffn-hidden-size": self.ffn_size,
         }
+        if not all(self.expert_layers):
+            sizes["--ffn-hidden-size"] = self.ffn_size
+        if self.experts and (shared := self.moe_shared_expert_intermediate_size):
+            sizes["--moe-shared-expert-intermediate-size"] = shared
         for name, size in sizes.items():
             if size % tensor_size:
                 fitting = nearest_divisor(math.gcd(*sizes.values()), tensor_size)
                 raise UserError(
                     f"--tensor-model-parallel-size {tensor_size} does not divide {name} {size}. "
                     f"--tensor-model-parallel-size {fitting} would work."
+                )
+
+    def check_expert_split(self, expert_size: int, expert_tensor_size: int) -> None:
+        """Refuse an EP or ETP size that would cut through an expert or one of its columns."""
+        for name, ranks, what, size in (
+            ("model", expert_size, "--num-experts", self.experts),
+            ("tensor", expert_tensor_size, "an expert's width", self.expert_size),
+        ):
+            if self.experts and size % ranks:
+                raise UserError(
+                    f"--expert-{name}-parallel-size {ranks} does not divide {what} {size}. "
+                    f"--expert-{name}-parallel-size {math.gcd(size, ranks)} would work."
                 )
 
     def unused_flags(self) -> list[str]:
@@ -264,15 +287,19 @@ class ModelConfig(LatentConfig):
         flags = super()._respelt()
         if self.multi_latent_attention and self.latent_norm_epsilon == self.layernorm_epsilon:
             flags["latent_norm_epsilon"] = None
+        if self.experts:
+            flags["moe_ffn_hidden_size"] = self.expert_size
         return flags | {
             **nonlinearity_flags(self.nonlinearity, self.gate is not None),
-            "ffn_hidden_size": self.ffn_size,
+            "ffn_hidden_size": self.expert_size if all(self.expert_layers) else self.ffn_size,
             "add_qkv_bias": self.add_qkv_bias and self.disable_bias_linear,
             "embedding_size": None if self.word_size == self.hidden_size else self.word_size,
         }
 
     def _idle_fields(self) -> list[str]:
         names = super()._idle_fields()
+        if self.moe_ffn_hidden_size and all(self.expert_layers):
+            names += ["ffn_hidden_size"]
         if self.gate:
             names += ["activation"]
         if self.gate or self.squared_relu or self.activation != "gelu":

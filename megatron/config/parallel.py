@@ -40,6 +40,12 @@ class ParallelConfig(Config):
         1,
         at_least=1,
     )
+    expert_model_parallel_size: int = flag(
+        "Ranks of a stage that share out a layer's experts (EP). It adds no ranks.", 1, at_least=1
+    )
+    expert_tensor_parallel_size: int | None = flag(
+        "TP ranks that share each expert (ETP). Unset: all of them.", None, at_least=1
+    )
     sequence_parallel: bool = flag(
         "Also split norms, dropout and the residual stream over the TP ranks, by position.", False
     )
@@ -100,6 +106,17 @@ class ParallelConfig(Config):
     def splits_sequence(self) -> bool:
         return self.sequence_parallel and self.tensor_model_parallel_size > 1
 
+    @property
+    def expert_tensor_size(self) -> int:
+        return self.expert_tensor_parallel_size or self.tensor_model_parallel_size
+
+    @property
+    def least_ranks(self) -> int:
+        """A job's ranks must be a multiple of this."""
+        experts = self.expert_model_parallel_size * self.expert_tensor_size
+        stage = math.lcm(self.tensor_model_parallel_size, experts)
+        return stage * self.pipeline_model_parallel_size
+
     def topology(self, world_size: int) -> Topology:
         tensor, pipe = self.tensor_model_parallel_size, self.pipeline_model_parallel_size
         if world_size % (tensor * pipe):
@@ -111,7 +128,16 @@ class ParallelConfig(Config):
                 f"set those sizes to {fitting_tensor} and "
                 f"{nearest_divisor(world_size // fitting_tensor, pipe)}."
             )
-        return Topology(pp=pipe, dp=world_size // (tensor * pipe), tp=tensor)
+        ep, etp = self.expert_model_parallel_size, self.expert_tensor_parallel_size
+        if world_size % self.least_ranks:
+            fitting = math.gcd(world_size // pipe // self.expert_tensor_size, ep)
+            raise UserError(
+                f"--expert-model-parallel-size {ep} needs a multiple of {self.least_ranks} ranks "
+                f"under this layout, but the job has {world_size}. Start "
+                f"{round_up(world_size, self.least_ranks)} (on one machine, with --nproc), or set "
+                f"it to {fitting}."
+            )
+        return Topology(pp=pipe, dp=world_size // (tensor * pipe), tp=tensor, ep=ep, expert_tp=etp)
 
     def chunks(self, num_layers: int) -> int:
         """How many pieces of the model each pipeline rank holds."""
@@ -155,6 +181,12 @@ class ParallelConfig(Config):
         if self.pipeline_schedule not in (None, "interleaved"):
             self.at_most_one("pipeline_schedule", *INTERLEAVING)
         self._check_end_sizes()
+        if self.tensor_model_parallel_size % self.expert_tensor_size:
+            raise UserError(
+                f"--expert-tensor-parallel-size {self.expert_tensor_size} must divide "
+                f"--tensor-model-parallel-size {self.tensor_model_parallel_size}. Set it to 1, and "
+                "spread the experts with --expert-model-parallel-size. The run is the same."
+            )
         method = self.pp_partition_method
         if method.lower() not in ("flops", "parameters", "uniform") and not _is_pattern(method):
             raise UserError(

@@ -22,6 +22,15 @@ def unrotated_layers(text: str | None, layers: int) -> tuple[bool, ...]:
     )
 
 
+def expert_layers(text: str | None, layers: int) -> tuple[bool, ...]:
+    """Reads --moe-layer-freq, whose number counts the layers from 0."""
+    return (True,) * layers if text is None else _marks("--moe-layer-freq", text, layers, True, 0)
+
+
+def spelt_expert_layers(marks: Sequence[bool]) -> str | None:
+    return None if all(marks) else _listed(marks)
+
+
 def spelt_windows(windows: Sequence[int | None]) -> dict[str, str | None]:
     """The flags that give the layers these windows, which are all of one size."""
     if not (size := next(filter(None, windows), None)):
@@ -37,10 +46,14 @@ def spelt_pattern(marks: Sequence[bool], nth: bool) -> str | None:
     period = marks.index(nth) + 1
     if tuple(marks) == _every(period, len(marks), nth):
         return str(period)
+    return _listed(marks)
+
+
+def _listed(marks: Sequence[bool]) -> str:
     return f"[{','.join(str(int(each)) for each in marks)}]"
 
 
-def _marks(flag: str, text: str, layers: int, nth: bool) -> tuple[bool, ...]:
+def _marks(flag: str, text: str, layers: int, nth: bool, first: int = 1) -> tuple[bool, ...]:
     """A mark for each layer. The text is parsed, and never run."""
     try:
         pattern = _value(ast.parse(text.strip()[:_LONGEST_TEXT], mode="eval").body)
@@ -52,11 +65,13 @@ def _marks(flag: str, text: str, layers: int, nth: bool) -> tuple[bool, ...]:
             f"{flag} is {text[:80]!r}. Write a number above 0, or a list with a 0 or 1 for each of "
             f"the {layers} layers, such as [1,1,0]*4."
         )
-    return _every(pattern, layers, nth) if isinstance(pattern, int) else tuple(map(bool, pattern))
+    if isinstance(pattern, int):
+        return _every(pattern, layers, nth, first)
+    return tuple(map(bool, pattern))
 
 
-def _every(period: int, layers: int, nth: bool) -> tuple[bool, ...]:
-    return tuple((number % period == 0) == nth for number in range(1, layers + 1))
+def _every(period: int, layers: int, nth: bool, first: int = 1) -> tuple[bool, ...]:
+    return tuple((number % period == 0) == nth for number in range(first, first + layers))
 
 
 def _value(node: ast.expr) -> int | list[int]:

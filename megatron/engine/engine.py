@@ -19,7 +19,6 @@ from megatron.engine.spec import EngineSpec
 from megatron.model.batch import MicroBatch, unmasked_tokens
 from megatron.model.build import build_layer
 from megatron.model.context import LayerContext
-from megatron.model.metrics import MetricTable
 from megatron.optim.model_state import ModelState
 from megatron.optim.optimizer import Optimizer, StepStats
 from megatron.optim.rules import WEIGHT
@@ -37,7 +36,7 @@ class Engine:
 
     def __init__(self, spec: EngineSpec, world: World) -> None:
         self.spec, self.world, config = spec, world, spec.config
-        self.metrics = MetricTable(spec.layout.metrics.rows, world.device)
+        self.metrics = spec.layout.metrics.on(world.device)
         context = LayerContext.of(config, world.layer_groups, world.device)
         self._context = context.replace(metrics=self.metrics)
 

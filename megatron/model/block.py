@@ -7,6 +7,7 @@ from megatron.config.errors import UserError
 from megatron.model.batch import MicroBatch
 from megatron.model.branches import Attention, Mlp
 from megatron.model.context import LayerContext
+from megatron.model.experts import MixtureOfExperts, feed_forward
 from megatron.model.latent_attention import LatentAttention
 from megatron.model.module import Footprint, Load, MegatronModule, described, footprint_of
 from megatron.model.norm import NoNorm, Norm
@@ -18,7 +19,7 @@ class Block(MegatronModule):
     """Two residual branches with their norms. Their biases, dropout and sums are fused."""
 
     def __init__(
-        self, context: LayerContext, attention: Build | None = None, mlp: Build = Mlp
+        self, context: LayerContext, attention: Build | None = None, mlp: Build = feed_forward
     ) -> None:
         super().__init__()
         config, self._context = context.config, context
@@ -77,6 +78,9 @@ class Block(MegatronModule):
         if type(module) is Attention or type(module) is LatentAttention or type(module) is Mlp:
             with recompute_output(normed, lambda: norm(x)[0], self.recomputes):
                 return module(normed, batch, add_bias=False), module.output_bias
+        if type(module) is MixtureOfExperts:
+            with recompute_output(normed, lambda: norm(x)[0], self.recomputes):
+                return module(normed, batch), None
         # The fused kernels trust their shapes.
         if getattr(output := module(normed, batch), "shape", None) != normed.shape:
             raise UserError(

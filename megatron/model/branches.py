@@ -87,10 +87,10 @@ class Mlp(MegatronModule):
 
     flags = "activation squared_relu glu_activation no_bias_gelu_fusion openai_gelu"
 
-    def __init__(self, context: LayerContext) -> None:
+    def __init__(self, context: LayerContext, width: int | None = None) -> None:
         super().__init__()
-        config = context.config
-        hidden, width, bias = config.hidden_size, config.ffn_size, not config.disable_bias_linear
+        config, width = context.config, width or context.config.ffn_size
+        hidden, bias = config.hidden_size, not config.disable_bias_linear
         self.activation = kernels.Activation(config.nonlinearity, gated=config.gate is not None)
         self.recomputes, parts = context.recomputes_linear_inputs, (1, 1) if config.gate else (1,)
         self.up = ColumnParallelLinear(hidden, len(parts) * width, context, bias=bias, parts=parts)

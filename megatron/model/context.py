@@ -2,7 +2,7 @@
 
 import dataclasses
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -14,7 +14,7 @@ from megatron.config.errors import UserError
 from megatron.config.model import ModelConfig
 from megatron.config.parallel import ComputeConfig
 from megatron.model.batch import MicroBatch
-from megatron.model.metrics import AuxiliaryLoss, Metric, MetricTable
+from megatron.model.metrics import AuxiliaryLoss, Metric, MetricTable, Summary, Tally
 from megatron.parallel.group import Group, LayerGroups
 from megatron.parallel.placement import PARTIAL, Placement
 from megatron.parallel.residual import ResidualStream
@@ -133,6 +133,19 @@ class LayerContext:
         self.metrics.declare(name)
         self.metrics.has_losses = True
         return AuxiliaryLoss(name, self.metrics, self.residual, partial, weight)
+
+    def tally(
+        self,
+        name: str,
+        bins: int,
+        after_update: Callable[[torch.Tensor], object] | None = None,
+        summaries: Mapping[str, Summary] | None = None,
+    ) -> Tally:
+        """Declares this layer's tally. `after_update` is given a step's counts, on the device."""
+        name = f"{self.name}.{name}"
+        self.metrics.declare_tally(name, bins, summaries or {})
+        self.metrics.tally_callbacks += [(name, after_update)] if after_update else []
+        return Tally(name, self.metrics, self.residual)
 
     def dropout(self, site: str, probability: float) -> DropoutSite:
         key = kernels.random_key(self.seed, f"{self.name}.{site}")

@@ -46,13 +46,15 @@ def gpt(config: ModelConfig, vocab_size: int) -> PipeModel:
 
 
 def fused_parts(config: ModelConfig, name: str) -> FusedParts:
-    """The parts that a weight of GPT declares, by its global name."""
+    """The parts that a weight of GPT declares, by its global name. Each expert has them all."""
     return _parts_of_a_block(config).get(name.split(".", 2)[-1], FusedParts())
 
 
 @lru_cache(maxsize=4)
 def _parts_of_a_block(config: ModelConfig) -> dict[str, FusedParts]:
-    weights = Block(LayerContext(config, layer_number=1)).named_parameters()
+    kinds = {has_experts: index + 1 for index, has_experts in enumerate(config.expert_layers)}
+    blocks = (Block(LayerContext(config, layer_number=number)) for number in kinds.values())
+    weights = (each for block in blocks for each in block.named_parameters())
     return {path: weight.parts for path, weight in weights if isinstance(weight, Weight)}
 
 

@@ -2,16 +2,17 @@
 
 Layers declare them by name when they are built, so every rank knows the same list. Each is a sum
 and a count in one small table on the device. That table travels with the gradient norm, and so
-costs neither a message nor a wait of its own.
+costs neither a message nor a wait of its own. A tally is a row of counts in the same table.
 
 An auxiliary loss joins autograd at its layer's output. Backward passes through that output on
 whichever stage the layer lies, and there starts a second branch from the loss.
 """
 
+import copy
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -26,23 +27,40 @@ from megatron.parallel.residual import ResidualStream
 _TAKEN = """iteration consumed_samples loss grad_norm learning_rate seconds tokens_per_second
     peak_memory_bytes""".split()  # noqa: SIM905
 
+#: Makes one metric of a step's tallies, such as those of all layers' experts.
+Summary = Callable[[list[list[float]]], float]
+
 
 class MetricTable:
     """The sums and counts of one model's metrics."""
 
-    def __init__(self, names: Iterable[str] = (), device: torch.device | None = None) -> None:
-        """A table without a device only collects the names that layers declare."""
-        self.rows = {name: row for row, name in enumerate(names)}
+    def __init__(self) -> None:
+        """It only collects what layers declare. `on` gives a table that records."""
+        self.rows: dict[str, int] = {}
         self.has_losses = self.is_recording = False
         #: The auxiliary losses of the layer that is running, if backward will follow.
         self.losses: list[Tensor] | None = None
         #: The gradient of a summed auxiliary loss: the loss scale over the batch's tokens.
-        self.grad_scale = torch.zeros((), device=device or "meta")
+        self.grad_scale = torch.zeros((), device="meta")
         self.callbacks: list[tuple[str, Callable[[float], object]]] = []
-        self._is_open = device is None
-        self._local = torch.zeros(len(self.rows), 2, dtype=torch.float64, device=device or "meta")
-        #: Over all ranks: in the last reduction, and since `take_means`.
-        self._latest = self._reduced = [0.0] * self._local.numel()
+        self.tally_callbacks: list[tuple[str, Callable[[Tensor], object]]] = []
+        self._is_open, self._bins = True, 0
+        self._tallies: dict[str, slice] = {}
+        self._summaries: dict[str, tuple[Summary, list[str]]] = {}
+        #: The bins of all tallies, and then each metric's sum and count.
+        self._local = self._summed = torch.zeros(0, dtype=torch.float64, device="meta")
+        #: The metrics over all ranks: in the last reduction, and since `take_means`.
+        self._latest = self._reduced = list[float]()
+
+    def on(self, device: torch.device) -> Self:
+        """An empty table for all that has been declared."""
+        table = copy.copy(self)
+        table.has_losses, table._is_open = False, False
+        table.callbacks, table.tally_callbacks = [], []
+        table.grad_scale = torch.zeros((), device=device)
+        table._local = self._local.new_zeros(self._bins + 2 * len(self.rows), device=device)
+        table._latest = table._reduced = [0.0] * 2 * len(self.rows)
+        return table
 
     def declare(self, name: str) -> None:
         if not re.fullmatch(r"[\w./-]{1,64}", name) or name in _TAKEN:
@@ -54,22 +72,38 @@ class MetricTable:
             raise UserError(f"the metric {name} is new. Declare it on the meta device too.")
         self.rows.setdefault(name, len(self.rows))
 
+    def declare_tally(self, name: str, bins: int, summaries: Mapping[str, Summary]) -> None:
+        if self._is_open and name not in self._tallies:
+            self._tallies[name] = slice(self._bins, self._bins + bins)
+            self._bins += bins
+            for metric, summary in summaries.items():
+                self.declare(metric)
+                self._summaries.setdefault(metric, (summary, []))[1].append(name)
+
     def record(self, name: str, total: Tensor | float, count: Tensor | float) -> None:
-        row = self._local[self.rows[name]]
-        row[0].add_(total)
-        row[1].add_(count)
+        place = self._bins + 2 * self.rows[name]
+        self._local[place].add_(total)
+        self._local[place + 1].add_(count)
+
+    def count(self, tally: str, counts: Tensor) -> None:
+        self._local[self._tallies[tally]].add_(counts)
 
     def discard(self) -> None:
-        if self.rows:
+        if len(self._local):
             self._local.zero_()
 
     def reduce(self, group: Group, terms: Tensor | None = None) -> list[float]:
         """Sums the table over the ranks, in one message with `terms`, whose sums it returns."""
         terms = self._local.new_empty(0) if terms is None else terms
-        message = torch.cat([terms, self._local.view(-1)]) if self.rows else terms
+        message = torch.cat([terms, self._local]) if len(self._local) else terms
         self.discard()
         sums = group.all_reduce(message).tolist()
-        self._latest = sums[len(terms) :]
+        self._summed, first_row = message[len(terms) :], len(terms) + self._bins
+        bins, self._latest = sums[len(terms) : first_row], sums[first_row:]
+        for metric, (summary, names) in self._summaries.items():
+            if tallies := list(filter(any, (bins[self._tallies[name]] for name in names))):
+                row = 2 * self.rows[metric]
+                self._latest[row : row + 2] = summary(tallies), 1
         self._reduced = [a + b for a, b in zip(self._reduced, self._latest, strict=True)]
         return sums[: len(terms)]
 
@@ -86,6 +120,8 @@ class MetricTable:
         for name, callback in self.callbacks:
             if name in means:
                 callback(means[name])
+        for name, of_counts in self.tally_callbacks:
+            of_counts(self._summed[self._tallies[name]])
 
     def attach_losses(self, output: Tensor) -> Tensor:
         """The layer's output, whose backward pass now reaches its auxiliary losses too."""
@@ -155,6 +191,20 @@ class AuxiliaryLoss(Metric):
                 "reentrant checkpointing."
             )
         self.table.losses.append(self.weight * masked.sum())
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Counts of tokens, which are summed exactly over the global batch."""
+
+    name: str
+    table: MetricTable
+    residual: ResidualStream
+
+    def __call__(self, counts: Tensor) -> None:
+        """Adds [sample, bin] counts of the tokens that this rank holds."""
+        if self.table.is_recording and (self.residual.split or self.residual.group.rank == 0):
+            self.table.count(self.name, counts.sum(0, dtype=torch.float64))
 
 
 class _WithLoss(Function):

@@ -110,6 +110,12 @@ class ResidualStream:
             lambda grad: self.start_sum(grad.clone(memory_format=torch.contiguous_format))(),
         )
 
+    def from_tensor_parallel(self, terms: Tensor) -> Tensor:
+        """What this rank holds of the sum of all ranks' terms, which it overwrites."""
+        if self.group.size == 1:
+            return terms
+        return _Convert.apply(terms, lambda own: self.start_sum(own)(), self._collect)
+
     def from_whole(self, whole: Tensor) -> Tensor:
         return _Convert.apply(whole, self._keep_own, self._collect) if self.split else whole
 

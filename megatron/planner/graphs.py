@@ -28,6 +28,8 @@ def capture_obstacle(work: Workload) -> str | None:
         "the rows' lengths vary": not config.has_fixed_shape,
         "the documents' lengths vary": any(config.document_masks),
         f"ZeRO-{work.zero_stage} moves its buffers": work.zero_stage > 1,
+        "tokens travel to their experts": bool(config.model.experts)
+        and (work.topology.ep > 1 or 1 < work.topology.etp < work.topology.tp),
         "the model has layers of your own": not work.layout.is_built_in,
     }
     return next((obstacle for obstacle, applies in obstacles.items() if applies), None)

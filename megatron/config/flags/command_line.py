@@ -120,14 +120,13 @@ def make_request(
     launch, parallel = config.launch.launch(environ or {}), config.parallel
     size = given.get("world_size") or config.launch.nproc if environ is None else launch.world_size
     size = None if is_auto else size
-    smallest = parallel.tensor_model_parallel_size * parallel.pipeline_model_parallel_size
-    topology = parallel.topology(size or smallest)
+    topology = parallel.topology(size or parallel.least_ranks)
     config = config.on(topology)
 
     unused = [*given.get("without_effect", ()), *config.unused_flags()]
     if is_auto:  # Whether these have an effect depends on the choice.
         unused = [name for name in unused if name not in parallel.unused_flags()]
-    idle = ["zero_stage", "use_distributed_optimizer"] * (topology.dp == 1)
+    idle = ["zero_stage", "use_distributed_optimizer"] * (topology.along("dp", "cp", "edp") == 1)
     idle += ["check_replicas_interval"] * (topology.size == 1)
     unused += [flag_name(name) for name in idle if size and name in given]
     notices = []

@@ -200,7 +200,7 @@ def _argument(field: dataclasses.Field[Any], declared: Flag, default: Any) -> di
     if default is MISSING:
         text += " (required)"
     elif default not in (None, (), ""):
-        shown = " ".join(default) if isinstance(default, tuple) else default
+        shown = " ".join(map(str, default)) if isinstance(default, tuple) else default
         text += f" (default: {shown})"
     options: dict[str, Any] = {"help": text}
     if declared.accumulates:

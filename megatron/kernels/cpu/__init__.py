@@ -24,12 +24,25 @@ from megatron.kernels.cpu.qk_norm import (
 )
 from megatron.kernels.cpu.rotary import pack_heads, unpack_heads
 from megatron.kernels.cpu.softmax import softmax_backward, softmax_forward
+from megatron.kernels.reference.experts import (
+    add_grouped_column_sums,
+    add_grouped_weight_gradient,
+    grouped_matmul,
+    grouped_project,
+    sort_by_expert,
+    spread_rows,
+    sum_rows,
+    sum_rows_backward,
+    top_k,
+)
 
 __all__ = [
     "activation_backward",
     "activation_forward",
     "adamw",
     "add_column_sums",
+    "add_grouped_column_sums",
+    "add_grouped_weight_gradient",
     "cross_entropy_backward",
     "decode_attention",
     "dropout_add_backward",
@@ -37,6 +50,8 @@ __all__ = [
     "dropout_add_norm_backward",
     "dropout_add_norm_forward",
     "fill_normal",
+    "grouped_matmul",
+    "grouped_project",
     "log_sum_exp",
     "norm_backward",
     "norm_forward",
@@ -47,6 +62,11 @@ __all__ = [
     "qk_norm_projections",
     "softmax_backward",
     "softmax_forward",
+    "sort_by_expert",
+    "spread_rows",
     "sum_of_squares",
+    "sum_rows",
+    "sum_rows_backward",
+    "top_k",
     "unpack_heads",
 ]

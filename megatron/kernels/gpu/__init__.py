@@ -26,12 +26,25 @@ from megatron.kernels.gpu.qk_norm import (
 )
 from megatron.kernels.gpu.rotary import pack_heads, unpack_heads
 from megatron.kernels.gpu.softmax import softmax_backward, softmax_forward
+from megatron.kernels.reference.experts import (
+    add_grouped_column_sums,
+    add_grouped_weight_gradient,
+    grouped_matmul,
+    grouped_project,
+    sort_by_expert,
+    spread_rows,
+    sum_rows,
+    sum_rows_backward,
+    top_k,
+)
 
 __all__ = [
     "activation_backward",
     "activation_forward",
     "adamw",
     "add_column_sums",
+    "add_grouped_column_sums",
+    "add_grouped_weight_gradient",
     "cross_entropy_backward",
     "decode_attention",
     "dropout_add_backward",
@@ -39,6 +52,8 @@ __all__ = [
     "dropout_add_norm_backward",
     "dropout_add_norm_forward",
     "fill_normal",
+    "grouped_matmul",
+    "grouped_project",
     "log_sum_exp",
     "norm_backward",
     "norm_forward",
@@ -49,6 +64,11 @@ __all__ = [
     "qk_norm_projections",
     "softmax_backward",
     "softmax_forward",
+    "sort_by_expert",
+    "spread_rows",
     "sum_of_squares",
+    "sum_rows",
+    "sum_rows_backward",
+    "top_k",
     "unpack_heads",
 ]

@@ -10,6 +10,17 @@ from megatron.kernels.reference.column_sums import add_column_sums
 from megatron.kernels.reference.cross_entropy import cross_entropy_backward, log_sum_exp
 from megatron.kernels.reference.decode_attention import decode_attention
 from megatron.kernels.reference.dropout import dropout_add_backward, dropout_add_forward
+from megatron.kernels.reference.experts import (
+    add_grouped_column_sums,
+    add_grouped_weight_gradient,
+    grouped_matmul,
+    grouped_project,
+    sort_by_expert,
+    spread_rows,
+    sum_rows,
+    sum_rows_backward,
+    top_k,
+)
 from megatron.kernels.reference.norm import (
     dropout_add_norm_backward,
     dropout_add_norm_forward,
@@ -32,6 +43,8 @@ __all__ = [
     "activation_forward",
     "adamw",
     "add_column_sums",
+    "add_grouped_column_sums",
+    "add_grouped_weight_gradient",
     "cross_entropy_backward",
     "decode_attention",
     "dropout_add_backward",
@@ -39,6 +52,8 @@ __all__ = [
     "dropout_add_norm_backward",
     "dropout_add_norm_forward",
     "fill_normal",
+    "grouped_matmul",
+    "grouped_project",
     "log_sum_exp",
     "norm_backward",
     "norm_forward",
@@ -49,6 +64,11 @@ __all__ = [
     "qk_norm_projections",
     "softmax_backward",
     "softmax_forward",
+    "sort_by_expert",
+    "spread_rows",
     "sum_of_squares",
+    "sum_rows",
+    "sum_rows_backward",
+    "top_k",
     "unpack_heads",
 ]
