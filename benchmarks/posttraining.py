@@ -14,7 +14,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from benchmarks.preprocess import standard_library
+from benchmarks.preprocess import python_source
 from benchmarks.turns import peer_tuning, report_rates, started, take_turns
 
 SFT_MODEL, LENGTH, BATCH, LEARNING_RATE = "HuggingFaceTB/SmolLM2-135M", 512, 4, 1e-5
@@ -25,7 +25,7 @@ def write_records(path: Path) -> Path:
     """Source text, cut so that a third of a record is the prompt. Each side has its own keys."""
     draw = random.Random(0).randint
     with path.open("w") as file:
-        for text in standard_library()[:1000]:
+        for text in python_source("stdlib")[:1000]:
             words = text.split()
             cut = draw(5, 30)
             prompt, answer = " ".join(words[:cut]), " " + " ".join(words[cut : cut + draw(10, 60)])

@@ -8,6 +8,7 @@ import argparse
 import json
 import multiprocessing
 import os
+import random
 import subprocess
 import sys
 import sysconfig
@@ -32,17 +33,25 @@ class Cost(NamedTuple):
     peak_megabytes: float = 0
 
 
-def standard_library() -> list[str]:
-    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    text = "".join(file.read_text(encoding="utf-8") for file in files)
-    return [text[at : at + DOCUMENT_CHARACTERS] for at in range(0, len(text), DOCUMENT_CHARACTERS)]
+def python_source(text: str) -> list[str]:
+    """Documents cut from the installed packages' source, or from 5 MB of the standard library's.
+
+    The latter is repeated so often that a tokenizer's cache soon holds every word.
+    """
+    folder, pattern = {"packages": ("purelib", "**/*.py"), "stdlib": ("stdlib", "*.py")}[text]
+    files = sorted(Path(sysconfig.get_path(folder)).glob(pattern))
+    whole = "".join(file.read_text(encoding="utf-8", errors="replace") for file in files)
+    starts = range(0, len(whole), DOCUMENT_CHARACTERS)
+    return [whole[at : at + DOCUMENT_CHARACTERS] for at in starts]
 
 
-def write_corpus(path: Path, sample: Path | None, megabytes: float) -> Path:
-    if sample:
-        texts = [json.loads(line)["text"] for line in sample.read_bytes().splitlines()]
+def write_corpus(path: Path, flags: argparse.Namespace, megabytes: float) -> Path:
+    if flags.sample:
+        texts = [json.loads(line)["text"] for line in flags.sample.read_bytes().splitlines()]
     else:
-        texts = standard_library()
+        texts = python_source(flags.text)
+    if flags.text == "packages":
+        random.Random(0).shuffle(texts)  # Neighbours in a corpus have little in common.
     size = 0
     with path.open("w") as file:
         for text in cycle(texts):
@@ -123,15 +132,13 @@ def compare(kind: str, small: Path, large: Path, flags: argparse.Namespace) -> N
     if kind == "sentencepiece":
         tokenizer = ["--tokenizer-type", "GPTSentencePieceTokenizer"]
         tokenizer += ["--tokenizer-model", f"{prefix}.model"]
-    settings = [
-        "--output-prefix",
-        prefix,
-        "--overwrite",
-        "--append-eod",
-        "--workers",
-        flags.workers,
-    ]
-    preprocess = partial(megatron, "preprocess", *settings, *tokenizer, "--input")
+    settings = ["--output-prefix", prefix, "--append-eod", "--workers", flags.workers]
+
+    def preprocess(corpus: Path) -> Cost:
+        cost = megatron("preprocess", *settings, *tokenizer, "--input", corpus)
+        for output in prefix.parent.glob("*_document.*"):  # Else the next run would only compare.
+            output.unlink()
+        return cost
 
     jobs = {"preprocess": partial(preprocess, large)}
     for name in BASELINES[kind]:
@@ -154,15 +161,16 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tokenizers", nargs="+", choices=BASELINES, default=list(BASELINES))
-    parser.add_argument("--sample", type=Path, help="JSONL to repeat, in place of Python's library")
+    parser.add_argument("--text", choices=["packages", "stdlib"], default="packages")
+    parser.add_argument("--sample", type=Path, help="JSONL to repeat, in place of Python source")
     flags = parser.parse_args()
 
     print(f"{flags.megabytes:g} MB, {flags.workers} cores, median of {flags.rounds} rounds")
     libraries = ", ".join(f"{name} {version(name)}" for name in ("sentencepiece", "tokenizers"))
     print(f"{libraries:<42}{'MB/s':>7}{'CPU s':>8}")
     with tempfile.TemporaryDirectory() as folder:
-        small = apart(write_corpus, Path(folder, "small.jsonl"), flags.sample, flags.megabytes / 10)
-        large = apart(write_corpus, Path(folder, "large.jsonl"), flags.sample, flags.megabytes)
+        small = apart(write_corpus, Path(folder, "small.jsonl"), flags, flags.megabytes / 10)
+        large = apart(write_corpus, Path(folder, "large.jsonl"), flags, flags.megabytes)
         for kind in flags.tokenizers:
             compare(kind, small, large, flags)
 

@@ -7,8 +7,10 @@ PREFIX.meta.json is ours, and optional: it says which tokenizer made the ids.
 
 import hashlib
 import json
+import os
 import shutil
 import struct
+import sys
 import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
@@ -31,6 +33,7 @@ _DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16
 _METADATA = ".meta.json"
 _VERSION_KEY, _METADATA_VERSION = "megatron3d_format", 1
 _CHUNK = 1 << 18  # elements held in memory while copying
+_WRITE_BEHIND = 1 << 22  # tokens between two nudges to the disk
 _PROBES, _PROBE_LENGTH = 32, 128
 _MISPLACED = ".idx has offsets that do not follow from its lengths"
 
@@ -197,6 +200,9 @@ class IndexedWriter:
         _write_as(self._data, tokens, self.dtype)
         if not self._overwrite and self.tokens < _CHUNK <= self.tokens + len(tokens):
             refuse_early(Path(self._data.name), with_ending(self.prefix, ".bin"))
+        if sys.platform == "linux" and self.tokens % _WRITE_BEHIND + len(tokens) >= _WRITE_BEHIND:
+            # The disk then works while we do, and `commit` has little left to wait for.
+            os.posix_fadvise(self._data.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         self.sequences += len(lengths)
         self.documents += len(ends)
         self.tokens += len(tokens)

@@ -2,9 +2,9 @@
 
 import hashlib
 from collections import Counter
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
+from itertools import chain, repeat
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +15,7 @@ from megatron.config.preprocess import PreprocessConfig
 from megatron.data.files import JSON, digest, with_ending
 from megatron.data.indexed import IndexedDataset, IndexedWriter, token_dtype
 from megatron.data.progress import byte_progress
-from megatron.data.text.chunks import Chunk, read_batches
+from megatron.data.text.chunks import Chunk, Extent, plan_batches, read_planned
 from megatron.data.text.documents import BadRecordError, DocumentParser, Texts, no_text_error
 from megatron.data.text.inputs import InputFile, find_inputs, take_shard
 from megatron.data.tokenizer import Tokenizer, load_tokenizer
@@ -46,16 +46,18 @@ def preprocess(config: PreprocessConfig) -> Outcome:
         files = list(take_shard(files, shard))
 
     skipped: Counter[str] = Counter()
-    batches = read_batches(files, config.inputs.json_keys)
+    batches = plan_batches(files, config.inputs.json_keys)
     dtype = token_dtype(tokenizer.vocab_size)
     with ExitStack() as stack:
+        results = stack.enter_context(
+            ordered_map(_Encoder(config, tokenizer), batches, config.workers)
+        )
         writers = [
             stack.enter_context(IndexedWriter(prefix, dtype, config.overwrite))
             for prefix in prefixes
         ]
         advance = stack.enter_context(byte_progress("Tokenizing", sum(len(f.span) for f in files)))
-        results = ordered_map(partial(_Encoder, config), batches, config.workers)
-        for result in stack.enter_context(closing(results)):
+        for result in results:
             for writer, documents in zip(writers, result.by_key, strict=True):
                 writer.add(*documents)
             skipped += result.skipped
@@ -81,31 +83,27 @@ class _Encoded:
 class _Encoder:
     """A worker's job: from a batch of raw chunks to arrays that are ready to write."""
 
-    def __init__(self, config: PreprocessConfig) -> None:
-        self._config = config
-        self._tokenizer = load_tokenizer(config.tokenizer)
-        self._tokenizer.use_one_thread()
+    def __init__(self, config: PreprocessConfig, tokenizer: Tokenizer) -> None:
+        self._config, self._tokenizer = config, tokenizer
+        tokenizer.use_one_thread()
 
-    def __call__(self, batch: list[Chunk]) -> _Encoded:
-        parser = DocumentParser(self._config.inputs)
+    def __call__(self, planned: list[Chunk | Extent]) -> _Encoded:
+        parser, batch = DocumentParser(self._config.inputs), list(read_planned(planned))
         records = [(chunk, *record) for chunk in batch for record in parser.parse(chunk)]
         try:
-            by_key = self._encode([texts for *_, texts in records])
+            by_key = self._encode(documents := [texts for _, _, texts in records])
         except UserError:
-            by_key = self._encode([r[-1] for r in records if self._is_encodable(parser, *r)])
-        if empty := sum(int(np.count_nonzero(lengths == 0)) for _, lengths in by_key):
+            documents = [record[-1] for record in records if self._is_encodable(parser, *record)]
+            by_key = self._encode(documents)
+        if empty := sum(len(documents) - len(lengths) for _, lengths in by_key):
             parser.skipped[EMPTY] = empty
-        disk_bytes = sum(chunk.disk_bytes for chunk in batch)
-        return _Encoded([self._finish(*each) for each in by_key], parser.skipped, disk_bytes)
+        return _Encoded(by_key, parser.skipped, sum(chunk.disk_bytes for chunk in batch))
 
     def _encode(self, documents: list[Texts]) -> list[Documents]:
-        by_key = []
-        for key in range(len(self._config.inputs.json_keys)):
-            # An empty text is left out, or it would keep a start token and look like a document.
-            texts = [each[key] for each in documents if each[key]]
-            tokens, lengths = self._tokenizer.encode_joined(texts)
-            by_key.append((tokens, np.array(lengths + [0] * (len(documents) - len(texts)), int)))
-        return by_key
+        # An empty text is left out, or it would keep a start token and look like a document.
+        keys = range(len(self._config.inputs.json_keys))
+        by_key = ([texts[key] for texts in documents if texts[key]] for key in keys)
+        return [self._join(self._tokenizer.encode_arrays(texts)) for texts in by_key]
 
     def _is_encodable(
         self, parser: DocumentParser, chunk: Chunk, number: int, texts: Texts
@@ -117,12 +115,14 @@ class _Encoder:
             return False
         return True
 
-    def _finish(self, tokens: NDArray[np.integer], lengths: NDArray[np.integer]) -> Documents:
-        tokens = tokens.astype(token_dtype(self._tokenizer.vocab_size))
-        lengths = lengths[lengths > 0]
-        if self._config.append_eod:
-            return np.insert(tokens, np.cumsum(lengths), self._tokenizer.eod), lengths + 1
-        return tokens, lengths
+    def _join(self, rows: list[NDArray[np.integer]]) -> Documents:
+        """The rows that have tokens, each with its end, in one pass over the ids."""
+        rows = list(filter(len, rows))
+        dtype = token_dtype(self._tokenizer.vocab_size)
+        end = np.array([self._tokenizer.eod] * self._config.append_eod, dtype)
+        parts = [end[:0], *chain.from_iterable(zip(rows, repeat(end)))]
+        lengths = np.fromiter(map(len, rows), np.int64, len(rows)) + len(end)
+        return np.concatenate(parts, dtype=dtype, casting="unsafe"), lengths
 
 
 def _output_prefixes(config: PreprocessConfig) -> list[Path]:

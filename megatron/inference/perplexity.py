@@ -22,7 +22,7 @@ def read_ids(config: EvaluateConfig, tokenizer: Tokenizer) -> Ids:
         ids = dataset.tokens[: config.limit]
     else:
         assert config.text_file
-        ids = tokenizer.encode_joined([read_text(config.text_file)])[0][: config.limit]
+        ids = tokenizer.encode_arrays([read_text(config.text_file)])[0][: config.limit]
     if len(ids) < 2:
         source = config.data_path or config.text_file
         raise UserError(f"{source} has {len(ids)} tokens, so none to predict. Use a longer text.")

@@ -43,8 +43,8 @@ def trained(request, corpus):
 
 def test_it_has_the_size_asked_for_and_compresses_its_corpus(trained):
     assert trained.vocab_size == 700
-    tokens, _ = trained.encode_joined(real_text())
-    assert len(tokens) < sum(map(len, real_text())) / 2
+    tokens = sum(map(len, trained.encode_arrays(real_text())))
+    assert tokens < sum(map(len, real_text())) / 2
 
 
 # SentencePiece writes a space as U+2581, so that one character comes back as a space.

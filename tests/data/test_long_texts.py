@@ -1,5 +1,6 @@
 """A long text gives the ids that the libraries give for all of it at once."""
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -44,17 +45,16 @@ def test_windows_give_the_ids_of_the_whole(tokenizer, parts):
     texts = ["short", "".join(parts), ""]
     whole = tokenizer._encode_batch(texts)
     assert tokenizer.encode_batch(texts) == whole
-    ids, lengths = tokenizer.encode_joined(texts)
-    assert (ids.tolist(), lengths) == ([n for row in whole for n in row], list(map(len, whole)))
+    assert [row.tolist() for row in tokenizer.encode_arrays(texts)] == whole
 
 
 def test_the_library_never_sees_more_than_a_window(tokenizer, monkeypatch):
-    seen, encode = [], tokenizer._encode_batch
-    monkeypatch.setattr(tokenizer, "_encode_batch", lambda t: seen.extend(t) or encode(t))
-    tokenizer.encode_joined(["wrap the text " * 2000])
+    seen, encode = [], tokenizer._encode_arrays
+    monkeypatch.setattr(tokenizer, "_encode_arrays", lambda t: seen.extend(t) or encode(t))
+    tokenizer.encode_arrays(["wrap the text " * 2000])
     assert max(map(len, seen)) == WINDOW and sum(map(len, seen)) < 2 * 28_000
 
 
 def test_a_text_without_any_break_is_refused():
     with pytest.raises(UserError, match="no break in 16,384 characters"):
-        long_texts.encode_in_windows(lambda text: [0], "a" * 100_000)
+        long_texts.encode_in_windows(lambda text: np.zeros(1, int), "a" * 100_000)

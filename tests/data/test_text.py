@@ -1,7 +1,9 @@
 """Reading raw corpora: files as people save them, bad records, and shards."""
 
 import gzip
+import io
 import json
+import re
 import sys
 import tracemalloc
 
@@ -34,11 +36,24 @@ def small_chunks():
 
 
 def read_texts(*paths, shard=None, **flags):
+    """What one reader finds. Workers that read for themselves must find, or refuse, the same."""
     config = InputConfig(input=tuple(map(str, paths)), **flags)
     files, parser = find_inputs(config), DocumentParser(config)
-    batches = chunks.read_batches(take_shard(files, shard) if shard else files, config.json_keys)
-    found = [texts for batch in batches for chunk in batch for _, texts in parser.parse(chunk)]
-    return [text for texts in found for text in texts]
+    files = list(take_shard(files, shard)) if shard else files
+
+    def read(batches):
+        found = [texts for batch in batches for chunk in batch for _, texts in parser.parse(chunk)]
+        return [text for texts in found for text in texts]
+
+    planned = map(chunks.read_planned, chunks.plan_batches(files, config.json_keys))
+    try:
+        texts = read(chunks.read_batches(files, config.json_keys))
+    except UserError as error:
+        with pytest.raises(UserError, match=re.escape(str(error))):
+            read(planned)
+        raise
+    assert read(planned) == texts
+    return texts
 
 
 def saved(path, content):
@@ -196,6 +211,47 @@ def test_damaged_line_is_read_as_json_reads_it_or_skipped(tmp_path_factory, at, 
         expected = []
     path = saved(tmp_path_factory.mktemp("damaged") / "a.jsonl", damaged + b"\n" + CLEAN)
     assert read_texts(path, skip_bad_lines=True) == expected + TEXTS
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        '{"text": "a", "id": 18446744073709551616}',
+        '{"text": "a", "id": 1%s, "x": 1e999}' % ("0" * 400),
+        '{"text": "a", "score": NaN, "low": -Infinity}',
+        '{"text": "a", "title": "\\ud800"}',
+        '{"text": "\\ud83d\\ude00\\u0000\\uffff"}',
+        '{"text": "a", "text": "b"}',
+        '{"text": 1, "te\\u0078t": "b", "Text": "c"}',
+        '{"text": "a", "deep": %s}' % ("[" * 300 + "]" * 300),
+    ],
+    ids=lambda line: line[:40],
+)
+def test_odd_json_is_read_as_json_reads_it(tmp_path, line):
+    path = saved(tmp_path / "a.jsonl", CLEAN + line.encode() + b"\n" + CLEAN)
+    assert read_texts(path) == [*TEXTS, json.loads(line)["text"], *TEXTS]
+
+
+def test_long_line_is_read_about_once_by_the_extents_within_it(tmp_path, monkeypatch):
+    path, done = write_jsonl(tmp_path / "a.jsonl", ["a", "b" * 5000, "c"]), []
+
+    class Counting(io.BufferedReader):
+        def readline(self, limit):
+            done.append(super().readline(limit))
+            return done[-1]
+
+    monkeypatch.setattr(type(path), "open", lambda path, _: Counting(io.FileIO(path)))
+    assert read_texts(path) == ["a", "b" * 5000, "c"]
+    assert 5000 < sum(map(len, done)) < 4 * 5000
+
+
+def test_file_that_is_replaced_between_two_extents_is_refused(tmp_path):
+    path = saved(tmp_path / "a.jsonl", CLEAN)
+    first, second, *_ = chunks.plan_batches(find_inputs(InputConfig(input=(str(path),))), ["text"])
+    assert list(chunks.read_planned(first))
+    saved(tmp_path / "new", CLEAN[1:]).replace(path)
+    with pytest.raises(UserError, match=r"a\.jsonl changed while it was read"):
+        list(chunks.read_planned(second))
 
 
 def write_any(path, texts):

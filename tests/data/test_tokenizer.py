@@ -76,10 +76,9 @@ def test_saved_tokenizer_is_the_same(tokenizer, tmp_path):
     assert again.encode("12 3 45") == tokenizer.encode("12 3 45")
 
 
-def test_joined_batch_is_its_texts_end_to_end(tokenizer):
+def test_arrays_hold_each_texts_ids(tokenizer):
     rows = [tokenizer.encode(text) for text in ("1 2", "", "33")]
-    tokens, lengths = tokenizer.encode_joined(["1 2", "", "33"])
-    assert (tokens.tolist(), lengths) == ([*rows[0], *rows[1], *rows[2]], list(map(len, rows)))
+    assert [row.tolist() for row in tokenizer.encode_arrays(["1 2", "", "33"])] == rows
 
 
 def test_decoding_shows_where_documents_end(tokenizer):
@@ -197,7 +196,7 @@ def test_text_that_a_tokenizer_cannot_encode(tmp_path):
     write_pretrained(tmp_path, {"eos_token": "</s>"}, model=words, pre_tokenizer=None, decoder=None)
     tokenizer = pretrained(tmp_path)
     with pytest.raises(UserError, match="cannot encode the text"):
-        tokenizer.encode_joined(["a", "b"])
+        tokenizer.encode_arrays(["a", "b"])
 
 
 def test_wrong_pretrained_folders(tmp_path):

@@ -3,9 +3,10 @@
 import io
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 from megatron.config.errors import UserError
 from megatron.data.text.compression import decompressed, import_extra
@@ -28,7 +29,7 @@ class Chunk:
     size: int
     disk_bytes: int  # the bytes of the file that it came from, for the progress bar
     first_record: int = 1
-    lines_from: int = 0  # the byte at which line numbers start, if a shard starts inside the file
+    lines_from: int = 0  # the byte at which line numbers start, if the span starts inside the file
     is_of_array: bool = False  # whether its lines are the elements of one JSON array
 
     def locate(self, record: int) -> str:
@@ -47,22 +48,83 @@ class Chunk:
         return f"{self.file.path}:{number}"
 
 
+@dataclass(frozen=True)
+class Extent:
+    """The lines that start in a short span of a plain file, which any process can read."""
+
+    file: InputFile
+    stamp: tuple[int, int]
+
+    @property
+    def size(self) -> int:
+        return len(self.file.span)
+
+    def chunks(self) -> list[Chunk]:
+        chunks = list(_read_bytes(self.file))
+        if _stamp(self.file.path) != self.stamp:
+            raise UserError(
+                f"{self.file.path} changed while it was read. Run again when it is whole."
+            )
+        return chunks
+
+
+Piece = TypeVar("Piece", bound=Chunk | Extent)
+
+
 def read_batches(files: Iterable[InputFile], keys: Sequence[str]) -> Iterator[list[Chunk]]:
-    """The files' chunks in order, with small ones gathered so that each batch is worth sending.
+    """The files' chunks in order, with small ones gathered.
 
     Without `keys`, a Parquet file gives its whole rows, as lines of JSON.
     """
-    batch: list[Chunk] = []
+    return _gathered(chunk for file in files for chunk in _read(file, keys))
+
+
+def plan_batches(files: Iterable[InputFile], keys: Sequence[str]) -> Iterator[list[Chunk | Extent]]:
+    """As `read_batches`, but what a worker can read by itself is left to `read_planned`."""
+    return _gathered(piece for file in files for piece in _plan(file, keys))
+
+
+def read_planned(batch: Iterable[Chunk | Extent]) -> Iterator[Chunk]:
+    for piece in batch:
+        yield from piece.chunks() if isinstance(piece, Extent) else [piece]
+
+
+def _gathered(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    batch: list[Piece] = []
     size = 0
-    for file in files:
-        for chunk in _read_parquet(file, keys) if file.format == "parquet" else _read_bytes(file):
-            batch.append(chunk)
-            size += chunk.size
-            if size >= CHUNK_BYTES:
-                yield batch
-                batch, size = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        size += piece.size
+        if size >= CHUNK_BYTES:
+            yield batch
+            batch, size = [], 0
     if batch:
         yield batch
+
+
+def _plan(file: InputFile, keys: Sequence[str]) -> Iterator[Chunk | Extent]:
+    if not _has_extents(file):
+        yield from _read(file, keys)
+        return
+    stamp = _stamp(file.path)
+    for start in range(0, len(file.span), CHUNK_BYTES):
+        yield Extent(replace(file, span=file.span[start : start + CHUNK_BYTES]), stamp)
+
+
+def _has_extents(file: InputFile) -> bool:
+    if not (file.by_line and file.divisible and file.size > CHUNK_BYTES):
+        return False
+    with file.path.open("rb") as raw:
+        return not (file.format == "jsonl" and starts_an_array(raw))
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    found = path.stat()
+    return found.st_size, found.st_mtime_ns
+
+
+def _read(file: InputFile, keys: Sequence[str]) -> Iterator[Chunk]:
+    return _read_parquet(file, keys) if file.format == "parquet" else _read_bytes(file)
 
 
 def _read_bytes(file: InputFile) -> Iterator[Chunk]:
@@ -91,22 +153,24 @@ def _read_lines(
 ) -> Iterator[Chunk]:
     if file.span.start:
         raw.seek(file.span.start - 1)
-        raw.readline(MAX_RECORD_BYTES)  # The rest of this line is the previous shard's.
+        # The rest of this line is the previous span's. It may run past all of this one.
+        raw.readline(min(len(file.span) + 1, MAX_RECORD_BYTES))
     origin = position = raw.tell() if raw.seekable() else 0
     ends_early = file.span.stop < file.size
-    line = 1
+    line, content = 1, b""
     while True:
         wanted = min(CHUNK_BYTES, max(file.span.stop - position, 0)) if ends_early else CHUNK_BYTES
         if not (block := stream.read(wanted)):
             return
         rest = b"" if block.endswith(b"\n") else stream.readline(MAX_RECORD_BYTES)
         previous, position = position, raw.tell() if raw.seekable() else 0
-        chunk = Chunk(file, block + rest, len(block) + len(rest), position - previous, line, origin)
-        lines = block.count(b"\n")
+        # Lines are counted only when more follow, so never in an extent.
+        line, content = line + content.count(b"\n"), block + rest
+        chunk = Chunk(file, content, len(content), position - previous, line, origin)
         if len(rest) == MAX_RECORD_BYTES:
-            raise _too_large(chunk.locate(lines), "Put each document on a line of its own.")
+            place = chunk.locate(block.count(b"\n"))
+            raise _too_large(place, "Put each document on a line of its own.")
         yield chunk
-        line += lines + bool(rest)
 
 
 def _read_array(

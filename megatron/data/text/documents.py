@@ -5,13 +5,15 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 from megatron.config.errors import UserError
 from megatron.config.preprocess import InputConfig
 from megatron.data.text.chunks import Chunk, Row, find_key
 
-Texts = list[str]  # one for each of --json-keys
+Texts = Sequence[str]  # one for each of --json-keys
 
 
 class BadRecordError(Exception):
@@ -33,6 +35,9 @@ class DocumentParser:
     def parse(self, chunk: Chunk) -> Iterator[tuple[int, Texts]]:
         """The chunk's documents, each with its record's number in the chunk."""
         records, parse = self._records(chunk)
+        if chunk.file.format == "jsonl" and (documents := self._parse_clean_json(records)):
+            yield from enumerate(documents)
+            return
         for number, record in enumerate(records):
             try:
                 if texts := parse(record):
@@ -72,16 +77,19 @@ class DocumentParser:
                     "Add --input-format jsonl, or --input-format text."
                 )
 
-    def _parse_json(self, line: bytes) -> Texts:
-        """orjson reads a clean line three times as fast. Python's parser judges any other."""
+    def _parse_clean_json(self, lines: Sequence[bytes]) -> list[Texts]:
+        """Every line's texts, or none if any line is odd. orjson is three times as fast as json."""
         try:
-            record = self._loads(line)
-            texts = [record[key] for key in self._config.json_keys]
+            records = list(map(self._loads, lines))
+            by_key = [list(map(itemgetter(key), records)) for key in self._config.json_keys]
         except (ValueError, KeyError, TypeError):
-            return self._parse_odd_json(line)
-        return texts if set(map(type, texts)) == {str} else self._parse_odd_json(line)
+            return []
+        return list(zip(*by_key, strict=True)) if set(map(type, chain(*by_key))) == {str} else []
 
-    def _parse_odd_json(self, line: bytes) -> Texts:
+    def _parse_json(self, line: bytes) -> Texts:
+        """Python's parser judges a line that orjson does not find clean."""
+        if clean := self._parse_clean_json([line]):
+            return clean[0]
         if (record := json_object(line)) is None:
             return []
         return [_json_text(record, key) for key in self._config.json_keys]

@@ -4,16 +4,15 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from itertools import chain
+from itertools import groupby
 from pathlib import Path
 from types import MappingProxyType
 from typing import ClassVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from megatron.data.files import JSON
-from megatron.data.tokenizer.long_texts import WINDOW, encode_in_windows
+from megatron.data.tokenizer.long_texts import WINDOW, Ids, encode_in_windows
 
 DESCRIPTION_VERSION = 1
 GENERATION_FILE = "generation_config.json"
@@ -48,14 +47,15 @@ class Tokenizer(ABC):
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         if max(map(len, texts), default=0) <= WINDOW:
             return self._encode_batch(texts)
-        return [self._encode_long(text).tolist() for text in texts]
+        return [row.tolist() for row in self.encode_arrays(texts)]
 
-    def encode_joined(self, texts: Sequence[str]) -> tuple[NDArray[np.integer], list[int]]:
-        """All the texts' ids back to back, and how many each has."""
-        if max(map(len, texts), default=0) <= WINDOW:
-            return self._encode_joined(texts)
-        rows = list(map(self._encode_long, texts))
-        return np.concatenate(rows), list(map(len, rows))
+    def encode_arrays(self, texts: Sequence[str]) -> list[Ids]:
+        """Each text's ids as an array, which a library can fill without a Python int for each."""
+        rows: list[Ids] = []
+        for is_long, run in groupby(texts, lambda text: len(text) > WINDOW):
+            alike = list(run)
+            rows += map(self._encode_long, alike) if is_long else self._encode_arrays(alike)
+        return rows
 
     def encode_bare(self, text: str) -> list[int]:
         """A text's ids, without those that the tokenizer puts around every text."""
@@ -70,16 +70,14 @@ class Tokenizer(ABC):
         cut = next((n for n, each in enumerate(both) if probe[n] != each), len(both))
         return both[:cut], both[cut:]
 
-    def _encode_joined(self, texts: Sequence[str]) -> tuple[NDArray[np.integer], list[int]]:
-        batch = self._encode_batch(texts)
-        lengths = list(map(len, batch))
-        return np.fromiter(chain.from_iterable(batch), np.int32, sum(lengths)), lengths
+    def _encode_arrays(self, texts: Sequence[str]) -> list[Ids]:
+        return [np.fromiter(ids, np.int32, len(ids)) for ids in self._encode_batch(texts)]
 
-    def _encode_long(self, text: str) -> NDArray[np.int32]:
+    def _encode_long(self, text: str) -> Ids:
         first, last = (np.array(ids, np.int32) for ids in self.marks)
 
-        def encode(window: str) -> list[int]:
-            ids = self._encode_batch([window])[0]
+        def encode(window: str) -> Ids:
+            ids = self._encode_arrays([window])[0]
             return ids[len(first) : len(ids) - len(last)]
 
         return np.concatenate([first, encode_in_windows(encode, text), last])

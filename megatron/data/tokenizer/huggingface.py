@@ -119,11 +119,11 @@ class HuggingFaceTokenizer(Tokenizer):
     def _encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self._encodings(texts)]
 
-    def _encode_joined(self, texts: Sequence[str]) -> tuple[NDArray[np.integer], list[int]]:
-        if not _VERSION_1 or not texts:
-            return super()._encode_joined(texts)
-        rows = [np.from_dlpack(row.ids_dlpack) for row in self._encodings(texts)]
-        return np.concatenate(rows), list(map(len, rows))
+    def _encode_arrays(self, texts: Sequence[str]) -> list[NDArray[np.integer]]:
+        if not _VERSION_1:
+            return super()._encode_arrays(texts)
+        rows: list[Any] = [np.from_dlpack(row.ids_dlpack) for row in self._encodings(texts)]
+        return rows
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._engine.decode(list(map(int, ids)), skip_special_tokens=False)

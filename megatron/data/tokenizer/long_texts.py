@@ -18,10 +18,11 @@ _OVERLAP = 1 << 11
 #: Starts to try for a window. In a run of one character, only a token's own start will do.
 _SHIFTS = 256
 
-Encode = Callable[[str], list[int]]
+Ids = NDArray[np.integer]
+Encode = Callable[[str], Ids]
 
 
-def encode_in_windows(encode: Encode, text: str) -> NDArray[np.int32]:
+def encode_in_windows(encode: Encode, text: str) -> Ids:
     """The ids that `encode(text)` would give. `encode` must add no tokens of its own."""
     parts = []
     start, width, skipped = 0, WINDOW, 0
@@ -29,7 +30,7 @@ def encode_in_windows(encode: Encode, text: str) -> NDArray[np.int32]:
     while start + width < len(text):
         if seam := _find_seam(encode, text, start + width, ids):
             start, shared, following_skipped, following = seam
-            parts.append(np.array(ids[skipped:-shared], np.int32))
+            parts.append(ids[skipped:-shared].astype(np.int32))
             ids, width, skipped = following, WINDOW, following_skipped
         elif (width := 2 * width) <= _WIDEST_WINDOW:
             ids = encode(text[start : start + width])
@@ -38,18 +39,16 @@ def encode_in_windows(encode: Encode, text: str) -> NDArray[np.int32]:
                 f"the tokenizer finds no break in {_WIDEST_WINDOW:,} characters of a text. "
                 "Split that text."
             )
-    return np.concatenate([*parts, np.array(ids[skipped:], np.int32)])
+    return np.concatenate([*parts, ids[skipped:].astype(np.int32)])
 
 
-def _find_seam(
-    encode: Encode, text: str, end: int, ids: list[int]
-) -> tuple[int, int, int, list[int]] | None:
+def _find_seam(encode: Encode, text: str, end: int, ids: Ids) -> tuple[int, int, int, Ids] | None:
     """The next window as (start, ids to drop from this one, ids to drop from it, its ids)."""
     for start in range(end - _OVERLAP, end - _OVERLAP + _SHIFTS):
         overlap = encode(text[start:end])
         half, quarter = len(overlap) // 2, len(overlap) // 4
-        if quarter and ids[-half - quarter :] == overlap[-half - quarter :]:
+        if quarter and np.array_equal(ids[-half - quarter :], overlap[-half - quarter :]):
             following = encode(text[start : start + WINDOW])
-            agrees = following[: len(overlap) - quarter] == overlap[:-quarter]
+            agrees = np.array_equal(following[: len(overlap) - quarter], overlap[:-quarter])
             return (start, half, len(overlap) - half, following) if agrees else None
     return None

@@ -62,11 +62,8 @@ class SentencePieceTokenizer(Tokenizer):
     def _encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         return self._encode(texts, int)
 
-    def _encode_joined(self, texts: Sequence[str]) -> tuple[NDArray[np.integer], list[int]]:
-        if not _GIVES_ARRAYS or not texts:
-            return super()._encode_joined(texts)
-        rows = self._encode(texts, "numpy")
-        return np.concatenate(rows), list(map(len, rows))
+    def _encode_arrays(self, texts: Sequence[str]) -> list[NDArray[np.integer]]:
+        return self._encode(texts, "numpy") if _GIVES_ARRAYS else super()._encode_arrays(texts)
 
     def decode(self, ids: Sequence[int]) -> str:
         # The library drops <s> and </s>, which would hide where documents end.

@@ -52,7 +52,7 @@ class WikiText:
         return cls(DETOKENIZERS[name](original), words, name, config.stride, notices)
 
     def run(self, scorer: Scorer, tokenizer: Tokenizer, length: int) -> Result:
-        ids = tokenizer.encode_joined([self.text])[0]
+        ids = tokenizer.encode_arrays([self.text])[0]
         if (tokens := len(ids)) < 2:
             raise UserError("--valid-data has no second token to predict. Use a longer text.")
         stride = self.stride or min(WIKITEXT_STRIDE, length)
