@@ -6,6 +6,7 @@ checkpoints record: the batch of each iteration, the learning rate, and each dat
 
 import contextlib
 import dataclasses
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -192,28 +193,29 @@ def _loss_scale(state: dict[str, float]) -> LossScale | None:
 def _located(checkpoint: Path, config: TrainConfig, prefixes: list[str]) -> list[str]:
     """Where a run's datasets are now: where they were, or else under the same name in the flags."""
     given = [each.prefix for group in config.data.groups("train").values() for each in group]
+    by_ending = defaultdict(set)
+    for each in given:
+        for ending in _endings(each):
+            by_ending[ending].add(each)
     found = []
     for number, prefix in enumerate(map(Path, prefixes)):
         if with_ending(prefix, ".idx").exists():
             found.append(str(prefix))
             continue
         # Of several with its name, the one with most of its folders, and then with its place.
-        likeness = {
-            str(each): (_shared_parts(each, prefix), len(given) == len(prefixes) and n == number)
-            for n, each in enumerate(given)
-            if each.with_suffix("").name == prefix.with_suffix("").name
-        }
-        best = [name for name, each in likeness.items() if each == max(likeness.values())]
+        best = next(filter(None, map(by_ending.get, _endings(prefix))), set())
+        if len(given) == len(prefixes) and given[number] in best:
+            best = {given[number]}
         if len(best) != 1:
             raise cannot_continue(
                 f"{checkpoint} was trained on {prefix}, which is gone, and the flags have no one "
                 "dataset of that name",
                 "Give the run's data under its old file names",
             )
-        found.append(best[0])
+        found.append(str(*best))
     return found
 
 
-def _shared_parts(one: Path, other: Path) -> int:
-    pairs = enumerate(zip(reversed(one.parts), reversed(other.parts), strict=False))
-    return next((n for n, (a, b) in pairs if a != b), min(len(one.parts), len(other.parts)))
+def _endings(prefix: Path) -> list[object]:
+    """What a moved dataset may have kept, most telling first: its last folders, or its stem."""
+    return [*(prefix.parts[start:] for start in range(len(prefix.parts))), prefix.stem]

@@ -2,7 +2,10 @@
 
 import json
 import shutil
+import time
 from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ import torch
 from megatron import UserError
 from megatron.checkpoint.folder import own_checkpoints
 from megatron.cli import main
+from megatron.config.data import DataConfig
 from megatron.config.flags.command_line import read_request
 from megatron.data.indexed import write_dataset
 from megatron.optim.loss_scale import LossScale
@@ -17,6 +21,7 @@ from megatron.parallel.boxes import Box
 from megatron.pretrained.inheritance import open_pretrained
 from megatron.training.job import prepare
 from megatron.training.replay import Replay
+from megatron.training.takeover import _located
 from tests.foreign.writers import Saved, write_deepspeed, write_legacy, write_torch_dist
 from tests.harness import NO_DROPOUT, command, corpus, layout, train, train_once
 
@@ -255,6 +260,19 @@ def test_a_blend_that_has_moved_is_found_by_its_names(tmp_path):
     write_dataset(tmp_path / "other", [range(90)] * 20)
     with pytest.raises(UserError, match="trained on /gone/en/text, which is gone"):
         batch_of(4, f"--split 90,5,5 --data-path {tmp_path}/other", load)
+
+
+def test_many_moved_datasets_of_one_name_are_found_in_linear_time():
+    def located(old, new):
+        config = SimpleNamespace(data=DataConfig(data_path=tuple(new)))
+        return _located(Path("run"), config, old)
+
+    old, new = ([f"/{top}/{n}/text" for n in range(3000)] for top in ("gone", "new"))
+    started = time.process_time()
+    assert located(old, new[::-1]) == new and time.process_time() - started < 5
+    assert located(["/gone/a/text", "/gone/b/text.bin"], new[:2]) == new[:2]  # by their places
+    with pytest.raises(UserError, match="no one dataset of that name"):
+        located(["/gone/a/text"], new[:2])
 
 
 def test_a_ramp_up_is_replayed_and_an_unknown_past_is_not_guessed(tmp_path):
