@@ -14,9 +14,10 @@ from megatron.config.flags.command_line import read_request
 from megatron.config.launch import Launch
 from megatron.config.plural import name_ranks
 from megatron.launch.local_ranks import launch
+from megatron.launch.rank import run_rank
 from megatron.launch.rendezvous import Rendezvous
-from megatron.training import algorithm, loop
-from megatron.training.job import run_job
+from megatron.training.algorithm import Recipe
+from megatron.training.job import prepare
 from tests.cli.test_launchers import free_port
 from tests.harness import command
 
@@ -54,16 +55,34 @@ def test_a_missing_rank_0_is_named():
 
 
 def with_a_slow_index(request):
-    if request.launch.rank == 1:
-        build = algorithm.open_corpus
-        algorithm.open_corpus = lambda *a, **k: time.sleep(3) or build(*a, **k)
-    run_job(request, loop.train)
+    """Rank 1 is ready 3 s after rank 0. Nothing else is left to take long on a busy machine."""
+    folder, rank = request.config.checkpoint.save.parent, request.launch.rank
+
+    def meet(name):
+        (folder / f"{name}{rank}").touch()
+        while not (folder / f"{name}{1 - rank}").exists():
+            time.sleep(0.01)
+
+    class Slow(Recipe):
+        def open_data(self, *arguments):
+            corpus = super().open_data(*arguments)
+            meet("opened")
+            time.sleep(3 * rank)
+            return corpus
+
+    def work(job, world):
+        world.control.barrier()
+        (folder / f"worked{rank}").touch()
+
+    job = prepare(request, recipe=Slow())
+    meet("prepared")
+    run_rank(request, lambda damage: job, work)
 
 
 def test_indexes_may_take_longer_than_the_time_out(tmp_path):
-    flags = f"--train-iters 1 --nproc 2 --distributed-timeout-minutes 0.04 --save {tmp_path}"
+    flags = f"--train-iters 1 --nproc 2 --distributed-timeout-minutes 0.04 --save {tmp_path}/run"
     launch(read_request(command(flags), {}), with_a_slow_index)
-    assert (tmp_path / "iter_0000001").exists()
+    assert len(list(tmp_path.glob("worked*"))) == 2
 
 
 @given(st.sets(st.integers(0, 22), min_size=1))
