@@ -72,14 +72,15 @@ class Corpus:
 
 
 def check_files(config: DataConfig, tokenizer: Tokenizer, targets: Targets) -> None:
-    """Check the datasets and their tokenizer: the part of `open_corpus` that needs no index."""
+    """Check each dataset's header and tokenizer: the part of `open_corpus` that is always quick."""
     if config.mock_data:
         return
     if not config.given_paths():
         raise UserError(_NO_DATA)
     splits = (split for split, target in zip(SPLITS, targets, strict=True) if target)
     groups = (group for split in splits for group in config.groups(split).values())
-    _open_checked(groups, tokenizer, IndexCache(config.data_cache_path))
+    for prefix in dict.fromkeys(each.prefix for group in groups for each in group):
+        require_tokenizer(IndexedDataset(prefix, scan=False), tokenizer)
 
 
 def open_corpus(

@@ -1,5 +1,6 @@
 """Token files as training opens them: scanned once for all ranks and runs, and mapped on demand."""
 
+import struct
 import time
 from collections.abc import Iterable
 from functools import partial
@@ -10,13 +11,12 @@ from numpy.typing import NDArray
 
 from megatron.config.errors import UserError
 from megatron.data.cache import IndexCache, share
-from megatron.data.files import with_ending
 from megatron.data.fingerprint import data_fingerprint
 from megatron.data.indexed import IndexedDataset
 
 _ALWAYS_SCANNED = 1 << 14  # sequences; so few cost less to scan than to look up
 _SETTLED_NS = 2 * 10**9  # A younger file could change again and keep its timestamps.
-_FINGERPRINT_BYTES = 16
+_FINDINGS = struct.Struct("<16sqq")  # of a scan: the fingerprint, and the least and greatest id
 
 
 class Dataset:
@@ -25,13 +25,13 @@ class Dataset:
     def __init__(self, prefix: Path, cache: IndexCache, wait: bool = True) -> None:
         """Without `wait`, raises BlockingIOError if another process is scanning the files."""
         files = IndexedDataset(prefix, scan=False)
-        self.prefix, self._mappings = files.prefix, cache.mappings
-        self._stamps = _stamps(self.prefix)
-        self.fingerprint = self._checked_fingerprint(files, cache, wait)
+        self.prefix, self._paths, self._mappings = files.prefix, files.paths, cache.mappings
+        self._stamps = _stamps(self._paths)
+        fingerprint, least, greatest = _FINDINGS.unpack(self._findings(files, cache, wait))
+        self.fingerprint: str = fingerprint.hex()
         self.metadata = files.metadata
-        probe = files.probe
         #: The least and the greatest id that a spot check finds.
-        self.id_bounds = probe.min(initial=0), probe.max(initial=0)
+        self.id_bounds = least, greatest
         self._sequences, self._token_bytes = len(files), files.tokens.itemsize
         self._offsets_at = files.offsets_at
         self._first_tokens = {0: 0, len(files): len(files.tokens)}
@@ -51,29 +51,33 @@ class Dataset:
     def _first_token(self, sequence: int) -> int:
         # Touching the mapping would make the kernel read far around the place.
         if sequence not in self._first_tokens:
-            with with_ending(self.prefix, ".idx").open("rb") as index:
+            with self._paths[0].open("rb", buffering=0) as index:
                 index.seek(self._offsets_at + 8 * sequence)
                 offset = int.from_bytes(index.read(8), "little")
             self._first_tokens[sequence] = offset // self._token_bytes
         return self._first_tokens[sequence]
 
-    def _checked_fingerprint(self, files: IndexedDataset, cache: IndexCache, wait: bool) -> str:
+    def _findings(self, files: IndexedDataset, cache: IndexCache, wait: bool) -> bytes:
         """Scan the files, unless the cache has the result of doing so since they last changed."""
 
         def scan() -> NDArray[np.uint8]:
             files.scan()
-            return np.frombuffer(bytes.fromhex(files.fingerprint), np.uint8)
+            probe = files.probe
+            bounds = probe.min(initial=0), probe.max(initial=0)
+            return np.frombuffer(
+                _FINDINGS.pack(bytes.fromhex(files.fingerprint), *bounds), np.uint8
+            )
 
         age = time.time_ns() - max(changed for *_, changed in self._stamps)
         if len(files) <= _ALWAYS_SCANNED or age < _SETTLED_NS:
-            return scan().tobytes().hex()
+            return scan().tobytes()
         key = str(self.prefix.resolve()), self._stamps, data_fingerprint(self.prefix)
         receipts = IndexCache(cache.folder)  # They are not counted as indexes.
-        return receipts.fetch("scan", key, _FINGERPRINT_BYTES, scan, wait=wait).tobytes().hex()
+        return receipts.fetch("scan", key, _FINDINGS.size, scan, wait=wait).tobytes()
 
     def _map_again(self) -> IndexedDataset:
         files = IndexedDataset(self.prefix, scan=False)
-        if (stamps := _stamps(self.prefix)) != self._stamps:
+        if (stamps := _stamps(self._paths)) != self._stamps:
             files.scan()
             if files.fingerprint != self.fingerprint:
                 raise UserError(f"{self.prefix} has changed since the run began. Restore it.")
@@ -88,7 +92,6 @@ def open_datasets(prefixes: Iterable[Path], cache: IndexCache) -> dict[Path, Dat
     return dict(zip(distinct, datasets, strict=True))
 
 
-def _stamps(prefix: Path) -> list[tuple[int, int, int]]:
+def _stamps(paths: Iterable[Path]) -> list[tuple[int, int, int]]:
     """Each file's size and times. No program can set the last, the time of its latest change."""
-    found = (with_ending(prefix, ending).stat() for ending in (".idx", ".bin"))
-    return [(each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in found]
+    return [(each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in map(Path.stat, paths)]

@@ -54,7 +54,9 @@ class IndexedDataset:
     def __init__(self, prefix: Path, scan: bool = True) -> None:
         """Without `scan`, only the header is read and checked."""
         self.prefix = bare_prefix(prefix)
-        index, self._data = self._map(".idx"), self._map(".bin")
+        #: The .idx and the .bin.
+        self.paths = with_ending(self.prefix, ".idx"), with_ending(self.prefix, ".bin")
+        index, self._data = map(self._map, self.paths)
         dtype, sequences, bounds = self._read_header()
         self.offsets_at = _HEADER.size + 4 * sequences
         bounds_at = self.offsets_at + 8 * sequences
@@ -98,9 +100,9 @@ class IndexedDataset:
     @property
     def probe(self) -> NDArray[np.int64]:
         """A few runs of tokens from all over the file, which may be too large to read."""
-        starts = [len(self.tokens) * number // _PROBES for number in range(_PROBES)]
-        runs = [self.tokens[start : start + _PROBE_LENGTH] for start in starts]
-        return np.concatenate(runs).astype(np.int64)
+        starts = len(self.tokens) * np.arange(_PROBES) // _PROBES
+        places = (starts[:, None] + np.arange(_PROBE_LENGTH)).ravel()
+        return self.tokens[places[places < len(self.tokens)]].astype(np.int64)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -120,9 +122,9 @@ class IndexedDataset:
         is_current = _VERSION_KEY in metadata and counts == (len(self), len(self.tokens))
         return metadata if is_current else {}
 
-    def _map(self, ending: str) -> NDArray[np.uint8]:
+    def _map(self, path: Path) -> NDArray[np.uint8]:
         try:
-            return map_bytes(with_ending(self.prefix, ending))
+            return map_bytes(path)
         except OSError as error:
             fix = "Give the path of a .bin and .idx pair, which `megatron preprocess` makes."
             if with_ending(self.prefix, "_text_document.idx").exists():
@@ -130,7 +132,7 @@ class IndexedDataset:
             raise UserError(f"{describe(error)}. {fix}") from None
 
     def _read_header(self) -> tuple[np.dtype[Any], int, int]:
-        with with_ending(self.prefix, ".idx").open("rb") as index:
+        with self.paths[0].open("rb", buffering=0) as index:
             header = index.read(_HEADER.size)
         if header.startswith(_LAZY_MAGIC):
             raise self._damaged(".idx is in the old lazy format, which GPT training cannot use")

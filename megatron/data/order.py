@@ -1,6 +1,6 @@
 """Megatron's sample order: shuffle the documents, cut them into samples, shuffle those."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Self, cast
 
 import numpy as np
@@ -75,7 +75,7 @@ class SampleIndex:
             )
         self._entries = self._visits + 2 * (self._samples + 1) + self._samples
         bounds = documents.start, documents.stop
-        self.key = dataset.fingerprint, *bounds, asdict(epochs), seq_length, seed
+        self.key = dataset.fingerprint, *bounds, vars(epochs), seq_length, seed
         self._load = cache.plan("samples", self.key, 4 * self._entries, self._build)
 
     def __len__(self) -> int:

@@ -10,7 +10,8 @@ import pytest
 from megatron import _native
 from megatron.config.errors import UserError
 from megatron.data import dataset, mappings
-from megatron.data.indexed import IndexedWriter
+from megatron.data.indexed import IndexedDataset, IndexedWriter
+from megatron.data.tokenizer import NullTokenizer
 from tests.data.helpers import open_data, read, write_source
 
 DOCUMENTS = 20_000
@@ -53,6 +54,15 @@ def test_files_are_scanned_once_for_all_starts(tmp_path, scans, settled):
     assert len(scans) == 1
     assert second.history(3) == first.history(3)
     assert read(second.train, 0, 9) == read(first.train, 0, 9)
+
+
+def test_later_start_knows_the_ids_without_reading_them(tmp_path, settled, monkeypatch):
+    prefix = write_large(tmp_path / "web")
+    open_data(prefix, train=9)
+    with pytest.raises(UserError, match="holds token id"):
+        open_data(prefix, train=9, tokenizer=NullTokenizer(100))
+    monkeypatch.delattr(IndexedDataset, "probe")
+    assert open_data(prefix, train=9).train
 
 
 def test_scan_of_a_file_just_written_is_not_trusted_later(tmp_path, scans, monkeypatch):

@@ -168,6 +168,20 @@ def test_a_slow_index_build_outlasts_the_collective_time_out(tmp_path):
     assert (tmp_path / "iter_0000001").is_dir()
 
 
+def index_line(job, world):
+    return next(line for line in job.corpus.describe() if line.startswith("indexes"))
+
+
+def test_ranks_build_each_index_once_between_them(tmp_path):
+    for number in range(40):
+        write_dataset(tmp_path / f"{number}", [[number] * 200])
+    data = "--train-data-path", *(tmp_path / f"{number}" for number in range(40))
+    cache = f"--data-cache-path {tmp_path}/cache"
+    lines = on_ranks(index_line, "--train-iters 20", layout(dp=2), cache, *data)
+    assert sum(int(line.split()[1]) for line in lines) == 40
+    assert [path.suffix for path in (tmp_path / "cache").iterdir()] == [".index"] * 40
+
+
 def test_index_fails_if_it_cannot_store_them():
     with pytest.raises(SystemExit, match="cannot store the indexes"):
         main(["index", *command("--train-iters 5 --data-cache-path /dev/null/cache")])
