@@ -1,12 +1,14 @@
 """--layout auto: the fastest layout on as many of a job's ranks as any layout can use."""
 
+import math
+
 from megatron.config.errors import UserError
 from megatron.config.fields import flag_name
 from megatron.config.plan import SEARCHED
 from megatron.config.plural import counted, name_ranks
 from megatron.planner.advice import more_ranks
 from megatron.planner.model_state import resident_state
-from megatron.planner.search import Candidate, Fixed, search
+from megatron.planner.search import Candidate, Fixed, search_among, topologies
 from megatron.planner.wording import layout_flags, size
 from megatron.planner.workload import Workload
 
@@ -16,16 +18,23 @@ def choose_layouts(run: Workload, ranks: int, fixed: Fixed, count: int = 1) -> l
     cluster = run.cluster
     # A user's layer may need whole sequences, and only its author knows.
     kept = fixed if run.layout.is_built_in else fixed | {"sequence_parallel"}
+    too_large: set[tuple[int, int]] = set()
     for working in range(ranks, _too_few_ranks(run), -1):
-        if found := search(run, working, cluster.usable, count, kept):
+        meshes = [t for t in topologies(run, working, kept) if (t.tp, t.pp) not in too_large]
+        if found := search_among(run, meshes, cluster.usable, count, kept):
             return found
+        if not _replicas_compete(run):  # Fewer of them would only leave each more to hold.
+            too_large.update((each.tp, each.pp) for each in meshes)
     if fixed:
         remedy = f"Start more ranks, or change or drop {_named(fixed)}."
     else:
         remedy = more_ranks(run, ranks, cluster.usable)
+    room = size(cluster.capacity)
+    if run.config.offloads and math.isfinite(cluster.host_memory):
+        room += f", with the offloaded state in a node's {size(cluster.host_memory)}"
     raise UserError(
         f"--layout auto finds no layout of up to {counted(ranks, 'rank')} that both divides the "
-        f"model and the batch, and fits in {size(cluster.capacity)}. {remedy}"
+        f"model and the batch, and fits in {room}. {remedy}"
     )
 
 
@@ -45,6 +54,12 @@ def choice_notices(chosen: Workload, ranks: int, fixed: Fixed) -> list[str]:
     if unused := [name for name in chosen.config.parallel.unused_flags() if name in typed]:
         notices.append(f"These have no effect in that layout: {' '.join(unused)}")
     return notices
+
+
+def _replicas_compete(run: Workload) -> bool:
+    """Whether they share a device, or each offloads its whole state to a host that they share."""
+    shares_device = run.cluster.ranks_per_node > run.cluster.devices_per_node
+    return shares_device or (run.config.offloads and run.config.parallel.zero_stage == 0)
 
 
 def _too_few_ranks(run: Workload) -> int:

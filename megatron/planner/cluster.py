@@ -1,5 +1,6 @@
 """The machines that a job runs on, as flags describe them or as this rank finds its own."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -23,6 +24,8 @@ class Cluster:
     card: Card
     devices_per_node: int
     ranks_per_node: int
+    #: The bytes beside a node's GPUs. Only a rank on such a node knows them.
+    host_memory: float = math.inf
 
     @classmethod
     def described(cls, config: PlanConfig) -> Self:
@@ -49,7 +52,7 @@ class Cluster:
         found = torch.cuda.get_device_properties(device)
         card = recognize(found.name) or card_named("l40s")
         card = card._replace(name=found.name, memory=found.total_memory / GIB)
-        return cls(card, torch.cuda.device_count(), ranks_per_node)
+        return cls(card, torch.cuda.device_count(), ranks_per_node, host_memory())
 
     @property
     def is_cpu(self) -> bool:

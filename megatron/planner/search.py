@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from megatron.config.errors import UserError
 from megatron.config.parallel import ComputeConfig, ParallelConfig, ScheduleName, ZeroStage
 from megatron.config.plan import CUTS, MOST_RANKS, RECOMPUTATION, ZERO
 from megatron.config.topology import Topology
-from megatron.planner.memory import peak_on_device
+from megatron.planner.memory import eager_memory, peak_on_device
 from megatron.planner.model_state import resident_state
 from megatron.planner.speed import step_seconds
 from megatron.planner.steady_state import least_bubble
@@ -40,12 +41,21 @@ def search(
 
     `run` may have any layout. Only its `fixed` flags are kept.
     """
+    return search_among(run, topologies(run, world_size, fixed), budget, count, fixed)
+
+
+def search_among(
+    run: Workload, meshes: Iterable[Topology], budget: float, count: int, fixed: Fixed
+) -> list[Candidate]:
+    """Like `search`, on some of the `topologies`."""
     given = run.config.parallel
     hopefuls = [
         Candidate(work, peak, step_seconds(work, idle=least_bubble))
-        for split in _tensor_splits(run, world_size, budget, fixed)
-        for pipeline in _pipelines(split, given, fixed)
+        for topology in meshes
+        for pipeline in _pipelines(run, topology, fixed)
+        if _least_peak(pipeline, fixed) <= budget
         for sharded in _zero_stages(pipeline, given, fixed)
+        if _fits_host(sharded)
         for work, peak in _micro_batches(sharded, budget, fixed)
     ]
     # Playing a long pipeline's schedule takes time, so it is left for those that could win.
@@ -73,50 +83,66 @@ def search_larger(run: Workload, world_size: int, budget: float) -> Candidate | 
     return None
 
 
-def _tensor_splits(
-    run: Workload, world_size: int, budget: float, fixed: Fixed
-) -> Iterator[Workload]:
-    """Each TP size within a node, with sequence parallelism, which only saves."""
-    config, node = run.config, min(world_size, run.cluster.ranks_per_node)
-    sizes = [run.topology.tp] if "tensor_model_parallel_size" in fixed else _divisors(node)
-    for tensor in (size for size in sizes if world_size % size == 0):
-        is_split = tensor > 1 and config.batch.seq_length % tensor == 0 and not config.decodes
-        if "sequence_parallel" in fixed:
-            is_split = config.parallel.sequence_parallel
-        parallel = ParallelConfig(
-            tensor_model_parallel_size=tensor,
-            sequence_parallel=is_split,
-            pp_partition_method=config.parallel.pp_partition_method,
-            zero_stage=3,
-        )
-        topology = Topology(dp=world_size // tensor, tp=tensor)
-        try:
-            split = dataclasses.replace(_changed(run, parallel=parallel), topology=topology)
-            leanest = resident_state(split.layers, split)
-        except (UserError, AssertionError):  # The heads or a weight do not divide.
-            continue
-        if leanest.weights + leanest.gradients <= budget:
-            yield split
-
-
-def _pipelines(split: Workload, given: ParallelConfig, fixed: Fixed) -> Iterator[Workload]:
-    config, blocks = split.config, split.config.model.num_layers
-    sizes = [*range(1, min(_MOST_STAGES, len(split.layers)) + 1)]
+def topologies(run: Workload, world_size: int, fixed: Fixed) -> Iterator[Topology]:
+    """Each TP size within a node, with each PP size whose replicas can share the batch."""
+    tensors = _divisors(min(world_size, run.cluster.ranks_per_node))
+    pipes = [*range(1, min(_MOST_STAGES, len(run.layers)) + 1)]
+    if "tensor_model_parallel_size" in fixed:
+        tensors = [run.topology.tp]
     if "pipeline_model_parallel_size" in fixed:
-        sizes = [given.pipeline_model_parallel_size]
-    least = config.batch.micro_batch_size if "micro_batch_size" in fixed else 1
-    for pipe in (size for size in sizes if split.topology.dp % size == 0):
-        topology = dataclasses.replace(split.topology, pp=pipe, dp=split.topology.dp // pipe)
-        if not _divides_batch(split, least, topology.dp):
+        pipes = [run.config.parallel.pipeline_model_parallel_size]
+    least = _micro_batch_sizes(run, fixed)[0]
+    for tensor, pipe in itertools.product(tensors, pipes):
+        data, left_over = divmod(world_size, tensor * pipe)
+        if not left_over and _divides_batch(run, least, data):
+            yield Topology(dp=data, tp=tensor, pp=pipe)
+
+
+def _pipelines(run: Workload, topology: Topology, fixed: Fixed) -> Iterator[Workload]:
+    """Each schedule and cut, under ZeRO-3 and with sequence parallelism, which only saves."""
+    config, given, blocks = run.config, run.config.parallel, run.config.model.num_layers
+    is_split = topology.tp > 1 and config.batch.seq_length % topology.tp == 0 and not config.decodes
+    ranks = ParallelConfig(
+        tensor_model_parallel_size=topology.tp,
+        pipeline_model_parallel_size=topology.pp,
+        sequence_parallel=given.sequence_parallel if "sequence_parallel" in fixed else is_split,
+        pp_partition_method=given.pp_partition_method,
+        zero_stage=3,
+    )
+    for parallel in _cuts(ranks, blocks) if fixed.isdisjoint(CUTS) else _as_cut(ranks, given):
+        try:
+            work = _changed(run, parallel=parallel)
+            layout = run.layout.under(parallel, blocks)
+            work = dataclasses.replace(work, topology=topology, layout=layout)
+            _ = work.layers
+        except (UserError, AssertionError):  # The layers, the heads or a weight do not divide.
             continue
-        ranks = dataclasses.replace(config.parallel, pipeline_model_parallel_size=pipe)
-        for parallel in _cuts(ranks, blocks) if fixed.isdisjoint(CUTS) else _as_cut(ranks, given):
-            try:
-                layout = split.layout.under(parallel, blocks)
-            except UserError:  # too few layers for the stages
-                continue
-            work = _changed(split, parallel=parallel)
-            yield dataclasses.replace(work, topology=topology, layout=layout)
+        yield work
+
+
+def _least_peak(pipeline: Workload, fixed: Fixed) -> int:
+    """A bound on all that is tried with a pipeline: ZeRO-3's state, without its buffers."""
+    config, least = pipeline.config, _micro_batch_sizes(pipeline, fixed)[0]
+    lean = _changed(
+        pipeline,
+        parallel=dataclasses.replace(config.parallel, zero_stage=1),
+        batch=dataclasses.replace(config.batch, micro_batch_size=least),
+        compute=_recomputations(pipeline, fixed)[-1],
+    )
+    states = (resident_state(layers, pipeline) for layers in pipeline.ranks)
+    peaks = [
+        weights + gradients + optimizer * (not config.offloads) + rest.activations + rest.workspace
+        for (weights, gradients, optimizer), rest in zip(states, eager_memory(lean), strict=True)
+    ]
+    return pipeline.cluster.fullest_device(peaks, pipeline.topology)
+
+
+def _fits_host(work: Workload) -> bool:
+    """Whether each node has room for the optimizer's state, if that is offloaded."""
+    if not work.config.offloads:
+        return True
+    offloaded = [resident_state(layers, work).optimizer for layers in work.ranks]
+    return work.cluster.fullest_node(offloaded, work.topology) <= work.cluster.host_memory
 
 
 def _cuts(ranks: ParallelConfig, blocks: int) -> Iterator[ParallelConfig]:
@@ -166,11 +192,8 @@ def _zero_stages(work: Workload, given: ParallelConfig, fixed: Fixed) -> Iterato
 
 def _micro_batches(work: Workload, budget: float, fixed: Fixed) -> Iterator[tuple[Workload, int]]:
     """Each size that fits, with the least recomputation that it needs."""
-    config = work.config
-    recomputations = _recomputations(work) if fixed.isdisjoint(RECOMPUTATION) else [config.compute]
-    for size in (
-        [config.batch.micro_batch_size] if "micro_batch_size" in fixed else _MICRO_BATCH_SIZES
-    ):
+    config, recomputations = work.config, _recomputations(work, fixed)
+    for size in _micro_batch_sizes(work, fixed):
         if not _divides_batch(work, size, work.topology.dp):
             return
         batch = dataclasses.replace(config.batch, micro_batch_size=size)
@@ -182,7 +205,15 @@ def _micro_batches(work: Workload, budget: float, fixed: Fixed) -> Iterator[tupl
             del recomputations[0]  # no larger size can do with so little
 
 
-def _recomputations(work: Workload) -> list[ComputeConfig]:
+def _micro_batch_sizes(work: Workload, fixed: Fixed) -> tuple[int, ...]:
+    given = work.config.batch.micro_batch_size
+    return (given,) if "micro_batch_size" in fixed else _MICRO_BATCH_SIZES
+
+
+def _recomputations(work: Workload, fixed: Fixed) -> list[ComputeConfig]:
+    """Those to try, from the fastest to the leanest."""
+    if not fixed.isdisjoint(RECOMPUTATION):
+        return [work.config.compute]
     none = dataclasses.replace(
         work.config.compute,
         checkpoint_activations=False,

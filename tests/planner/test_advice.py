@@ -14,6 +14,7 @@ from megatron import LayerSpec, UserError
 from megatron.planner import advice, cluster
 from megatron.planner.advice import check_fits, memory_advice
 from megatron.planner.cards import GIB
+from megatron.planner.choice import choose_layouts
 from megatron.planner.host_memory import host_memory
 from megatron.planner.memory import eager_memory, estimate_memory, peak_on_device
 from megatron.planner.steady_state import order_of_passes
@@ -174,3 +175,17 @@ def test_the_hosts_memory_is_bound_by_its_control_groups(files, tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert host_memory(tmp_path) == 4096
+
+
+def test_an_automatic_layout_leaves_room_for_the_offloaded_state(machine):
+    def choose(host):
+        machine(host=host)
+        work = here(workload(f"{UNSHARDED} --optimizer-cpu-offload --world-size 8"))
+        fixed = "zero_stage", "tensor_model_parallel_size", "pipeline_model_parallel_size"
+        return choose_layouts(work, 8, frozenset(fixed))[0].work
+
+    assert choose(1000).topology.dp == 8
+    assert choose(200).topology.dp == 2  # Each replica has 74 GiB of state.
+    check_fits(choose(200))
+    with pytest.raises(UserError, match=r"offloaded state in a node's 50\.0 GiB"):
+        choose(50)

@@ -2,12 +2,14 @@
 
 import json
 import random
+from unittest import mock
 
 import pytest
 
 from megatron.cli import main
 from megatron.config.errors import UserError
 from megatron.config.flags.command_line import read_request
+from megatron.planner import search
 from tests.harness import ROOT
 
 MODEL = """
@@ -61,6 +63,18 @@ def test_the_fewest_ranks_are_idle_that_let_every_batch_be_shared(plan, seed):
     most = max(n for n in range(1, ranks + 1) if all(size % (n * micro) == 0 for size in sizes))
     assert chosen["data_parallel_size"] == most
     assert (f"more than {most} of the {ranks} ranks" in chosen["notices"]) == (most < ranks)
+
+
+def test_a_refusal_estimates_each_pipeline_once_however_many_ranks_there_are(plan):
+    flags = "--global-batch-size 120 --tensor-model-parallel-size 1 --pipeline-schedule 1f1b"
+    long = "--seq-length 65536 --max-position-embeddings 65536 --gpu-memory 0.5"
+    with (
+        mock.patch.object(search, "eager_memory", wraps=search.eager_memory) as bounded,
+        mock.patch.object(search, "peak_on_device") as estimated,
+        pytest.raises(SystemExit, match="finds no layout of up to 100 ranks"),
+    ):
+        plan(100, flags, long)
+    assert (bounded.call_count, estimated.call_count) == (4, 0)
 
 
 def test_a_tp_size_that_the_padded_vocabulary_forbids_is_not_chosen(plan):
