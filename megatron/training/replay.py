@@ -17,7 +17,7 @@ from megatron.pretrained.inheritance import choose_tokenizer
 from megatron.training.algorithm import PRETRAINING, Recipe
 from megatron.training.batch_schedule import BatchSchedule
 from megatron.training.job import sample_targets
-from megatron.training.start import find_resume_point, with_resumed_defaults
+from megatron.training.start import find_progress, with_resumed_defaults
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,9 @@ class Replay:
     @classmethod
     def open(cls, request: Request[TrainConfig], recipe: Recipe = PRETRAINING) -> Self:
         """Builds the same indexes as the run itself."""
-        config = with_resumed_defaults(request.config, request.topology.dp, is_restart=False)
+        config = with_resumed_defaults(request.config, request.topology.dp, is_restart=True)
         tokenizer = choose_tokenizer(config)
-        without_moments = replace(config.checkpoint, no_load_optim=True)
-        resume = find_resume_point(replace(config, checkpoint=without_moments), tokenizer)
+        resume = find_progress(config, tokenizer)
         batch_schedule = resume.batch_schedule.continued(config.batch, request.topology.dp)
         targets = sample_targets(config, batch_schedule)
         recipe.check_data(config, tokenizer, targets)

@@ -50,6 +50,17 @@ def find_resume_point(
     return dataclasses.replace(resume, beside=theirs.iteration) if theirs else resume
 
 
+def find_progress(config: TrainConfig, tokenizer: Tokenizer) -> ResumePoint:
+    """How far the run of these flags has come, with or without --load. It needs no moments."""
+    wishes, identity = config.checkpoint, Identity.of(config, tokenizer)
+    with contextlib.suppress(UserError):  # Another run in --save matters only to one that saves.
+        wishes = _own_progress(config, identity) or wishes
+    reading = dataclasses.replace(
+        config, checkpoint=dataclasses.replace(wishes, no_load_optim=True)
+    )
+    return find_resume_point(reading, tokenizer, identity=identity)
+
+
 def _with_later_rollbacks(resume: ResumePoint) -> ResumePoint:
     if not (resume.path and resume.counters.iteration):
         return resume
