@@ -96,7 +96,10 @@ class CheckpointConfig(Config):
         at_least=0,
     )
     spike_min_rise: float = flag(
-        "The least share of the recent losses' median by which a spike exceeds it.", 0.1, at_least=0
+        "The least share of the recent losses' median, or of 1 if that is more, by which a spike "
+        "exceeds that median.",
+        0.1,
+        at_least=0,
     )
     spike_non_finite_iters: int = flag(
         "Non-finite steps in a row that count as a spike. fp16's ordinary overflows do not count.",

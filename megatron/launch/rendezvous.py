@@ -19,7 +19,7 @@ from megatron.parallel.gloo import connect_on_demand
 __all__ = ["OtherRankFailed", "Rendezvous", "Store", "append_line", "muted_stderr", "read_lines"]
 
 #: Ranks that have checked in may be ready far apart, when only some have indexes to build.
-_PREPARATION = timedelta(hours=2)
+PREPARATION = timedelta(hours=2)
 _SECONDS_UNTIL_REMINDER = 60
 _SECONDS_OF_GRACE = 10
 
@@ -78,7 +78,7 @@ class Rendezvous:
         rank, size = self._place.rank, self._place.world_size
         append_line(self._store, "ready", f"{rank} {size}")
         self._store.add("ready count", 1)
-        for _ in _polling(_PREPARATION + self._timeout):
+        for _ in _polling(PREPARATION + self._timeout):
             if self._store.add("ready count", 0) >= size:
                 break
             if self._store.check(["failures"]):
@@ -86,7 +86,7 @@ class Rendezvous:
         else:
             raise UserError(
                 f"{name_ranks(self._missing('ready'))} did not open the data within "
-                f"{_PREPARATION}. Build the indexes ahead of the job, with `megatron index`."
+                f"{PREPARATION}. Build the indexes ahead of the job, with `megatron index`."
             )
         connect_on_demand()
         dist.init_process_group(

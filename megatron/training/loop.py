@@ -20,7 +20,7 @@ from megatron.training.reports import Evaluation, Iteration, Report, open_report
 from megatron.training.reports.milestones import Milestones
 from megatron.training.reports.summary import describe
 from megatron.training.saving import Saves, holding_save_folder
-from megatron.training.spikes import Spike, SpikeWatch, roll_back
+from megatron.training.spikes import Spike, SpikeWatch, after_rollback, roll_back
 from megatron.training.stop_vote import StepStatus, Stop, StopVote
 
 _MOST_OVERFLOWS_IN_A_ROW = 100
@@ -33,7 +33,7 @@ def train(job: TrainingJob, world: World) -> None:
     with holding_save_folder(job, world):
         goes_on = _train_until_rollback(job, world)
         while goes_on:  # It starts as a requeued job would, so the two cannot differ.
-            job = prepared_again(job, world, partial(job.restarted, ()))
+            job = prepared_again(job, world, partial(after_rollback, job, world.heartbeat))
             goes_on = work_from_a_good_checkpoint(_train_until_rollback, job, world, job.restarted)
 
 

@@ -6,6 +6,8 @@ that checkpoints store. So it needs no message, and neither a layout nor a resum
 
 import math
 import statistics
+import threading
+import time
 from typing import NamedTuple
 
 from megatron.checkpoint.folder import own_checkpoints
@@ -14,6 +16,9 @@ from megatron.config.errors import UserError
 from megatron.config.notices import log
 from megatron.config.plural import counted
 from megatron.config.run import CheckpointConfig
+from megatron.launch.rendezvous import PREPARATION
+from megatron.parallel.background import in_background
+from megatron.parallel.heartbeat import Heartbeat
 from megatron.training.job import TrainingJob
 from megatron.training.reports.records import Iteration
 from megatron.training.rollbacks import Rollback, record_rollbacks
@@ -47,12 +52,8 @@ class SpikeWatch:
             counters.watched_since = counters.iteration
 
     def __call__(self, record: Iteration) -> Spike | None:
-        wishes, counters, number, loss = (
-            self._wishes,
-            self._counters,
-            record.number,
-            record.stats.loss,
-        )
+        wishes, counters = self._wishes, self._counters
+        number, loss = record.number, record.stats.loss
         if not wishes.max_rollbacks:
             return None
         row = counters.non_finite_in_a_row + 1 if self._is_non_finite(record) else 0
@@ -81,7 +82,9 @@ def loss_limit(recent: list[float], wishes: CheckpointConfig) -> float:
     """The highest loss that is no spike. The first steps of a slow rise hardly move a median."""
     usual = statistics.median(recent)
     sigma = _MAD_TO_SIGMA * statistics.median(abs(loss - usual) for loss in recent)
-    return usual + max(wishes.spike_sigmas * sigma, wishes.spike_min_rise * abs(usual))
+    # Near zero, as a reward model's loss may be, one hard pair is many times the usual.
+    least_rise = wishes.spike_min_rise * max(usual, 1)
+    return usual + max(wishes.spike_sigmas * sigma, least_rise)
 
 
 def roll_back(job: TrainingJob, spike: Spike, watched_since: int) -> None:
@@ -90,12 +93,6 @@ def roll_back(job: TrainingJob, spike: Spike, watched_since: int) -> None:
     assert wishes.save and wishes.max_rollbacks
     held, made = own_checkpoints(wishes.save), len(schedule.rollbacks)
     usable = [number for number in held if watched_since <= number < spike.first]
-    if made >= wishes.max_rollbacks:
-        raise UserError(
-            f"{spike.cause}, and the run has made {counted(made, 'rollback')} already. Raise "
-            "--max-rollbacks, or drop it to train through spikes. If they keep coming, lower --lr "
-            "with --override-lr-scheduler."
-        )
     if not usable:
         raise UserError(
             f"{spike.cause}, and {wishes.save} holds no checkpoint to go back to. Start again with "
@@ -104,6 +101,13 @@ def roll_back(job: TrainingJob, spike: Spike, watched_since: int) -> None:
         )
     first = max(spike.first - wishes.spike_margin, usable[0] + 1)
     target = max(number for number in usable if number < first)
+    if made >= wishes.max_rollbacks:
+        raise UserError(
+            f"{spike.cause}, and the run has made {counted(made, 'rollback')} already. Raise "
+            "--max-rollbacks, or drop it to train through spikes. If they keep coming, go back "
+            f"with --load {wishes.save} --load-iteration {target}, and lower --lr with "
+            "--override-lr-scheduler."
+        )
     skipped = schedule.samples(first).start, schedule.samples(spike.last + wishes.spike_margin).stop
     rollback = Rollback(spike.cause, target, *skipped)
     # The record comes last. A job that is killed before it leaves a run that meets the spike again.
@@ -113,3 +117,20 @@ def roll_back(job: TrainingJob, spike: Spike, watched_since: int) -> None:
     log.warning(f"Rollback {made + 1} of {wishes.max_rollbacks}: {rollback}.")
     if later:
         log.warning(f"Moved to {wishes.save / SET_ASIDE}: {', '.join(p.name for p in later)}")
+
+
+def after_rollback(old: TrainingJob, heartbeat: Heartbeat) -> TrainingJob:
+    """The job that goes on. Its longer stream may need indexes, which get as long as at a start."""
+    ready, deadline = threading.Event(), time.monotonic() + PREPARATION.total_seconds()
+
+    def reassure_watchdog() -> None:
+        while not ready.wait(0.1) and time.monotonic() < deadline:
+            heartbeat.beat()
+
+    job = old.restarted(())
+    in_background(reassure_watchdog, "indexes")
+    try:
+        job.open_data()
+    finally:
+        ready.set()
+    return job

@@ -4,6 +4,7 @@ import contextlib
 import json
 import random
 import shutil
+import time
 import weakref
 from functools import partial
 from unittest import mock
@@ -15,8 +16,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from megatron import UserError
 from megatron.cli import main
 from megatron.config.run import CheckpointConfig
+from megatron.launch.watchdog import Watchdog
 from megatron.training import loop, spikes
 from megatron.training.batches import BatchReader
+from megatron.training.job import TrainingJob
 from tests.harness import command, layout, on_ranks, train_once
 from tests.posttrain import rig
 
@@ -132,6 +135,32 @@ def test_a_rollback_outlasts_a_kill_before_the_next_save(folder, capsys):
     assert "Rollback 1 skips samples 64 to 103." in "".join(capsys.readouterr())
 
 
+@pytest.mark.parametrize("loads", [False, True])
+def test_samples_follows_a_run_that_does_not_load_its_own_folder(loads, pristine, tmp_path, capsys):
+    flags = f"{RUN} {WATCH} --save {tmp_path}" + f" --load {pristine}/iter_0000008" * loads
+    on_ranks(partial(train_on_planted, rare=[13]), flags)
+    shown, expected = (
+        printed(capsys, "samples", *command(each, "--iteration 11 --json"))
+        for each in (flags, f"{RUN} --skip-train-iteration-range 11-15")
+    )
+    assert shown == expected
+
+
+@pytest.mark.slow
+def test_indexes_after_a_rollback_may_outlast_the_time_out(folder):
+    def slowly(job):
+        time.sleep(4 * bool(job.batch_schedule.rollbacks))
+        return open_corpus(job)
+
+    open_corpus = TrainingJob.corpus.func
+    with (
+        mock.patch.object(TrainingJob.corpus, "func", slowly),
+        mock.patch.object(Watchdog, "_end_job") as ended,
+    ):
+        run(folder, "--distributed-timeout-minutes 0.04", rare=[11])
+    assert not ended.called and held(folder)[-1] == 14
+
+
 def test_a_kill_before_the_record_leaves_a_run_that_decides_again(folder):
     with mock.patch.object(spikes, "record_rollbacks", side_effect=Killed), pytest.raises(Killed):
         run(folder, rare=[11])
@@ -148,7 +177,7 @@ def test_another_layout_makes_the_same_rollback(folder, ranks):
 
 def test_the_bound_counts_across_jobs_and_a_second_skip_adds_to_the_first(folder):
     for _ in range(2):  # Batch 15 has become that of iteration 10.
-        with pytest.raises(UserError, match=r"iteration 10 was .* has made 1 rollback already"):
+        with pytest.raises(UserError, match=r"iteration 10 was .* 1 rollback .*-iteration 8,"):
             run(folder, rare=[11, 15])
     assert run(folder, "--max-rollbacks 2", rare=[11, 15]) == by_flag("9-17")
 
@@ -218,6 +247,10 @@ def test_the_default_limit_passes_noise_and_catches_a_slow_rise():
     rising = [noise.gauss(2, 0.01) + 0.02 * max(0, n - 50) for n in range(70)]
     above = (n for n in range(50, 70) if rising[n] > spikes.loss_limit(rising[n - 50 : n], wishes))
     assert next(above) in (60, 61)
+
+
+def test_a_loss_near_zero_may_be_many_times_its_median():
+    assert 0.1 < spikes.loss_limit([0.004, 0.005, 0.007], CheckpointConfig()) < 0.11
 
 
 @pytest.mark.parametrize(
