@@ -7,8 +7,9 @@ from megatron.doctor.bench import Bench
 from megatron.doctor.examination import Facts, Setup
 from megatron.kernels import Heads
 from megatron.kernels.attention import choice
+from megatron.kernels.attention.cases import case_of
+from megatron.kernels.attention.problem import Problem
 from megatron.kernels.attention.tiled import TiledAttention
-from megatron.kernels.attention.trial import Case, Problem
 from megatron.model.context import DTYPES
 
 _HEADS = Heads(groups=8, sharing=1, channels=128)
@@ -27,11 +28,16 @@ def examine(setup: Setup) -> Facts:
         "documents": plain._replace(has_documents=True),
         "dropout": plain._replace(dropout=0.1),
         "soft cap": plain._replace(soft_cap=50),
+        "zig-zag": plain._replace(zigzag_ranks=2),
     }
-    flops = _FLOPS_A_SCORE * samples * _HEADS.groups * positions**2
     for mask, problem in problems.items():
-        case = Case(problem)
-        kernels = choice.candidates(problem.variant, shape) if bench.on_gpu else [TiledAttention()]
+        case = case_of(problem)
+        flops = _FLOPS_A_SCORE * samples * _HEADS.groups * positions**2 / problem.zigzag_ranks
+        kernels = (
+            choice.candidates(problem.variant, problem.fixed_shape)
+            if bench.on_gpu
+            else [TiledAttention()]
+        )
         for kernel in kernels:
             name, (error, fault) = f"{mask}, {kernel.name}", case.verdict(kernel)
             if fault:

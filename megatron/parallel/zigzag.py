@@ -137,7 +137,7 @@ class _Half:
         """The queries' gradient. Those of the keys and values are added to `sums`."""
         inputs, options = self._call(query, whole)
         out, *rest = kept or self._kernel.forward(inputs, options)
-        grad, kept = grad.contiguous().view_as(query), (out.contiguous(), *rest)
+        grad, kept = _dense(grad).view_as(query), (_dense(out), *rest)
         grad_query, *parts = self._kernel.backward(grad, inputs, kept, options, None)
         for total, part in zip(self._seen(sums), parts, strict=True):
             total.add_(part.unflatten(1, (-1, self._chunk.size)))
@@ -145,7 +145,7 @@ class _Half:
 
     def _call(self, query: Tensor, whole: Tensor) -> tuple[QKV, AttentionOptions]:
         """What the kernel takes. The keys and values of a single sample need no copy."""
-        key, value = (x.contiguous().flatten(1, 2) for x in self._seen(whole))
+        key, value = (_dense(x).flatten(1, 2) for x in self._seen(whole))
         return (query, key, value), self._chunk.narrow(self._options)
 
     def _seen(self, whole: Tensor) -> Sequence[Tensor]:
@@ -188,6 +188,11 @@ def _start_scatter(half: Tensor, group: Group) -> Callable[[], Sequence[Tensor]]
         return own
 
     return arrived
+
+
+def _dense(x: Tensor) -> Tensor:
+    """x with the strides of a new tensor. cuDNN would plan again even for another unused stride."""
+    return x.contiguous().view(-1).view_as(x)
 
 
 def _empty(like: Tensor, shape: Sequence[int]) -> Tensor:

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron.kernels import Heads, Rotary
-from megatron.kernels.attention import choice, trial
+from megatron.kernels.attention import cases, choice, trial
 from megatron.kernels.attention.library import cumulative_lengths
 from megatron.kernels.attention.tiled import TiledAttention
 from megatron.kernels.attention.trial import Problem, choose_attention
@@ -18,6 +18,7 @@ CUDNN, FLASH, TRITON, OTHER_TILES = choice.NAMES
 PLAIN = Problem(torch.device("cpu"), torch.float32, Heads(2, 2, 8, Rotary(8, 1e4)), 3, 330)
 MASKED = PLAIN._replace(dropout=0.1, has_documents=True, has_alibi=True)
 WINDOWED = PLAIN._replace(window=4096)
+ZIGZAG = MASKED._replace(positions=60, window=20, zigzag_rank=1, zigzag_ranks=3)
 
 
 class Planted(TiledAttention):
@@ -51,13 +52,13 @@ def chosen(problems, kernels, sum_over_ranks=lambda counts: counts):
 
 @pytest.mark.parametrize(
     "problem",
-    [PLAIN, MASKED, WINDOWED, WINDOWED._replace(soft_cap=50)],
-    ids=["plain", "masked", "window", "cap"],
+    [PLAIN, MASKED, WINDOWED, WINDOWED._replace(soft_cap=50), ZIGZAG],
+    ids=["plain", "masked", "window", "cap", "zig-zag"],
 )
 @pytest.mark.parametrize("backend", ["reference"], indirect=True)
 def test_right_kernels_pass_with_room_to_spare(backend, dtype, problem, monkeypatch):
     """The softmax rounds its probabilities and their gradients, as a card's kernels do."""
-    monkeypatch.setitem(trial._TOLERANCES, dtype, trial._TOLERANCES[dtype] / 2)
+    monkeypatch.setitem(cases._TOLERANCES, dtype, cases._TOLERANCES[dtype] / 2)
     rounding = choice.SoftmaxAttention()
     rounding.name, rounding.microseconds = FLASH, 0
     result = chosen([problem._replace(dtype=dtype)], [Planted(CUDNN), rounding])
@@ -85,6 +86,44 @@ def test_a_wrong_kernel_is_dropped_even_in_bf16(fault):
     (ranking,), (notice,) = chosen([problem], [Planted(FLASH, **fault), Planted(TRITON, 50)])
     assert ranking == [TRITON]
     assert notice.startswith("The attention kernel 'FlashAttention' differs from PyTorch's by")
+
+
+class TopLeft(Planted):
+    """It takes the queries for the first positions."""
+
+    def forward(self, inputs, options):
+        query, key, value = inputs
+        return super().forward((query, *(x[:, : query.shape[1]] for x in (key, value))), options)
+
+
+def leave_a_past_key(dq, dk, dv):
+    dk[:, : min(1, dk.shape[1] - dq.shape[1])] = 1
+
+
+def overflow_in_the_ranks_own_chunk(dq, dk, dv):
+    dq /= dq.shape[1] != ZIGZAG.queries
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        TopLeft(FLASH),
+        Planted(FLASH, gradient=leave_a_past_key),
+        Planted(FLASH, gradient=overflow_in_the_ranks_own_chunk),
+    ],
+    ids=["top left", "a key that nobody sees", "overflow"],
+)
+def test_a_kernel_that_is_right_only_for_squares_is_dropped_in_a_zigzag(kernel):
+    square, zigzag = (
+        each._replace(dtype=torch.bfloat16) for each in (MASKED._replace(window=20), ZIGZAG)
+    )
+    assert chosen([square], [kernel]) == ([[FLASH]], [])
+    assert chosen([square, zigzag], [kernel, Planted(TRITON, 50)])[0] == [[TRITON]] * 2
+
+
+def test_a_zigzag_is_timed_on_the_ranks_own_chunks():
+    shapes = [x.shape[1] for x in cases.case_of(ZIGZAG).run(Planted(FLASH))]
+    assert shapes == [10, 10, 20, 20, 10, 10, 50, 50]
 
 
 def without_window(options):
@@ -119,7 +158,7 @@ def test_a_window_that_never_hides_a_key_may_be_ignored():
 def test_a_window_is_timed_at_its_own_length():
     windows = []
     kernel = Planted(FLASH, options=lambda options: windows.append(options.window) or options)
-    trial.Case(WINDOWED).run(kernel)
+    cases.case_of(WINDOWED).run(kernel)
     assert windows == [4096, 4096]
 
 

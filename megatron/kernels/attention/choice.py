@@ -89,7 +89,8 @@ def candidates(
 ) -> list[AttentionKernel]:
     """The kernels that compute a variant without storing the scores, the likeliest winner first.
 
-    `fixed_shape` is the samples and positions of a run in which they never change.
+    `fixed_shape` is the samples and queries of every call, if they never change and no window
+    hides a key.
     """
     device, dtype, heads, groups, channels, *_ = variant
     if channels > WIDEST_HEAD:
@@ -98,9 +99,7 @@ def candidates(
     # The libraries round dropout's rate, draw other masks on every layout, and add with atomics.
     needs_ours = variant.has_dropout or variant.is_deterministic
     if not (needs_ours or variant.has_alibi or variant.has_soft_cap):
-        # cuDNN's operator has only the causal mask, so it needs a window that hides nothing.
-        is_windowed = fixed_shape and variant.window and variant.window < fixed_shape[1]
-        shape = None if variant.has_documents or is_windowed else fixed_shape
+        shape = None if variant.has_documents else fixed_shape  # cuDNN has only the causal mask.
         kernels = library_kernels(device, dtype, heads, groups, channels, shape)
     if uses_triton(device):
         keep_cache_on_node()

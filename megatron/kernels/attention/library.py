@@ -92,8 +92,8 @@ class CudnnAttention(AttentionKernel):
             for block, is_causal in _blocks(inputs)
         )
         for past_out, past_lse, *_ in past:
-            share = (past_lse - lse).sigmoid_().view(*out.shape[:3], 1)
-            out.copy_(out.float().lerp_(past_out.float(), share))
+            lead = (lse - past_lse).view(*out.shape[:3], 1)
+            out.mul_(lead.sigmoid()).addcmul_(past_out, (-lead).sigmoid())
             lse = lse.logaddexp(past_lse)
         return out.transpose(1, 2), lse, seed, offset
 
