@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from megatron.config import commands, evaluation, inference, plan, posttrain, preprocess
 from megatron.config.fields import flag_name
 from megatron.config.flags.command_line import training_parser
+from megatron.config.flags.deepspeed_experts import DeepSpeedExperts
 from megatron.config.flags.equivalents import OFF_AT_ZERO, VALUES, Equivalents
 from megatron.config.flags.foreign import foreign_flags
 from megatron.config.flags.model_commands import model_parser
@@ -56,14 +57,17 @@ def other_megatrons() -> Iterator[str]:
     yield "| Flag | Their value | Ours |\n|---|---|---|"
     for name, values in VALUES.items():
         yield from (f"| `{flag_name(name)}` | `{a}` | `{b}` |" for a, b in values.items())
-    for is_refused, title, column in (
-        (True, "Refused", "Instead"),
-        (False, "Without effect", "Kind"),
+    yield "\n### deepspeedai's experts\n"
+    yield from list(table(shown(FlagParser("", DeepSpeedExperts)._actions)))[:-1]
+    for kind, title, column in (
+        ("refused", "Refused", "Instead"),
+        ("refused_with_experts", "Refused if the model has experts", "Instead"),
+        ("without_effect", "Without effect", "Kind"),
     ):
         yield f"\n### {title}\n\n| {column} | Flags |\n|---|---|"
         groups: dict[str, list[str]] = {}
         for name, flag in foreign_flags().items():
-            if flag.is_refused == is_refused:
+            if flag.kind == kind:
                 unless = f" (unless {' or '.join(flag.harmless)})" if flag.harmless else ""
                 groups.setdefault(flag.why, []).append(f"`{name}`{unless}")
         yield from (f"| {why} | {' '.join(names)} |" for why, names in groups.items())

@@ -9,6 +9,7 @@ from megatron.config.errors import UserError
 from megatron.config.fields import flag
 from megatron.config.latent import LatentConfig
 from megatron.config.patterns import expert_layers, spelt_expert_layers
+from megatron.config.plural import counted
 
 Balancing = Literal["aux_loss", "seq_aux_loss", "global_aux_loss", "none"]
 
@@ -124,6 +125,21 @@ class ExpertConfig(LatentConfig):
     def balanced_samples(self) -> int:
         """A micro-batch must hold a multiple of so many samples."""
         return self.moe_aux_loss_samples if self.experts and "aux_loss" in self.balancing else 1
+
+    def balancing_notices(self, micro_batch_size: int) -> list[str]:
+        """Where the balancing losses differ from Megatron's, which depend on the layout."""
+        notices, samples = [], self.moe_aux_loss_samples
+        if "aux_loss" in self.balancing and micro_batch_size > samples:
+            notices.append(
+                f"aux_loss balances {counted(samples, 'sample')} at a time, under any layout. For "
+                f"Megatron's, over a micro-batch, add --moe-aux-loss-samples {micro_batch_size}."
+            )
+        if "global_aux_loss" in self.balancing:
+            notices.append(
+                "global_aux_loss goes by the last step's loads, under any layout. Megatron's goes "
+                "by those of the step's micro-batches so far."
+            )
+        return notices
 
     def architecture(self) -> dict[str, object]:
         shared = self.experts and self.moe_shared_expert_intermediate_size

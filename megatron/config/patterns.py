@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from megatron.config.errors import UserError
 
-_LONGEST_TEXT, _MOST_LAYERS = 40_000, 10_000
+_LONGEST_TEXT, MOST_LAYERS = 40_000, 10_000
 
 
 def windowed_layers(text: str | None, layers: int) -> tuple[bool, ...]:
@@ -76,7 +76,7 @@ def _every(period: int, layers: int, nth: bool, first: int = 1) -> tuple[bool, .
 
 def _value(node: ast.expr) -> int | list[int]:
     match node:
-        case ast.Constant(int(number)) if number <= _MOST_LAYERS:
+        case ast.Constant(int(number)) if number <= MOST_LAYERS:
             return number
         case ast.List(items):
             return [int(_value(item)) for item in items]  # type: ignore[arg-type]
@@ -84,6 +84,6 @@ def _value(node: ast.expr) -> int | list[int]:
             a, b = _value(left), _value(right)
             size_a, size_b = (each if isinstance(each, int) else len(each) for each in (a, b))
             adds = isinstance(operator, ast.Add)
-            if (size_a + size_b if adds else size_a * size_b) <= _MOST_LAYERS:
+            if (size_a + size_b if adds else size_a * size_b) <= MOST_LAYERS:
                 return a + b if adds else a * b  # type: ignore[operator]
     raise ValueError

@@ -17,7 +17,6 @@ COMMANDS = [json.loads(line) for line in FILE.read_text().splitlines()] if FILE.
 #: How each line of their one message starts.
 REFUSED = {
     "nv-train_llama3_8b_h100_fp8": ["--fp8-format hybrid is"],
-    "nv-train_mixtral_8x7b_distributed": ["--num-experts 8 and --expert-model-parallel-size 8 are"],
     "swiss-submit_apertus_8b": ["--xielu is", "--goldfish-loss is", "--optimizer is ademamix"],
 }
 ACCEPTED = [each for each in COMMANDS if each["name"] not in REFUSED]

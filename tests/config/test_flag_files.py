@@ -119,7 +119,7 @@ def alias_bomb(form):
         ("bf16: maybe", "--bf16 is a switch"),
         ("split: [9, 1]", "--split has a list"),
         ("num-layers: 1.5", "must be a whole number"),
-        ("num-experts: 8", "--num-experts 8 is not supported"),
+        ("mtp-num-layers: 8", "--mtp-num-layers 8 is not supported"),
         ("save: ${HOME}/run", "only a shell expands"),
         ("config: other.yaml", "belongs on the command line"),
         ("customize: own.py:build", "names Python code, .* add --customize own.py:build"),

@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -52,7 +53,7 @@ def test_no_flag_is_both_ours_and_in_the_table():
 @pytest.mark.parametrize(
     "flags",
     [
-        "--num-experts 8", "--num-experts 1 4", "--context-parallel-size 2", "--fp8-format hybrid",
+        "--num-experts-switch 8", "--context-parallel-size 2", "--fp8-format hybrid",
         "--softmax-type learnable", "--fim-data",
         "--mtp-num-layers 1", "--embedding-init-method-std 1", "--weight-decay-incr-style cosine",
         "--eval-global-batch-size 4", "--exit-signal SIGUSR2", "--random-ltd", "--kd",
@@ -67,11 +68,12 @@ def test_what_would_change_the_run_is_refused_by_name(flags):
 def test_a_value_that_asks_for_nothing_has_no_effect():
     flags = """
         --num-experts 1 1 --context-parallel-size 1 --glu-linear-offset 0.0 --spec local
-        --eval-global-batch-size 8 --exit-signal sigterm --moe-router-topk 2 --ckpt-step 0
+        --eval-global-batch-size 8 --exit-signal sigterm --moe-router-topk 3 --ckpt-step 0
         --data-parallel-sharding-strategy optim --no-data-sharding
     """
     request = request_of(flags)
-    assert request.config == request_of().config
+    assert request.config.model.canonical() == request_of().config.model.canonical()
+    assert replace(request.config, model=request_of().config.model) == request_of().config
     assert sorted(request.notices[0].split(": ")[1].split()) == sorted(re.findall(r"--\S+", flags))
 
 
@@ -159,12 +161,12 @@ def test_blends_are_read_from_files(tmp_path):
 def test_one_message_has_all_that_is_wrong(tmp_path):
     (file := Path(tmp_path, "ds.json")).write_text('{"scheduler": {"type": "a"}, "fp8": true}')
     flags = f"""
-        --num-layer 4 --hidden-size wide --seq-length 0 --num-experts 8 --fp8-format hybrid --oops
-        --expert-model-parallel-size 2 --micro-batch-size 1 stray --optimizer muon --fp16 --bf16
+        --num-layer 4 --hidden-size wide --seq-length 0 --kd --fp8-format hybrid --oops
+        --mos --micro-batch-size 1 stray --optimizer muon --fp16 --bf16
         --hidden-dropout 2 --train-iters 5 --deepspeed --deepspeed_config {file}
     """
     expected = [
-        "--num-experts 8 and --expert-model-parallel-size 2 are not supported",
+        "--kd and --mos are not supported",
         "--fp8-format hybrid is not supported",
         "no flag --num-layer. Did you mean --num-layers?",
         "--hidden-size is 'wide'",
@@ -197,7 +199,7 @@ def test_the_checks_of_several_sections_share_a_message():
         ("--fp8", None), ("--fp32", None), ("--max-lr", None), ("--adam-beta3", None),
         ("--load-optim", None), ("--no-swiglu", None), ("--sync-save", None),
         ("--tie-embeddings-and-output-weights", None), ("--enable-bias-linear", None),
-        ("--num-expert", None), ("--lr-warmup-steps", None), ("--bias-gelu-fusion", None),
+        ("--mtp-num-layer", None), ("--lr-warmup-steps", None), ("--bias-gelu-fusion", None),
     ],
 )  # fmt: skip
 def test_only_a_misspelling_gets_a_suggestion(typed, meant):

@@ -14,7 +14,7 @@ from megatron.config.errors import Problems, UserError
 from megatron.config.fields import Config, flag_name
 from megatron.config.flags.building import build_config, config_problems, field_names
 from megatron.config.flags.deepspeed import DeepSpeedFile
-from megatron.config.flags.job_parser import JobParser
+from megatron.config.flags.job_parser import REMARKS, JobParser
 from megatron.config.job import JobConfig, Request
 from megatron.config.plan import HARDWARE, SEARCHED, PlanConfig
 from megatron.config.tokenizer import TokenizerConfig
@@ -23,7 +23,7 @@ from megatron.config.training import TrainConfig
 C = TypeVar("C", bound=Config)
 J = TypeVar("J", bound=JobConfig)
 
-_NOT_REPEATED = "deepspeed_config", "local_rank", "without_effect"
+_NOT_REPEATED = "deepspeed_config", "local_rank", *REMARKS
 NEEDS_BATCH = "--layout auto needs a batch that all layouts share. Add --global-batch-size."
 
 #: Adds to the typed flags those of --pretrained-checkpoint, which a higher layer has to read.
@@ -117,6 +117,8 @@ def make_request(
     except UserError as error:
         raise Problems(*error.args, *config_problems(kind, {**stand_in, **given})) from None
     config = build_config(kind, {**stand_in, **flags})
+    if config.model.experts and "refused_with_experts" in given:
+        raise Problems(*given["refused_with_experts"])
     launch, parallel = config.launch.launch(environ or {}), config.parallel
     size = given.get("world_size") or config.launch.nproc if environ is None else launch.world_size
     size = None if is_auto else size
@@ -129,7 +131,7 @@ def make_request(
     idle = ["zero_stage", "use_distributed_optimizer"] * (topology.along("dp", "cp", "edp") == 1)
     idle += ["check_replicas_interval"] * (topology.size == 1)
     unused += [flag_name(name) for name in idle if size and name in given]
-    notices = []
+    notices = [*given.get("notices", ()), *_about_experts(config, unused)]
     if file:
         batch = config.batch
         file.check_batch(batch.micro_batch_size, batch.full_size, topology.dp if size else None)
@@ -145,6 +147,17 @@ def refuse_auto_layout(given: Mapping[str, Any]) -> None:
     """For commands with other models, or batches of other shapes, than the planner searches for."""
     if given.get("layout") == "auto":
         raise UserError("--layout auto can plan only pretraining. Drop it, and give the layout.")
+
+
+def _about_experts(config: JobConfig, unused: Collection[str]) -> list[str]:
+    """Where a mixture of experts does not do what the same flags do in Megatron-LM."""
+    if not config.model.experts:
+        return []
+    notices = config.model.balancing_notices(config.batch.micro_batch_size)
+    if {"--moe-layer-recompute", "--recompute-modules"} & {*unused}:
+        advice = "To recompute the experts, use --recompute-granularity full."
+        notices += [] if config.compute.recompute_blocks else [advice]
+    return notices
 
 
 def _check_auto_layout(given: Mapping[str, Any]) -> None:

@@ -16,13 +16,18 @@ from megatron.config.flags.words import Typed
 
 @dataclass(frozen=True)
 class ForeignFlag:
-    is_refused: bool
+    #: Its table in foreign.toml: refused, refused_with_experts or without_effect.
+    kind: str
     #: Why it has no effect, or what to do instead. A group of flags shares it.
     why: str
     #: How many values it takes: 0, 1 or *.
     count: int | str
     #: The values at which a refused flag asks for nothing.
     harmless: tuple[str, ...]
+
+    @property
+    def is_refused(self) -> bool:
+        return self.kind == "refused"
 
     def asks_for_nothing(self, words: Sequence[str], typed: Mapping[str, Sequence[str]]) -> bool:
         """`typed` is the whole command, since a harmless value may be another flag's."""
@@ -42,7 +47,7 @@ def foreign_flags() -> Mapping[str, ForeignFlag]:
                 name, equals, values = entry.partition("=")
                 count: int | str = "*" if values == "*" else len(equals)
                 harmless = tuple(values.split("|")) if values.strip("*") else ()
-                flags[name] = ForeignFlag(kind == "refused", group["why"], count, harmless)
+                flags[name] = ForeignFlag(kind, group["why"], count, harmless)
     return flags
 
 

@@ -10,6 +10,7 @@ from megatron.config.errors import UserError, collecting
 from megatron.config.fields import Config, flag, flag_name
 from megatron.config.flags.building import build_config, config_problems
 from megatron.config.flags.deepspeed import DeepSpeedFile
+from megatron.config.flags.deepspeed_experts import DeepSpeedExperts, translate_experts
 from megatron.config.flags.equivalents import Equivalents, conclude, respell_values, translate
 from megatron.config.flags.flag_file import Value, read_flag_file
 from megatron.config.flags.foreign import foreign_flags, refusals
@@ -17,6 +18,9 @@ from megatron.config.flags.parser import FlagParser, Reading
 from megatron.config.flags.words import Typed, own_words
 from megatron.config.own_code import CODE_FLAGS
 
+#: The keys of a result that are no fields: the other tools' flags that have no effect, the problems
+#: that the command has if its trained model has experts, and how it was read.
+REMARKS = "without_effect", "refused_with_experts", "notices"
 _ABOUT_THE_FILE = "--config", "--unset"
 _TRUTHS = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTHS |= {"false": False, "no": False, "off": False, "0": False}
@@ -42,7 +46,7 @@ class FlagFileConfig(Config):
 
 
 class JobParser(FlagParser):
-    """Its result also lists, in `without_effect`, the other tools' flags that were typed."""
+    """Its result holds the `REMARKS` beside the fields."""
 
     def __init__(
         self,
@@ -57,6 +61,14 @@ class JobParser(FlagParser):
         self._is_complete = is_complete
         self.add_config(FlagFileConfig, title="Flags from a file")
         self.add_config(Equivalents, shown={})
+        self.add_config(DeepSpeedExperts, shown={})
+
+    def add_config(
+        self, config: type[Config], shown: Mapping[str, str] | None = None, title: str = ""
+    ) -> None:
+        super().add_config(config, shown, title)
+        if experts := self._option_string_actions.get("--num-experts"):
+            experts.nargs = "+"  # deepspeedai's takes a number for each block that has experts.
 
     def _read(self, flags: Sequence[Typed]) -> Reading:
         sources = [flags]
@@ -74,6 +86,12 @@ class JobParser(FlagParser):
         self._read_foreign(typed, reading)
         with collecting(reading.problems):
             conclude(reading.given)
+        is_trained = not self._is_complete or "pretrained_checkpoint" in reading.given
+        with collecting(reading.problems):
+            translate_experts(reading.given, is_trained)
+        if not is_trained:
+            problems = reading.given.pop("refused_with_experts", ())
+            reading.problems[:0] = problems if reading.given.get("num_experts", 0) > 1 else ()
         for name in FlagFileConfig.__dataclass_fields__:
             reading.given.pop(name, None)
         return reading
@@ -86,17 +104,22 @@ class JobParser(FlagParser):
         return reading
 
     def _read_foreign(self, typed: Mapping[str, Sequence[str]], reading: Reading) -> None:
-        refused = []
+        refused, with_experts = [], []
         for each in (Typed(name, typed[name]) for name in typed if self._is_foreign(name)):
             foreign = foreign_flags()[each.name]
-            if foreign.is_refused and not foreign.asks_for_nothing(each.words, typed):
+            asks = not foreign.asks_for_nothing(each.words, typed)
+            if foreign.is_refused and asks:
                 refused.append(each)
                 continue
+            if foreign.kind == "refused_with_experts" and asks:
+                with_experts.append(each)
             reading.given["without_effect"] = *reading.given.get("without_effect", ()), each.name
             with collecting(reading.problems):
                 words = each.words if foreign.is_refused else own_words(each, foreign.count)
                 self._refuse_strays(each, each.words[len(words) :])
         reading.problems[:0] = refusals(refused)
+        if with_experts:
+            reading.given["refused_with_experts"] = tuple(refusals(with_experts))
 
     def _is_foreign(self, name: str) -> bool:
         return name not in self._option_string_actions and name in foreign_flags()

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from megatron.config.errors import UserError
+from megatron.config.experts import EXPERT_TRAINING_FLAGS
 from megatron.config.fields import flag_name
 from megatron.config.flags.building import build_config, field_names
 from megatron.config.flags.command_line import Inherit, make_request, refuse_auto_layout
-from megatron.config.flags.job_parser import JobParser
+from megatron.config.flags.job_parser import REMARKS, JobParser
 from megatron.config.inference import (
     DecodingConfig,
     GenerateConfig,
@@ -41,7 +42,7 @@ _SHOWN = {
 _SHOWN_FOR_SAMPLING = {"seed": "Fixes the tokens that sampling draws."}
 _ALSO_USED = """
     attention_backend tf32 deterministic_mode fp32_residual_connection log_level log_level_replica
-    skip_memory_check without_effect
+    skip_memory_check
 """
 
 
@@ -71,9 +72,9 @@ def read_model_request(
     decodes = own is GenerateConfig or "tasks" in given
     sections = ModelConfig, TokenizerConfig, ParallelConfig, LaunchConfig
     used = {name for section in sections for name in field_names(section)}
-    used |= {*_shown(own), *_ALSO_USED.split(), "micro_batch_size", "seq_length"}
+    used |= {*_shown(own), *_ALSO_USED.split(), *REMARKS, "micro_batch_size", "seq_length"}
     used -= {"attention_dropout", "hidden_dropout", "init_method_std", "max_restarts"}
-    used -= set(Z_LOSS_FLAGS)
+    used -= {*Z_LOSS_FLAGS, *EXPERT_TRAINING_FLAGS}
     # A decoding step has one position to share, and replicas take different numbers of them.
     used -= {"sequence_parallel", "zero_stage"} if decodes else {"cuda_graph_impl"}
     used -= {"seq_length"} if own is GenerateConfig else set()

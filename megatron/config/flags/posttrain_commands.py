@@ -10,7 +10,7 @@ from megatron.config.errors import UserError
 from megatron.config.fields import flag_name
 from megatron.config.flags.building import build_config, field_names
 from megatron.config.flags.command_line import Inherit, make_request, refuse_auto_layout
-from megatron.config.flags.job_parser import JobParser
+from megatron.config.flags.job_parser import REMARKS, JobParser
 from megatron.config.job import Request
 from megatron.config.model import Z_LOSS_FLAGS
 from megatron.config.posttrain import (
@@ -87,7 +87,7 @@ def rlhf_steps(argv: Sequence[str]) -> dict[type[PostTrainConfig], Given]:
         raise UserError("`megatron rlhf` resumes from its --save by itself. Drop --load.")
     steps = {}
     for step in STEPS:
-        name, known = step.command, {*field_names(step), "without_effect"}
+        name, known = step.command, {*field_names(step), *REMARKS}
         flags = {"stage_split": "2,4,4"} | {k: v for k, v in given.items() if k in known}
         flags |= {"save": folder / name, "load": folder / name}
         for output in ("tensorboard_dir", "log_path", "profile"):
