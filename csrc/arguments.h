@@ -53,9 +53,15 @@ struct Heads {
 
 // As in megatron/kernels/philox.py.
 struct TokenShard {
-  int64_t rank = 0, ranks = 1, run = 1;
+  int64_t rank = 0, ranks = 1, run = 1, cp_rank = 0, cp_ranks = 1;
 
   int64_t token(int64_t row) const { return (row / run * ranks + rank) * run + row % run; }
+
+  // Where a place among the `length` of this CP rank lies in the whole sample.
+  int64_t position(int64_t place, int64_t length) const {
+    const int64_t chunk = length / 2;
+    return place + chunk * (place < chunk ? cp_rank : 2 * cp_ranks - 2 - cp_rank);
+  }
 };
 
 // As in megatron/kernels/philox.py. None keeps every element.

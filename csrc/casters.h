@@ -51,12 +51,13 @@ struct type_caster<megatron::Dropout> {
 
   bool load(handle source, bool) {
     if (source.is_none()) return true;
-    const auto [rank, ranks, run] = source.attr("shard").cast<std::array<int64_t, 3>>();
+    const auto [rank, ranks, run, cp_rank, cp_ranks] =
+        source.attr("shard").cast<std::array<int64_t, 5>>();
     value = {source.attr("threshold").cast<uint32_t>(),
              source.attr("gain").cast<float>(),
              source.attr("key").cast<uint64_t>(),
              source.attr("first_sample").cast<int64_t>(),
-             {rank, ranks, run}};
+             {rank, ranks, run, cp_rank, cp_ranks}};
     return true;
   }
 };

@@ -60,10 +60,11 @@ def corpus():
     return prefix
 
 
-def layout(tp=1, pp=1, dp=1):
+def layout(tp=1, pp=1, dp=1, cp=1):
     return (
         f"--tensor-model-parallel-size {tp} --pipeline-model-parallel-size {pp} "
-        f"--nproc {tp * pp * dp}"
+        + f"--context-parallel-size {cp} " * (cp > 1)
+        + f"--nproc {tp * pp * dp * cp}"
     )
 
 

@@ -9,7 +9,7 @@ namespace megatron::TARGET {
 
 inline RowDropout hidden_mask(const Dropout& dropout, int64_t row, int64_t positions) {
   const int64_t token = dropout.shard.token(row), length = positions * dropout.shard.ranks;
-  return RowDropout(dropout, token / length, 0, token % length);
+  return RowDropout(dropout, token / length, 0, dropout.shard.position(token % length, length));
 }
 
 inline void dropout_add_row(Buffer y, Buffer x, Buffer bias, Buffer residual, int64_t columns,

@@ -48,7 +48,7 @@ class VerifyConfig(Config):
 
 @dataclass(frozen=True, kw_only=True)
 class BandwidthConfig(Config):
-    """Measure the collectives of a layout's TP, PP and DP groups."""
+    """Measure the collectives of a layout's TP, CP, PP and DP groups."""
 
     nproc: int | None = flag(
         "Start this many ranks on this machine. Leave it out under a launcher.",
@@ -57,6 +57,7 @@ class BandwidthConfig(Config):
         at_most=256,
     )
     tensor_model_parallel_size: int = flag("Ranks in a TP group.", 1, at_least=1)
+    context_parallel_size: int = flag("Ranks in a CP group.", 1, at_least=1)
     pipeline_model_parallel_size: int = flag("Ranks in a PP group.", 1, at_least=1)
     megabytes: int = flag("Size of each rank's buffer.", 256, at_least=1, at_most=4096)
     device: Literal["auto", "cpu", "cuda"] = flag("Where ranks run. auto prefers GPUs.", "auto")
@@ -72,6 +73,7 @@ class BandwidthConfig(Config):
     def parallel(self) -> ParallelConfig:
         return ParallelConfig(
             tensor_model_parallel_size=self.tensor_model_parallel_size,
+            context_parallel_size=self.context_parallel_size,
             pipeline_model_parallel_size=self.pipeline_model_parallel_size,
         )
 

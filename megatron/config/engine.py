@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatron.config.batch import BatchConfig
+from megatron.config.context_parallel import check_comm_types
 from megatron.config.divisors import round_up
 from megatron.config.errors import UserError
 from megatron.config.model import ModelConfig
@@ -65,6 +66,8 @@ class EngineConfig:
             raise UserError(
                 f"--seq-length {length} is above --max-position-embeddings {longest}. {fix}."
             )
+        if self.parallel.context_parallel_size > 1:
+            self._check_context()
         if self.parallel.splits_sequence and self.decodes:
             raise UserError(
                 "generation has one position, which --sequence-parallel cannot share. Drop it."
@@ -74,3 +77,20 @@ class EngineConfig:
                 f"--sequence-parallel cannot share --seq-length {length} among {tp} TP ranks. "
                 f"Drop the flag, or use --seq-length {round_up(length, tp)}."
             )
+
+    def _check_context(self) -> None:
+        parallel, length = self.parallel, self.batch.seq_length
+        ranks, multiple = parallel.context_parallel_size, parallel.length_multiple
+        if self.decodes:
+            raise UserError(
+                "generation has one position, which --context-parallel-size cannot share. Drop it."
+            )
+        if length % multiple:
+            raise UserError(
+                f"--context-parallel-size {ranks}"
+                + " with --sequence-parallel" * (multiple > 2 * ranks)
+                + f" needs a --seq-length that is a multiple of {multiple}, not {length}. Use "
+                f"--seq-length {round_up(length, multiple)}."
+            )
+        key_heads = self.model.query_groups // parallel.tensor_model_parallel_size
+        check_comm_types(parallel.cp_comm_type, self.model.num_layers, key_heads, ranks)

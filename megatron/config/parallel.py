@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
+from megatron.config.context_parallel import FORMS
 from megatron.config.divisors import nearest_divisor, round_up
 from megatron.config.errors import UserError
 from megatron.config.fields import Config, flag, flag_name
@@ -14,6 +15,7 @@ from megatron.config.topology import Topology
 ScheduleName = Literal["gpipe", "1f1b", "interleaved", "zb-h1", "zb-v"]
 ZeroStage = Literal[0, 1, 2, 3]
 
+_SIZES = "tensor_model_parallel_size", "context_parallel_size", "pipeline_model_parallel_size"
 _END_SIZES = "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"
 _COUNTED_ENDS = "account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"
 #: The flags that make the first and last stages differ from the others.
@@ -39,6 +41,16 @@ class ParallelConfig(Config):
         "Pipeline stages (PP). The remaining factor of the ranks is data parallel (DP).",
         1,
         at_least=1,
+    )
+    context_parallel_size: int = flag(
+        "Ranks that share each sample's positions, in all layers (CP).", 1, at_least=1
+    )
+    cp_comm_type: tuple[str, ...] = flag(
+        "How attention spans the CP ranks, for all layers or for each. a2a swaps positions for "
+        "heads. p2p, allgather and a2a+p2p all gather the keys and values. Unset: a2a if CP "
+        "divides a TP rank's key heads.",
+        (),
+        metavar="TYPE",
     )
     expert_model_parallel_size: int = flag(
         "Ranks of a stage that share out a layer's experts (EP). It adds no ranks.", 1, at_least=1
@@ -79,7 +91,8 @@ class ParallelConfig(Config):
         "Count the head and loss as a block, so that the last stage gets one block fewer.", False
     )
     zero_stage: ZeroStage = flag(
-        "Shard over the DP ranks: 1 the optimizer's state, 2 the gradients too, 3 the weights too.",
+        "Shard over the DP and CP ranks: 1 the optimizer's state, 2 the gradients too, 3 the "
+        "weights too.",
         1,
     )
     use_distributed_optimizer: bool = flag("Megatron-LM's name for --zero-stage 1.", False)
@@ -107,6 +120,18 @@ class ParallelConfig(Config):
         return self.sequence_parallel and self.tensor_model_parallel_size > 1
 
     @property
+    def length_multiple(self) -> int:
+        """What a row's length must be a multiple of, so that the ranks can share its tokens."""
+        context = self.context_parallel_size
+        tensor = self.tensor_model_parallel_size if self.splits_sequence else 1
+        return tensor if context == 1 else context * math.lcm(2, tensor)
+
+    @property
+    def replica_size(self) -> int:
+        """The ranks that work on the same samples."""
+        return math.prod(getattr(self, name) for name in _SIZES)
+
+    @property
     def expert_tensor_size(self) -> int:
         return self.expert_tensor_parallel_size or self.tensor_model_parallel_size
 
@@ -114,20 +139,13 @@ class ParallelConfig(Config):
     def least_ranks(self) -> int:
         """A job's ranks must be a multiple of this."""
         experts = self.expert_model_parallel_size * self.expert_tensor_size
-        stage = math.lcm(self.tensor_model_parallel_size, experts)
+        stage = math.lcm(self.tensor_model_parallel_size * self.context_parallel_size, experts)
         return stage * self.pipeline_model_parallel_size
 
     def topology(self, world_size: int) -> Topology:
-        tensor, pipe = self.tensor_model_parallel_size, self.pipeline_model_parallel_size
-        if world_size % (tensor * pipe):
-            fitting_tensor = math.gcd(world_size, tensor)
-            raise UserError(
-                f"--tensor-model-parallel-size {tensor} x --pipeline-model-parallel-size {pipe} "
-                f"needs a multiple of {tensor * pipe} ranks, but the job has {world_size}. "
-                f"Start {round_up(world_size, tensor * pipe)} (on one machine, with --nproc), or "
-                f"set those sizes to {fitting_tensor} and "
-                f"{nearest_divisor(world_size // fitting_tensor, pipe)}."
-            )
+        if world_size % self.replica_size:
+            raise self._misfit(world_size)
+        tensor, context, pipe = (getattr(self, name) for name in _SIZES)
         ep, etp = self.expert_model_parallel_size, self.expert_tensor_parallel_size
         if world_size % self.least_ranks:
             fitting = math.gcd(world_size // pipe // self.expert_tensor_size, ep)
@@ -137,7 +155,22 @@ class ParallelConfig(Config):
                 f"{round_up(world_size, self.least_ranks)} (on one machine, with --nproc), or set "
                 f"it to {fitting}."
             )
-        return Topology(pp=pipe, dp=world_size // (tensor * pipe), tp=tensor, ep=ep, expert_tp=etp)
+        data = world_size // self.replica_size
+        return Topology(pp=pipe, dp=data, cp=context, tp=tensor, ep=ep, expert_tp=etp)
+
+    def _misfit(self, world_size: int) -> UserError:
+        names = [name for name in _SIZES if name != "context_parallel_size" or self.is_set(name)]
+        flags = " x ".join(f"{flag_name(name)} {getattr(self, name)}" for name in names)
+        fitting, left = [], world_size
+        for name in names[:-1]:
+            fitting.append(math.gcd(left, getattr(self, name)))
+            left //= fitting[-1]
+        return UserError(
+            f"{flags} needs a multiple of {self.replica_size} ranks, but the job has {world_size}. "
+            f"Start {round_up(world_size, self.replica_size)} (on one machine, with --nproc), or "
+            f"set those sizes to {', '.join(map(str, fitting))} and "
+            f"{nearest_divisor(left, self.pipeline_model_parallel_size)}."
+        )
 
     def chunks(self, num_layers: int) -> int:
         """How many pieces of the model each pipeline rank holds."""
@@ -187,6 +220,8 @@ class ParallelConfig(Config):
                 f"--tensor-model-parallel-size {self.tensor_model_parallel_size}. Set it to 1, and "
                 "spread the experts with --expert-model-parallel-size. The run is the same."
             )
+        for name in (name for name in self.cp_comm_type if name.lower() not in FORMS):
+            raise UserError(f"--cp-comm-type has {name!r}. Use one of {', '.join(FORMS)}.")
         method = self.pp_partition_method
         if method.lower() not in ("flops", "parameters", "uniform") and not _is_pattern(method):
             raise UserError(
@@ -198,6 +233,8 @@ class ParallelConfig(Config):
         names = ["use_distributed_optimizer"] if self.zero_stage > 1 else []
         if self.tensor_model_parallel_size == 1:
             names += ["sequence_parallel"]
+        if self.context_parallel_size == 1:
+            names += ["cp_comm_type"]
         if self.pipeline_model_parallel_size == 1:
             names += ["pipeline_schedule", "pp_partition_method", *INTERLEAVING, *UNEVEN]
         if self.is_uneven:

@@ -47,7 +47,7 @@ class PlanConfig(Config):
     """Estimate the memory and speed of a training command, without GPUs or data."""
 
     world_size: int | None = flag(
-        "Ranks in the job. Unset: --nproc, or else TP x PP, except in a search.",
+        "Ranks in the job. Unset: --nproc, or else TP x CP x PP, except in a search.",
         None,
         at_least=1,
         at_most=MOST_RANKS,

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from megatron.config.divisors import round_up
 from megatron.config.notices import log
 from megatron.engine.spec import EngineSpec
 from megatron.kernels.attention.trial import Problem, choose_attention
@@ -40,7 +41,8 @@ def problems_of(spec: EngineSpec, world: World) -> Iterator[Problem]:
     config = spec.config
     shape = config.batch.micro_batch_size, config.batch.seq_length
     if not config.has_fixed_shape:
-        shape = min(shape[0], _TYPICAL_ROWS), min(shape[1], _TYPICAL_LENGTH)
+        multiple = config.parallel.length_multiple
+        shape = min(shape[0], _TYPICAL_ROWS), round_up(min(shape[1], _TYPICAL_LENGTH), multiple)
     for module in attention_modules(spec, world):
         for has_documents in config.document_masks:
             problem = module.problem(world.device, *shape)._replace(

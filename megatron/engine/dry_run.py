@@ -6,6 +6,7 @@ again, one at a time, before the real model is built.
 """
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -43,7 +44,7 @@ SMALL_BATCH = BatchShape(samples=2, length=96)
 
 
 class DryRun:
-    """One model's trial on this rank. The ranks of a TP group must run it together."""
+    """One model's trial on this rank. The ranks of a stage must run it together."""
 
     def __init__(self, spec: EngineSpec, world: World, shape: BatchShape = SMALL_BATCH) -> None:
         self._spec, self._config, self._layout = spec, spec.config, spec.layout
@@ -54,7 +55,8 @@ class DryRun:
             compute=compute
         )
         self._generator = torch.Generator(world.device).manual_seed(0)
-        length = min(spec.config.batch.seq_length, round_up(shape.length, world.tp_group.size))
+        multiple = math.lcm(world.tp_group.size, spec.config.parallel.length_multiple)
+        length = min(spec.config.batch.seq_length, round_up(shape.length, multiple))
         self._shape = shape._replace(length=length)
 
     def calls(self) -> Iterator[Call]:
@@ -91,7 +93,7 @@ class DryRun:
         batch = self._batch()
         x = batch.tokens
         if index:
-            held = model.layers[index].context(context).residual.held_length(self._shape.length)
+            held = model.layers[index].context(context).residual.held_length(x.shape[1])
             x = self._random(self._shape.samples, held, model.hidden_size)
             x = x.to(context.residual_dtype).requires_grad_()
         with torch.no_grad():
@@ -114,6 +116,7 @@ class DryRun:
         # A row of post-training has no target at its last position.
         loss_mask = (positions < length - 1).float()
         batch = MicroBatch(tokens, tokens.roll(-1, 1), loss_mask, positions, None, first_sample=7)
+        batch = batch.cut(self._world.cp_group)
         return self._spec.trial_batch(batch) if self._spec.trial_batch else batch
 
     def _run_optimizer(self) -> None:

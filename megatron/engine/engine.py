@@ -4,7 +4,7 @@ An engine knows no algorithm. It computes gradients, applies an update, evaluate
 and pretraining, DPO, PPO and generation are all made of those.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -60,6 +60,7 @@ class Engine:
     def compute_gradients(self, batches: Sequence[MicroBatch]) -> StepStats:
         """Forward and backward over this rank's share of a global batch."""
         denominator, grad_scale = self._scale_losses(batches)
+        batches = self._cut(batches)
         self._set_mode(training=True, records=True)
         if self._has_graphs is None:
             self.state.finish_param_sync()
@@ -88,16 +89,19 @@ class Engine:
         totals = torch.zeros(2, dtype=torch.float64, device=self.world.device)
         for batches in global_batches:
             self._set_mode(training=False, records=True)
-            totals[0] += self._counted(self._executor.run(batches, None))
+            totals[0] += self._counted(self._executor.run(self._cut(batches), None))
             totals[1] += self._denominator(batches)
         self.state.unshard([])
         loss, denominator = self.metrics.reduce(self.world.everyone, totals)
         return loss / (denominator or 1)
 
     def outputs(self, batches: Sequence[MicroBatch], readout: Readout) -> list[Tensor]:
-        """Forward, without dropout. Ranks that do not hold the last layer get an empty list."""
+        """Forward, without dropout. Ranks that do not hold the last layer get an empty list.
+
+        Under context parallelism the readout is given this rank's positions.
+        """
         self._set_mode(training=False, records=False)
-        outputs = self._executor.run(batches, None, readout)
+        outputs = self._executor.run(self._cut(batches), None, readout)
         self.state.unshard([])
         return outputs
 
@@ -114,8 +118,7 @@ class Engine:
         """The global batch's denominator, and the gradient of each micro-batch's summed loss."""
         counts = self._denominator(batches).view(1)
         if has_losses := self.spec.layout.metrics.has_losses:
-            tokens = list(map(unmasked_tokens, batches)) if self._executor.loss else []
-            counts = torch.cat([counts, self._counted(tokens).view(1)])
+            counts = torch.cat([counts, self._denominator(batches, unmasked_tokens).view(1)])
         # Not over the DP group: there it would queue behind the gathers of the new weights.
         counts = self.world.everyone.all_reduce(counts)
         counts = torch.where(counts > 0, counts, 1)
@@ -124,9 +127,16 @@ class Engine:
             self.metrics.grad_scale.copy_(scales[1])
         return counts[0], scales[0]
 
-    def _denominator(self, batches: Sequence[MicroBatch]) -> Tensor:
-        loss = self._executor.loss
-        return self._counted(list(map(loss.denominator, batches)) if loss else [])
+    def _cut(self, batches: Sequence[MicroBatch]) -> list[MicroBatch]:
+        return [batch.cut(self.world.cp_group) for batch in batches]
+
+    def _denominator(
+        self, batches: Sequence[MicroBatch], count: Callable[[MicroBatch], Tensor] | None = None
+    ) -> Tensor:
+        """This rank's share of a count over uncut micro-batches, by default the last layer's."""
+        if not (loss := self._executor.loss) or self.world.cp_group.rank:
+            return self._counted([])
+        return self._counted(list(map(count or loss.denominator, batches)))
 
     def _counted(self, terms: list[Tensor]) -> Tensor:
         """This rank's share of a sum over all ranks. Tensor-parallel ones have the same terms."""

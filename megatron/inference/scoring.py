@@ -80,7 +80,8 @@ class Scorer:
     def _batch(self, spans: list[Span], is_long: bool) -> MicroBatch:
         """Padded on the right, which causal attention never looks at."""
         world = self.engine.world
-        length = round_up(max(len(span.ids) for span in spans) - 1, world.tp_group.size)
+        multiple = math.lcm(world.tp_group.size, self.engine.spec.config.parallel.length_multiple)
+        length = round_up(max(len(span.ids) for span in spans) - 1, multiple)
         text = np.zeros((len(spans), length + 1), np.int64)
         mask, positions = np.zeros_like(text[:, 1:], np.float32), np.zeros_like(text[:, 1:])
         for row, (ids, scored) in enumerate(spans):

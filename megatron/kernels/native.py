@@ -25,7 +25,7 @@ _DTYPE_NUMBERS = {
 }
 
 #: As in csrc/module.cpp. A build from before a `git pull` may have another.
-_INTERFACE = 4
+_INTERFACE = 5
 
 _PLAIN = {bool, int, float, tuple, type(None)}
 

@@ -27,11 +27,17 @@ def random_key(seed: int, name: str) -> int:
 
 
 class TokenShard(NamedTuple):
-    """A rank's part of a micro-batch's tokens, which lie end to end and are dealt out in runs."""
+    """A rank's part of a micro-batch's tokens.
+
+    Each sample is cut into 2 x `cp_ranks` chunks, of which `cp_rank` r holds the r-th from each
+    end. Those tokens lie end to end, and are dealt out to the `ranks` of TP in runs.
+    """
 
     rank: int = 0
     ranks: int = 1
     run: int = 1
+    cp_rank: int = 0
+    cp_ranks: int = 1
 
 
 class Dropout(NamedTuple):
@@ -73,26 +79,27 @@ def philox(key: int, *counter: Tensor) -> Tensor:
 
 def keep_mask(dropout: Dropout, like: Tensor, first_head: int = 0, first_row: int = 0) -> Tensor:
     """Which elements of a [sample, head, row, column] tensor survive."""
-    samples, heads, rows, columns = like.shape
-
-    def count(first: int | Tensor, size: int) -> Tensor:
-        return first + torch.arange(size, device=like.device)
-
-    words = philox(
-        dropout.key,
-        count(0, (columns + 3) // 4),
-        count(first_row, rows).view(-1, 1),
-        count(first_head, heads).view(-1, 1, 1),
-        count(dropout.first_sample, samples).view(-1, 1, 1, 1),
-    )
-    return words.flatten(-2)[..., :columns] >= dropout.threshold
+    sample, head, row = (torch.arange(size, device=like.device) for size in like.shape[:3])
+    places = sample.view(-1, 1, 1), first_head + head.view(-1, 1), first_row + row
+    return _keep_rows(dropout, *places, like.shape[3])
 
 
 def hidden_keep_mask(dropout: Dropout, like: Tensor) -> Tensor:
-    """Which elements survive of hidden states [sample, position / ranks, channel]."""
-    (samples, held, channels), (rank, ranks, run) = like.shape, dropout.shard
-    whole = keep_mask(dropout, like.new_empty(()).expand(samples, 1, held * ranks, channels))
-    return whole.reshape(-1, ranks, run, channels)[:, rank].reshape(like.shape)
+    """Which elements survive of a rank's hidden states, [sample, position, channel]."""
+    (samples, held, channels), (rank, ranks, run, cp_rank, cp_ranks) = like.shape, dropout.shard
+    row = torch.arange(samples * held, device=like.device).view(samples, held)
+    token, length = (row // run * ranks + rank) * run + row % run, held * ranks
+    place, chunk = token % length, length // 2
+    position = place + chunk * torch.where(place < chunk, cp_rank, 2 * cp_ranks - 2 - cp_rank)
+    return _keep_rows(dropout, token // length, torch.zeros_like(row), position, channels)
+
+
+def _keep_rows(dropout: Dropout, sample: Tensor, head: Tensor, row: Tensor, columns: int) -> Tensor:
+    """The masks of the rows at three indexes that broadcast, with the columns on a last axis."""
+    block = torch.arange((columns + 3) // 4, device=row.device)
+    places = row, head, dropout.first_sample + sample
+    words = philox(dropout.key, block, *(each.unsqueeze(-1) for each in places))
+    return words.flatten(-2)[..., :columns] >= dropout.threshold
 
 
 def standard_normal(key: int, index: Tensor) -> Tensor:

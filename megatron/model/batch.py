@@ -1,18 +1,25 @@
 """What every pipeline stage knows of a micro-batch."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any, Self
 
 from torch import Tensor
 
 from megatron.kernels import Documents
 from megatron.model.cache import KVCache
+from megatron.parallel.context import own_positions
+from megatron.parallel.group import Group
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """The samples that a rank runs at once. Its tensors are [sample, position], on the device."""
+    """The samples that a rank runs at once. Its tensors are [sample, position], on the device.
+
+    Under context parallelism a layer is given only this rank's positions of the first four. The
+    documents' masks are always those of the whole samples.
+    """
 
     tokens: Tensor
     labels: Tensor
@@ -31,11 +38,21 @@ class MicroBatch:
     documents: Documents | None = None
     #: Whether its texts take LongRoPE's long factors. None leaves that to --seq-length.
     is_long: bool | None = None
+    #: Under context parallelism, the micro-batch that this one is cut from.
+    uncut: "MicroBatch | None" = None
 
     @cached_property
     def first_sample_on_device(self) -> Tensor:
         """`first_sample` as an int64 scalar, which a CUDA graph reads anew at each replay."""
         return self.tokens.new_full((), self.first_sample)
+
+    def cut(self, cp_group: Group) -> Self:
+        """What one of the context-parallel ranks runs of it."""
+        if cp_group.size == 1:
+            return self
+        fields = "tokens", "labels", "loss_mask", "positions"
+        own: dict[str, Any] = {n: own_positions(getattr(self, n), cp_group) for n in fields}
+        return replace(self, uncut=self, **own)
 
     def chunks(self, tokens: int) -> Iterator["MicroBatch"]:
         """All samples end to end, cut into one-sample batches of at most that many tokens."""

@@ -13,6 +13,7 @@ from megatron.config.engine import EngineConfig
 from megatron.config.errors import UserError
 from megatron.config.model import ModelConfig
 from megatron.config.parallel import ComputeConfig
+from megatron.kernels.philox import TokenShard
 from megatron.model.batch import MicroBatch
 from megatron.model.metrics import AuxiliaryLoss, Metric, MetricTable, Summary, Tally
 from megatron.parallel.group import Group, LayerGroups
@@ -22,6 +23,7 @@ from megatron.parallel.weight import Role, Weight
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 META = torch.device("meta")
+_ALL_TOKENS = TokenShard()
 
 
 @dataclass(frozen=True)
@@ -31,14 +33,15 @@ class DropoutSite:
     probability: float
     key: int
     residual: ResidualStream
+    cp_group: Group
 
     def draw(self, batch: MicroBatch, training: bool) -> kernels.Dropout | None:
         if not training or self.probability == 0:
             return None
         first = batch.first_sample_on_device if batch.tokens.is_cuda else batch.first_sample
-        if not self.residual.split:
-            return kernels.Dropout(self.probability, self.key, first)
-        shard = self.residual.shard(batch.tokens.numel())
+        shard = self.residual.shard(batch.tokens.numel()) if self.residual.split else _ALL_TOKENS
+        if self.cp_group.size > 1:
+            shard = shard._replace(cp_rank=self.cp_group.rank, cp_ranks=self.cp_group.size)
         return kernels.Dropout(self.probability, self.key, first, shard)
 
 
@@ -51,10 +54,12 @@ class LayerContext:
     #: A block's, from 1 as in Megatron. None in any other layer.
     layer_number: int | None = None
     seed: int = 1
+    #: That of a whole sample, under context parallelism too.
     seq_length: int = 1
     residual: ResidualStream = field(default_factory=ResidualStream)
     #: A layer's `residual` has the TP group too.
     groups: LayerGroups = field(default_factory=LayerGroups)
+    cp_comm_type: tuple[str, ...] = ()
     device: torch.device = META
     dtype: torch.dtype = torch.float32
     #: The type of what passes from one layer to the next.
@@ -73,6 +78,7 @@ class LayerContext:
             seq_length=config.batch.seq_length,
             residual=ResidualStream(groups.tp, config.parallel.splits_sequence),
             groups=groups,
+            cp_comm_type=config.parallel.cp_comm_type,
             device=device,
             dtype=dtype,
             residual_dtype=torch.float32 if config.precision.fp32_residual_connection else dtype,
@@ -149,7 +155,7 @@ class LayerContext:
 
     def dropout(self, site: str, probability: float) -> DropoutSite:
         key = kernels.random_key(self.seed, f"{self.name}.{site}")
-        return DropoutSite(probability, key, self.residual)
+        return DropoutSite(probability, key, self.residual, self.groups.cp)
 
     @property
     def recomputes_linear_inputs(self) -> bool:

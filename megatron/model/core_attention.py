@@ -1,9 +1,13 @@
 """Attention between its projections: positions, masks, dropout and the KV cache."""
 
+from collections.abc import Iterator
+from typing import Literal
+
 import torch
 from torch import Tensor
 
 from megatron import kernels
+from megatron.config.context_parallel import Form, form_of
 from megatron.config.errors import UserError
 from megatron.config.model import ModelConfig
 from megatron.config.positions import ROTARY_FLAGS
@@ -11,7 +15,10 @@ from megatron.kernels.attention.kernel import WIDEST_HEAD
 from megatron.kernels.attention.trial import Problem
 from megatron.model.batch import MicroBatch
 from megatron.model.context import LayerContext
-from megatron.model.module import Footprint, Load, MegatronModule
+from megatron.model.module import Collective, Footprint, Load, MegatronModule
+from megatron.parallel.ulysses import ulysses_attention
+from megatron.parallel.zigzag import zigzag_attention
+from megatron.parallel.zigzag_costs import ZigzagCosts
 
 
 class CoreAttention(MegatronModule):
@@ -47,6 +54,8 @@ class CoreAttention(MegatronModule):
             window=config.windows[layer],
             soft_cap=config.attention_soft_cap,
         )
+        self.cp_group = context.groups.cp
+        self.cp_form: Form = form_of(context.cp_comm_type, layer, sizes[0], self.cp_group.size)
         self.choice = context.compute.attention_backend
         self.recomputes = context.compute.recompute_attention
         self.dropout = context.dropout("attention", config.attention_dropout)
@@ -72,11 +81,19 @@ class CoreAttention(MegatronModule):
         heads = self.heads if batch.is_long is None else self._short_and_long[batch.is_long]
         if batch.cache:
             return batch.cache.attend(qkv, heads, options, self.choice)
-        return kernels.self_attention(qkv, heads, options, self.choice, self.recomputes)
+        if self.cp_group.size == 1:
+            return kernels.self_attention(qkv, heads, options, self.choice, self.recomputes)
+        attend = zigzag_attention if self.cp_form == "zig-zag" else ulysses_attention
+        return attend(qkv, heads, options, self.choice, self.cp_group, self.recomputes)
 
     def problem(self, device: torch.device, samples: int, positions: int) -> Problem:
         """What its kernel must solve in training, for the trial at the start of a run."""
-        problem = Problem(device, self._context.dtype, self.heads, samples, positions)
+        heads, group = self.heads, self.cp_group
+        problem = Problem(device, self._context.dtype, heads, samples, positions)
+        if self.cp_form == "zig-zag":
+            problem = problem._replace(zigzag_rank=group.rank, zigzag_ranks=group.size)
+        else:
+            problem = problem._replace(heads=heads._replace(groups=heads.groups // group.size))
         return problem._replace(
             dropout=self.dropout.probability,
             has_alibi=self.slopes is not None,
@@ -93,22 +110,67 @@ class CoreAttention(MegatronModule):
     def recomputed_flops(self, seq_length: int) -> int:
         return self.flops(seq_length) * self.recomputes
 
+    def collectives(self, load: Load) -> Iterator[Collective]:
+        if self.cp_group.size == 1:
+            return
+        if self.cp_form == "zig-zag":
+            for during, kind, size in self._zigzag_costs(load).messages(load.trains):
+                yield Collective(during, kind, "cp", size)
+            return
+        query, qkv = self._bytes(load)
+        for size in qkv, query:
+            yield Collective("F", "all-to-all", "cp", size)
+        for size in *[query] * (2 - self.recomputes), qkv:
+            yield Collective("B", "all-to-all", "cp", size)
+
     def footprint(self, load: Load) -> Footprint:
         """The next linear keeps the output, so it is not among the kept bytes here."""
-        (groups, sharing, channels, _), context = self.heads, self._context
-        query = load.columns(groups * sharing * channels)
-        qkv = query + 2 * load.columns(groups * channels)
+        (query, qkv), alone = self._bytes(load), self._footprint_alone(load)
+        if self.cp_group.size == 1:
+            return alone
+        if self.cp_form == "zig-zag":
+            costs, kind = self._zigzag_costs(load), self._kernel_kind(load)
+            return Footprint(
+                *costs.footprint(self.options, kind, self._drops(load), self.recomputes)
+            )
+        # A swap has its input, the message that leaves and the one that arrives.
+        kept = alone.kept - qkv
+        forward = max(alone.forward, 3 * qkv, 2 * qkv + 3 * query)
+        backward = max(alone.backward + (2 - self.recomputes) * query, kept + 4 * qkv + 2 * query)
+        return Footprint(alone.kept, forward, backward)
+
+    def _zigzag_costs(self, load: Load) -> ZigzagCosts:
+        samples = load.tokens * self.cp_group.size // load.seq_length
+        return ZigzagCosts(self.heads, self.cp_group, samples, load.seq_length, load.element_size)
+
+    def _drops(self, load: Load) -> bool:
+        return bool(self.dropout.probability and load.trains)
+
+    def _kernel_kind(self, load: Load) -> Literal["tiled", "library", "softmax"]:
+        """The kind of kernel that will most likely run. Ours are tiled."""
+        context = self._context
+        if self.choice != "auto" or not (context.for_cpu or self.heads.channels <= WIDEST_HEAD):
+            return "softmax"
+        is_ours = self._drops(load) or self.slopes is not None or context.compute.deterministic_mode
+        is_ours |= self.options.soft_cap is not None
+        return "tiled" if is_ours or context.for_cpu or load.element_size == 4 else "library"
+
+    def _bytes(self, load: Load) -> tuple[int, int]:
+        """Those of the queries, and of the fused projection."""
+        groups, sharing, channels, _ = self.heads
+        key = load.columns(groups * channels)
+        return sharing * key, (sharing + 2) * key
+
+    def _footprint_alone(self, load: Load) -> Footprint:
+        (groups, sharing, _, _), (query, qkv) = self.heads, self._bytes(load)
         unpacked = qkv * (not self.heads.are_views)
-        drops = bool(self.dropout.probability and load.trains)
-        if self.choice == "auto" and (context.for_cpu or channels <= WIDEST_HEAD):
+        if (kind := self._kernel_kind(load)) != "softmax":
             # A library's kernel cannot write its gradients into the fused tensor.
-            is_ours = drops or self.slopes is not None or context.compute.deterministic_mode
-            is_ours |= self.options.soft_cap is not None
-            separate = unpacked if is_ours or context.for_cpu or load.element_size == 4 else qkv
+            separate = qkv if kind == "library" else unpacked
             backward = 2 * qkv + separate + query * (2 + self.recomputes)
             return Footprint(qkv, qkv + unpacked + query, backward)
         scores = load.columns(groups * sharing * load.seq_length)
-        with_dropped = scores * (1 + drops)
+        with_dropped = scores * (1 + self._drops(load))
         in_float32 = 2 * with_dropped * (load.element_size == 2)
         cap_slopes = scores * 4 // load.element_size * (self.options.soft_cap is not None)
         return Footprint(

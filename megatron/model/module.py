@@ -17,6 +17,7 @@ from megatron.parallel.weight import Weight
 class Load(NamedTuple):
     """One micro-batch, as far as a module's costs depend on it."""
 
+    #: Under context parallelism the tokens are this rank's, and the length is a whole sample's.
     tokens: int
     seq_length: int
     #: In bytes: an element of an activation, of the residual stream, and of a matrix's gradient.

@@ -4,6 +4,7 @@ import socket
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -35,7 +36,9 @@ class Bandwidth(NamedTuple):
 
 def measure(world: World, size_in_bytes: int) -> Iterator[Bandwidth]:
     """Time each group's collectives. Every rank must call it, and all get the same figures."""
-    groups = {"TP": world.tp_group, "PP": world.pp_group, "DP": world.dp_group}
+    groups = {"TP": world.tp_group, "CP": world.cp_group, "PP": world.pp_group}
+    # Gradients and ZeRO's weights travel over both axes at once.
+    groups["DP" if world.topology.cp == 1 else "DPxCP"] = world.group("dp", "cp")
     if all(group.size < world.topology.size for group in groups.values()):
         groups["all"] = world.everyone
     me = f"{world.rank} on {socket.gethostname()}"
@@ -44,11 +47,18 @@ def measure(world: World, size_in_bytes: int) -> Iterator[Bandwidth]:
             continue
         share = size_in_bytes // 4 // group.size
         buffer = torch.zeros(share * group.size, dtype=torch.float32, device=world.device)
-        for name, (start, rounds) in _COLLECTIVES.items():
+        collectives = dict(_COLLECTIVES)
+        if label == "CP":
+            collectives["all-to-all"] = partial(_start_all_to_all, torch.empty_like(buffer)), 1
+        for name, (start, rounds) in collectives.items():
             sent = rounds * buffer.nbytes * (group.size - 1) / group.size
             rates = world.control.exchange((sent / _seconds(start, group, buffer, world), me))
             median = statistics.median(rate for rate, _ in rates)
             yield Bandwidth(label, group.size, name, median, *min(rates))
+
+
+def _start_all_to_all(out: Tensor, group: Group, rows: Tensor) -> Wait:
+    return group.start_all_to_all(out, rows)
 
 
 def _seconds(

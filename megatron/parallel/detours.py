@@ -12,10 +12,10 @@ from torch.utils._pytree import tree_map
 
 from megatron.kernels.graphs import GraphCapturer, borrowed
 from megatron.parallel.group import Group, Wait, no_wait
-from megatron.parallel.transport import Collectives
+from megatron.parallel.transport import AllToAll, Collectives
 
 
-class Echo(Collectives):
+class Echo(AllToAll):
     """Collectives that send nothing: as if all ranks had this one's tensor, and sums were means."""
 
     def __init__(self, group: Group) -> None:
@@ -30,6 +30,12 @@ class Echo(Collectives):
 
     def start_all_gather(self, flat: Tensor, own: Tensor) -> Wait:
         flat.detach().view(self._size, -1).copy_(own.detach().view(-1).clone())
+        return no_wait
+
+    def start_all_to_all(
+        self, out: Tensor, rows: Tensor, receives: Sequence[int], sends: Sequence[int]
+    ) -> Wait:
+        out.detach().copy_(rows.detach())
         return no_wait
 
 

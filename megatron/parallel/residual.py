@@ -134,7 +134,7 @@ class ResidualStream:
         return self.start_collect(held)()
 
     def _keep_own(self, whole: Tensor) -> Tensor:
-        held, (rank, ranks, run) = self._empty_held(whole), self.shard(_tokens(whole))
+        held, (rank, ranks, run, *_) = self._empty_held(whole), self.shard(_tokens(whole))
         own = whole.reshape(-1, ranks, run, whole.shape[-1])[:, rank]
         held.view(own.shape).copy_(own)
         return held

@@ -34,10 +34,12 @@ class PipelineLayout:
 
     @classmethod
     def of(cls, model: PipeModel, config: EngineConfig) -> Self:
-        context = LayerContext(config.model)
+        context = LayerContext(config.model, cp_comm_type=config.parallel.cp_comm_type)
         declared = declarations(model, context, config.batch.seq_length)
         layout = cls(model, declared, context.metrics, Schedule("1f1b", 1), [])
         layout._check_ties()
+        if config.parallel.context_parallel_size > 1:
+            layout._check_tokenwise()
         return layout.under(config.parallel, config.model.num_layers)
 
     def under(self, config: ParallelConfig, blocks: int) -> Self:
@@ -97,6 +99,14 @@ class PipelineLayout:
             for name in (name for n in layers for name in self.layer_shapes[n] if uses[name] > 1):
                 holders[name].add(self.schedule.rank_of(stage))
         return {name: tuple(sorted(ranks)) for name, ranks in holders.items()}
+
+    def _check_tokenwise(self) -> None:
+        for layer, declared in zip(self.model.layers, self.declared, strict=True):
+            if not (layer.tokenwise or declared.is_built_in):
+                raise UserError(
+                    f"layer {layer.name} may need whole samples, which --context-parallel-size "
+                    "cuts. Drop the flag or, if it treats each token alone, declare it tokenwise."
+                )
 
     def _check_ties(self) -> None:
         shapes = self.shapes

@@ -70,6 +70,7 @@ class BuiltLayer:
             torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
         )
         name = f"{self.spec.name}@{batch.first_sample}"
+        name += f"/{rank}" if (rank := self.context.groups.cp.rank) else ""
         generator.manual_seed(kernels.random_key(self.context.seed, name))
 
 

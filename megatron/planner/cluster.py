@@ -76,6 +76,6 @@ class Cluster:
         )
 
     def fullest_node(self, by_pipe_rank: Sequence[int], topology: Topology) -> int:
-        by_rank = [size for size in by_pipe_rank for _ in range(topology.dp * topology.tp)]
+        by_rank = [size for size in by_pipe_rank for _ in range(topology.stride("pp"))]
         firsts = range(0, topology.size, self.ranks_per_node)
         return max(sum(by_rank[first : first + self.ranks_per_node]) for first in firsts)

@@ -27,6 +27,7 @@ def capture_obstacle(work: Workload) -> str | None:
         "nothing is trained": not work.config.trains,
         "the rows' lengths vary": not config.has_fixed_shape,
         "the documents' lengths vary": any(config.document_masks),
+        "attention spans the CP ranks": work.topology.cp > 1,
         f"ZeRO-{work.zero_stage} moves its buffers": work.zero_stage > 1,
         "tokens travel to their experts": bool(config.model.experts)
         and (work.topology.ep > 1 or 1 < work.topology.etp < work.topology.tp),

@@ -72,7 +72,8 @@ class Layer:
             return self._stated(load, traces)
         at_once = TOKENS_AT_ONCE["cpu" if self._context.for_cpu else "cuda"]
         is_cut = self.spec.tokenwise and load.tokens > at_once
-        chunk = load._replace(tokens=at_once, seq_length=at_once) if is_cut else load
+        length = at_once * self._context.groups.cp.size
+        chunk = load._replace(tokens=at_once, seq_length=length) if is_cut else load
         _, forward, backward, *_ = self._stated(chunk._replace(splits_backward=False), traces)
         whole = load.tokens * self._model.hidden_size * load.residual_element_size
         gathered = whole * self._context.residual.split

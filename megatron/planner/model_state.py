@@ -18,7 +18,7 @@ class StateBytes(NamedTuple):
 
 
 def resident_state(layers: Iterable[Layer], work: Workload) -> StateBytes:
-    config, replicas = work.config.optimizer, work.topology.dp
+    config, replicas = work.config.optimizer, work.topology.along("dp", "cp")
     groups = param_groups(config) if config else {}
     has_master = work.load.element_size < 4 or bool(config and config.optimizer_cpu_offload)
     weights = gradients = optimizer = 0

@@ -93,17 +93,20 @@ def topologies(run: Workload, world_size: int, fixed: Fixed) -> Iterator[Topolog
         pipes = [run.config.parallel.pipeline_model_parallel_size]
     least = _micro_batch_sizes(run, fixed)[0]
     for tensor, pipe in itertools.product(tensors, pipes):
-        data, left_over = divmod(world_size, tensor * pipe)
+        data, left_over = divmod(world_size, tensor * run.topology.cp * pipe)
         if not left_over and _divides_batch(run, least, data):
-            yield Topology(dp=data, tp=tensor, pp=pipe)
+            yield Topology(dp=data, cp=run.topology.cp, tp=tensor, pp=pipe)
 
 
 def _pipelines(run: Workload, topology: Topology, fixed: Fixed) -> Iterator[Workload]:
     """Each schedule and cut, under ZeRO-3 and with sequence parallelism, which only saves."""
     config, given, blocks = run.config, run.config.parallel, run.config.model.num_layers
-    is_split = topology.tp > 1 and config.batch.seq_length % topology.tp == 0 and not config.decodes
+    held = config.batch.seq_length // topology.cp
+    is_split = topology.tp > 1 and held % topology.tp == 0 and not config.decodes
     ranks = ParallelConfig(
         tensor_model_parallel_size=topology.tp,
+        context_parallel_size=topology.cp,
+        cp_comm_type=given.cp_comm_type,
         pipeline_model_parallel_size=topology.pp,
         sequence_parallel=given.sequence_parallel if "sequence_parallel" in fixed else is_split,
         pp_partition_method=given.pp_partition_method,
@@ -185,7 +188,7 @@ def _schedules(pipe: int) -> Iterator[tuple[ScheduleName, int]]:
 
 def _zero_stages(work: Workload, given: ParallelConfig, fixed: Fixed) -> Iterator[Workload]:
     """The ZeRO stages to try. Stage 0 is left out: stage 1 sends no more."""
-    useful: tuple[ZeroStage, ...] = (1, 2, 3) if work.topology.dp > 1 else (1,)
+    useful: tuple[ZeroStage, ...] = (1, 2, 3) if work.topology.along("dp", "cp") > 1 else (1,)
     for stage in useful if fixed.isdisjoint(ZERO) else (given.zero_stage,):
         yield _changed(work, parallel=dataclasses.replace(work.config.parallel, zero_stage=stage))
 

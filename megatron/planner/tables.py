@@ -22,6 +22,7 @@ def layout_facts(work: Workload, run_samples: int) -> Facts:
     seconds, peak = step_seconds(work), peak_on_device(work)
     return {
         "tensor_parallel_size": topology.tp,
+        "context_parallel_size": topology.cp,
         "pipeline_parallel_size": topology.pp,
         "data_parallel_size": topology.dp,
         "zero_stage": work.zero_stage,

@@ -33,7 +33,8 @@ def traced_footprint(model: PipeModel, index: int, context: LayerContext, load: 
     spec, is_last = model.layers[index], index == len(model.layers) - 1
     group = dataclasses.replace(context.tp_group, transport=Echo(context.tp_group))
     residual = ResidualStream(group, context.residual.split and not is_last)
-    context = context.replace(residual=residual)
+    cp_group = dataclasses.replace(context.groups.cp, transport=Echo(context.groups.cp))
+    context = context.replace(residual=residual, groups=context.groups._replace(cp=cp_group))
     with torch.random.fork_rng(devices=[]), torch.device("meta"), _FusedAttention():
         module = build_layer(spec, context, {}, {}).train(load.trains)
         width = None if is_last else model.hidden_size
@@ -44,8 +45,9 @@ def traced_footprint(model: PipeModel, index: int, context: LayerContext, load: 
             weight.main_grad = torch.empty_like(weight, dtype=torch.float32)
             weight.postponed = None if weight.is_pooled else postponed
 
-        ids = torch.empty(load.tokens // load.seq_length, load.seq_length, dtype=torch.int64)
-        shape = len(ids), residual.held_length(load.seq_length), model.hidden_size
+        length = load.seq_length // cp_group.size
+        ids = torch.empty(load.tokens // length, length, dtype=torch.int64)
+        shape = len(ids), residual.held_length(length), model.hidden_size
         leaf = fresh_leaf(torch.empty(shape, dtype=context.residual_dtype) if index else ids)
         batch = MicroBatch(ids, ids, ids.float(), ids, None, 0)
         with torch.no_grad(), _Census() as forward:

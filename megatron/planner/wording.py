@@ -34,10 +34,11 @@ def layout_flags(work: Workload) -> str:
     flags = {
         f"--tensor-model-parallel-size {topology.tp}": True,
         "--sequence-parallel": parallel.splits_sequence,
+        f"--context-parallel-size {topology.cp}": topology.cp > 1,
         f"--pipeline-model-parallel-size {topology.pp}": True,
         f"--pipeline-schedule {parallel.schedule}": topology.pp > 1,
         **{flag_name(name) + f" {n}" * (n is not True): n for name, n in cuts.items()},
-        f"--zero-stage {parallel.zero_stage}": topology.dp > 1,
+        f"--zero-stage {parallel.zero_stage}": topology.along("dp", "cp") > 1,
         f"--micro-batch-size {batch.micro_batch_size}": True,
         f"--global-batch-size {batch.full_size}": True,
         "--checkpoint-activations": work.config.compute.recompute_blocks,

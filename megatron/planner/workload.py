@@ -56,7 +56,7 @@ class Workload:
         config, batch = self.config, self.config.batch
         element, precision = DTYPES[config.precision.name].itemsize, config.precision
         return Load(
-            config.rows_a_sample * batch.micro_batch_size * batch.seq_length,
+            config.rows_a_sample * batch.micro_batch_size * batch.seq_length // self.topology.cp,
             batch.seq_length,
             element,
             4 if precision.fp32_residual_connection else element,
@@ -88,7 +88,7 @@ class Workload:
 
     @property
     def zero_stage(self) -> int:
-        return self.config.parallel.zero_stage if self.topology.dp > 1 else 0
+        return self.config.parallel.zero_stage if self.topology.along("dp", "cp") > 1 else 0
 
     @property
     def residual_bytes(self) -> int:

@@ -1,7 +1,11 @@
-"""The last layers of post-training. Each gives its summed loss, and records its metrics."""
+"""The last layers of post-training. Each gives its summed loss, and records its metrics.
+
+Under context parallelism a pair's loss needs whole rows. Every rank gathers one number a token,
+computes that loss, and gives an equal share of it.
+"""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +16,10 @@ from megatron.config.posttrain import PolicyConfig, RankingConfig
 from megatron.model.batch import MicroBatch, unmasked_tokens
 from megatron.model.context import LayerContext
 from megatron.model.gpt import Head, Readout
-from megatron.model.module import Footprint, Load
+from megatron.model.module import Collective, Footprint, Load
 from megatron.model.spec import Build, PipeModel
+from megatron.parallel.context import all_positions
+from megatron.parallel.group import Group
 from megatron.pipeline.loss import TOKENS_AT_ONCE
 from megatron.posttrain import losses
 from megatron.posttrain.rows import Rows, last_positions, targets_of
@@ -34,7 +40,8 @@ class Annotated(Rows):
     @classmethod
     def of(cls, batch: MicroBatch, **notes: Tensor) -> "Annotated":
         fields = {each.name: getattr(batch, each.name) for each in dataclasses.fields(MicroBatch)}
-        return cls(**fields, targets=targets_of(batch), notes=notes)
+        is_target = batch.is_target if isinstance(batch, Rows) else batch.loss_mask.cpu()
+        return cls(**fields, is_target=is_target, notes=notes)
 
 
 def log_probabilities(head: nn.Module, x: Tensor, batch: MicroBatch) -> Tensor:
@@ -90,17 +97,22 @@ class RewardHead(ScoreHead):
 
     def __init__(self, ranking: RankingConfig, context: LayerContext) -> None:
         super().__init__(context)
-        self.by_tokens = ranking.reward_loss == "tokens"
+        self.by_tokens, self.cp_group = ranking.reward_loss == "tokens", context.groups.cp
         self.record = _recorder(context, "accuracy chosen_score rejected_score tokens_per_sample")
 
     def forward(self, x: Tensor, batch: MicroBatch) -> Tensor:
-        each, last = values(self, x, batch), last_positions(batch)
+        each, last = all_positions(values(self, x, batch), self.cp_group), last_positions(batch)
         chosen, rejected = each.gather(1, last[:, None]).view(-1, 2).T
         self.record(accuracy=chosen > rejected, chosen_score=chosen, rejected_score=rejected)
         self.record(tokens_per_sample=_tokens_a_pair(batch))
         if self.by_tokens:
-            return losses.tokenwise_ranking_loss(each, batch.tokens, last).sum()
-        return losses.ranking_loss(chosen - rejected).sum()
+            of_pairs = losses.tokenwise_ranking_loss(each, (batch.uncut or batch).tokens, last)
+        else:
+            of_pairs = losses.ranking_loss(chosen - rejected)
+        return of_pairs.sum() / self.cp_group.size
+
+    def collectives(self, load: Load) -> Iterator[Collective]:
+        yield from _gathers(load, self.cp_group)
 
 
 class DpoHead(Head):
@@ -109,13 +121,19 @@ class DpoHead(Head):
     def __init__(self, beta: float, context: LayerContext) -> None:
         super().__init__(context.config.vocab_rows(0), context)
         self.beta, self.record = beta, _recorder(context, "accuracy margin tokens_per_sample")
+        self.cp_group = context.groups.cp
 
     def forward(self, x: Tensor, batch: MicroBatch) -> Tensor:
         assert isinstance(batch, Annotated)
-        gains = (log_probabilities(self, x, batch) - batch.notes["reference"]).sum(1)
+        of_tokens = log_probabilities(self, x, batch) - batch.notes["reference"]
+        gains = all_positions(of_tokens, self.cp_group).sum(1)
         margins = self.beta * (gains[0::2] - gains[1::2])
         self.record(accuracy=margins > 0, margin=margins, tokens_per_sample=_tokens_a_pair(batch))
-        return losses.ranking_loss(margins).sum()
+        return losses.ranking_loss(margins).sum() / self.cp_group.size
+
+    def collectives(self, load: Load) -> Iterator[Collective]:
+        yield from super().collectives(load)
+        yield from _gathers(load, self.cp_group)
 
 
 class ActorHead(Head):
@@ -161,6 +179,11 @@ def _recorder(context: LayerContext, names: str) -> Callable[..., None]:
             metrics[name](each)
 
     return record
+
+
+def _gathers(load: Load, cp_group: Group) -> Iterator[Collective]:
+    if cp_group.size > 1:
+        yield Collective("F", "all-gather", "cp", 4 * load.tokens * cp_group.size)
 
 
 def _tokens_a_pair(batch: MicroBatch) -> Tensor:

@@ -1,8 +1,9 @@
 """Rows of coded tokens. A code is a token's id with two more bits: is a target, and is first."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -12,6 +13,8 @@ from torch import Tensor
 from megatron.config.divisors import round_up
 from megatron.kernels import documents_of
 from megatron.model.batch import MicroBatch
+from megatron.parallel.context import own_positions
+from megatron.parallel.group import Group
 from megatron.training.batches import BatchReader
 
 Codes = NDArray[np.int32]
@@ -25,8 +28,18 @@ PAD = _IS_FIRST
 class Rows(MicroBatch):
     """A micro-batch whose targets the host has listed, so that nothing waits to count them."""
 
-    #: Where `loss_mask` is 1, in the rows end to end.
-    targets: Tensor
+    #: `loss_mask`, on the host.
+    is_target: Tensor
+
+    @cached_property
+    def targets(self) -> Tensor:
+        """Where `loss_mask` is 1, in the rows end to end."""
+        return _upload(_nonzero(self.is_target), self.tokens.device)
+
+    def cut(self, cp_group: Group) -> Self:
+        if cp_group.size == 1:
+            return self
+        return replace(super().cut(cp_group), is_target=own_positions(self.is_target, cp_group))
 
 
 def targets_of(batch: MicroBatch) -> Tensor:
@@ -74,7 +87,7 @@ def micro_batch(
     """A micro-batch of host codes [row, position], cut to a `multiple` that holds every row."""
     used = int((codes != PAD).any(0).nonzero()[-1:].sum()) + 1
     codes = codes[:, : round_up(used, multiple)].contiguous()
-    targets = _upload(_nonzero((codes & _IS_TARGET).roll(-1, dims=1)), device)
+    is_target = (codes & _IS_TARGET).roll(-1, dims=1)
     documents = documents_of(document_starts(codes), device) if is_packed else None
     codes = _upload(codes, device)
     tokens, columns = codes >> _FLAG_BITS, torch.arange(codes.shape[1], device=device)
@@ -83,7 +96,7 @@ def micro_batch(
     document_start = start.int() if is_packed else None
     labels = tokens.roll(-1, dims=1)
     fields = tokens, labels, mask, columns - start, document_start, first_sample
-    return Rows(*fields, documents=documents, targets=targets)
+    return Rows(*fields, documents=documents, is_target=is_target)
 
 
 def document_starts(codes: Tensor) -> Tensor:
@@ -105,6 +118,7 @@ def _upload(tensor: Tensor, device: torch.device) -> Tensor:
 
 def last_positions(batch: MicroBatch) -> Tensor:
     """Each row's last position, for rows of one document that ends in a target."""
+    batch = batch.uncut or batch
     columns = torch.arange(1, batch.tokens.shape[1] + 1, device=batch.tokens.device)
     return (columns * batch.loss_mask.bool()).amax(dim=1)
 
@@ -118,16 +132,13 @@ class RowReader(BatchReader):
         config = self._config
         rows = text.view(len(text), -1, config.batch.seq_length)
         rows_a_sample = rows.shape[1] // config.batch.micro_batch_size
-        multiple = (
-            config.parallel.tensor_model_parallel_size if config.parallel.splits_sequence else 1
-        )
         return [
             micro_batch(
                 codes,
                 first * rows_a_sample,
                 self._device,
                 is_packed=self.is_packed,
-                multiple=multiple,
+                multiple=config.parallel.length_multiple,
             )
             for codes, first in zip(rows, self._first_samples(samples), strict=True)
         ]

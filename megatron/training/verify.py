@@ -75,9 +75,9 @@ def verify(job: TrainingJob, world: World, steps: int) -> None:
     (spec,) = job.engines
     runs = [(spec, world), (_alone(spec), alone)] if world.is_last else [(spec, world)]
     _prove_no_deadlock(job, world)
-    if world.device.type == "cuda":  # Without TP the widths differ, and so do the binaries.
+    if world.device.type == "cuda":  # Without TP and CP the widths differ, and so do the binaries.
         check_kernels(calls_of([each for each, _ in runs[1:]], alone), world)
-        if world.is_last and job.topology.tp > 1:
+        if world.is_last and job.topology.along("tp", "cp") > 1:
             choose_attention_kernels([runs[1][0]], alone)
     engines = [Engine(*run) for run in runs]
     readers = [BatchReader(job.config, job.tokenizer.eod, place) for _, place in runs]
@@ -225,7 +225,8 @@ def _scaled_down(config: TrainConfig, topology: Topology, steps: int) -> TrainCo
     """A tiny run that keeps what the layout cuts through: heads, groups, vocabulary and stages."""
     model = config.model
     parallel, blocks = _fewer_blocks(config.parallel, model.num_layers)
-    length = round_up(_TINY_SEQUENCE, topology.tp)
+    parallel = replace(parallel, cp_comm_type=parallel.cp_comm_type[:blocks])
+    length = round_up(_TINY_SEQUENCE, math.lcm(topology.tp, parallel.length_multiple))
     keeps_head = model.rotary_percent < 1 or model.rope_scaling == "longrope"
     model = replace(
         model.with_layers(blocks),

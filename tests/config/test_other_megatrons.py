@@ -53,11 +53,11 @@ def test_no_flag_is_both_ours_and_in_the_table():
 @pytest.mark.parametrize(
     "flags",
     [
-        "--num-experts-switch 8", "--context-parallel-size 2", "--fp8-format hybrid",
+        "--num-experts-switch 8", "--hybrid-context-parallel", "--fp8-format hybrid",
         "--softmax-type learnable", "--fim-data",
         "--mtp-num-layers 1", "--embedding-init-method-std 1", "--weight-decay-incr-style cosine",
         "--eval-global-batch-size 4", "--exit-signal SIGUSR2", "--random-ltd", "--kd",
-        "--ds-sequence-parallel-size 2", "--spec my.module layers", "--batch-size 4",
+        "--ds-sequence-parallel-fpdt", "--spec my.module layers", "--batch-size 4",
     ],
 )  # fmt: skip
 def test_what_would_change_the_run_is_refused_by_name(flags):
@@ -67,7 +67,7 @@ def test_what_would_change_the_run_is_refused_by_name(flags):
 
 def test_a_value_that_asks_for_nothing_has_no_effect():
     flags = """
-        --num-experts 1 1 --context-parallel-size 1 --glu-linear-offset 0.0 --spec local
+        --num-experts 1 1 --glu-linear-offset 0.0 --spec local
         --eval-global-batch-size 8 --exit-signal sigterm --moe-router-topk 3 --ckpt-step 0
         --data-parallel-sharding-strategy optim --no-data-sharding
     """

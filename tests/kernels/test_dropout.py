@@ -45,13 +45,17 @@ def test_masks_are_the_same_bits_in_every_backend(backend, columns, probability)
 
 
 @pytest.mark.parametrize(("ranks", "run"), [(2, 12), (2, 6), (4, 3)])
-def test_a_ranks_tokens_get_the_masks_that_they_have_in_the_whole(backend, ranks, run):
+@pytest.mark.parametrize(("cp_rank", "cp_ranks"), [(0, 1), (0, 2), (1, 3)])
+def test_a_ranks_tokens_get_the_masks_that_they_have_in_the_whole(
+    backend, ranks, run, cp_rank, cp_ranks
+):
     kernels, device = backend
-    whole = kernels.dropout_add_forward(torch.ones(3, 8, 20, device=device), None, None, DROPOUT)
+    chunks = keep_mask(DROPOUT, torch.ones(3, 1, 8 * cp_ranks, 20)).view(3, -1, 4, 20)
+    whole = (DROPOUT.gain * chunks[:, [cp_rank, -1 - cp_rank]]).to(device)
     ones = torch.ones(3, 8 // ranks, 20, device=device)
     for rank in range(ranks):
         own = [token for token in range(24) if token // run % ranks == rank]
         expected = whole.view(24, 20)[own].view_as(ones)
-        dropout = DROPOUT._replace(shard=TokenShard(rank, ranks, run))
+        dropout = DROPOUT._replace(shard=TokenShard(rank, ranks, run, cp_rank, cp_ranks))
         assert torch.equal(kernels.dropout_add_forward(ones, None, None, dropout), expected)
         assert torch.equal(kernels.dropout_add_backward(ones, dropout, ones.dtype, None), expected)

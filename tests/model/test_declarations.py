@@ -96,6 +96,10 @@ class Recorder(Echo):
         self._note("all-gather", flat)
         return super().start_all_gather(flat, own)
 
+    def start_all_to_all(self, out, rows, receives, sends):
+        self._note("all-to-all", rows)
+        return super().start_all_to_all(out, rows, receives, sends)
+
 
 def built_layers(work, group, device=CPU):
     """Each kind of layer, with an input and a batch for it."""
@@ -142,6 +146,32 @@ def test_layers_declare_the_flops_that_torch_counts(name):
         channels = 8 + 4 + 6 if name == "latent" else 2 * config.head_size
         attention = 2 * config.num_attention_heads * channels * 8 * isinstance(layer, Block)
         assert work.layout.declared[index].flops == counter.get_total_flops() // 32 + attention
+
+
+@pytest.mark.parametrize("form", ["a2a", "p2p"])
+@pytest.mark.parametrize("flags", ["", f"{LLAMA} --recompute-activations"], ids=range(2))
+def test_a_block_declares_the_collectives_of_context_parallelism(flags, form):
+    work = workload(MODEL, flags, f"--context-parallel-size 2 --cp-comm-type {form}")
+    group = Group(0, 2, transport=(recorder := Recorder(Group(0, 2))))
+    context, declared = LayerContext.of(work.config, LayerGroups(cp=group), CPU), Counter()
+    block = build_layer(work.layout.model.layers[1], context, {}, {})
+    ids = torch.ones(2, 16, dtype=torch.int64)
+    batch = MicroBatch(ids, ids, ids.float(), ids, None, 0).cut(group)
+    output, recorder.during = block(torch.ones(2, 8, 32), batch), "B"
+    output.sum().backward()
+    for each in collectives_of(block, work.load):
+        declared[each.during, each.kind] += each.size * (each.axis == "cp")
+    assert declared and declared == recorder.seen
+
+
+def test_each_layer_declares_the_collectives_of_its_own_form():
+    flags = "--context-parallel-size 2 --cp-comm-type a2a a2a p2p p2p"
+    work = workload(MODEL, flags, "--pipeline-model-parallel-size 2")
+    context = LayerContext.of(work.config, LayerGroups.unconnected(work.topology))
+    declared = work.layout.collectives(context)
+    kinds = [{each.kind for each in stage} for stage in declared]
+    assert kinds == [{"all-to-all"}, {"all-gather", "reduce-scatter"}]
+    prove(work.layout.schedule, lower(work.layout.schedule, 4), 4, declared)
 
 
 class Gossiping(Block):

@@ -12,11 +12,15 @@ RUN = f"""
     --make-vocab-size-divisible-by 128 --hidden-size 4096 --num-attention-heads 32
     --seq-length 2048 --max-position-embeddings 2048 --micro-batch-size 4 --global-batch-size 16
 """
+LONG = "--seq-length 32768 --max-position-embeddings 32768 --micro-batch-size 1"
 SETTINGS = {
     "plain": "",
     "recomputed": "--checkpoint-activations",
     "zero 3": f"{layout(dp=2)} --zero-stage 3 --micro-batch-size 1 --global-batch-size 4",
     "zb-v": f"{layout(pp=2)} --pipeline-schedule zb-v",
+    "all-to-all": f"{layout(cp=2)} {LONG}",
+    "zig-zag": f"{LLAMA} --ffn-hidden-size 14336 --num-query-groups 8 {layout(cp=2)} {LONG} "
+    "--cp-comm-type p2p",
     "llama, sequence parallel": f"""
         {LLAMA} --ffn-hidden-size 14336 --num-query-groups 8 {layout(tp=2)} --sequence-parallel
     """,

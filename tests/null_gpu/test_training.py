@@ -40,6 +40,12 @@ SETTINGS = {
     "nemotron": f"--bf16 {ARCHITECTURES['nemotron']}",
     "own branches": f"--bf16 {layout(dp=2)} {OWN}",
     "tp": f"--bf16 {layout(tp=2)}",
+    "all-to-all": f"--bf16 {layout(cp=2)} {NO_DROPOUT} --zero-stage 3",
+    "all-to-all, 4d": f"--bf16 {layout(2, 2, cp=2)} --sequence-parallel {DOCUMENTS}",
+    "zig-zag": f"--bf16 {layout(cp=4)} {LLAMA} {NO_DROPOUT} --zero-stage 3",
+    "zig-zag, documents": f"--bf16 {layout(2, cp=2)} {LLAMA} {NO_DROPOUT} {DOCUMENTS}",
+    "both forms, zb-v": f"--bf16 {layout(pp=2, cp=2)} --cp-comm-type a2a p2p p2p a2a "
+    "--pipeline-schedule zb-v --checkpoint-activations",
     "3d, sequence parallel": f"--bf16 {layout(2, 2, 2)} --sequence-parallel --zero-stage 1",
 }
 

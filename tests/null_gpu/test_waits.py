@@ -8,7 +8,18 @@ from megatron import cli
 from megatron.optim import offload
 from megatron.posttrain import ppo
 from megatron.training.loop import Trainer
-from tests.null_gpu.harness import NO_DROPOUT, forked, mark, on_ranks, races, recording, rig, run
+from tests.null_gpu.harness import (
+    NO_DROPOUT,
+    assert_sound,
+    forked,
+    layout,
+    mark,
+    on_ranks,
+    races,
+    recording,
+    rig,
+    run,
+)
 
 
 def offloaded_step(job, world):
@@ -59,6 +70,14 @@ def pageable_copies(log):
 def test_a_step_of_four_micro_batches_waits_once(command, flags):
     (log,) = run(command, *flags[0])
     assert len(log.step(2).syncs) == 1 and not pageable_copies(log.step(2))
+
+
+@pytest.mark.parametrize(("command", "form"), [("sft", "p2p"), ("reward", "a2a"), ("dpo", "a2a")])
+def test_context_parallelism_adds_no_wait(command, form, flags):
+    logs = run(command, *flags[0], *layout(cp=2).split(), "--cp-comm-type", form)
+    assert_sound(logs)
+    for log in logs:
+        assert len(log.step(2).syncs) == 1 and not pageable_copies(log.step(2))
 
 
 def second_round_without_its_rollouts(words):

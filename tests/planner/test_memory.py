@@ -51,6 +51,8 @@ SETTINGS = {
     "post-norm": f"{OPT_350M} {NARROW} --ffn-hidden-size 64",
     "latent": f"{WIDE_LATENT} {NARROW} --ffn-hidden-size 64",
     "latent, split": f"{WIDE_LATENT} {layout(tp=2)} --sequence-parallel --recompute-activations",
+    "all-to-all": f"{layout(cp=2)} {NARROW} --ffn-hidden-size 64",
+    "zig-zag": f"{layout(cp=2)} {NARROW} --ffn-hidden-size 64 --cp-comm-type p2p",
     "evaluation": "--eval-only --eval-iters 1",
     "llama tp": f"{LLAMA} --ffn-hidden-size 352 {layout(tp=2)}",
     "sequence parallel": f"{layout(tp=2)} --sequence-parallel --bf16 --fp32-residual-connection",

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from megatron.config.commands import IndexConfig
+from megatron.config.context_parallel import comm_type_notices
 from megatron.config.errors import Problems, UserError
 from megatron.config.fields import Config, flag_name
 from megatron.config.flags.building import build_config, config_problems, field_names
@@ -132,6 +133,7 @@ def make_request(
     idle += ["check_replicas_interval"] * (topology.size == 1)
     unused += [flag_name(name) for name in idle if size and name in given]
     notices = [*given.get("notices", ()), *_about_experts(config, unused)]
+    notices += comm_type_notices(parallel.cp_comm_type) if topology.cp > 1 else []
     if file:
         batch = config.batch
         file.check_batch(batch.micro_batch_size, batch.full_size, topology.dp if size else None)

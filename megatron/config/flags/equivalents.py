@@ -53,6 +53,7 @@ class Equivalents(Config):
         None,
     )
     no_data_sharding: bool = flag("Nothing. It is refused with --dataloader-type cyclic.", False)
+    ds_sequence_parallel_size: int | None = flag("--context-parallel-size.", None, at_least=1)
     enable_zbh1_pipeline: bool = flag("--pipeline-schedule zb-h1.", False)
     use_megatron_fsdp: bool = flag("--zero-stage 3.", False, aliases=("--use-torch-fsdp2",))
     data_parallel_sharding_strategy: (
@@ -98,6 +99,7 @@ _RENAMED = {
     "num_key_value_heads": "num_query_groups",
     "rope_theta": "rotary_base",
     "padded_vocab_size": "pad_vocab_size_to",
+    "ds_sequence_parallel_size": "context_parallel_size",
     "persistent_save_interval": "save_interval",
     "save_retain_interval": "keep_every",
     "kill_switch_file": "kill_switch_path",

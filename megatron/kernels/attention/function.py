@@ -5,6 +5,7 @@ read those, and our own kernels write through the same views of its gradient. Ot
 unpacks the heads and rotates them, and another packs their gradients and rotates them back.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -58,24 +59,36 @@ class _SelfAttention(Function):
         kernel = kernel_for(inputs, options, choice) if isinstance(choice, str) else choice
         kept = kernel.forward(inputs, options)
         ctx.save_for_backward(*inputs, *(() if recomputes else kept))
-        ctx.call = kernel, heads, options, qkv.shape
+        ctx.call = kernel, heads, options
         return kept[0].flatten(2)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        kernel, heads, options, shape = ctx.call
+        kernel, heads, options = ctx.call
         saved = ctx.saved_tensors
-        inputs = saved[:3]
-        kept = saved[3:] or kernel.forward(inputs, options)
-        grad = grad.contiguous().view_as(inputs[0])
-        if kernel.writes_in_place and heads.are_views:
-            grad_qkv = allocate(grad, shape) if grad.is_cpu else grad.new_empty(*shape)
-            kernel.backward(grad, inputs, kept, options, _views(grad_qkv, heads))
-        else:
-            grads = kernel.backward(grad, inputs, kept, options, None)
-            del kept
-            grad_qkv = backend(grad).pack_heads(*grads, *_rotation(grad, heads))
+        grad_qkv = fused_gradient(kernel, grad, saved[:3], saved[3:], heads, options)
         return grad_qkv, None, None, None, None
+
+
+def fused_gradient(
+    kernel: AttentionKernel,
+    grad: Tensor,
+    inputs: QKV,
+    kept: Sequence[Tensor],
+    heads: Heads,
+    options: AttentionOptions,
+) -> Tensor:
+    """The gradient of the fused projection. If nothing is `kept`, forward runs again."""
+    kept = kept or kernel.forward(inputs, options)
+    grad = grad.contiguous().view_as(inputs[0])
+    if kernel.writes_in_place and heads.are_views:
+        shape = *grad.shape[:2], heads.groups * (heads.sharing + 2) * heads.channels
+        grad_qkv = allocate(grad, shape) if grad.is_cpu else grad.new_empty(*shape)
+        kernel.backward(grad, inputs, kept, options, _views(grad_qkv, heads))
+        return grad_qkv
+    grads = kernel.backward(grad, inputs, kept, options, None)
+    del kept
+    return backend(grad).pack_heads(*grads, *_rotation(grad, heads))
 
 
 def _views(qkv: Tensor, heads: Heads) -> Any:

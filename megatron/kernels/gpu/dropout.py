@@ -21,15 +21,15 @@ from megatron.kernels.gpu.tiles import (
     rows_from,
     store_tile,
 )
-from megatron.kernels.philox import Dropout
+from megatron.kernels.philox import Dropout, TokenShard
 
 _FORWARD_TILE = Tile(rows=8, columns=256, warps=4)
 _BACKWARD_TILE = Tile(rows=8, columns=256, warps=4)
 _BACKWARD_PROGRAMS = 1024
 #: The `mask_arguments` of a kernel that drops nothing.
-NO_MASK = 0, 0, 0, 0, 0, 0, None, 1.0, False
+NO_MASK = 0, 0, 0, 0, 0, 0, 0, 0, None, 1.0, False
 #: The kernel parameters that must not be specialised on, among those of `mask_arguments`.
-MASK_NUMBERS = ["positions", "rank", "ranks", "run", *DROPOUT_NUMBERS]
+MASK_NUMBERS = ["positions", *TokenShard._fields, *DROPOUT_NUMBERS]
 
 
 def dropout_add_forward(
@@ -64,7 +64,7 @@ def dropout_add_backward(
 
 
 def mask_arguments(dropout: Dropout | None, x: Tensor) -> tuple[object, ...]:
-    """A kernel's `positions, rank, ranks, run`, and then its `dropout_arguments`."""
+    """A kernel's `positions`, the fields of a `TokenShard`, and then its `dropout_arguments`."""
     if dropout is None:
         return NO_MASK
     return x.shape[1], *dropout.shard, *dropout_arguments(dropout, x)
@@ -81,6 +81,8 @@ def _dropout_add_forward(
     rank: int,
     ranks: int,
     run: int,
+    cp_rank: int,
+    cp_ranks: int,
     seed: tl.int64,
     threshold: tl.int64,
     first_sample: tl.tensor,
@@ -98,7 +100,8 @@ def _dropout_add_forward(
     if bias is not None:
         y += load_vector(bias, column, COLUMNS)
     if DROPS:
-        mask = positions, rank, ranks, run, seed, threshold, first_sample, gain
+        shard = rank, ranks, run, cp_rank, cp_ranks
+        mask = positions, shard, seed, threshold, first_sample, gain
         y = drop_hidden(y, row, mask, COLUMNS)
     if residual is not None:
         y += skip
@@ -116,6 +119,8 @@ def _dropout_add_backward(
     rank: int,
     ranks: int,
     run: int,
+    cp_rank: int,
+    cp_ranks: int,
     seed: tl.int64,
     threshold: tl.int64,
     first_sample: tl.tensor,
@@ -131,7 +136,8 @@ def _dropout_add_backward(
         row = rows_from(first, TILE_ROWS)
         dx = load_tile(grad, row, column, rows, COLUMNS)
         if DROPS:
-            mask = positions, rank, ranks, run, seed, threshold, first_sample, gain
+            shard = rank, ranks, run, cp_rank, cp_ranks
+            mask = positions, shard, seed, threshold, first_sample, gain
             dx = drop_hidden(dx, row, mask, COLUMNS)
         store_tile(grad_x, row, column, rows, COLUMNS, dx)
         total += dx
@@ -141,8 +147,11 @@ def _dropout_add_backward(
 @triton.jit
 def drop_hidden(x: tl.tensor, row: tl.tensor, mask: tl.tuple, COLUMNS: tl.constexpr) -> tl.tensor:
     """Dropout of this program's tile of hidden states. `mask` has the `mask_arguments`."""
-    positions, rank, ranks, run, seed, threshold, first_sample, gain = mask
+    positions, shard, seed, threshold, first_sample, gain = mask
+    rank, ranks, run, cp_rank, cp_ranks = shard
     token, length = (row // run * ranks + rank) * run + row % run, positions * ranks
+    place, chunk = token % length, length // 2
+    position = place + chunk * tl.where(place < chunk, cp_rank, 2 * cp_ranks - 2 - cp_rank)
     sample, first = tl.load(first_sample) + token // length, first_column(COLUMNS, x.shape[1])
-    keep = keep_mask(seed, threshold, sample, 0, token % length, first, x.shape[1])
+    keep = keep_mask(seed, threshold, sample, 0, position, first, x.shape[1])
     return tl.where(keep, x * gain, 0.0)

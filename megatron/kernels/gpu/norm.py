@@ -155,6 +155,8 @@ def _norm_forward(
     rank: int,
     ranks: int,
     run: int,
+    cp_rank: int,
+    cp_ranks: int,
     seed: tl.int64,
     threshold: tl.int64,
     first_sample: tl.tensor,
@@ -173,7 +175,8 @@ def _norm_forward(
         if branch_bias is not None:
             added += load_vector(branch_bias, column, COLUMNS)
         if DROPS:
-            mask = positions, rank, ranks, run, seed, threshold, first_sample, gain
+            shard = rank, ranks, run, cp_rank, cp_ranks
+            mask = positions, shard, seed, threshold, first_sample, gain
             added = drop_hidden(added, row, mask, COLUMNS)
         # Backward will see the sum as it is stored.
         centred = (centred + added).to(summed.dtype.element_ty).to(tl.float32)
@@ -211,6 +214,8 @@ def _norm_backward(
     rank: int,
     ranks: int,
     run: int,
+    cp_rank: int,
+    cp_ranks: int,
     seed: tl.int64,
     threshold: tl.int64,
     first_sample: tl.tensor,
@@ -246,7 +251,8 @@ def _norm_backward(
         dx = (dx * rstd + skip).to(grad_x.dtype.element_ty).to(tl.float32)
         store_tile(grad_x, row, column, rows, COLUMNS, dx)
         if DROPS:
-            mask = positions, rank, ranks, run, seed, threshold, first_sample, gain
+            shard = rank, ranks, run, cp_rank, cp_ranks
+            mask = positions, shard, seed, threshold, first_sample, gain
             dx = drop_hidden(dx, row, mask, COLUMNS)
         if grad_branch is not None:
             store_tile(grad_branch, row, column, rows, COLUMNS, dx)

@@ -54,7 +54,7 @@ def _layout(job: TrainingJob) -> str:
         f"{topology} on {where}": True,
         backend: topology.size > 1,
         config.precision.name: True,
-        f"ZeRO-{config.parallel.zero_stage}": topology.dp > 1,
+        f"ZeRO-{config.parallel.zero_stage}": topology.along("dp", "cp") > 1,
         f"{job.layout.schedule.name} schedule": topology.pp > 1,
         "sequence parallel": config.parallel.splits_sequence,
         "recomputing blocks": config.compute.recompute_blocks,
