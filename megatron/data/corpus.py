@@ -31,6 +31,7 @@ __all__ = [
 ]
 
 _NO_DATA = "no data given. Add --data-path PREFIX, or --mock-data to try things out."
+_CHECKED_EARLY = 100  # of each group's sources
 
 
 class Targets(NamedTuple):
@@ -72,14 +73,14 @@ class Corpus:
 
 
 def check_files(config: DataConfig, tokenizer: Tokenizer, targets: Targets) -> None:
-    """Check each dataset's header and tokenizer: the part of `open_corpus` that is always quick."""
+    """Check the first datasets' headers and tokenizer, to fail early. `open_corpus` checks all."""
     if config.mock_data:
         return
     if not config.given_paths():
         raise UserError(_NO_DATA)
     splits = (split for split, target in zip(SPLITS, targets, strict=True) if target)
     groups = (group for split in splits for group in config.groups(split).values())
-    for prefix in dict.fromkeys(each.prefix for group in groups for each in group):
+    for prefix in dict.fromkeys(each.prefix for group in groups for each in group[:_CHECKED_EARLY]):
         require_tokenizer(IndexedDataset(prefix, scan=False), tokenizer)
 
 
