@@ -206,8 +206,11 @@ class ExpertConfig(LatentConfig):
             )
 
     def _respelt(self) -> dict[str, Any]:
-        own = {"moe_layer_freq": spelt_expert_layers(self.expert_layers)} if self.experts else {}
-        return super()._respelt() | own
+        own = {
+            "moe_layer_freq": spelt_expert_layers(self.expert_layers),
+            "moe_router_topk_scaling_factor": self.moe_router_topk_scaling_factor or 1.0,
+        }
+        return super()._respelt() | (own if self.experts else {})
 
     def _idle_fields(self) -> list[str]:
         if not self.experts:

@@ -15,7 +15,8 @@ _DEFAULT_NEW_TOKENS = 128
 
 FamilyName = Literal[
     "gpt2", "gpt_neox", "opt", "bloom", "llama", "mistral", "qwen2", "qwen3", "smollm3", "gemma2",
-    "gemma3_text", "olmo2", "olmo3", "phi3",
+    "gemma3_text", "olmo2", "olmo3", "phi3", "mixtral", "qwen2_moe", "qwen3_moe", "olmoe",
+    "deepseek_v3",
 ]  # fmt: skip
 
 

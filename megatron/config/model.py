@@ -285,8 +285,8 @@ class ModelConfig(ExpertConfig):
 
     def _respelt(self) -> dict[str, Any]:
         flags = super()._respelt()
-        if self.multi_latent_attention and self.latent_norm_epsilon == self.layernorm_epsilon:
-            flags["latent_norm_epsilon"] = None
+        if self.multi_latent_attention and self.qk_layernorm:
+            flags["latent_norm_epsilon"] = self.latent_norm_epsilon or self.layernorm_epsilon
         if self.experts:
             flags["moe_ffn_hidden_size"] = self.expert_size
         return flags | {

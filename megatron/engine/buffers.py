@@ -14,6 +14,7 @@ from megatron.optim.rules import BUFFER
 from megatron.parallel.boxes import Box
 from megatron.parallel.placement import Shard
 from megatron.pipeline.segment import BuiltLayer
+from megatron.pretrained.reader import Pretrained
 
 
 def copied_buffers(layers: Sequence[BuiltLayer], prefix: str) -> list[tuple[str, Shard]]:
@@ -37,6 +38,17 @@ def load_buffers(layers: Sequence[BuiltLayer], checkpoint: Checkpoint, prefix: s
         if not _fits_float32(buffer):
             values = values.to(torch.uint8).view(buffer.dtype)
         buffer.detach().copy_(values.view(buffer.shape))
+
+
+def load_pretrained_buffers(layers: Sequence[BuiltLayer], source: Pretrained) -> None:
+    """A checkpoint of ours may also hold those of training, and of a user's layers."""
+    if source.checkpoint:
+        load_buffers(layers, source.checkpoint)
+        return
+    shapes = source.buffers
+    for name, buffer in _buffers(layers, ""):
+        if name in shapes:
+            buffer.detach().copy_(source.read(name, Box.whole(shapes[name])))
 
 
 def _buffers(layers: Sequence[BuiltLayer], prefix: str) -> Iterator[tuple[str, Tensor]]:

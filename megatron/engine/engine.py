@@ -11,7 +11,7 @@ from torch import Tensor
 
 from megatron.checkpoint.load import Checkpoint
 from megatron.config.errors import UserError
-from megatron.engine.buffers import copied_buffers, load_buffers
+from megatron.engine.buffers import copied_buffers, load_buffers, load_pretrained_buffers
 from megatron.engine.decode_graphs import DecodeGraphs
 from megatron.engine.gradient_check import GradientCheck
 from megatron.engine.graphs import start_graphs
@@ -203,8 +203,7 @@ class Engine:
                 load_buffers(self.layers, source, self._prefix)
             else:
                 source.fill(shards, self.world.heartbeat.beat)
-                if source.checkpoint:
-                    load_buffers(self.layers, source.checkpoint)
+                load_pretrained_buffers(self.layers, source)
         optimizer.adopt_weights(restarts_average=updates is None)
         optimizer.updates = updates or 0
         optimizer.loss_scale = self.spec.loss_scale or optimizer.loss_scale

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 
 from torch import Tensor
 
@@ -14,6 +15,8 @@ from megatron.pretrained.hf.source import HuggingFaceModel
 from megatron.pretrained.reader import OwnCheckpoint, Pretrained
 
 _VALUES_A_PLACE = 256
+#: A layer's first expert stands for the rest, of which a model may have tens of thousands.
+_LATER_EXPERT = re.compile(r"\.experts\.[1-9]")
 
 
 def model_fingerprint(source: Pretrained) -> str:
@@ -25,7 +28,8 @@ def model_fingerprint(source: Pretrained) -> str:
     if isinstance(source, ForeignModel):
         return source.source.fingerprint
     assert isinstance(source, HuggingFaceModel)
-    return digest({name: _sampled(tensor) for name, tensor in source.files.items()})
+    sampled = (name for name in source.files if not _LATER_EXPERT.search(name))
+    return digest({name: _sampled(source.files[name]) for name in sampled})
 
 
 def _sampled(tensor: Lazy) -> str:

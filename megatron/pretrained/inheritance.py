@@ -102,6 +102,8 @@ def inherit(given: Mapping[str, Any], opened: Opened | None = None) -> Mapping[s
         "seq_length": min(longest, _LONGEST_DEFAULT_SEQUENCE),
         **source.model.canonical_under(given),
     }
+    if source.buffers and "moe_router_enable_expert_bias" not in given:
+        flags.setdefault("moe_router_bias_update_rate", 0)  # Balancing is never inherited.
     asked, trained = ModelConfig.from_stored(flags), source.model
     positions = max(flags["seq_length"], asked.max_position_embeddings or 0)
     require_positions(trained, positions, source.name)

@@ -20,7 +20,7 @@ from megatron.config.errors import UserError
 from megatron.config.model import ModelConfig
 from megatron.data.files import JSON, digest
 from megatron.data.tokenizer import Tokenizer, load_saved_tokenizer
-from megatron.optim.rules import AVERAGE, WEIGHT
+from megatron.optim.rules import AVERAGE, BUFFER, WEIGHT
 from megatron.parallel.boxes import Box, Shape
 from megatron.parallel.group import Group
 from megatron.parallel.placement import Shard
@@ -44,6 +44,14 @@ class Pretrained(ABC):
         """The shapes of its weights, under our names."""
 
     @property
+    def buffers(self) -> dict[str, Shape]:
+        """The shapes of the float32 state that its function depends on, but no gradient trains."""
+        model = self.model
+        biased = model.expert_layers if model.moe_router_enable_expert_bias else ()
+        numbers = (number for number, is_biased in enumerate(biased) if is_biased)
+        return {f"blocks.{number}.mlp.router.expert_bias": (model.experts,) for number in numbers}
+
+    @property
     @abstractmethod
     def dtype(self) -> str:
         """The narrowest type that loses nothing: float32, bfloat16 or float16."""
@@ -53,7 +61,7 @@ class Pretrained(ABC):
 
     @abstractmethod
     def read(self, name: str, box: Box) -> Tensor:
-        """Part of a weight of the plain GPT that `model` describes."""
+        """Part of a weight or a buffer of the plain GPT that `model` describes."""
 
     def check_fits(self, shapes: Mapping[str, Shape]) -> list[str]:
         """Refuses weights of other shapes, and gives notices of those that only one side has."""
@@ -96,8 +104,9 @@ class Pretrained(ABC):
         """Writes it as iteration 0, a few rows at a time."""
         nothing, path = torch.empty(0), checkpoint_path(folder, 0)
         shards = [
-            (WEIGHT, Shard(name, shape, Box.whole(shape), nothing))
-            for name, shape in self.shapes.items()
+            (kind, Shard(name, shape, Box.whole(shape), nothing))
+            for kind, shapes in ((WEIGHT, self.shapes), (BUFFER, self.buffers))
+            for name, shape in shapes.items()
         ]
         check_can_save(folder)
         with claimed(folder, Group()):
@@ -178,13 +187,16 @@ class OwnCheckpoint(Pretrained):
         return values.addmm_(b, a, alpha=flags["lora_alpha"] / flags["lora_rank"])
 
     def _read(self, name: str, box: Box) -> Tensor:
-        shard = Shard(name, self._stored[name], box, torch.empty(box.shape))
+        shard = Shard(
+            name, self._checkpoint.manifest.tensors[name].shape, box, torch.empty(box.shape)
+        )
         self._checkpoint.fill([(self._kind_of(name), shard)])
         return shard.values
 
     def _kind_of(self, name: str) -> str:
         """What is frozen has no average."""
-        return self._kind if self._kind in self._checkpoint.manifest.tensors[name].kinds else WEIGHT
+        kinds = self._checkpoint.manifest.tensors[name].kinds
+        return next((kind for kind in (self._kind, BUFFER) if kind in kinds), WEIGHT)
 
 
 def require_own_layers(checkpoint: Checkpoint | None, present: Sequence[str]) -> None:

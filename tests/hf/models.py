@@ -65,6 +65,24 @@ FAMILIES = {
     "olmo3": ("olmo3", _MIXED | {"rope_scaling": _YARN}),
     "phi3": ("phi3", _WINDOW | _ORIGINAL | {"rope_parameters": _LONGROPE}),
 }
+_MOE = _LLAMA | {"num_experts_per_tok": 2}
+_QWEN_MOE = _MOE | {"num_experts": 4, "moe_intermediate_size": 16}
+_DEEPSEEK = _MOE | {"num_key_value_heads": 4, "q_lora_rank": 12, "kv_lora_rank": 10}
+_DEEPSEEK |= {"qk_nope_head_dim": 6, "qk_rope_head_dim": 8, "v_head_dim": 10, "rms_norm_eps": 0.1}
+_DEEPSEEK |= {"n_routed_experts": 12, "moe_intermediate_size": 8, "n_shared_experts": 2}
+_DEEPSEEK |= {"num_experts_per_tok": 4, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 1}
+MIXTURES = {
+    "mixtral": ("mixtral", _MOE | {"num_local_experts": 4, "sliding_window": 5}),
+    "qwen2_moe": ("qwen2_moe", _QWEN_MOE | {"shared_expert_intermediate_size": 24}),
+    "qwen3_moe": ("qwen3_moe", _QWEN_MOE | {"norm_topk_prob": True, "decoder_sparse_step": 2}),
+    "olmoe": ("olmoe", _MOE | {"num_experts": 6, "num_experts_per_tok": 3}),
+    "deepseek_v3": (
+        "deepseek_v3",
+        _DEEPSEEK | {"rope_parameters": _YARN | {"mscale": 1.4, "mscale_all_dim": 0.7}},
+    ),
+}
+DENSE = list(FAMILIES)
+FAMILIES |= MIXTURES
 _CHANGES = [
     ("gpt2", {"activation_function": "gelu", "n_inner": 40, "layer_norm_epsilon": 0.1}),
     ("gpt2", {"activation_function": "relu", "tie_word_embeddings": False}),
@@ -81,6 +99,15 @@ _CHANGES = [
     ("smollm3", {"no_rope_layers": [0, 1, 1, 0], "use_sliding_window": True, "sliding_window": 3}),
     ("gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": None}),
     ("phi3", {"head_dim": 8, "partial_rotary_factor": 0.5, "rope_parameters": None}),
+    ("qwen2_moe", {"qkv_bias": False, "use_sliding_window": True, "sliding_window": 3}),
+    (
+        "qwen3_moe",
+        {"mlp_only_layers": [1], "decoder_sparse_step": 1, "use_sliding_window": True}
+        | {"sliding_window": 3, "head_dim": 16},
+    ),
+    ("olmoe", {"num_experts_per_tok": 1}),
+    ("deepseek_v3", {"q_lora_rank": None, "rope_parameters": None, "n_group": 1, "topk_group": 1}),
+    ("deepseek_v3", {"first_k_dense_replace": 4, "v_head_dim": 16}),
 ]
 VARIANTS = {
     f"{kind}: {' '.join(change)}": (FAMILIES[kind][0], FAMILIES[kind][1] | change)
@@ -101,6 +128,9 @@ def random_model(name, **changes):
         for weight in model.parameters():
             is_gain = weight.ndim == 1 and bool((weight == 1).all())
             weight.normal_(float(is_gain), 0.15, generator=generator)
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.normal_(0, 0.1, generator=generator)
     return model.eval()
 
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from tests.harness import LLAMA, layout, perturbed, train
 from tests.hf import chat_models
 from tests.hf.hub import NAME, serving
-from tests.hf.models import FAMILIES, load, saved, transformers
+from tests.hf.models import DENSE, FAMILIES, load, saved, transformers
 from tests.hf.test_families import TOKENS, convert, logits
 from tests.posttrain import rig
 
@@ -60,7 +60,7 @@ def _case(name, flags, is_quick):
 @pytest.mark.parametrize(
     ("name", "flags"),
     [_case(name, ONLY, False) for name in FAMILIES]
-    + [_case(name, "", name == "gpt2") for name in FAMILIES]
+    + [_case(name, "", name == "gpt2") for name in DENSE]
     + [
         _case("gpt2", "--lora-targets mlp.down blocks.1.attention", False),
         _case("llama", f"--lora-targets blocks.2.mlp {ONLY}", False),
@@ -72,6 +72,12 @@ def test_the_base_model_with_the_adapter_gives_our_logits(name, flags):
     assert_gives_our_logits(adapter := adapter_of(run), run, saved(name))
     keys = load_file(adapter / "adapter_model.safetensors")
     assert all(".lora_" in key for key in keys) == (ONLY in flags)
+
+
+@pytest.mark.slow
+def test_trained_experts_are_refused():
+    with pytest.raises(SystemExit, match=r"cannot carry routers or experts.*--to-hf"):
+        adapter_of(trained(saved("mixtral")))
 
 
 @pytest.mark.slow

@@ -45,8 +45,9 @@ def read(kind, **entries):
 
 @pytest.mark.parametrize("kind", [kind for kind in FAMILIES if kind not in ("gpt2", "bloom")])
 def test_a_missing_key_has_transformers_default(kind):
-    whole = transformers.AutoConfig.for_model(kind, **SIZES).to_dict()
-    assert read(kind).canonical() == FAMILIES[kind].read_config(whole).canonical()
+    sizes = SIZES | {"num_attention_heads": 128} if kind == "deepseek_v3" else SIZES
+    whole = transformers.AutoConfig.for_model(kind, **sizes).to_dict()
+    assert read(kind, **sizes).canonical() == FAMILIES[kind].read_config(whole).canonical()
 
 
 @pytest.mark.parametrize(("kind", "entries"), OLDER, ids=[kind for kind, _ in OLDER])

@@ -23,7 +23,7 @@ from tests.harness import (
     perturbed,
     train,
 )
-from tests.hf.models import FAMILIES, VARIANTS, load, random_model, saved
+from tests.hf.models import FAMILIES, MIXTURES, VARIANTS, load, random_model, saved
 
 TOKENS = torch.randint(101, (2, 16), generator=torch.Generator().manual_seed(0))
 
@@ -53,7 +53,12 @@ def convert(*words):
     main(["convert", *map(str, words)])
 
 
-@pytest.mark.parametrize("name", FAMILIES | VARIANTS)
+def _case(name):
+    is_slow = name in VARIANTS and VARIANTS[name][0] in MIXTURES
+    return pytest.param(name, marks=[pytest.mark.slow] * is_slow)
+
+
+@pytest.mark.parametrize("name", [*map(_case, FAMILIES | VARIANTS)])
 def test_logits_and_the_round_trip(name, tmp_path, monkeypatch):
     monkeypatch.setattr(boxes, "_ELEMENTS_A_BAND", 1000)
     convert("--from-hf", saved(name), "--save", tmp_path / "ours")

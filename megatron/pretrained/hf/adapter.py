@@ -90,6 +90,12 @@ class Adapter:
                 f"an adapter cannot carry how {source.name} departs from {base.name}: "
                 f"{', '.join(said)}. {_INSTEAD}"
             )
+        routed = (n for n in self._model.shapes if ".mlp.router." in n or ".mlp.experts." in n)
+        if trained := next(filter(self._differs, routed), None):
+            raise UserError(
+                f"an adapter cannot carry routers or experts, but {source.name} has another "
+                f"{trained} than {base.name}. {_INSTEAD}"
+            )
         if other := next((n for n in self._adapted if self._differs(f"{n}.weight")), None):
             raise UserError(
                 f"the adapters of {source.name} were not trained on {base.name}, which has another "

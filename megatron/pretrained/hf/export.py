@@ -75,6 +75,8 @@ class Exported:
         self.tokenizer = own = source.tokenizer() or NullTokenizer(source.model.vocab_rows(0))
         self._amended = amended = _amended_tokenizer(source, own)
         self.model = Conventional(Grown(source, own, amended) if amended else source, family)
+        #: The buffers come first, so that their float32 is aligned in a file of 16 bits.
+        self.shapes = self.model.buffers | self.model.shapes
         self.generation = exported_generation(amended or own)
 
     @property
@@ -106,7 +108,11 @@ class Exported:
 
     def values(self, name: str, dtype: torch.dtype) -> Iterator[Tensor]:
         """The elements of a weight's counterparts, in order."""
-        whole, counterpart = Box.whole(self.model.shapes[name]), self.counterpart(name)
+        whole, counterpart = Box.whole(self.shapes[name]), self.counterpart(name)
+        if counterpart.is_stack:
+            for expert in (each for band in whole.bands() for each in self.model.read(name, band)):
+                yield from counterpart.form.theirs(expert.to(dtype), counterpart.order)
+            return
         if counterpart.is_same:  # as the embedding is, which may be a quarter of the model
             yield from (self.model.read(name, band).to(dtype) for band in whole.bands())
             return
@@ -157,18 +163,21 @@ def _amended_tokenizer(source: Pretrained, tokenizer: Tokenizer) -> HuggingFaceT
 def _write_weights(exported: Exported, folder: Path, dtype: torch.dtype) -> None:
     files: list[dict[str, Shape]] = [{}]
     size = total = 0
-    for name, shape in exported.model.shapes.items():
-        own = dtype.itemsize * math.prod(shape)
+    dtypes = dict.fromkeys(exported.shapes, dtype)
+    dtypes |= dict.fromkeys(exported.model.buffers, torch.float32)
+    for name, shape in exported.shapes.items():
+        own = dtypes[name].itemsize * math.prod(shape)
         if size and size + own > _BYTES_A_FILE:
             files, size = [*files, {}], 0
         files[-1][name], size, total = shape, size + own, total + own
     homes: dict[str, str] = {}
     for number, weights in enumerate(files, start=1):
         file = f"model-{number:05d}-of-{len(files):05d}.safetensors" if files[1:] else SINGLE_FILE
-        theirs = (exported.counterpart(name).shapes(shape) for name, shape in weights.items())
-        shapes = {key: shape for each in theirs for key, shape in each.items()}
-        values = (part for name in weights for part in exported.values(name, dtype))
-        write_tensors(folder / file, shapes, dtype, values)
+        theirs = {name: exported.counterpart(name).shapes(shape) for name, shape in weights.items()}
+        shapes = {key: shape for each in theirs.values() for key, shape in each.items()}
+        values = (part for name in weights for part in exported.values(name, dtypes[name]))
+        types = {key: dtypes[name] for name, each in theirs.items() for key in each}
+        write_tensors(folder / file, shapes, types, values)
         homes |= dict.fromkeys(shapes, file)
     if files[1:]:
         write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": homes})

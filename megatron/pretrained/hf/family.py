@@ -1,7 +1,7 @@
 """Reads a family's mapping in either direction."""
 
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -38,6 +38,9 @@ _JSON_TYPES: dict[object, set[type]] = {
 #: They give the weights no meaning, so a family may lack them.
 _DISPENSABLE = "attention_dropout", "hidden_dropout", "max_position_embeddings"
 
+#: The names of a weight's tensors, in the few cases by the model.
+Place = str | Form | Callable[[ModelConfig], str]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
@@ -60,7 +63,9 @@ class Family:
     fixed: Mapping[str, object]
     tensors: Mapping[str, str]
     block: str
-    block_tensors: Mapping[str, str | Form]
+    block_tensors: Mapping[str, Place]
+    #: How many layers past the last its files may have, for multi-token prediction.
+    extra_layers: Key | None = None
 
     def variant(
         self,
@@ -69,7 +74,7 @@ class Family:
         defaults: Mapping[str, object] = {},
         implied: Mapping[str, object] = {},
         fixed: Mapping[str, object] = {},
-        block_tensors: Mapping[str, str | Form] = {},
+        block_tensors: Mapping[str, Place] = {},
         **others: Any,
     ) -> Self:
         """A family that differs from this one. Its mappings add to ours, and overrule them.
@@ -126,11 +131,22 @@ class Family:
     def obstacle(self, model: ModelConfig) -> str | None:
         """The first option that would not survive the way there and back."""
         ours = model.canonical()
+        if model.experts and "mlp.router" not in self.block_tensors:
+            return "--num-experts"
+        if model.multi_latent_attention != ("multi_latent_attention" in self.implied):
+            return (
+                "a model without " * (not model.multi_latent_attention) + "--multi-latent-attention"
+            )
+        if (
+            not (model.experts or model.multi_latent_attention)
+            and "mlp.router" in self.block_tensors
+        ):
+            return "a model without --num-experts"
         # With any of these wrong, the way back may make no valid model to compare with.
         needed = {"position_embedding_type": "absolute", **self.implied}
         if self.is_gated != bool(model.gate):
             needed["glu_activation"] = "swiglu" if self.is_gated else None
-        if "kv_channels" not in self.keys:
+        if "kv_channels" in ours and "kv_channels" not in self.keys:
             needed["kv_channels"] = model.hidden_size / model.num_attention_heads
         unscaled = ours | {"position_embedding_type": model.positions}
         if found := _difference(unscaled, unscaled | needed):
@@ -143,11 +159,12 @@ class Family:
     def counterpart(self, name: str, model: ModelConfig) -> Counterpart | None:
         module, suffix = re.fullmatch(r"(.*?)(\.weight|\.bias|)", name).groups()  # type: ignore[union-attr]
         prefix, form = "", "score.weight" if name == SCORE else self.tensors.get(module)
-        found: Form | str | None = form
+        found: Place | None = form
         if match := re.fullmatch(r"blocks\.(\d+)\.(.*)", module):
             prefix, found = f"{self.block}.{match[1]}.", self.block_tensors.get(match[2])
         if found is None:
             return None
+        found = found(model) if callable(found) else found
         found = Form(found) if isinstance(found, str) else found
         names = [f"{prefix}{each}{suffix}" for each in found.names]
         return Counterpart(names, found, fused_parts(model, name))

@@ -102,6 +102,8 @@ class Rope(NamedTuple):
         flags = {name: key.read({**implied, **rope, _LENGTH: length}) for name, key in keys.items()}
         if kind == "yarn" and rope.get("mscale") and rope.get("mscale_all_dim"):
             flags |= {name: rope[name] for name in ("mscale", "mscale_all_dim")}
+        elif model.multi_latent_attention and kind != "default" and rope.get("mscale_all_dim"):
+            raise UserError("its rope_scaling has mscale_all_dim, which needs yarn and an mscale")
         return choice | flags
 
     def write(self, model: ModelConfig) -> Entries:
@@ -110,6 +112,8 @@ class Rope(NamedTuple):
         for name, key in _SCALINGS[kind][1].items():
             if (entry := key.write(flags[name])) != {key.name: key.default}:
                 scaling |= entry
+        if flags.get("mscale_all_dim"):
+            scaling |= {name: float(flags[name]) for name in ("mscale", "mscale_all_dim")}
         entries: dict[str, JSON] = {self.key: float(model.rotary_base)}
         if self.only_longrope and kind == "longrope":
             entries |= _as_phi3(scaling, model)

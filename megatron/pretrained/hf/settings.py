@@ -74,6 +74,18 @@ class Setting(Protocol):
     def write(self, model: ModelConfig) -> Entries: ...
 
 
+class Constants(NamedTuple):
+    """Entries that every export has, for readers whose defaults differ."""
+
+    entries: Entries
+
+    def read(self, config: Entries, model: ModelConfig) -> Mapping[str, Any]:
+        return {}
+
+    def write(self, model: ModelConfig) -> Entries:
+        return self.entries
+
+
 class Windows(NamedTuple):
     """`sliding_window`, in the layers that `layer_types` marks."""
 
@@ -102,11 +114,11 @@ class Windows(NamedTuple):
 
     def write(self, model: ModelConfig) -> Entries:
         size = next(filter(None, model.windows), None)
+        switch = {"use_sliding_window": size is not None} if self.has_switch else {}
         if self.rule is None:
-            return {"sliding_window": size}
+            return {"sliding_window": size, **switch}
         kinds = [SLIDING if each else FULL for each in model.windows]
-        entries = {"sliding_window": size or self.default, "layer_types": kinds}
-        return entries | ({"use_sliding_window": size is not None} if self.has_switch else {})
+        return {"sliding_window": size or self.default, "layer_types": kinds, **switch}
 
 
 class NoRope:

@@ -1,6 +1,7 @@
 """A folder that transformers' `save_pretrained` wrote, on disk or on the Hub."""
 
 import re
+from collections.abc import Iterator
 from functools import cached_property
 
 import torch
@@ -21,6 +22,8 @@ from megatron.pretrained.hf.families import FAMILIES
 from megatron.pretrained.hf.family import SCORE
 from megatron.pretrained.hf.generation_config import read_generation
 from megatron.pretrained.hf.multimodal import TEXT_DEFAULTS, text_config, text_tensors
+from megatron.pretrained.hf.settings import Entries
+from megatron.pretrained.hf.stored_forms import dequantized, fp8_block, unstacked, without_layers
 from megatron.pretrained.hf.tensors import Counterpart
 from megatron.pretrained.hf.tokenizer_files import DESCRIPTION, read_tokenizer
 from megatron.pretrained.hf.weight_files import stored_tensors
@@ -53,15 +56,28 @@ class HuggingFaceModel(Pretrained):
             self.notices = (f"Of {name}, only the language model is read, without the vision.",)
         if (kind := str(config.get("model_type"))) not in FAMILIES:
             raise UserError(f"{name} is of the type {kind}. Use one of {', '.join(FAMILIES)}.")
-        if config.get("quantization_config"):
-            raise UserError(f"{name} is quantized. Use the model that it was made from.")
+        self._fp8_block = fp8_block(config, name)
         self.family, self.model_type = FAMILIES[kind], kind
         try:
             self.model = self.family.read_config(config)
+            extra = self.family.extra_layers.read(config) if self.family.extra_layers else 0
+            self._skipped = range(self.model.num_layers, self.model.num_layers + extra)
         except (UserError, TypeError, ArithmeticError) as error:
             raise UserError(f"cannot use {name}: {str(error).rstrip('.')}.") from None
+        self.notices += tuple(self._departures(config))
         self.generation = read_generation(self._folder, config, self.model.vocab_rows(0))
         self._assembled: tuple[str, Tensor] | None = None
+
+    def _departures(self, config: Entries) -> Iterator[str]:
+        if self._fp8_block:
+            yield f"The FP8 weights of {self.name} are read times their scales, in float32."
+        if self._skipped:
+            yield f"Any layers of {self.name} for multi-token prediction are left out."
+        if self.model.experts and config.get("output_router_logits"):
+            yield (
+                f"{self.name} sets output_router_logits, so transformers would train it with a "
+                "balancing loss. Here that takes --moe-aux-loss-coeff."
+            )
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:
@@ -70,7 +86,7 @@ class HuggingFaceModel(Pretrained):
             shapes.pop("head.words", None)
             shapes[SCORE] = 1, self.model.word_size
         left = {name for name in self.files if not _BUFFERS.fullmatch(name)} - {self._head}
-        for ours, shape in shapes.items():
+        for ours, shape in (shapes | self.buffers).items():
             for theirs, expected in self._counterpart(ours).shapes(shape).items():
                 left.discard(self._stored_name(theirs))
                 if (found := self._tensor(theirs).shape) != expected:
@@ -78,10 +94,11 @@ class HuggingFaceModel(Pretrained):
                         f"{theirs} is {found} in {self.name}, but its {CONFIG} makes it "
                         f"{expected}. Check that the files belong together."
                     )
-                if not _first_rows(self._tensor(theirs), 1).is_floating_point():
+            for theirs, dtype in self._dtypes(ours).items():
+                if not dtype.is_floating_point or dtype.itemsize == 1:
                     raise UserError(
-                        f"{theirs} holds whole numbers, so {self.name} is quantized. Use the "
-                        "model that it was made from."
+                        f"{theirs} is {dtype} without scales, so {self.name} is quantized. Use "
+                        "the model that it was made from."
                     )
         if "head.words" not in shapes and self._head in self.files and SCORE not in shapes:
             tables = self.family.tensors["embedding.words"], self._head
@@ -99,8 +116,7 @@ class HuggingFaceModel(Pretrained):
 
     @property
     def dtype(self) -> str:
-        names = (each for ours in self.shapes for each in self._counterpart(ours).names)
-        dtypes = {_first_rows(self._tensor(name), 1).dtype for name in names}
+        dtypes = {each for ours in self.shapes for each in self._dtypes(ours).values()}
         is_narrow = dtypes in ({torch.bfloat16}, {torch.float16})
         return str(dtypes.pop()).removeprefix("torch.") if is_narrow else "float32"
 
@@ -112,14 +128,27 @@ class HuggingFaceModel(Pretrained):
         return tokenizer
 
     def read(self, name: str, box: Box) -> Tensor:
-        names, form, order = counterpart = self._counterpart(name)
-        index = box.within(Box.whole(self.shapes[name]))
+        assert name in self.shapes or name in self.buffers
+        if not (counterpart := self._counterpart(name)).is_stack:
+            return self._read(counterpart, box)
+        (first, *offset), (count, *shape) = box
+        experts = map(counterpart.expert, range(first, first + count))
+        return torch.stack([self._read(each, Box((*offset,), (*shape,))) for each in experts])
+
+    def _read(self, counterpart: Counterpart, box: Box) -> Tensor:
+        names, form, order = counterpart
         if counterpart.is_same:
             return self._tensor(names[0]).read(box)
-        if self._assembled is None or self._assembled[0] != name:
+        if self._assembled is None or self._assembled[0] != names[0]:
             self._assembled = None
-            self._assembled = name, form.ours([self._tensor(n).whole() for n in names], order)
-        return self._assembled[1][index]
+            self._assembled = names[0], form.ours([self._tensor(n).whole() for n in names], order)
+        values = self._assembled[1]
+        return values[box.within(Box.whole(tuple(values.shape)))]
+
+    def _dtypes(self, name: str) -> dict[str, torch.dtype]:
+        """The first expert stands for all, since every rank asks."""
+        names = self._counterpart(name).expert(0).names
+        return {each: _first_rows(self._tensor(each), 1).dtype for each in names}
 
     def _counterpart(self, name: str) -> Counterpart:
         counterpart = self.family.counterpart(name, self.model)
@@ -145,9 +174,12 @@ class HuggingFaceModel(Pretrained):
 
     @cached_property
     def files(self) -> dict[str, Lazy]:
-        """The stored tensors, by their names in the files."""
+        """The stored tensors, by their usual names in the files."""
         tensors = stored_tensors(self.name)
-        return text_tensors(tensors) if self.is_multimodal else tensors
+        tensors = text_tensors(tensors) if self.is_multimodal else tensors
+        tensors = without_layers(tensors, self._skipped)
+        tensors = dequantized(tensors, self._fp8_block) if self._fp8_block else tensors
+        return unstacked(tensors, self.family)
 
 
 def _first_rows(tensor: Lazy, count: int) -> Tensor:

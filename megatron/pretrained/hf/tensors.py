@@ -68,8 +68,20 @@ class Counterpart(NamedTuple):
     def is_same(self) -> bool:
         return type(self.form) is Form
 
+    @property
+    def is_stack(self) -> bool:
+        """Whether ours holds a matrix for each expert, whose number is a `*` in the names."""
+        return "*" in self.names[0]
+
+    def expert(self, number: int) -> "Counterpart":
+        return self._replace(names=[name.replace("*", str(number)) for name in self.names])
+
     def shapes(self, ours: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
         """Their shapes, from a tensor without columns: a meta one would import torch's compiler."""
+        if self.is_stack:
+            one = self._replace(names=[name.replace("*", "{}") for name in self.names])
+            shapes_of_one = one.shapes(ours[1:]).items()
+            return {name.format(n): shape for n in range(ours[0]) for name, shape in shapes_of_one}
         theirs = self.form.theirs(torch.empty(ours[0], *(0 for _ in ours[1:])), self.order)
         shapes = (tuple(size or ours[-1] for size in each.shape) for each in theirs)
         return dict(zip(self.names, shapes, strict=True))
