@@ -41,6 +41,11 @@ def claimed(folder: Path, ranks: Group) -> Iterator[None]:
         yield
 
 
+def require_claim(folder: Path) -> None:
+    """Stops a job whose folder another has taken over. Only rank 0 can tell."""
+    require_lease(folder / _LOCK)
+
+
 def was_ever_claimed(folder: Path) -> bool:
     return (folder / _LOCK).exists()
 
@@ -84,7 +89,7 @@ def save_checkpoint(
     try:
         with ranks.together():
             if ranks.rank == 0:
-                require_lease(path.parent / _LOCK)
+                require_claim(path.parent)
                 _remove_unfinished(path.parent)
                 staging.mkdir(parents=True)
         with ranks.together():
@@ -93,6 +98,7 @@ def save_checkpoint(
         listings = ranks.gather(listing)
         with ranks.together():
             if ranks.rank == 0:
+                require_claim(path.parent)
                 tokenizer.save(staging / TOKENIZER_FOLDER)
                 with (staging / TABLE).open("wb") as table:
                     manifest = Manifest(run, write_table(table, listings), ranks.size)
@@ -101,7 +107,7 @@ def save_checkpoint(
     except UserError:
         with ranks.together():  # the first rank to fail has the launcher stop the others
             if ranks.rank == 0:
-                require_lease(path.parent / _LOCK)  # Otherwise it may be another job's.
+                require_claim(path.parent)  # Otherwise it may be another job's.
                 shutil.rmtree(staging, ignore_errors=True)
         raise
 
@@ -120,7 +126,7 @@ def _commit(staging: Path, path: Path, ranks: Group) -> None:
     tokenizer = staging / TOKENIZER_FOLDER
     for written in *tokenizer.iterdir(), tokenizer, staging / TABLE, staging / MANIFEST, staging:
         _flush(written)
-    require_lease(path.parent / _LOCK)
+    require_claim(path.parent)
     staging.rename(path)
     _flush(path.parent)
 

@@ -9,14 +9,15 @@ for long is a dead job's. No clocks are compared.
 import contextlib
 import os
 import random
+import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
 from megatron.config.errors import UserError
-from megatron.config.notices import log
+from megatron.config.printable import printable
 from megatron.data.files import lock
 from megatron.data.nodes import exists, node_id
 
@@ -31,7 +32,13 @@ def leased(guard: Path, progress: Callable[[], None] = lambda: None) -> Iterator
     """Keep out all others who name the file `guard`. Raises BlockingIOError if one is running."""
     with guard.open("ab") as file:
         lease, ended = _acquire(guard, file, progress), threading.Event()
-        renewing = threading.Thread(target=_renew, args=(lease, ended), name="lease", daemon=True)
+        _renew(lease, file)
+
+        def keep_renewing() -> None:
+            while not ended.wait(_RENEWAL):
+                _renew(lease, file)
+
+        renewing = threading.Thread(target=keep_renewing, name="lease", daemon=True)
         renewing.start()
         try:
             yield
@@ -51,6 +58,11 @@ def require_lease(guard: Path) -> None:
         )
 
 
+def has_lease(guard: Path) -> bool:
+    """Stricter than `require_lease`, for a folder that a successor removes when it is done."""
+    return _read(_own_lease(guard)) is not None
+
+
 def _acquire(guard: Path, file: IO[bytes], progress: Callable[[], None]) -> Path:
     own, here = _own_lease(guard), f"{guard.name}-{node_id()}-"
     try:
@@ -59,11 +71,12 @@ def _acquire(guard: Path, file: IO[bytes], progress: Callable[[], None]) -> Path
         if not (remote := [each for each in _leases(guard) if not each.name.startswith(here)]):
             raise
         silent = _watch(remote, progress)
-        is_locked = _lock_of_lost_node(file, progress)
+        is_locked = _lock_of_lost_node(guard, file, progress)
         _end(silent)
     while True:
         for lease in _leases(guard) if is_locked else []:
-            if lease.name.startswith(here):  # If its job were alive, it would have the lock.
+            # If its job were alive it would have the lock, unless someone has deleted that file.
+            if lease.name.startswith(here) and _names_lock(lease, file):
                 lease.unlink(missing_ok=True)
         _end(_watch(_leases(guard), progress))
         own.touch()
@@ -76,17 +89,16 @@ def _acquire(guard: Path, file: IO[bytes], progress: Callable[[], None]) -> Path
 
 def _watch(leases: list[Path], progress: Callable[[], None]) -> list[Path]:
     """The leases that stay the same for a term. Raises BlockingIOError if one is renewed."""
-    seen, start, has_told = {each: _read(each) for each in leases}, time.monotonic(), False
+    seen, start, has_told = _contents(leases), time.monotonic(), False
     while seen and (waited := time.monotonic() - start) < _TERM:
         if waited > 2 * _RENEWAL and not has_told:
-            log.warning(f"Waiting {_TERM:.0f} s to be sure that {leases[0].parent} is not in use.")
+            _tell(f"Waiting {_TERM:.0f} s to be sure that {leases[0].parent} is not in use.")
             has_told = True
         progress()
         time.sleep(_RENEWAL / 10)
-        now = {each: text for each in seen if (text := _read(each)) is not None}
-        if any(text != seen[each] for each, text in now.items()):
+        if not (now := _contents(seen)).items() <= seen.items():
             raise BlockingIOError
-        seen = dict(now)
+        seen = now
     return list(seen)
 
 
@@ -96,21 +108,46 @@ def _end(leases: list[Path]) -> None:
             lease.rename(_ended(lease))
 
 
-def _lock_of_lost_node(file: IO[bytes], progress: Callable[[], None]) -> bool:
+def _lock_of_lost_node(guard: Path, file: IO[bytes], progress: Callable[[], None]) -> bool:
     """Take a lock that the file server has yet to free."""
-    deadline = time.monotonic() + _LOCK_RECOVERY - _TERM
+    with contextlib.suppress(BlockingIOError):
+        return lock(file, wait=False)
+    _tell(f"Waiting up to {_LOCK_RECOVERY - _TERM:.0f} s for the file server to free {guard}.")
+    deadline, seen = time.monotonic() + _LOCK_RECOVERY - _TERM, _contents(_leases(guard))
     while time.monotonic() < deadline:
-        with contextlib.suppress(BlockingIOError):
-            return lock(file, wait=False)
         progress()
         time.sleep(_RENEWAL)
-    return lock(file, wait=False)
+        with contextlib.suppress(BlockingIOError):
+            return lock(file, wait=False)
+        if not _contents(_leases(guard)).items() <= seen.items():  # It woke, or another came first.
+            raise BlockingIOError
+    raise UserError(
+        f"a job on another node holds {guard}, and gives no sign of life. If it is suspended, let "
+        "it end. If you know that it is gone, delete that file."
+    )
 
 
-def _renew(lease: Path, ended: threading.Event) -> None:
-    while not ended.wait(_RENEWAL):
-        with contextlib.suppress(OSError), lease.open("r+b") as file:
-            file.write(os.urandom(8).hex().encode())
+def _renew(lease: Path, locked: IO[bytes]) -> None:
+    with contextlib.suppress(OSError), lease.open("r+b") as file:
+        file.write(_inode(locked) + os.urandom(8).hex().encode())
+
+
+def _names_lock(lease: Path, locked: IO[bytes]) -> bool:
+    """Whether the lease's job had locked this very file. On a full disk a lease stays empty."""
+    return not (text := _read(lease)) or text.startswith(_inode(locked))
+
+
+def _inode(file: IO[bytes]) -> bytes:
+    return b"%d " % os.fstat(file.fileno()).st_ino
+
+
+def _tell(notice: str) -> None:
+    """The rank that waits is the first, whose log is silent."""
+    print(printable(notice), file=sys.stderr, flush=True)
+
+
+def _contents(leases: Iterable[Path]) -> dict[Path, bytes]:
+    return {each: text for each in leases if (text := _read(each)) is not None}
 
 
 def _read(lease: Path) -> bytes | None:

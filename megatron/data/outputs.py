@@ -13,9 +13,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from megatron.config.errors import UserError
-from megatron.data.lease import leased, require_lease
+from megatron.data.lease import has_lease, leased
 
 STAGING = ".megatron3d-partial"
+_LOCK = "lock"
 _BLOCK = 1 << 20
 
 
@@ -45,6 +46,7 @@ def publish_files(
     with _staging(Path(f"{paths[-1]}{STAGING}"), paths[-1]) as folder:
         drafts = {path: folder / path.name for path in paths}
         yield list(drafts.values())
+        _require_whole(folder, paths[-1])
         changed = [path for path, draft in drafts.items() if not _is_same(draft, path)]
         if not overwrite:
             require_vacant(*(path for path in changed if path != sidecar))
@@ -71,6 +73,7 @@ def publish_folder(
     staging = folder / STAGING if existed else Path(f"{folder.resolve()}{STAGING}")
     with _staging(staging, folder) as draft:
         yield draft
+        _require_whole(draft, folder)
         files = sorted(filter(Path.is_file, draft.rglob("*")), key=lambda f: f == draft / last)
         if not folder.exists():
             _flush(*files)
@@ -116,7 +119,7 @@ def _staging(home: Path, output: Path) -> Iterator[Path]:
         try:
             home.parent.mkdir(parents=True, exist_ok=True)
             home.mkdir(exist_ok=True)
-            stack.enter_context(leased(home / "lock"))
+            stack.enter_context(leased(home / _LOCK))
         except BlockingIOError:
             raise UserError(
                 f"another job is writing {output}. Wait, or choose another name."
@@ -130,9 +133,18 @@ def _staging(home: Path, output: Path) -> Iterator[Path]:
         yield draft
 
 
+def _require_whole(draft: Path, output: Path) -> None:
+    """A job that took this one for dead has removed all that the draft held by then."""
+    if not has_lease(draft.parent / _LOCK):
+        raise UserError(
+            f"{output} was not written, since {draft.parent} was deleted, or another job took it "
+            "over while this one was suspended. Check what is there, and run this again if need be."
+        )
+
+
 def _clear(home: Path) -> None:
-    require_lease(home / "lock")
-    shutil.rmtree(home, ignore_errors=True)
+    if has_lease(home / _LOCK):
+        shutil.rmtree(home, ignore_errors=True)
 
 
 def _holds_data(path: Path) -> bool:

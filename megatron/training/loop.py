@@ -195,6 +195,7 @@ class Trainer:
     def _roll_back(self, spike: Spike) -> None:
         assert self.saves
         self.saves.finish()
+        self.saves.require_folder()
         self._world.heartbeat.enter(f"rolling back from iteration {spike.last}")
         with self._world.together():
             if self._world.is_last:

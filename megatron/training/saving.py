@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from megatron.checkpoint.retention import SET_ASIDE, set_aside
-from megatron.checkpoint.save import claimed
+from megatron.checkpoint.save import claimed, require_claim
 from megatron.checkpoint.saver import Saver
 from megatron.config.notices import log
 from megatron.optim.rules import AVERAGE, WEIGHT
@@ -47,6 +47,7 @@ class Saves:
         self._trained = [each for each in algorithm.engines if each.spec.config.trains]
         self._latest, self._milestones = job.resume.counters.iteration, milestones
         if superseded := job.resume.superseded:
+            self.require_folder()
             with world.together():
                 set_aside(superseded if world.rank == 0 else ())
             names = ", ".join(path.name for path in superseded)
@@ -85,7 +86,14 @@ class Saves:
                 log.warning(f"An attempt to save failed: {failure}")
             self._milestones.saved(self._latest)
 
+    def require_folder(self) -> None:
+        """Stops all ranks if another job has taken the folder over. Call it before any change."""
+        with self._world.together():
+            if self._world.rank == 0:
+                require_claim(self._folder)
+
     def ask_for_another_job(self) -> None:
+        self.require_folder()
         with self._world.together():
             if self._world.rank == 0:
                 (self._folder / INTERRUPTED).touch()

@@ -20,7 +20,7 @@ from megatron.config.run import CheckpointConfig
 from megatron.data import lease, nodes
 from megatron.data.cache import IndexCache
 from megatron.data.files import lock
-from megatron.data.outputs import publish_file
+from megatron.data.outputs import publish_file, publish_folder
 from megatron.data.tokenizer import NullTokenizer
 from megatron.parallel.group import Group
 from megatron.posttrain import tokenized
@@ -89,7 +89,15 @@ def test_a_requeue_on_the_same_node_does_not_wait(first_job, tmp_path, monkeypat
         assert len(list(tmp_path.glob("run/*.lease"))) == 1
 
 
-def test_a_requeue_waits_for_the_server_to_free_a_lost_nodes_lock(tmp_path, monkeypatch):
+def test_deleting_the_lock_lets_no_second_job_in_on_the_same_node(first_job, tmp_path, monkeypatch):
+    first_job("gpfs")
+    (tmp_path / "run/.lock").unlink()
+    be_node(monkeypatch, "a", "gpfs", tmp_path)
+    with pytest.raises(UserError, match="another job is saving"):
+        claimed(tmp_path / "run", Group()).__enter__()
+
+
+def test_a_requeue_waits_for_the_server_to_free_a_lost_nodes_lock(tmp_path, monkeypatch, capsys):
     (tmp_path / ".lock-lost-1.lease").touch()
     monkeypatch.setattr(lease, "_TERM", 0)
     monkeypatch.setattr(lease, "_RENEWAL", 0.01)
@@ -97,6 +105,16 @@ def test_a_requeue_waits_for_the_server_to_free_a_lost_nodes_lock(tmp_path, monk
         assert lock(kept, wait=False)
         with lease.leased(tmp_path / ".lock", progress=kept.close):
             assert kept.closed
+    assert "for the file server to free" in capsys.readouterr().err
+
+
+def test_a_wait_for_the_lock_ends_when_its_holder_wakes(tmp_path, monkeypatch):
+    (theirs := tmp_path / ".lock-slow-1.lease").touch()
+    monkeypatch.setattr(lease, "_TERM", 0)
+    monkeypatch.setattr(lease, "_RENEWAL", 0.01)
+    with (tmp_path / ".lock").open("ab") as kept, pytest.raises(BlockingIOError):
+        assert lock(kept, wait=False)
+        lease.leased(tmp_path / ".lock", partial(theirs.write_text, "renewed")).__enter__()
 
 
 def test_a_suspended_job_keeps_a_shared_lock_and_its_lease(first_job, tmp_path, monkeypatch):
@@ -105,7 +123,7 @@ def test_a_suspended_job_keeps_a_shared_lock_and_its_lease(first_job, tmp_path, 
     os.waitpid(job.pid, os.WUNTRACED)
     monkeypatch.setattr(lease, "_TERM", 0)
     monkeypatch.setattr(lease, "_LOCK_RECOVERY", 0)
-    with pytest.raises(BlockingIOError), lease.leased(tmp_path / "run/.lock"):
+    with pytest.raises(UserError, match="delete that file"), lease.leased(tmp_path / "run/.lock"):
         pass
     job.send_signal(signal.SIGCONT)
     assert job.communicate("\n")[1] == ""
@@ -130,6 +148,23 @@ def test_a_job_without_its_lease_saves_and_removes_nothing(tmp_path):
         with pytest.raises(UserError, match="another job took over"):
             save_checkpoint(tmp_path / "iter_0000001", [], {}, NullTokenizer(2), Group())
     assert list(tmp_path.glob("iter*")) == [theirs]
+
+
+def test_an_export_that_was_taken_for_dead_leaves_its_successors_result(tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "_TERM", 0)
+    publish = partial(publish_folder, tmp_path / "out", overwrite=True, last="end", replaces=["w"])
+    (tmp_path / "out").mkdir()
+    be_node(monkeypatch, "a", "noflock", tmp_path)
+    with pytest.raises(UserError, match="was not written"), publish() as draft:
+        (draft / "w").write_text("first")
+        with monkeypatch.context() as patch:
+            be_node(patch, "b", "noflock", tmp_path)
+            with publish() as theirs:
+                for name in "w", "end":
+                    (theirs / name).write_text("second")
+        draft.mkdir(parents=True)
+        (draft / "end").write_text("first")
+    assert [(tmp_path / "out" / name).read_text() for name in ("w", "end")] == ["second"] * 2
 
 
 def test_two_nodes_do_not_write_one_output(first_job, tmp_path, monkeypatch):

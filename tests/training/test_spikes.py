@@ -161,6 +161,22 @@ def test_indexes_after_a_rollback_may_outlast_the_time_out(folder):
     assert not ended.called and held(folder)[-1] == 14
 
 
+def test_a_job_that_has_lost_its_folder_moves_nothing_aside(folder):
+    build = loop.Trainer.__init__
+
+    def taken_over(*args, **kwargs):
+        build(*args, **kwargs)
+        (lease,) = folder.glob("*.lease")
+        lease.rename(lease.with_suffix(".ended"))
+
+    with (
+        mock.patch.object(loop.Trainer, "__init__", taken_over),
+        pytest.raises(UserError, match="another job took over"),
+    ):
+        run(folder, rare=[11])
+    assert held(folder) == [8, 10] and not (folder / "rollbacks.json").exists()
+
+
 def test_a_kill_before_the_record_leaves_a_run_that_decides_again(folder):
     with mock.patch.object(spikes, "record_rollbacks", side_effect=Killed), pytest.raises(Killed):
         run(folder, rare=[11])
