@@ -4,12 +4,11 @@ import contextlib
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 
 from megatron.checkpoint.choice import choose_checkpoint
 from megatron.config.errors import UserError
 from megatron.config.flags.posttrain_commands import Given, length_flag, step_request
-from megatron.config.job import Opened, Request
+from megatron.config.job import Request
 from megatron.config.posttrain import PostTrainConfig
 from megatron.config.run import CheckpointConfig
 from megatron.posttrain.entry import STEPS
@@ -24,11 +23,8 @@ _KEPT_WITH_LORA = "lora_alpha", "lora_lr"
 def read_step(
     kind: type[PostTrainConfig], given: Given, environ: Mapping[str, str] | None
 ) -> Request[PostTrainConfig]:
-    opened = Opened()
-    request = step_request(
-        kind, given, environ, partial(inherit, opened=opened), _kept(kind, given)
-    )
-    request, config = replace(request, opened=opened), request.config
+    request = step_request(kind, given, environ, inherit, _kept(kind, given))
+    config, opened = request.config, request.opened
     if (epochs := config.records.epochs) is None:
         return request
     is_restart, tokenizer = request.launch.restarts > 0, choose_tokenizer(config, opened)

@@ -88,14 +88,14 @@ def _has_checkpoints(path: Path) -> bool:
     return bool(is_theirs or is_checkpoint(path) or list_checkpoints(path, "the folder"))
 
 
-def inherit(given: Mapping[str, Any], opened: Opened | None = None) -> Mapping[str, Any]:
-    """The typed flags on top of the model's own. Only then is torch imported."""
+def inherit(given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The typed flags on top of the model's own, and the open model. Only it imports torch."""
     if given.get("pretrained_checkpoint") is None:
         return given
     from megatron.pretrained.hf.revisions import pinned_models
 
     given = {**given, **pinned_models(given)}
-    tokenizer = build_config(TokenizerConfig, given)
+    tokenizer, opened = build_config(TokenizerConfig, given), Opened()
     source = open_pretrained(given["pretrained_checkpoint"], tokenizer, opened)
     longest = source.model.max_position_embeddings or _LONGEST_DEFAULT_SEQUENCE
     flags = {
@@ -114,7 +114,7 @@ def inherit(given: Mapping[str, Any], opened: Opened | None = None) -> Mapping[s
     for flag, (now, before) in pairs.items():
         if now != before:
             raise UserError(f"{flag} is {now}, but {source.name} has {before}. Drop the flag.")
-    return flags
+    return flags | {"opened": opened}
 
 
 def choose_tokenizer(config: JobConfig, opened: Opened | None = None) -> "Tokenizer":

@@ -16,7 +16,7 @@ from megatron.config.fields import Config, flag_name
 from megatron.config.flags.building import build_config, config_problems, field_names
 from megatron.config.flags.deepspeed import DeepSpeedFile
 from megatron.config.flags.job_parser import REMARKS, JobParser
-from megatron.config.job import JobConfig, Request
+from megatron.config.job import JobConfig, Opened, Request
 from megatron.config.plan import HARDWARE, SEARCHED, PlanConfig
 from megatron.config.tokenizer import TokenizerConfig
 from megatron.config.training import TrainConfig
@@ -28,6 +28,7 @@ _NOT_REPEATED = "deepspeed_config", "local_rank", *REMARKS
 NEEDS_BATCH = "--layout auto needs a batch that all layouts share. Add --global-batch-size."
 
 #: Adds to the typed flags those of --pretrained-checkpoint, which a higher layer has to read.
+#: Under `opened` it hands on the model, so that the job need not open that again.
 Inherit = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 
 
@@ -142,7 +143,8 @@ def make_request(
     if unused := [name for name in unused if name not in map(flag_name, untyped)]:
         notices.append(f"These have no effect here: {' '.join(dict.fromkeys(unused))}")
     repeating, fixed = _repeating(typed or {}, given, flags), frozenset(flags.keys() & SEARCHED)
-    return Request(config, launch, topology, tuple(notices), repeating, fixed=fixed)
+    opened = given.get("opened", Opened())
+    return Request(config, launch, topology, tuple(notices), repeating, opened, fixed)
 
 
 def refuse_auto_layout(given: Mapping[str, Any]) -> None:
