@@ -13,7 +13,7 @@ from pathlib import Path
 
 from megatron.checkpoint.manifest import MANIFEST, TABLE, TOKENIZER_FOLDER, Manifest, rank_file
 from megatron.checkpoint.slices import Read, Shards, write_slices
-from megatron.checkpoint.table import Listing, write_table
+from megatron.checkpoint.table import Listing, drained, write_table
 from megatron.config.errors import UserError
 from megatron.data.files import JSON
 from megatron.data.lease import leased, require_lease
@@ -101,7 +101,7 @@ def save_checkpoint(
                 require_claim(path.parent)
                 tokenizer.save(staging / TOKENIZER_FOLDER)
                 with (staging / TABLE).open("wb") as table:
-                    manifest = Manifest(run, write_table(table, listings), ranks.size)
+                    manifest = Manifest(run, write_table(table, drained(listings)), ranks.size)
                 (staging / MANIFEST).write_bytes(manifest.to_bytes())
                 _commit(staging, path, ranks)
     except UserError:

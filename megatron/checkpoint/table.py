@@ -75,6 +75,13 @@ class Listing(NamedTuple):
         return cls(zlib.compress(json.dumps(contents).encode()), records.tobytes())
 
 
+def drained(listings: list[Listing]) -> Iterator[Listing]:
+    """Empties the list as it goes, so that the records are never in memory twice."""
+    listings.reverse()
+    while listings:
+        yield listings.pop()
+
+
 def write_table(file: IO[bytes], listings: Iterable[Listing]) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     for (name, shape, kind), content in _merged(listings).items():
