@@ -1,8 +1,10 @@
 """Fills any layout's shards from the slices that any other layout stored."""
 
+import contextlib
 import functools
 import io
 import os
+import resource
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,7 +20,7 @@ from megatron.checkpoint.manifest import (
     rank_file,
     rank_file_name,
 )
-from megatron.checkpoint.slices import RankFile, open_part
+from megatron.checkpoint.slices import Header, RankFile, open_part
 from megatron.checkpoint.table import Page, Slice, slices_in
 from megatron.config.errors import UserError
 from megatron.data.files import digest
@@ -26,8 +28,6 @@ from megatron.data.nodes import exists
 from megatron.optim.rules import BUFFER, WEIGHT
 from megatron.parallel.boxes import Box, Shape
 from megatron.parallel.placement import Shard
-
-_HEADERS_KEPT = 32
 
 #: Kind of state, name and slice.
 _Key = tuple[str, str, Slice]
@@ -42,7 +42,9 @@ class Checkpoint:
         self.path, listed = path, set(os.listdir(path))  # noqa: PTH208
         self.manifest = Manifest.read(path / MANIFEST)
         self._checked: set[_Key] = set()
-        self._recent_files = functools.lru_cache(_HEADERS_KEPT)(RankFile)
+        self._headers: dict[int, Header] = {}
+        self._open: dict[str, io.BufferedReader] = {}
+        self._most_open = 0
         names = [*map(rank_file_name, range(self.manifest.ranks))]
         for name in [*names, TABLE] if self.manifest.table is None else names:
             if name not in listed and not exists(path / name):
@@ -82,11 +84,20 @@ class Checkpoint:
 
     def check_values(self) -> None:
         """Read every slice, and compare it with its checksum."""
-        self._load(
-            (kind, name, (Box.whole(tensor.shape), None))
-            for name, tensor in self.manifest.tensors.items()
-            for kind in tensor.kinds
-        )
+        with self.kept_open():
+            for name, tensor in self.manifest.tensors.items():
+                self._load((kind, name, (Box.whole(tensor.shape), None)) for kind in tensor.kinds)
+
+    @contextlib.contextmanager
+    def kept_open(self) -> Iterator[None]:
+        """For a reader that comes back for each band. Its files take up to half of the limit."""
+        self._most_open = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
+        try:
+            yield
+        finally:
+            self._most_open = 0
+            while self._open:
+                self._open.popitem()[1].close()
 
     def fill(
         self, shards: Iterable[tuple[str, Shard]], progress: Callable[[], None] = lambda: None
@@ -103,20 +114,31 @@ class Checkpoint:
     ) -> None:
         by_rank: dict[int, dict[_Key, list[_Target]]] = defaultdict(lambda: defaultdict(list))
         in_memory = self.manifest.table
-        with open_part(self.path / TABLE) if in_memory is None else io.BytesIO(in_memory) as table:
+        with self._file(TABLE) if in_memory is None else io.BytesIO(in_memory) as table:
             read_page = functools.cache(functools.partial(self._read_page, table))
             for kind, name, target in wanted:
                 for stored in self._find(kind, name, target[0], read_page):
                     by_rank[stored.rank][kind, name, stored].append(target)
                 progress()
         for rank, slices in by_rank.items():
-            with (file := self._recent_files(rank_file(self.path, rank))).opened():
+            with self._file(rank_file_name(rank)) as opened:
+                if rank not in self._headers:
+                    self._headers[rank] = Header(opened)
+                file = RankFile(opened, self._headers[rank])
                 for key, targets in slices.items():
                     for band, found in self._bands(file, key, targets):
                         for box, values in targets:
                             if values is not None and (common := box.overlap(band)).volume:
                                 values[common.within(box)] = found[common.within(band)]
                     progress()
+
+    def _file(self, name: str) -> contextlib.AbstractContextManager[io.BufferedReader]:
+        if name not in self._open:
+            file = open_part(self.path / name)
+            if len(self._open) >= self._most_open:
+                return file
+            self._open[name] = file
+        return contextlib.nullcontext(self._open[name])
 
     def _find(
         self, kind: str, name: str, box: Box, read_page: Callable[[Page], bytes]
@@ -147,7 +169,8 @@ class Checkpoint:
         """All of a slice the first time, to check it. Later, only the bands that are wanted."""
         if key not in self._checked:
             yield from file.checked(*key)
-            self._checked.add(key)
+            if all(box.overlap(key[2].box) != key[2].box for box, _ in targets):
+                self._checked.add(key)  # Its rest may be wanted next. To note all would take GBs.
             return
         for band in key[2].box.bands():
             if any(box.overlap(band).volume for box, _ in targets):

@@ -1,6 +1,5 @@
 """The slices in a rank's file."""
 
-import contextlib
 import json
 import math
 import os
@@ -8,13 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from io import BufferedReader
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from megatron.checkpoint.manifest import Damaged, checksum, rank_file, slice_key
 from megatron.checkpoint.table import Entry, Slice
 from megatron.checkpoint.tensor_file import write_tensors
-from megatron.data.files import JSON
 from megatron.parallel.boxes import Box
 from megatron.parallel.group import Group
 from megatron.parallel.placement import Shard
@@ -26,6 +25,8 @@ Read = Callable[[str, Box], Tensor]
 
 #: The safetensors format's limit, in bytes.
 _LONGEST_HEADER = 100_000_000
+#: Python would take the file system's block, and so read 4 MB or more of Lustre for each page.
+_BUFFER = 4096
 
 
 def write_slices(
@@ -54,39 +55,41 @@ def write_slices(
 def open_part(path: Path) -> BufferedReader:
     """One of a checkpoint's files."""
     try:
-        return path.open("rb")
+        return path.open("rb", _BUFFER)
     except FileNotFoundError:
         raise Damaged(path, "the file is missing") from None
 
 
-class RankFile:
-    """A rank's file. The library would map it, and keep all that was read resident."""
+class Header:
+    """Where the slices of a rank's file start. An export keeps thousands, so it is kept small."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._start = path, 0
-        self._header: JSON = None
-
-    @contextlib.contextmanager
-    def opened(self) -> Iterator[None]:
-        """The header is parsed only the first time, since an export comes back for each band."""
-        with open_part(self._path) as self._file:
-            if self._header is None:
-                self._read_header()
-            yield
-
-    def _read_header(self) -> None:
-        file = self._file
-        length = int.from_bytes(file.read(8), "little")
-        self._start = 8 + length
+    def __init__(self, file: BufferedReader) -> None:
+        length, path = int.from_bytes(file.read(8), "little"), Path(file.name)
         try:
-            header = json.loads(file.read(length if length <= _LONGEST_HEADER else 0))
-            ends = (each["data_offsets"][1] for each in header.values() if "dtype" in each)
-            size = self._start + max(ends, default=0)
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            raise Damaged(self._path, "it has no safetensors header") from None
-        if size != (found := os.fstat(file.fileno()).st_size):
-            raise Damaged(self._path, f"it has {found:,} bytes, and should have {size:,}")
-        self._header = header
+            listed = json.loads(file.read(length if length <= _LONGEST_HEADER else 0))
+            slices = {key: each for key, each in listed.items() if "dtype" in each}
+            keys = [hash((key, each["dtype"], *each["shape"])) for key, each in slices.items()]
+            spans = np.array([each["data_offsets"] for each in slices.values()], np.int64)
+            starts, ends = spans.reshape(len(keys), 2).T + 8 + length
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
+            raise Damaged(path, "it has no safetensors header") from None
+        if (size := ends.max(initial=8 + length)) != (found := os.fstat(file.fileno()).st_size):
+            raise Damaged(path, f"it has {found:,} bytes, and should have {size:,}")
+        order = np.argsort(keys)
+        self._keys, self._starts = np.array(keys, np.int64)[order], starts[order].clip(0, found)
+
+    def start(self, kind: str, name: str, box: Box) -> int | None:
+        """A slice's place in the file. Were two hashes equal, its checksum would show that."""
+        key = hash((slice_key(kind, name, box), "F32", *box.shape))
+        at = self._keys.searchsorted(key)
+        return int(self._starts[at]) if at < len(self._keys) and self._keys[at] == key else None
+
+
+class RankFile:
+    """A rank's open file. The library would map it, and keep all that was read resident."""
+
+    def __init__(self, file: BufferedReader, header: Header) -> None:
+        self._file, self._header, self._path = file, header, Path(file.name)
 
     def checked(self, kind: str, name: str, stored: Slice) -> Iterator[tuple[Box, Tensor]]:
         """All of a slice, band by band. After the last, it is compared with its checksum."""
@@ -101,15 +104,11 @@ class RankFile:
     def rows(self, kind: str, name: str, stored: Slice, band: Box) -> Tensor:
         """Whole rows of a slice, not compared with its checksum."""
         box = stored.box
-        match self._header.get(slice_key(kind, name, box)):
-            case {"dtype": "F32", "shape": [*shape], "data_offsets": [int(start), _]} if (
-                tuple(shape) == box.shape and start >= 0
-            ):
-                skipped = (band.offset[0] - box.offset[0]) * math.prod(shape[1:]) if shape else 0
-            case _:
-                raise Damaged(self._path, f"its header misstates the {kind} of {name}")
+        if (start := self._header.start(kind, name, box)) is None:
+            raise Damaged(self._path, f"its header misstates the {kind} of {name}")
+        skipped = (band.offset[0] - box.offset[0]) * math.prod(box.shape[1:]) if box.shape else 0
         values = torch.empty(band.shape, dtype=torch.float32)
-        self._file.seek(self._start + start + values.element_size() * skipped)
+        self._file.seek(start + values.element_size() * skipped)
         if self._file.readinto(values.view(-1).numpy().data) != values.nbytes:
             raise Damaged(self._path, f"it ends within the {kind} of {name}")
         return values

@@ -1,5 +1,6 @@
 """`megatron convert`"""
 
+import contextlib
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,15 +18,19 @@ if TYPE_CHECKING:
 
 def run(argv: Sequence[str]) -> None:
     config = parse_flags("convert", ConvertConfig, argv)
+    from megatron.launch.open_files import raise_soft_limit
+
+    raise_soft_limit()  # Under ZeRO each tensor lies in every rank's file.
     source = _open(config)
     for notice in source.notices:
         print(printable(notice), file=sys.stderr)
-    if config.save:
-        _import(source, config.save)
-    elif config.to_hf:
-        _export(source, config.to_hf, config)
-    elif config.to_peft:
-        _export_adapter(source, config.to_peft, config)
+    with source.checkpoint.kept_open() if source.checkpoint else contextlib.nullcontext():
+        if config.save:
+            _import(source, config.save)
+        elif config.to_hf:
+            _export(source, config.to_hf, config)
+        elif config.to_peft:
+            _export_adapter(source, config.to_peft, config)
 
 
 def _open(config: ConvertConfig) -> "Pretrained":

@@ -49,6 +49,7 @@ def _examine(path: Path, quick: bool) -> Iterable[tuple[str, str]]:
     from megatron.checkpoint.folder import is_checkpoint
     from megatron.checkpoint.inspection import check_checkpoint, describe_checkpoint
     from megatron.checkpoint.load import Checkpoint
+    from megatron.launch.open_files import raise_soft_limit
     from megatron.pretrained.foreign.inspection import examine_foreign
     from megatron.training.rollbacks import all_rollbacks, rollbacks_from_json
 
@@ -56,6 +57,7 @@ def _examine(path: Path, quick: bool) -> Iterable[tuple[str, str]]:
         return examine_foreign(path, quick)
     checkpoint = Checkpoint(path)
     if not quick:
+        raise_soft_limit()
         check_checkpoint(checkpoint)
     own = rollbacks_from_json(checkpoint.manifest.run.get("rollbacks", []))
     rollbacks = [("rollback", printable(str(each))) for each in all_rollbacks(path, own)]

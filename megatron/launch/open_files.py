@@ -15,11 +15,17 @@ _CONNECTIONS_A_RANK = 2
 _OWN_FILES = 128
 
 
-def allow_open_files(place: Launch) -> None:
-    """Raises the soft limit to the hard one, and refuses a hard one too low for the store."""
+def raise_soft_limit() -> int:
+    """Raises the soft limit to the hard one, and returns that."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):  # macOS has an infinite hard limit, and refuses that
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    return hard
+
+
+def allow_open_files(place: Launch) -> None:
+    """Raises the soft limit, and refuses a hard one too low for the store."""
+    hard = raise_soft_limit()
     if place.rank or place.address is None:
         return
     needed = _CONNECTIONS_A_RANK * place.world_size + _OWN_FILES

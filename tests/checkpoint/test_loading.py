@@ -16,6 +16,7 @@ from megatron.checkpoint import slices, table
 from megatron.checkpoint.load import Checkpoint
 from megatron.checkpoint.manifest import TABLE, Damaged, Manifest
 from megatron.checkpoint.save import save_checkpoint
+from megatron.cli import main
 from megatron.data.tokenizer import NullTokenizer
 from megatron.parallel import boxes
 from megatron.parallel.boxes import Box
@@ -89,6 +90,24 @@ def test_reading_row_by_row_parses_each_header_once(saved, monkeypatch):
     for row in [*range(12)] * 2:
         checkpoint.fill([("weight", Shard("w", SHAPE, Box((row, 0), (1, 4)), values[row, None]))])
     assert len(parsed) == 4 and torch.equal(values, VALUES)
+
+
+@pytest.mark.parametrize(("limit", "opens"), [(1024, [1, 1, 1, 1, 1]), (6, [1, 1, 1, 3, 3])])
+def test_an_export_keeps_as_many_files_open_as_it_may(saved, monkeypatch, limit, opens):
+    checkpoint, values = Checkpoint(saved), torch.zeros(SHAPE)
+    monkeypatch.setattr("resource.getrlimit", lambda _: (limit, limit))
+    touched, _ = watch(monkeypatch)
+    with checkpoint.kept_open():
+        for row in range(12):
+            shard = Shard("w", SHAPE, Box((row, 0), (1, 4)), values[row, None])
+            checkpoint.fill([("weight", shard)])
+    assert list(touched.values()) == opens and torch.equal(values, VALUES)
+
+
+def test_convert_opens_each_file_once(tmp_path, monkeypatch):
+    touched, _ = watch(monkeypatch)
+    main(f"convert --load {STORED}/format_2 --to-hf {tmp_path}/out".split())
+    assert touched[TABLE] == touched["rank_00000.safetensors"] == 1
 
 
 def test_rows_of_a_large_slice_of_format_1_are_read_from_their_place(monkeypatch):
