@@ -14,6 +14,7 @@ from torch import Tensor
 from megatron.checkpoint.manifest import Damaged, checksum, rank_file, slice_key
 from megatron.checkpoint.table import Entry, Slice
 from megatron.checkpoint.tensor_file import write_tensors
+from megatron.data.files import open_for_seeking
 from megatron.parallel.boxes import Box
 from megatron.parallel.group import Group
 from megatron.parallel.placement import Shard
@@ -25,8 +26,6 @@ Read = Callable[[str, Box], Tensor]
 
 #: The safetensors format's limit, in bytes.
 _LONGEST_HEADER = 100_000_000
-#: Python would take the file system's block, and so read 4 MB or more of Lustre for each page.
-_BUFFER = 4096
 
 
 def write_slices(
@@ -55,7 +54,7 @@ def write_slices(
 def open_part(path: Path) -> BufferedReader:
     """One of a checkpoint's files."""
     try:
-        return path.open("rb", _BUFFER)
+        return open_for_seeking(path)
     except FileNotFoundError:
         raise Damaged(path, "the file is missing") from None
 

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import hashlib
+import io
 import json
 import os
 import struct
@@ -31,6 +32,11 @@ def with_ending(prefix: Path, ending: str) -> Path:
 
 def digest(value: JSON) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def open_for_seeking(path: Path) -> io.BufferedReader:
+    """For small reads here and there. Python's own buffer is a block, megabytes on Lustre."""
+    return io.BufferedReader(path.open("rb", 0), 4096)
 
 
 def map_bytes(path: Path) -> NDArray[np.uint8]:

@@ -3,7 +3,7 @@
 import hashlib
 from pathlib import Path
 
-from megatron.data.files import digest
+from megatron.data.files import digest, open_for_seeking
 
 _BLOCKS = 16
 #: A file of records is read whole up to 64 MiB. A blend may have thousands of datasets.
@@ -27,7 +27,7 @@ def _sampled(path: Path, block: int) -> str:
     if len(starts) > _BLOCKS:
         starts = [(size - block) * number // (_BLOCKS - 1) for number in range(_BLOCKS)]
     state = hashlib.sha256(str(size).encode())
-    with path.open("rb") as file:
+    with open_for_seeking(path) as file:
         for start in starts:
             file.seek(start)
             state.update(file.read(block))
