@@ -59,7 +59,8 @@ def translate_experts(given: Given, is_trained: bool) -> None:
     signs += ["--deepspeed"] * ("deepspeed" in given and not given.keys() & _MEGATRON_LMS)
     theirs, idle = DeepSpeedExperts(**typed), list(typed)
     if is_trained:  # A trained model says what it is, so no default applies.
-        meant = {k: v for k, v in _meaning(theirs, (), given).items() if _SOURCES.get(k) in typed}
+        meant = _meaning(theirs, (), given) if typed else {}
+        meant = {k: v for k, v in meant.items() if _SOURCES.get(k) in typed}
         _add(meant, typed, given)
         idle = [name for name in typed if name not in map(_SOURCES.get, meant)]
     elif signs and given.get("num_experts", 0) > 1:
