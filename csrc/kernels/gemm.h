@@ -125,7 +125,7 @@ inline void multiply_block(const Gemm& block, const Gemm& next, Block panels, fl
   }
 }
 
-inline void multiply_rectangle(const Gemm& gemm) {
+[[gnu::noinline]] inline void multiply_rectangle(const Gemm& gemm) {
   const int64_t depth = even_step(gemm.depth, kMostDepth, kLanes);
   const int64_t width = even_step(gemm.columns, kPackedFloats / depth, kTileColumns);
   float* const room = scratch(depth * (kStripRows + width));

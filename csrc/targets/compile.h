@@ -13,6 +13,7 @@
 #include <cstring>
 #include <initializer_list>
 #include <limits>
+#include <memory>
 #include <stdexcept>
 #include <string>
 #include <type_traits>
@@ -53,11 +54,13 @@ PRAGMA(GCC target(FEATURES))
 #include "../kernels/dropout.h"
 #include "../kernels/few_rows.h"
 #include "../kernels/gemm.h"
+#include "../kernels/grouped.h"
 #include "../kernels/norm.h"
 #include "../kernels/normal.h"
 #include "../kernels/optimizer.h"
 #include "../kernels/qk_norm.h"
 #include "../kernels/rotary.h"
+#include "../kernels/routing.h"
 #include "../kernels/softmax.h"
 
 #if defined(FEATURES) && defined(__clang__)
@@ -72,8 +75,11 @@ void megatron::TARGET::bind(pybind11::module_ module) {
   module.def("activation_forward", activation_forward, without_gil);
   module.def("adamw", adamw, without_gil);
   module.def("add_column_sums", add_column_sums, without_gil);
+  module.def("add_grouped_column_sums", add_grouped_column_sums, without_gil);
+  module.def("add_grouped_weight_gradient", add_grouped_weight_gradient, without_gil);
   module.def("attention_backward", attention_backward, without_gil);
   module.def("attention_forward", attention_forward, without_gil);
+  module.def("check_ends", check_ends, without_gil);
   module.def("cross_entropy_backward", cross_entropy_backward, without_gil);
   module.def("dropout_add_backward", dropout_add_backward, without_gil);
   module.def("dropout_add_forward", dropout_add_forward, without_gil);
@@ -81,6 +87,8 @@ void megatron::TARGET::bind(pybind11::module_ module) {
   module.def("dropout_add_norm_forward", dropout_add_norm_forward, without_gil);
   module.def("fill_normal", fill_normal, without_gil);
   module.def("gemm", gemm, without_gil);
+  module.def("grouped_multiply", grouped_multiply, without_gil);
+  module.def("grouped_project_few_rows", grouped_project_few_rows, without_gil);
   module.def("log_sum_exp", log_sum_exp, without_gil);
   module.def("move_heads", move_heads, without_gil);
   module.def("norm_backward", norm_backward, without_gil);
@@ -92,5 +100,10 @@ void megatron::TARGET::bind(pybind11::module_ module) {
   module.def("qk_norm_projections", qk_norm_projections, without_gil);
   module.def("softmax_backward", softmax_backward, without_gil);
   module.def("softmax_forward", softmax_forward, without_gil);
+  module.def("sort_by_expert", sort_by_expert, without_gil);
+  module.def("spread_rows", spread_rows, without_gil);
   module.def("sum_of_squares", sum_of_squares, without_gil);
+  module.def("sum_rows", sum_rows, without_gil);
+  module.def("sum_rows_backward", sum_rows_backward, without_gil);
+  module.def("top_k", top_k, without_gil);
 }

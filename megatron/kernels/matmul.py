@@ -63,6 +63,11 @@ def is_emulated(x: Tensor) -> bool:
     return x.is_cpu and x.dtype != torch.float32 and not _has_instructions(x.dtype)
 
 
+def torch_is_faster(x: Tensor) -> bool:
+    """Whether torch multiplies large CPU matrices of x's dtype, as they are, faster than we do."""
+    return not _gemm_is_faster() if x.dtype == torch.float32 else _has_instructions(x.dtype)
+
+
 def _has_instructions(dtype: torch.dtype) -> bool:
     """Whether torch multiplies this 16-bit dtype faster than float32 on this CPU."""
     through_onednn = dtype == torch.bfloat16 and torch.backends.mkldnn.is_available()

@@ -14,6 +14,7 @@ from megatron.config.errors import UserError
 
 FLOATS = torch.float32, torch.bfloat16, torch.float16
 FLOAT32 = (torch.float32,)
+INT32 = (torch.int32,)
 
 #: Address, dtype and strides.
 Memory = tuple[int, int, tuple[int, ...]]
@@ -25,7 +26,7 @@ _DTYPE_NUMBERS = {
 }
 
 #: As in csrc/module.cpp. A build from before a `git pull` may have another.
-_INTERFACE = 5
+_INTERFACE = 6
 
 _PLAIN = {bool, int, float, tuple, type(None)}
 

@@ -44,7 +44,7 @@ def device(backend, monkeypatch):
     """The backend's device, with the differentiable functions switched over to it."""
     kernels, device = backend
     attention = "attention.function", "attention.softmax"
-    for name in "activation", "dropout", "norm", "qk_norm", *attention:
+    for name in "activation", "dropout", "experts", "norm", "qk_norm", *attention:
         module = importlib.import_module(f"megatron.kernels.{name}")
         monkeypatch.setattr(module, "backend", lambda tensor: kernels)
     return device

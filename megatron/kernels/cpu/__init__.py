@@ -8,6 +8,12 @@ from megatron.kernels.cpu.column_sums import add_column_sums
 from megatron.kernels.cpu.cross_entropy import cross_entropy_backward, log_sum_exp
 from megatron.kernels.cpu.decode_attention import decode_attention
 from megatron.kernels.cpu.dropout import dropout_add_backward, dropout_add_forward
+from megatron.kernels.cpu.grouped import (
+    add_grouped_column_sums,
+    add_grouped_weight_gradient,
+    grouped_matmul,
+    grouped_project,
+)
 from megatron.kernels.cpu.norm import (
     dropout_add_norm_backward,
     dropout_add_norm_forward,
@@ -23,18 +29,14 @@ from megatron.kernels.cpu.qk_norm import (
     qk_norm_projections,
 )
 from megatron.kernels.cpu.rotary import pack_heads, unpack_heads
-from megatron.kernels.cpu.softmax import softmax_backward, softmax_forward
-from megatron.kernels.reference.experts import (
-    add_grouped_column_sums,
-    add_grouped_weight_gradient,
-    grouped_matmul,
-    grouped_project,
+from megatron.kernels.cpu.routing import (
     sort_by_expert,
     spread_rows,
     sum_rows,
     sum_rows_backward,
     top_k,
 )
+from megatron.kernels.cpu.softmax import softmax_backward, softmax_forward
 
 __all__ = [
     "activation_backward",
