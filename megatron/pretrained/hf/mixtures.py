@@ -59,10 +59,13 @@ class DeepSeekExperts:
     """Sigmoid scores with a bias and groups, shared experts, and dense layers at the start."""
 
     def read(self, config: Entries, model: ModelConfig) -> Mapping[str, Any]:
+        if not config.get("rope_interleave", True):
+            raise UserError("its rope_interleave is off, but our latent attention turns neighbours")
         dense = _count(Key("first_k_dense_replace", 3), config, least=0)
         count = Key("n_routed_experts", 256, also_read="num_local_experts")
         top, width = _count(Key(TOP_K, 8), config), _count(Key(_WIDTH, 2048), config)
-        groups, best = _count(Key("n_group", 8), config), _count(Key("topk_group", 4), config)
+        groups = _count(Key("n_group", 8, nullable=True), config)
+        best = _count(Key("topk_group", 4, nullable=True), config)
         if best < groups and top // best != 2:
             raise UserError(
                 f"a group's score is the sum of its best 2 experts in DeepSeek-V3, but of its best "

@@ -29,7 +29,10 @@ def fp8_block(config: Mapping[str, JSON], name: str) -> Shape | None:
             return None
         case {"quant_method": "fp8", "weight_block_size": [int(a), int(b)]} if min(a, b) > 0:
             return a, b
-    raise UserError(f"{name} is quantized. Use the model that it was made from.")
+    raise UserError(
+        f"{name} is quantized, and not as fp8 with two whole numbers in weight_block_size. Use the "
+        "model that it was made from."
+    )
 
 
 def dequantized(tensors: Tensors, block: Shape) -> Tensors:

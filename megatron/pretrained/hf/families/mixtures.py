@@ -113,7 +113,7 @@ DEEPSEEK_V3 = LLAMA.variant(
         "disable_bias_linear": True,
         "kv_channels": None,
     },
-    fixed={"attention_bias": False, "rope_interleave": True, **_DEEPSEEK_ROUTING},
+    fixed={"attention_bias": False, **_DEEPSEEK_ROUTING},
     extra_layers=Key("num_nextn_predict_layers", 1),
     block_tensors=_ROUTED
     | _mlp("shared", "shared_experts")
