@@ -7,7 +7,8 @@ import torch
 from megatron.config.divisors import round_up
 from megatron.config.notices import log
 from megatron.engine.spec import EngineSpec
-from megatron.kernels.attention.trial import Problem, choose_attention
+from megatron.kernels.attention.problem import Problem
+from megatron.kernels.attention.trial import choose_attention
 from megatron.model.context import LayerContext
 from megatron.model.core_attention import CoreAttention
 from megatron.model.sketch import sketch

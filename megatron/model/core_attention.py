@@ -12,7 +12,7 @@ from megatron.config.errors import UserError
 from megatron.config.model import ModelConfig
 from megatron.config.positions import ROTARY_FLAGS
 from megatron.kernels.attention.kernel import WIDEST_HEAD
-from megatron.kernels.attention.trial import Problem
+from megatron.kernels.attention.problem import Problem
 from megatron.model.batch import MicroBatch
 from megatron.model.context import LayerContext
 from megatron.model.module import Collective, Footprint, Load, MegatronModule

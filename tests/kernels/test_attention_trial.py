@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from megatron.kernels import Heads, Rotary
 from megatron.kernels.attention import cases, choice, trial
 from megatron.kernels.attention.library import cumulative_lengths
+from megatron.kernels.attention.problem import Problem
 from megatron.kernels.attention.tiled import TiledAttention
-from megatron.kernels.attention.trial import Problem, choose_attention
+from megatron.kernels.attention.trial import choose_attention
 from tests.harness import layout, on_ranks
 
 CUDNN, FLASH, TRITON, OTHER_TILES = choice.NAMES

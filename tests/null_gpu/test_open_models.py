@@ -7,7 +7,8 @@ import torch
 
 from megatron.kernels import AttentionOptions, Heads, self_attention
 from megatron.kernels.attention import choice
-from megatron.kernels.attention.trial import Problem, choose_attention
+from megatron.kernels.attention.problem import Problem
+from megatron.kernels.attention.trial import choose_attention
 from megatron.planner.memory import estimate_memory
 from megatron.training.loop import Trainer
 from tests import harness

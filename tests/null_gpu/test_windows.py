@@ -5,7 +5,8 @@ import torch
 
 from megatron.kernels import AttentionOptions, Heads, backend, documents_of, self_attention
 from megatron.kernels.attention import choice
-from megatron.kernels.attention.trial import Problem, choose_attention
+from megatron.kernels.attention.problem import Problem
+from megatron.kernels.attention.trial import choose_attention
 from tests.null_gpu.harness import recording
 
 DEVICE, HEADS, SHAPE = torch.device("cuda", 0), Heads(2, 2, 64), (2, 512)

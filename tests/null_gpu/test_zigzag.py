@@ -7,7 +7,8 @@ import torch
 
 from megatron.kernels import AttentionOptions, Heads, Rotary, documents_of
 from megatron.kernels.attention import choice
-from megatron.kernels.attention.trial import Problem, choose_attention
+from megatron.kernels.attention.problem import Problem
+from megatron.kernels.attention.trial import choose_attention
 from megatron.kernels.function import run_backward
 from megatron.parallel.zigzag import zigzag_attention
 from megatron.parallel.zigzag_costs import ZigzagCosts

@@ -18,8 +18,6 @@ from megatron.kernels.attention.cases import Case, case_of
 from megatron.kernels.attention.kernel import AttentionKernel
 from megatron.kernels.attention.problem import Problem
 
-__all__ = ["Problem", "choose_attention"]
-
 _TIMED_PASSES = 3
 #: In clock cycles: about ten milliseconds.
 _HEAD_START = 20_000_000
