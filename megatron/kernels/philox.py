@@ -81,25 +81,34 @@ def keep_mask(dropout: Dropout, like: Tensor, first_head: int = 0, first_row: in
     """Which elements of a [sample, head, row, column] tensor survive."""
     sample, head, row = (torch.arange(size, device=like.device) for size in like.shape[:3])
     places = sample.view(-1, 1, 1), first_head + head.view(-1, 1), first_row + row
-    return _keep_rows(dropout, *places, like.shape[3])
+    return _words(dropout, *places, like.shape[3]) >= dropout.threshold
 
 
 def hidden_keep_mask(dropout: Dropout, like: Tensor) -> Tensor:
     """Which elements survive of a rank's hidden states, [sample, position, channel]."""
+    return _hidden_words(dropout, like) >= dropout.threshold
+
+
+def hidden_jitter(site: Dropout, like: Tensor) -> Tensor:
+    """A float32 factor for each element of hidden states, within the site's `probability` of 1."""
+    return 1 + site.probability * (_hidden_words(site, like) / 2**31 - 1)
+
+
+def _hidden_words(dropout: Dropout, like: Tensor) -> Tensor:
     (samples, held, channels), (rank, ranks, run, cp_rank, cp_ranks) = like.shape, dropout.shard
     row = torch.arange(samples * held, device=like.device).view(samples, held)
     token, length = (row // run * ranks + rank) * run + row % run, held * ranks
     place, chunk = token % length, length // 2
     position = place + chunk * torch.where(place < chunk, cp_rank, 2 * cp_ranks - 2 - cp_rank)
-    return _keep_rows(dropout, token // length, torch.zeros_like(row), position, channels)
+    return _words(dropout, token // length, torch.zeros_like(row), position, channels)
 
 
-def _keep_rows(dropout: Dropout, sample: Tensor, head: Tensor, row: Tensor, columns: int) -> Tensor:
-    """The masks of the rows at three indexes that broadcast, with the columns on a last axis."""
+def _words(dropout: Dropout, sample: Tensor, head: Tensor, row: Tensor, columns: int) -> Tensor:
+    """The words of the rows at three indexes that broadcast, with the columns on a last axis."""
     block = torch.arange((columns + 3) // 4, device=row.device)
     places = row, head, dropout.first_sample + sample
     words = philox(dropout.key, block, *(each.unsqueeze(-1) for each in places))
-    return words.flatten(-2)[..., :columns] >= dropout.threshold
+    return words.flatten(-2)[..., :columns]
 
 
 def standard_normal(key: int, index: Tensor) -> Tensor:

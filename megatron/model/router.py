@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron import kernels
+from megatron.kernels.philox import hidden_jitter
 from megatron.model.balancing import Balancer
 from megatron.model.batch import MicroBatch
 from megatron.model.context import LayerContext
@@ -42,9 +43,12 @@ class Router(MegatronModule):
         self.register_buffer("expert_bias", torch.zeros(experts) if has_bias else None)
         self.balancer = Balancer(context, self._move_bias if has_bias else None)
         self._residual = context.residual
+        self._jitter = context.dropout("router", config.moe_input_jitter_eps or 0)
 
     def forward(self, x: Tensor, batch: MicroBatch) -> Routes:
         config, function = self._config, self._config.moe_router_score_function
+        if site := self._jitter.draw(batch, self.training):
+            x = (x * hidden_jitter(site, x)).to(x.dtype)
         logits = kernels.router_logits(x, self.weight, self.bias)
         if function == "softmax":
             scores = logits.softmax(-1) if config.moe_router_pre_softmax else logits

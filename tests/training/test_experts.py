@@ -1,7 +1,9 @@
 """A mixture of experts equals plain PyTorch, in one process and on any layout."""
 
 import pytest
+import torch
 
+from megatron.kernels.philox import Dropout, hidden_jitter
 from tests.harness import LLAMA, assert_same_run, train, train_once
 from tests.plain_experts import PlainExperts
 from tests.training.test_against_pytorch import ARCHITECTURES, BASE, check_against_pytorch
@@ -52,10 +54,22 @@ def test_one_process_equals_plain_pytorch(name):
         assert step.metrics == pytest.approx(expected, rel=1e-5)
 
 
+def test_jitter_is_uniform_within_its_bounds_and_only_in_training():
+    factors = hidden_jitter(Dropout(0.25, key=1, first_sample=0), torch.empty(4, 50, 50))
+    assert factors.flatten().sort().values == pytest.approx(
+        torch.linspace(0.75, 1.25, 10_000), abs=0.01
+    )
+    flags = EIGHT, "--train-iters 1 --eval-iters 1 --lr 0 --init-method-std 0.2"
+    plain, jittered = train(*flags), train(*flags, "--moe-input-jitter-eps 0.25")
+    assert plain.losses != jittered.losses
+    assert plain.evaluations[-1].loss == jittered.evaluations[-1].loss
+
+
 TP2, EP2 = "--tensor-model-parallel-size 2", "--expert-model-parallel-size 2"
 ETP1 = "--expert-tensor-parallel-size 1"
 LAYOUTS = [
     ("qwen", f"--nproc 4 {TP2} {EP2} --sequence-parallel --zero-stage 3"),
+    ("deepseek", f"--nproc 2 {EP2} --context-parallel-size 2"),
     ("qwen", f"--nproc 2 {TP2} --recompute-granularity selective"),
     ("deepseek", f"--nproc 2 {TP2} {ETP1} {EP2} --micro-batch-size 1"),
     ("deepseek", f"--nproc 4 {EP2} --pipeline-model-parallel-size 2 --pipeline-schedule zb-v"),
@@ -78,6 +92,7 @@ LAYOUTS = [
 @pytest.mark.parametrize(("name", "ranks"), LAYOUTS, ids=range(len(LAYOUTS)))
 def test_every_layout_equals_one_process(name, ranks):
     flags = f"--train-iters 3 --init-method-std 0.2 --eval-iters 1 {ROUTINGS[name][0]}"
+    flags += " --moe-input-jitter-eps 0.1"
     ours, expected = train(EIGHT, flags, ranks), train_once(EIGHT, flags)
     assert_same_run(ours, expected)
     for step, its in zip(ours.iterations, expected.iterations, strict=True):
