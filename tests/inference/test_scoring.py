@@ -45,14 +45,14 @@ def test_the_loss_through_a_sliding_window(tmp_path, capfd):
         assert (found["tokens"], found["loss"]) == (74, pytest.approx(-sum(terms) / 74, rel=1e-5))
 
 
-def _loss(job, world):
+def loss_of_windows(job, world):
     return measure(Scorer(Engine(job.engines[0], world), 2), IDS, 15, 6, 101)["loss"]
 
 
 def test_any_layout_gives_that_loss():
     model = f"--pretrained-checkpoint {saved('opt')} --eval-only --eval-iters 1"
-    spread = on_ranks(_loss, model, layout(2, 2, 2), "--sequence-parallel --zero-stage 3")
-    assert spread == pytest.approx(8 * on_ranks(_loss, model), rel=1e-5)
+    spread = on_ranks(loss_of_windows, model, layout(2, 2, 2), "--sequence-parallel --zero-stage 3")
+    assert spread == pytest.approx(8 * on_ranks(loss_of_windows, model), rel=1e-5)
 
 
 TASKS = {

@@ -1,6 +1,9 @@
 """Context parallelism in both forms, against one process."""
 
 import dataclasses
+import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -20,14 +23,16 @@ from tests.harness import (
     assert_same_run,
     command,
     layout,
+    on_ranks,
     perturbed,
     train,
     train_once,
 )
 from tests.hf.models import saved
-from tests.inference.test_scoring import IDS, evaluate
+from tests.inference.test_scoring import loss_of_windows
 from tests.posttrain import rig
 from tests.training.sweep import ARCHITECTURES, RECOMPUTATIONS
+from tests.training.test_experts import EIGHT, ROUTINGS
 from tests.training.test_own_branches import assert_same_metrics, centred
 
 RUN = "--train-iters 2 --eval-iters 1 --split 95,5,0"
@@ -110,17 +115,26 @@ def test_auxiliary_losses_metrics_and_own_denominators_do_not_scale_with_the_ran
 
 
 def without_the_main_loss(gpt):
-    *body, head = centred(gpt).layers
+    *body, head = gpt.layers
     endless = dataclasses.replace(head, denominator=lambda batch: torch.tensor(torch.inf))
     return dataclasses.replace(gpt, layers=(*body, endless))
 
 
 @slow
-def test_the_gradients_of_an_auxiliary_loss_alone_match_one_process():
-    expected = train(RUN, customize=without_the_main_loss)
-    assert expected.losses == [0, 0] and min(expected.norms) > 0
-    spread = f"{layout(tp=2, cp=2)} --sequence-parallel"
-    assert_same_run(train(RUN, spread, customize=without_the_main_loss), expected)
+@pytest.mark.parametrize(
+    ("routing", "spread"),
+    [
+        ("qwen", f"{layout(tp=2, cp=2)} --sequence-parallel"),
+        ("deepseek", f"{layout(cp=4)} --expert-model-parallel-size 2 --checkpoint-activations"),
+    ],
+    ids=["qwen", "deepseek"],
+)
+def test_the_balancing_losses_alone_give_the_gradients_of_one_process(routing, spread):
+    flags = RUN, EIGHT, "--init-method-std 0.2", ROUTINGS[routing][0]
+    run, expected = (train(*flags, each, customize=without_the_main_loss) for each in (spread, ""))
+    assert expected.losses == [0, 0] and min(expected.norms) > 0.01
+    assert_same_run(run, expected)
+    assert_same_metrics(run, expected)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -147,18 +161,16 @@ def test_post_training_matches_one_process(step, flags, spread, form):
 
 @slow
 @pytest.mark.parametrize("form", FORMS)
-def test_a_text_has_the_same_perplexity(form, tmp_path, capfd):
-    (tmp_path / "text").write_text(rig.words(IDS))
-    flags = (
-        f"--load {saved('llama')} --text-file {tmp_path}/text --seq-length 12 --stride 5 --limit 10"
-    )
-    found = evaluate(capfd, f"{flags} {layout(cp=2)} --cp-comm-type {form}")
-    assert found == pytest.approx(evaluate(capfd, flags), rel=1e-5)
+def test_a_text_has_the_same_perplexity(form):
+    model = f"--pretrained-checkpoint {saved('llama')} --eval-only --eval-iters 1"
+    spread = on_ranks(loss_of_windows, model, layout(cp=2), f"--cp-comm-type {form}")
+    assert spread == pytest.approx(2 * on_ranks(loss_of_windows, model), rel=1e-5)
 
 
 @slow
 def test_a_checkpoint_moves_between_context_sizes(tmp_path):
     flags = f"--train-iters 3 --save {tmp_path} --load {tmp_path} --exit-interval 1"
+    flags += " --check-replicas-interval 1"
     spreads = f"{layout(cp=2)} --zero-stage 3", layout(cp=4), layout(dp=2)
     losses = [loss for spread in spreads for loss in train(flags, spread).losses]
     assert losses == pytest.approx(train_once("--train-iters 3").losses, rel=1e-5)
@@ -174,9 +186,13 @@ def test_a_checkpoint_moves_between_context_sizes(tmp_path):
     ],
     ids=["whole", "scaled down"],
 )
-def test_verify_passes(flags, capfd):
-    main(["verify", *command("--train-iters 2 --steps 1 --check-replicas-interval 1", flags)])
-    assert " x CP " in capfd.readouterr().out
+def test_verify_passes(flags):
+    done = subprocess.run(
+        [sys.executable, "-m", "megatron", "verify", *command("--train-iters 2 --steps 1", flags)],
+        capture_output=True,
+        text=True,
+    )
+    assert re.search(r"x CP \d .* matches one process", done.stdout), done.stderr
 
 
 def request_for(*flags):
