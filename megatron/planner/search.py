@@ -76,7 +76,8 @@ def search_larger(run: Workload, world_size: int, budget: float) -> Candidate | 
         cluster = dataclasses.replace(cluster, ranks_per_node=cluster.devices_per_node)
     run = dataclasses.replace(run, cluster=cluster)
     # An odd factor may be what no layout divides.
-    size = 1 << (world_size.bit_length() - 1)
+    context = run.topology.cp
+    size = context << (max(1, world_size // context).bit_length() - 1)
     while (size := 2 * size) <= MOST_RANKS:
         if found := search(run, size, budget):
             return found[0]

@@ -28,6 +28,15 @@ def test_bus_bandwidth_follows_the_ring_formula_and_names_the_slowest_rank():
     assert all(row.slowest == row.median / 4 and row.slowest_rank[:5] == "2 on " for row in rows)
 
 
+def test_context_ranks_also_time_their_all_to_all_and_the_group_of_their_gradients():
+    rows, _ = on_ranks(measure_by_a_rigged_clock, "--train-iters 1", layout(cp=2))
+    assert [(row.group, row.median) for row in rows] == [
+        *(("CP", sent) for sent in (1600, 800, 800, 800)),
+        *(("DPxCP", sent) for sent in (1600, 800, 800)),
+    ]
+    assert rows[3].collective == "all-to-all"
+
+
 def test_one_rank_is_told_to_start_more():
     with pytest.raises(SystemExit, match="Start several, with --nproc, srun or torchrun"):
         main(["bandwidth"])

@@ -32,6 +32,7 @@ from tests.hf.models import saved
 from tests.inference.test_scoring import loss_of_windows
 from tests.posttrain import rig
 from tests.training.sweep import ARCHITECTURES, RECOMPUTATIONS
+from tests.training.test_auto_layout import auto, losses
 from tests.training.test_experts import EIGHT, ROUTINGS
 from tests.training.test_own_branches import assert_same_metrics, centred
 
@@ -59,6 +60,10 @@ def test_the_ranks_hold_each_position_once_and_have_equal_causal_work(ranks, siz
     assert torch.equal(joined(chunks_by_rank(ids, ranks)), ids)
 
 
+def output_of(*words):
+    return subprocess.check_output([sys.executable, "-m", "megatron", *words], text=True)
+
+
 def check(model, spread, form):
     run = train(RUN, model, spread, f"--cp-comm-type {form}", customize=perturbed)
     assert_same_run(run, train_once(RUN, model, customize=perturbed))
@@ -69,7 +74,11 @@ def check(model, spread, form):
     ("model", "spread"),
     [
         (f"{DOCUMENTS} --window-size 4,0 --window-attn-skip-freq 2", layout(cp=2)),
-        (ARCHITECTURES["bloom"], f"{layout(tp=2, cp=2)} --sequence-parallel --zero-stage 3"),
+        pytest.param(
+            ARCHITECTURES["bloom"],
+            f"{layout(tp=2, cp=2)} --sequence-parallel --zero-stage 3",
+            marks=slow,
+        ),
         pytest.param(LONGROPE, f"{layout(cp=4)} --attention-backend softmax", marks=slow),
         pytest.param(
             "--num-attention-heads 6 --kv-channels 8 --seq-length 12", layout(cp=3), marks=slow
@@ -172,8 +181,8 @@ def test_a_checkpoint_moves_between_context_sizes(tmp_path):
     flags = f"--train-iters 3 --save {tmp_path} --load {tmp_path} --exit-interval 1"
     flags += " --check-replicas-interval 1"
     spreads = f"{layout(cp=2)} --zero-stage 3", layout(cp=4), layout(dp=2)
-    losses = [loss for spread in spreads for loss in train(flags, spread).losses]
-    assert losses == pytest.approx(train_once("--train-iters 3").losses, rel=1e-5)
+    chained = [loss for spread in spreads for loss in train(flags, spread).losses]
+    assert chained == pytest.approx(train_once("--train-iters 3").losses, rel=1e-5)
 
 
 @slow
@@ -187,12 +196,15 @@ def test_a_checkpoint_moves_between_context_sizes(tmp_path):
     ids=["whole", "scaled down"],
 )
 def test_verify_passes(flags):
-    done = subprocess.run(
-        [sys.executable, "-m", "megatron", "verify", *command("--train-iters 2 --steps 1", flags)],
-        capture_output=True,
-        text=True,
-    )
-    assert re.search(r"x CP \d .* matches one process", done.stdout), done.stderr
+    said = output_of("verify", *command("--train-iters 2 --steps 1 --log-level info", flags))
+    assert "all-to-all attention" in said and re.search(r"x CP \d .* matches one process", said)
+
+
+@slow
+def test_an_automatic_layout_keeps_the_context_size(tmp_path):
+    flags = f"--nproc 5 --context-parallel-size 2 --metrics-file {tmp_path}/metrics"
+    assert "x CP 2 x" in output_of("pretrain", *auto(flags))
+    assert losses(tmp_path / "metrics") == pytest.approx(train("--train-iters 4").losses, rel=1e-5)
 
 
 def request_for(*flags):

@@ -40,6 +40,7 @@ _SHOWN = {
     "GPU decodes by CUDA graph, unless TP or PP is above 1.",
 }
 _SHOWN_FOR_SAMPLING = {"seed": "Fixes the tokens that sampling draws."}
+_SHOWN_FOR_SCORING = {"context_parallel_size": ""}
 _ALSO_USED = """
     attention_backend tf32 deterministic_mode fp32_residual_connection log_level log_level_replica
     skip_memory_check
@@ -47,7 +48,7 @@ _ALSO_USED = """
 
 
 def _shown(own: type[ModelCommandConfig]) -> dict[str, str]:
-    return _SHOWN | _SHOWN_FOR_SAMPLING if own is GenerateConfig else _SHOWN
+    return _SHOWN | (_SHOWN_FOR_SAMPLING if own is GenerateConfig else _SHOWN_FOR_SCORING)
 
 
 def model_parser(command: str, own: type[ModelCommandConfig]) -> JobParser:

@@ -2,6 +2,7 @@
 
 import torch
 
+from megatron.config.context_parallel import form_of
 from megatron.config.plural import counted
 from megatron.planner.wording import graph_status
 from megatron.pretrained.hf.export import obstacles
@@ -57,10 +58,17 @@ def _layout(job: TrainingJob) -> str:
         f"ZeRO-{config.parallel.zero_stage}": topology.along("dp", "cp") > 1,
         f"{job.layout.schedule.name} schedule": topology.pp > 1,
         "sequence parallel": config.parallel.splits_sequence,
+        f"{' and '.join(_context_forms(job))} attention": topology.cp > 1,
         "recomputing blocks": config.compute.recompute_blocks,
         "recomputing attention": config.compute.recompute_attention,
     }
     return ", ".join(text for text, applies in details.items() if applies)
+
+
+def _context_forms(job: TrainingJob) -> list[str]:
+    model, comm_types = job.config.model, job.config.parallel.cp_comm_type
+    sizes = model.query_groups // job.topology.tp, job.topology.cp
+    return sorted({form_of(comm_types, layer, *sizes) for layer in range(model.num_layers)})
 
 
 def _stages(job: TrainingJob) -> list[str]:
