@@ -180,10 +180,17 @@ def test_state_in_the_wrong_place_is_refused(tmp_path):
         filled(file.parents[1], saved)
 
 
+EXPERTS = {"num_experts": 8, "moe_router_topk": 2}
+
+
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        ({"num_experts": 8}, "trained with num_experts, which we lack"),
+        ({"num_experts": [8]}, "its experts are DeepSpeed's"),
+        ({"num_experts": 8}, "old switch layer"),
+        (EXPERTS | {"moe_latent_size": 4}, "trained with moe_latent_size, which we lack"),
+        (EXPERTS | {"moe_router_load_balancing_type": "sinkhorn"}, "trained with sinkhorn"),
+        (EXPERTS, "holds .*mlp.*, for which this GPT has no place"),
         ({"position_embedding_type": "yarn"}, "trained with YaRN, and its .* is uncertain"),
         ({"position_embedding_type": "none"}, "holds .*position_embeddings.weight, for which"),
         ({"ffn_hidden_size": 24}, r"mlp.up.weight in .* has the shape \(18, 12\)"),

@@ -9,7 +9,7 @@ import pytest
 from megatron.config.errors import UserError
 from megatron.data.indexed import write_dataset
 from tests import megatron_core
-from tests.harness import EOD, LLAMA, NO_DROPOUT, assert_same_tensors, corpus, layout, train
+from tests.harness import EOD, LATENT, LLAMA, NO_DROPOUT, assert_same_tensors, corpus, layout, train
 
 pytestmark = pytest.mark.slow
 
@@ -77,11 +77,18 @@ CASES = {
     ),
     "rarer options": Case(RARER_OPTIONS, layout(), layout(pp=2), PLAIN),
     "yarn": Case(YARN, layout(), layout(), ("torch_dist",)),
+    "latent attention": Case(
+        f"{LATENT.replace('--q-lora-rank 12', '')} --rope-type rope", ZERO, layout(tp=2), BUCKETED
+    ),
 }
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_we_follow_its_run_and_resume_its_checkpoints(case, tmp_path, subtests):
+    assert_follows_and_resumes(case, tmp_path, subtests)
+
+
+def assert_follows_and_resumes(case, tmp_path, subtests):
     flags, log = pretrain(case, tmp_path)
     tolerances = TOLERANCES[next((each for each in TOLERANCES if each in flags), "fp32")]
 
@@ -109,14 +116,24 @@ def test_the_state_that_it_corrupts_while_saving_is_refused(tmp_path):
     assert train(flags, "--no-load-optim").losses[0] == pytest.approx(log[SAVED]["loss"], rel=1e-6)
 
 
-def pretrain(case, folder):
+def test_latents_that_tp_has_split_are_resumed(tmp_path):
+    """Its run cannot be followed: there it fails to sum the rotary key's gradient over TP."""
+    case = Case(LATENT, f"{layout(tp=2)} --sequence-parallel {ZERO}", layout(), BUCKETED)
+    flags, log = pretrain(case, tmp_path)
+    runs = [train(flags, f"--load {tmp_path / form}") for form in case.formats]
+    for run in runs:
+        assert run.losses[0] == pytest.approx(log[SAVED]["loss"], rel=1e-6)
+        assert_same_tensors(run.initial, runs[0].initial, rtol=0, atol=0)
+
+
+def pretrain(case, folder, saved=SAVED):
     """Run megatron-core. Returns the flags of the same run under our layout, and its log."""
     write_dataset(folder / "counting", [[*range(start, EOD + 1)] for start in range(EOD)])
     data = f"--data-path 0.7 {corpus()} 0.3 {folder}/counting --data-cache-path {folder}"
     flags = f"{COMMON} {case.flags} {data}"
     megatron_core.run(
         Path(__file__).parent / "trainer/pretrain_gpt.py",
-        *f"{flags} {case.their_layout} --save {folder} --save-iteration {SAVED}".split(),
+        *f"{flags} {case.their_layout} --save {folder} --save-iteration {saved}".split(),
         *("--formats", *case.formats),
         version=case.version,
     )

@@ -10,6 +10,7 @@ from typing import Any
 from megatron.config.batch import BatchConfig
 from megatron.config.data import DataConfig
 from megatron.config.errors import UserError
+from megatron.config.experts import EXPERT_FLAGS, EXPERT_TRAINING_FLAGS
 from megatron.config.flags.building import build_config, field_names
 from megatron.config.model import ModelConfig
 from megatron.config.optimizer import LearningRateConfig
@@ -27,6 +28,10 @@ _SAME_IN_MODEL = """
     hidden_dropout init_method_std make_vocab_size_divisible_by softmax_scale
     rotary_seq_len_interpolation_factor
 """.split()  # noqa: SIM905
+_OF_LATENTS = """
+    multi_latent_attention q_lora_rank kv_lora_rank qk_head_dim qk_pos_emb_head_dim v_head_dim
+    rope_type rotary_scaling_factor mscale mscale_all_dim
+""".split()  # noqa: SIM905
 _RENAMED = {
     "norm_epsilon": "layernorm_epsilon",
     "layernorm_zero_centered_gamma": "apply_layernorm_1p",
@@ -36,12 +41,10 @@ _RENAMED = {
 _YARN = "rotary_scaling_factor", "mscale", "mscale_all_dim", "yarn_beta_fast", "yarn_beta_slow"
 #: Options that change the model's maths and that we lack, with their values that ask for nothing.
 _LACKING: dict[str, tuple[Any, ...]] = {
-    "num_experts": (1, [1]),
     "softmax_type": ("vanilla",),
-    "rope_type": ("rope",),
     **dict.fromkeys(
         """
-        multi_latent_attention mtp_num_layers is_hybrid_model hybrid_override_pattern qk_l2_norm
+        mtp_num_layers is_hybrid_model hybrid_override_pattern qk_l2_norm
         quick_geglu glu_linear_offset activation_func_clamp_value use_mup
         attention_output_gate experimental_attention_variant attn_logit_softcapping
         heterogeneous_layers_config_path retro_add_retriever retro_project_dir
@@ -50,6 +53,11 @@ _LACKING: dict[str, tuple[Any, ...]] = {
         (),
     ),
 }
+#: The same, for a model with experts.
+_LACKING_IN_EXPERTS = """
+    moe_apply_probs_on_input moe_latent_size moe_extended_tp moe_router_topk_limited_devices
+    moe_mlp_glu_interleave_size moe_shared_expert_glu_interleave_size
+""".split()  # noqa: SIM905
 #: With the names under which newer versions copy them into a checkpoint.
 _TOKENIZER_FILES = {
     "vocab_file": "vocab.json",
@@ -82,6 +90,8 @@ def plain_arguments(stored: Any) -> dict[str, Any]:
 
 def model_of(args: Arguments) -> ModelConfig:
     lacking = [name for name, idle in _LACKING.items() if args.get(name) and args[name] not in idle]
+    if args.get("rope_type") == "yarn" and not args.get("multi_latent_attention"):
+        lacking.append("rope_type")
     if lacking:
         raise UserError(f"it was trained with {', '.join(lacking)}, which we lack.")
     flags = _picked(args, *_SAME_IN_MODEL) | {
@@ -96,6 +106,9 @@ def model_of(args: Arguments) -> ModelConfig:
         flags |= {key: str(value) for key, value in _picked(args, "window_attn_skip_freq").items()}
     if args.get("no_rope_freq"):
         flags["no_rope_freq"] = str(args["no_rope_freq"])
+    flags |= _experts_of(args)
+    if args.get("multi_latent_attention"):
+        flags |= _picked(args, *_OF_LATENTS) | {"add_qkv_bias": False}  # It ignores that one.
     if _positions(args) == "yarn":
         flags |= _yarn_of(args)
     flags |= {
@@ -107,6 +120,25 @@ def model_of(args: Arguments) -> ModelConfig:
         "no_bias_gelu_fusion": not args.get("bias_gelu_fusion", True),
     }
     return build_config(ModelConfig, flags)
+
+
+def _experts_of(args: Arguments) -> dict[str, Any]:
+    """Megatron-Core's. deepspeedai's fork stores a list, and older forks have no top k."""
+    count = args.get("num_experts", 0)
+    if max(count if isinstance(count, list) else [count]) <= 1:
+        return {}
+    if isinstance(count, list) or "moe_router_topk" not in args:
+        raise UserError(
+            "its experts are DeepSpeed's or those of Megatron's old switch layer, and only "
+            "Megatron-Core's can be read."
+        )
+    kinds = args.get("moe_router_load_balancing_type", [])
+    lacking = [name for name in _LACKING_IN_EXPERTS if args.get(name)]
+    lacking += [kind for kind in ("sinkhorn", "quantile_balancing") if kind in kinds]
+    if lacking:
+        raise UserError(f"it was trained with {', '.join(lacking)}, which we lack.")
+    flags = _picked(args, *(name for name in EXPERT_FLAGS if name not in EXPERT_TRAINING_FLAGS))
+    return flags | {"moe_layer_freq": str(args.get("moe_layer_freq", 1))}
 
 
 def _yarn_of(args: Arguments) -> dict[str, Any]:

@@ -1,4 +1,7 @@
-"""What each format of checkpoint gives: a header, and any weight or moment by our name for it."""
+"""What each format of checkpoint gives: a header, and any weight or moment by our name for it.
+
+Our experts' weights are stacks. A format gives each expert's part, under the name of `of_expert`.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -14,7 +17,14 @@ from megatron.optim.rules import WEIGHT
 from megatron.parallel.boxes import Shape
 from megatron.pretrained.foreign.arguments import plain_arguments
 from megatron.pretrained.foreign.lazy import Lazy, deferred, joined
-from megatron.pretrained.foreign.names import HEAD, WORDS, our_name, shard_dim
+from megatron.pretrained.foreign.names import (
+    HEAD,
+    WORDS,
+    is_buffer,
+    our_name,
+    shard_dim,
+    split_expert,
+)
 from megatron.pretrained.foreign.pickles import TorchFile, leaves
 
 #: The optimizer's float32 copy of a weight. `WEIGHT` is the copy that the model computes with.
@@ -66,13 +76,43 @@ class Format(ABC):
         return self.args.get("pipeline_model_parallel_size", 1)
 
     @property
+    def ep(self) -> int:
+        return self.args.get("expert_model_parallel_size", 1) if self.model.experts else 1
+
+    @property
+    def etp(self) -> int:
+        return self.args.get("expert_tensor_parallel_size", self.tp)
+
+    @property
+    def splits_latents(self) -> bool:
+        """Whether TP split latent attention's down projections. That depends on the layers used."""
+        return False
+
+    @property
     def qkv_version(self) -> float:
         """Before version 2, queries, keys and values lay in other orders."""
         return self.header.get("checkpoint_version", 0)
 
     def glu_shards(self, name: str) -> int:
         """How many pairs of halves a gated MLP's first weight or bias has."""
-        return self.tp
+        return len(self.holders(name))
+
+    def holders(self, name: str) -> range:
+        """The first ranks of a stage that held a weight's shards, in their order."""
+        if (expert := split_expert(name)[1]) is None:
+            return range(self.tp)
+        first = expert // (self.model.experts // self.ep) * self.etp
+        return range(first, first + self.etp)
+
+    def experts_of(self, rank: int) -> range:
+        """Those of which a rank of a stage held a shard."""
+        count = self.model.experts // self.ep
+        first = rank // self.etp % self.ep * count
+        return range(first, first + count)
+
+    def shard_dim(self, name: str) -> int | None:
+        is_latent = name.endswith((".q_down.weight", ".kv_down.weight"))
+        return 0 if is_latent and self.splits_latents else shard_dim(name)
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:
@@ -87,32 +127,44 @@ class Format(ABC):
     def _unpadded_shapes(self) -> dict[str, Shape]:
         return weight_shapes(gpt(self.model, vocab_size=1), self.model)
 
+    def shape(self, name: str) -> Shape:
+        """The whole shape of a stored tensor. Their last stage has a copy of a tied head."""
+        stack, expert = split_expert(WORDS if name == HEAD else name)
+        shape = (self.model.experts,) if is_buffer(name) else self.shapes[stack]
+        return shape if expert is None else shape[1:]
+
     def shard_shape(self, name: str) -> Shape:
-        """A weight's shape on one of their TP ranks. Their last stage has a copy of a tied head."""
-        shape, dim = self.shapes[WORDS if name == HEAD else name], shard_dim(name)
-        return tuple(size // self.tp if each == dim else size for each, size in enumerate(shape))
+        """A weight's shape on one of their TP ranks."""
+        shape, dim, ranks = self.shape(name), self.shard_dim(name), len(self.holders(name))
+        return tuple(size // ranks if each == dim else size for each, size in enumerate(shape))
 
     def shards(self, kind: str, name: str, find: Callable[[int], Lazy]) -> list[Lazy]:
-        """What `find` gives for each TP rank."""
+        """What `find` gives for each of the weight's `holders`."""
         label, shape = self.label(kind, name), self.shard_shape(name)
-        return [deferred(label, shape, partial(find, tp)) for tp in range(self.tp)]
+        return [deferred(label, shape, partial(find, rank)) for rank in self.holders(name)]
 
     def joined_shards(self, kind: str, name: str, find: Callable[[int], Lazy]) -> Lazy:
-        shards, dim = self.shards(kind, name, find), shard_dim(name)
+        shards, dim = self.shards(kind, name, find), self.shard_dim(name)
         return shards[0] if dim is None else joined(self.label(kind, name), shards, dim)
 
     def by_our_names(
-        self, file: Path, stored: Iterable[tuple[str, Any]], first_block: int = 0
+        self, file: Path, stored: Iterable[tuple[str, Any]], first_block: int = 0, rank: int = 0
     ) -> dict[str, Any]:
         """The stored weights in their order. One that the model has no place for is refused."""
-        named = {}
+        named, has_bias = {}, self.model.moe_router_enable_expert_bias
+        first_expert = self.experts_of(rank).start if rank else 0
         for theirs, value in stored:
-            if (name := our_name(theirs, first_block)) is None:
+            if (name := our_name(theirs, first_block, first_expert)) is None:
                 continue
-            if name not in self._unpadded_shapes and name != HEAD:
+            if self.model.multi_latent_attention:
+                name = name.replace(".q_norm.", ".q_latent_norm.")
+            stack, expert = split_expert(name)
+            is_known = stack in self._unpadded_shapes or name == HEAD
+            is_known |= is_buffer(name) and has_bias
+            if not is_known or (expert or 0) >= (self.model.experts or 1):
                 raise UserError(
                     f"{file} holds {theirs}, for which this GPT has no place. Check the model's "
-                    "flags; only a dense GPT can be read."
+                    "flags."
                 )
             named[name] = value
         return named

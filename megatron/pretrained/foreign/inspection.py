@@ -8,7 +8,7 @@ from megatron.config.printable import printable
 from megatron.optim.rules import WEIGHT
 from megatron.parallel.boxes import Box
 from megatron.pretrained.foreign.format import MASTER, MOMENTS, Unplaced
-from megatron.pretrained.foreign.model import ForeignCheckpoint
+from megatron.pretrained.foreign.model import ForeignCheckpoint, ForeignModel
 from megatron.pretrained.foreign.names import WORDS
 
 
@@ -19,6 +19,8 @@ def examine_foreign(path: Path, quick: bool) -> list[tuple[str, str]]:
     with source.reading():
         has_state = source.format.counters() is not None
     _read(source, [WEIGHT], quick)
+    for name, shape in ForeignModel(source, None, 1).buffers.items():
+        source.read(name, Box.whole(shape))
     if has_state:
         try:
             _read(source, [MASTER, *MOMENTS], quick)
@@ -31,6 +33,7 @@ def examine_foreign(path: Path, quick: bool) -> list[tuple[str, str]]:
         source.format.tp,
         *(args.get(f"{n}_parallel_size", 1) for n in ("pipeline_model", "data")),
     )
+    experts = f", EP {source.format.ep}" * (source.format.ep > 1)
     consumed = args.get("consumed_train_samples")
     rows = [
         ("format", source.format.title),
@@ -42,7 +45,7 @@ def examine_foreign(path: Path, quick: bool) -> list[tuple[str, str]]:
         *(("", line) for line in as_flags(source.format.model.architecture())),
         ("tokenizer", f"{args.get('tokenizer_type', 'unknown')}, {source.shapes[WORDS][0]:,} rows"),
         ("state", state),
-        ("saved under", "TP {} x PP {} x DP {}; any layout loads it".format(*layout)),
+        ("saved under", "TP {} x PP {} x DP {}{}; any layout loads it".format(*layout, experts)),
     ]
     return [(label, printable(text)) for label, text in rows]
 
@@ -61,4 +64,7 @@ def _some_rows(whole: Box, count: int = 64) -> list[Box]:
     """Rows from all over a tensor, so that each of its shards is opened."""
     rows, *rest = whole.shape
     numbers = sorted({*range(0, rows, -(-rows // count)), rows - 1})
-    return [Box((row, *whole.offset[1:]), (1, *rest)) for row in numbers] if rest else [whole]
+    ones = (1,) * len(rest)
+    return (
+        [Box((row, *whole.offset[1:]), (*ones, rest[-1])) for row in numbers] if rest else [whole]
+    )

@@ -94,6 +94,40 @@ def selected(tensor: Lazy, index: Shape) -> Lazy:
     return Lazy(tensor.shape[len(index) :], read)
 
 
+def part_of(tensor: Lazy, part: Box) -> Lazy:
+    def read(box: Box) -> Tensor:
+        return tensor.read(Box(tuple(map(int.__add__, part.offset, box.offset)), box.shape))
+
+    return Lazy(part.shape, read)
+
+
+def stacked(count: int, shape: Shape, part: Callable[[int], Lazy]) -> Lazy:
+    """`torch.stack` of so many tensors of this shape. Only those that are read are made."""
+
+    def read(box: Box) -> Tensor:
+        (first, *offset), (number, *size) = box
+        inner = Box(tuple(offset), tuple(size))
+        parts = [part(each).read(inner) for each in range(first, first + number)]
+        return torch.stack(parts) if parts else torch.empty(box.shape)
+
+    return Lazy((count, *shape), read)
+
+
+def transposed(matrix: Lazy) -> Lazy:
+    return Lazy(matrix.shape[::-1], lambda box: matrix.read(Box(*(x[::-1] for x in box))).T)
+
+
+def flattened(matrix: Lazy) -> Lazy:
+    rows, columns = matrix.shape
+
+    def read(box: Box) -> Tensor:
+        first, skipped = divmod(box.offset[0], columns)
+        count = -(-(skipped + box.volume) // columns)
+        return matrix.read(Box((first, 0), (count, columns))).flatten()[skipped:][: box.volume]
+
+    return Lazy((rows * columns,), read)
+
+
 def reordered(tensor: Lazy, order: Tensor) -> Lazy:
     """`tensor[order]`, for a permutation of its rows. Neighbouring rows are read together."""
 

@@ -23,9 +23,16 @@ from megatron.parallel.placement import Shard
 from megatron.pretrained.foreign import arguments
 from megatron.pretrained.foreign.deepspeed import DeepSpeed, Universal
 from megatron.pretrained.foreign.format import MASTER, MOMENTS, Format
-from megatron.pretrained.foreign.lazy import Lazy, reordered
+from megatron.pretrained.foreign.lazy import Lazy, reordered, stacked
 from megatron.pretrained.foreign.legacy import Legacy
-from megatron.pretrained.foreign.names import HEAD, WORDS, glu_rows, old_qkv_rows
+from megatron.pretrained.foreign.names import (
+    HEAD,
+    WORDS,
+    glu_rows,
+    is_of_experts,
+    of_expert,
+    old_qkv_rows,
+)
 from megatron.pretrained.foreign.pickles import TorchFile, damaged, fields_of
 from megatron.pretrained.foreign.placing import misfit
 from megatron.pretrained.foreign.torch_dist import TorchDist
@@ -40,6 +47,7 @@ _FORMATS: dict[str, type[Format]] = {
 #: Newer versions of Megatron-LM count their samples here, and no longer in their arguments.
 _COUNTS = "train_state.pt"
 _FINGERPRINTED = WORDS, "blocks.0.attention.qkv.weight", "blocks.0.mlp.down.weight"
+_IN_EVERY_MODEL = "blocks.0.attention.output.weight"
 
 
 class ForeignCheckpoint:
@@ -85,7 +93,8 @@ class ForeignCheckpoint:
     @cached_property
     def fingerprint(self) -> str:
         """A digest of the iteration, and of the first rows of a few weights."""
-        rows = (self.read(name, Box((0, 0), (1, 1))) for name in _FINGERPRINTED)
+        names = (name if name in self.shapes else _IN_EVERY_MODEL for name in _FINGERPRINTED)
+        rows = (self.read(name, Box((0, 0), (1, 1))) for name in names)
         return digest([self.iteration, *(row.float().tolist() for row in rows)])
 
     def sample_order(self, if_unknown: SampleOrder | None = None) -> SampleOrder:
@@ -107,7 +116,11 @@ class ForeignCheckpoint:
 
     def check_master(self, name: str, box: Box) -> None:
         """Shows that the optimizer's state has not been misplaced, by us or by their code."""
-        if misfit(partial(self.read, name, kind=MASTER), partial(self.read, name), box) > 1:
+        master, weight = partial(self.read, name, kind=MASTER), partial(self.read, name)
+        (first, *offset), (count, *shape) = box
+        experts = (Box((first + each, *offset), (1, *shape)) for each in range(count))
+        parts = experts if is_of_experts(name) else [box]
+        if any(misfit(master, weight, part) > 1 for part in parts):
             raise self.format.cannot_place(f"its master of {name} differs from that weight")
 
     def _stored_model(self) -> ModelConfig:
@@ -117,10 +130,18 @@ class ForeignCheckpoint:
             raise UserError(f"cannot use {self.path}: {error}") from None
 
     def _with_our_rows(self, kind: str, name: str) -> Lazy:
+        if not is_of_experts(name):
+            return self._stored_with_our_rows(kind, name)
+        count, *shape = self.shapes[name]
+        return stacked(
+            count, tuple(shape), lambda n: self._stored_with_our_rows(kind, of_expert(name, n))
+        )
+
+    def _stored_with_our_rows(self, kind: str, name: str) -> Lazy:
         tensor, model = self.format.tensor(kind, name), self.format.model
-        if model.gate and ".mlp.up." in name:
+        if model.gate and ".up." in name:
             gate_first = "glu_activation" not in self.args  # That is BigScience's flag.
-            order = glu_rows(model, self.format.glu_shards(name), gate_first=gate_first)
+            order = glu_rows(tensor.shape[0], self.format.glu_shards(name), gate_first=gate_first)
             return reordered(tensor, order)
         if ".qkv." in name and (version := self.format.qkv_version) < 2:
             return reordered(tensor, old_qkv_rows(model, self.format.tp, version))

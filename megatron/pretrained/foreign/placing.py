@@ -59,7 +59,7 @@ def misfit(master: Callable[[Box], Tensor], weight: Callable[[Box], Tensor], box
 
     More than rounding may part them: some versions save weights that are one update old.
     """
-    row = Box(box.offset, (1, *box.shape[1:])) if len(box.shape) > 1 else box
+    row = Box(box.offset, (*(1 for _ in box.shape[1:]), box.shape[-1]))
     wide, narrow = master(row).float(), weight(row).float()
     allowed = narrow.norm() / 4 + _LARGEST_UPDATE * math.sqrt(row.volume)
     return ((wide - narrow).norm() / allowed).nan_to_num(math.inf).item()

@@ -1,14 +1,14 @@
 """Megatron-Core's `--ckpt-format torch_dist`: chunks of whole tensors, and an index of them.
 
-The blocks' weights are stacked, so one key holds a weight of all layers. The optimizer's state has
-keys like the weights', or lies in flat buckets for each TP and PP rank.
+The blocks' weights are stacked, so one key holds a weight of all layers, unless those differ. So
+are a block's experts. The optimizer's state has keys like the weights', or lies in flat buckets.
 """
 
 import re
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import cache, cached_property, partial
-from itertools import product
+from itertools import islice, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,26 +16,26 @@ from megatron.config.errors import UserError
 from megatron.config.model import ModelConfig
 from megatron.optim.rules import WEIGHT
 from megatron.parallel.boxes import Box, Shape
+from megatron.pretrained.foreign.buckets import OF_RANK, SECOND, Buckets
 from megatron.pretrained.foreign.format import MASTER, MOMENTS, Format, counters_in
-from megatron.pretrained.foreign.lazy import Lazy, deferred, joined, run_of, selected, tiled
-from megatron.pretrained.foreign.legacy import flat_state
-from megatron.pretrained.foreign.names import HEAD, WORDS, shard_dim
+from megatron.pretrained.foreign.lazy import Lazy, deferred, run_of, selected, tiled
+from megatron.pretrained.foreign.names import LATENT, WORDS
 from megatron.pretrained.foreign.pickles import TorchFile, fields_of, read_pickle
-from megatron.pretrained.foreign.placing import buffer_starts, joined_buckets, misfit_at
-from megatron.pretrained.foreign.stages import Stages
 
 _COMMON, _COMMON_OBJECT = "common.pt", "common_state"
-_OF_RANK = "optimizer.distributed.dp_group_idx_{}"
-_BUCKET = re.compile(r"(.*)\.gbuf_idx_(\d+)\.dtype_.*\.bucket_idx_(\d+)\.(\w+)")
+_STACKED_EXPERTS = ".experts.experts."
 _THEIR_KINDS = {MASTER: ("fp32_param", "param")} | {kind: (kind,) for kind in MOMENTS}
+
+
+#: A chunk's box, file and bytes.
+_Chunk = tuple[Box, Path, range]
 
 
 class _Entry(NamedTuple):
     """A key of the index. An object has no shape, and one chunk."""
 
     shape: Shape | None
-    #: Each chunk's box, file and bytes.
-    chunks: list[tuple[Box, Path, range]]
+    chunks: list[_Chunk]
 
 
 class TorchDist(Format):
@@ -46,8 +46,11 @@ class TorchDist(Format):
     def __init__(self, path: Path, header: Mapping[str, Any], model: ModelConfig) -> None:
         super().__init__(path, header, model)
         self._index = _read_index(path)
-        self._tensor, self._placed = cache(self._join), cache(self._place)
+        self._tensor, self._chunks_by_index = cache(self._join), cache(self._sort_chunks)
         self._keys = self._weight_keys()
+        self._buckets = Buckets(
+            self, self._index, self._tensor, lambda key: _object(self._index[key])
+        )
 
     @classmethod
     def read_header(cls, path: Path) -> Mapping[str, Any]:
@@ -62,8 +65,11 @@ class TorchDist(Format):
 
     @cached_property
     def tp(self) -> int:
-        chunks = self._index[self._key("blocks.0.mlp.down.weight")[0]].chunks
-        return len({box.offset[-1] for box, _, _ in chunks})
+        return self._shards_along("blocks.0.attention.output.weight", -1)
+
+    @cached_property
+    def splits_latents(self) -> bool:
+        return self._shards_along(LATENT, -2) > 1
 
     @property
     def qkv_version(self) -> float:
@@ -76,14 +82,14 @@ class TorchDist(Format):
         return self._tensor(self._key(WORDS)[0]).shape[0]
 
     def tensor(self, kind: str, name: str) -> Lazy:
-        key, layer = self._key(name)
+        key, index = self._key(name)
         if kind != WEIGHT and self._buckets:
-            return self._from_buckets(kind, name)
+            return self._buckets.tensor(kind, name)
         keys = [f"optimizer.state.{each}.{key}" for each in _THEIR_KINDS.get(kind, ())]
         key = next((each for each in keys if each in self._index), key)
         if kind in MOMENTS and key not in keys:
             raise self.cannot_place(f"there is no {kind} of {name}")
-        stored, shape = selected(self._tensor(key), layer), self.shapes[name]
+        stored, shape = self._tensor(key, index), self.shape(name)
         if len(stored.shape) == len(shape) + 1:
             stored = self._from_flat_shards(self.label(kind, name), stored, shape)
         return deferred(self.label(kind, name), shape, lambda: stored)
@@ -91,7 +97,7 @@ class TorchDist(Format):
     def counters(self) -> dict[str, float] | None:
         if not any(key.startswith("optimizer.") for key in self._index):
             return None
-        names = _COMMON_OBJECT, *(f"{_OF_RANK.format(0)}.{n}" for n in ("optimizer", "grad_scaler"))
+        names = _COMMON_OBJECT, *(f"{OF_RANK.format(0)}.{n}" for n in ("optimizer", "grad_scaler"))
         files = [_object(self._index[name]) for name in names if name in self._index]
         files += [TorchFile(self.path / _COMMON)] if (self.path / _COMMON).exists() else []
         found: dict[str, float] = {}
@@ -104,21 +110,39 @@ class TorchDist(Format):
         """Each weight's key, and its index in that tensor."""
         stored: list[tuple[str, tuple[str, Shape]]] = []
         for key, entry in self._index.items():
-            if entry.shape is None or key.startswith("optimizer."):
+            if entry.shape is None or key.removeprefix(SECOND).startswith("optimizer."):
                 continue
+            # One more than the model has is enough to be refused.
+            pattern, most = key.replace("{", "{{").replace("}", "}}"), []
             if re.search(r"\.layers\.\D", key):
-                layers = range(min(entry.shape[0], self.model.num_layers + 1))
-                stored += [(key.replace(".layers.", f".layers.{n}."), (key, (n,))) for n in layers]
-            else:
-                stored.append((key, (key, ())))
+                pattern = pattern.replace(".layers.", ".layers.{}.", 1)
+                most.append(self.model.num_layers + 1)
+            if _STACKED_EXPERTS in key:
+                pattern = pattern.replace(_STACKED_EXPERTS, ".experts.local_experts.{}.", 1)
+                most.append(self.model.experts + 1)
+            indexes = product(*map(range, map(min, entry.shape, most)))
+            stored += [(pattern.format(*index), (key, index)) for index in indexes]
         return self.by_our_names(self.path, stored)
 
     def _key(self, name: str) -> tuple[str, Shape]:
         self.require(name, self._keys, self.path)
         return self._keys[name]
 
-    def _join(self, key: str) -> Lazy:
-        shape, chunks = self._index[key]
+    def _shards_along(self, name: str, dim: int) -> int:
+        return len({box.offset[dim] for box, _, _ in self._index[self._key(name)[0]].chunks})
+
+    def _sort_chunks(self, key: str, depth: int) -> dict[Shape, list[_Chunk]]:
+        """A key's chunks by layer and expert, since a read must not search thousands of them."""
+        chunks = defaultdict(list)
+        for chunk in self._index[key].chunks:
+            spans = (range(start, start + size) for start, size in zip(*chunk[0], strict=True))
+            for index in product(*islice(spans, depth)):
+                chunks[index].append(chunk)
+        return chunks
+
+    def _join(self, key: str, index: Shape = ()) -> Lazy:
+        """The tensor of a key, at an index into its first dimensions."""
+        shape, chunks = self._index[key].shape, self._chunks_by_index(key, len(index))[index]
         assert shape is not None
         tiles = (
             (
@@ -127,7 +151,7 @@ class TorchDist(Format):
             )
             for box, file, span in chunks
         )
-        return tiled(f"{key} in {self.path}", shape, tiles)
+        return selected(tiled(f"{key} in {self.path}", shape, tiles), index)
 
     @staticmethod
     def _from_flat_shards(label: str, grid: Lazy, shape: Shape) -> Lazy:
@@ -139,89 +163,6 @@ class TorchDist(Format):
             for cell in product(*map(range, counts))
         )
         return tiled(label, shape, tiles)
-
-    @cached_property
-    def _buckets(self) -> dict[str, dict[int, dict[str, list[str]]]]:
-        """The keys of the flat state, if that is the format: by rank, chunk and kind."""
-        buckets: dict[str, Any] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
-        matches = filter(None, map(_BUCKET.fullmatch, self._index))
-        for match in sorted(matches, key=lambda each: int(each[3])):
-            kind = MASTER if match[4] == "param" else match[4]
-            buckets[match[1]][int(match[2])][kind].append(match[0])
-        gathered = (key for key in self._index if key.endswith(".param_state"))
-        return {key.removesuffix(".param_state"): {} for key in gathered} | buckets
-
-    def _buffers_of(self, pp: int, tp: int) -> dict[int, dict[str, Lazy]]:
-        """A rank's flat state, by chunk and kind."""
-        rank = _OF_RANK.format(pp * self.tp + tp)
-        if not self._buckets[rank]:
-            file = _object(self._index[f"{rank}.param_state"])
-            (state,) = file.content
-            return {n: flat_state(file, state, n) for n in state if isinstance(n, int)}
-        entry = self._index.get(f"{rank}.per_bucket_numel_unpadded")
-        sizes = _object(entry).content[0] if entry else None
-        return {
-            chunk: {
-                kind: joined_buckets(rank, [*map(self._tensor, keys)], sizes and sizes[chunk])
-                for kind, keys in kinds.items()
-            }
-            for chunk, kinds in self._buckets[rank].items()
-        }
-
-    @cached_property
-    def _stages(self) -> Stages:
-        pp, chunks = len(self._buckets) // self.tp, len(self._buffers_of(0, 0))
-        return Stages(self.args, self.model.num_layers, pp, chunks)
-
-    def _from_buckets(self, kind: str, name: str) -> Lazy:
-        def shard(tp: int) -> Lazy:
-            flat, starts = self._placed(*self._stages.home(name), tp)
-            return run_of(flat[kind], starts[name], self.shard_shape(name))
-
-        tensor = self.joined_shards(kind, name, shard)
-        if not (self.model.gate and ".up." in name):
-            return tensor
-        # Each rank has its own two halves, where the weights have two for all ranks.
-        rows = tensor.shape[0] // self.tp // 2
-        halves = (
-            _rows(tensor, (2 * tp + half) * rows, rows) for half in (0, 1) for tp in range(self.tp)
-        )
-        return joined(self.label(kind, name), [*halves])
-
-    def _place(self, pp: int, chunk: int, tp: int) -> tuple[dict[str, Lazy], dict[str, int]]:
-        """A chunk's flat state, and where each weight starts in it."""
-        flat = self._buffers_of(pp, tp)[chunk]
-        for names in self._stages.parameter_orders((pp, chunk), self.shapes):
-            weights = [(name, self._their_shard(name, tp)) for name in names]
-            if starts := buffer_starts(flat[MASTER], weights):
-                witness = next((each for each in weights if ".output.weight" in each[0]), None)
-                if witness is None or misfit_at(flat[MASTER], starts[witness[0]], witness[1]) <= 1:
-                    return flat, starts
-        raise self.cannot_place(
-            f"the buckets of stage {pp} do not hold the weights in a known order"
-        )
-
-    def _their_shard(self, name: str, tp: int) -> Lazy:
-        """A weight as one of their TP ranks held it."""
-        name = name if name in self.shapes or name != HEAD else WORDS
-        whole, shape, dim = self.tensor(WEIGHT, name), self.shard_shape(name), shard_dim(name)
-        if self.model.gate and ".up." in name:
-            rows = shape[0] // 2
-            return joined(name, [_rows(whole, (h * self.tp + tp) * rows, rows) for h in (0, 1)])
-        offset = tuple(tp * size * (each == dim) for each, size in enumerate(shape))
-        return _part(whole, Box(offset, shape))
-
-
-def _part(tensor: Lazy, part: Box) -> Lazy:
-    def read(box: Box) -> Any:
-        return tensor.read(Box(tuple(map(int.__add__, part.offset, box.offset)), box.shape))
-
-    return Lazy(part.shape, read)
-
-
-def _rows(tensor: Lazy, first: int, count: int) -> Lazy:
-    rest = tensor.shape[1:]
-    return _part(tensor, Box((first, *(0 for _ in rest)), (count, *rest)))
 
 
 def _chunk(box: Box, path: Path, span: range) -> Lazy:
@@ -235,7 +176,10 @@ def _object(entry: _Entry) -> TorchFile:
 
 
 def _read_index(path: Path) -> dict[str, _Entry]:
-    """The keys of `.metadata`, without an object's shard or the number of a chained optimizer."""
+    """The keys of `.metadata`, without an object's shard.
+
+    A chained optimizer's number stays only where it tells the experts' buckets from the others.
+    """
     if not (path / ".metadata").exists() and any(path.glob("*/.zarray")):
         raise UserError(
             f"{path} is in the zarr format. Save it again with --ckpt-format torch_dist."
@@ -247,7 +191,9 @@ def _read_index(path: Path) -> dict[str, _Entry]:
         places[item["fqn"], item.get("offset")] = path / Path(storage["relative_path"]).name, span
     index = {}
     for key, entry in metadata["state_dict_metadata"].items():
-        name, entry = re.sub(r"^chained_\d+\.|/shard_.*", "", key), fields_of(entry)
+        name, entry = re.sub(r"/shard_.*", "", key), fields_of(entry)
+        if not name.startswith(SECOND + OF_RANK.format("")):
+            name = re.sub(r"^chained_\d+\.", "", name)
         if "size" not in entry:
             index[name] = _Entry(None, [(Box((), ()), *places[key, None])])
             continue

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import json
 import math
 import signal
 
@@ -31,6 +32,26 @@ _VALUES = {
     "yarn_beta_slow": 1.0,
     "mscale": 1.0,
     "mscale_all_dim": 0.0,
+    "rope_type": str,
+    "q_lora_rank": int,
+    "kv_lora_rank": 32,
+    "qk_head_dim": 128,
+    "qk_pos_emb_head_dim": 64,
+    "v_head_dim": 128,
+    "num_experts": int,
+    "moe_router_topk": 2,
+    "moe_ffn_hidden_size": int,
+    "moe_shared_expert_intermediate_size": int,
+    "moe_router_score_function": "softmax",
+    "moe_router_topk_scaling_factor": float,
+    "moe_router_num_groups": int,
+    "moe_router_group_topk": int,
+    "moe_router_bias_update_rate": 1e-3,
+    "moe_router_dtype": str,
+    "moe_z_loss_coeff": float,
+    "moe_token_dispatcher_type": "allgather",
+    "expert_model_parallel_size": 1,
+    "expert_tensor_parallel_size": int,
     "hidden_dropout": 0.1,
     "attention_dropout": 0.1,
     "init_method_std": 0.02,
@@ -74,7 +95,9 @@ _SWITCHES = """
     group_query_attention swiglu squared_relu rotary_interleaved add_qkv_bias qk_layernorm
     untie_embeddings_and_output_weights eod_mask_loss reset_position_ids reset_attention_mask
     bf16 fp16 accumulate_allreduce_grads_in_fp32 use_distributed_optimizer overlap_grad_reduce
-    overlap_param_gather use_cpu_initialization cross_entropy_loss_fusion
+    overlap_param_gather use_cpu_initialization cross_entropy_loss_fusion sequence_parallel
+    multi_latent_attention moe_router_pre_softmax moe_router_enable_expert_bias moe_grouped_gemm
+    moe_shared_expert_gate
 """
 _NEGATIONS = {
     "--disable-bias-linear": "add_bias_linear",
@@ -91,7 +114,6 @@ _FIXED = {
     "use_rope_scaling": False,
     "rope_scaling_factor": 8.0,
     "openai_gelu": False,
-    "num_experts": None,
     "optimizer": "adam",
     "loss_scale": None,
     "min_loss_scale": 1.0,
@@ -146,6 +168,9 @@ def _parser():
         parser.add_argument(flag, action="store_false", dest=name, default=True)
     parser.add_argument("--norm-epsilon", type=float, dest="layernorm_epsilon")
     parser.add_argument("--data-path", nargs="*")
+    parser.add_argument("--moe-layer-freq", type=json.loads, default=1)
+    parser.add_argument("--moe-router-load-balancing-type", nargs="+", default=["aux_loss"])
+    parser.add_argument("--moe-aux-loss-coeff", nargs="+", type=float, default=[0.0])
     return parser
 
 
@@ -167,6 +192,12 @@ def _derive(args, world_size):
     args.bias_gelu_fusion &= args.add_bias_linear and not args.squared_relu
     args.ffn_hidden_size = args.ffn_hidden_size or 4 * args.hidden_size
     args.kv_channels = args.kv_channels or args.hidden_size // args.num_attention_heads
+    args.expert_tensor_parallel_size = args.expert_tensor_parallel_size or tp
+    if args.num_experts:
+        args.moe_ffn_hidden_size = args.moe_ffn_hidden_size or args.ffn_hidden_size
+    if len(args.moe_router_load_balancing_type) == 1:
+        (args.moe_router_load_balancing_type,) = args.moe_router_load_balancing_type
+        (args.moe_aux_loss_coeff,) = args.moe_aux_loss_coeff
     args.encoder_num_layers, args.encoder_seq_length = args.num_layers, args.seq_length
     multiple = args.make_vocab_size_divisible_by * tp
     args.padded_vocab_size = math.ceil(args.vocab_size / multiple) * multiple

@@ -76,6 +76,10 @@ def _save_sharded(trainer, state, folder, form):
 def _save_by_rank(trainer, state, folder):
     args, (stage, tp_rank) = state["args"], _stage_and_tp_rank()
     folder /= f"mp_rank_{tp_rank:02d}" + f"_{stage:03d}" * (args.pipeline_model_parallel_size > 1)
+    if args.expert_model_parallel_size > 1:
+        folder = folder.with_name(
+            f"{folder.name}_{parallel_state.get_expert_model_parallel_rank():03d}"
+        )
     folder.mkdir(exist_ok=True)
     state |= {key: model.state_dict_for_save_checkpoint() for key, model in _keyed(trainer.models)}
     state["rng_state"] = _rng_state()
@@ -83,7 +87,7 @@ def _save_by_rank(trainer, state, folder):
         state["optimizer"] = trainer.optimizer.state_dict()
         if args.use_distributed_optimizer:
             trainer.optimizer.save_parameter_state(str(folder / "distrib_optim.pt"))
-    if parallel_state.get_data_parallel_rank() == 0:
+    if parallel_state.get_expert_data_parallel_rank() == 0:
         torch.save(state, folder / "model_optim_rng.pt")
 
 

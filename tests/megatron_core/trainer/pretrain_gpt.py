@@ -1,4 +1,4 @@
-"""Trains on CPU ranks, and writes each iteration's loss and gradient norm to SAVE/log.jsonl.
+"""Trains on CPU ranks, and writes each iteration's losses and gradient norm to SAVE/log.jsonl.
 
 It saves its first weights in SAVE/initial, and `--save-iteration` in SAVE/FORMAT for each of its
 `--formats`.
@@ -23,16 +23,18 @@ from tests.megatron_core.trainer.training import Trainer
 
 def pretrain(rank, args, options, rendezvous):
     dist.init_process_group("gloo", rendezvous, rank=rank, world_size=args.world_size)
-    trainer, dataset = Trainer(args, layer_spec(args)), training_set(args)
+    specs = layer_spec(args), layer_spec(args, has_experts=False)
+    trainer, dataset = Trainer(args, *specs), training_set(args)
     batches = [micro_batches(args, dataset) for _ in trainer.chunks]
     save(trainer, 0, Path(args.save, "initial"), "torch")
     for iteration in range(1, args.train_iters + 1):
         loss, norm = trainer.step(batches)
         scale = trainer.optimizer.get_loss_scale().item()
+        balancing = trainer.balancing_losses()
         if rank == args.world_size - 1:
             row = {"iteration": iteration, "loss": loss, "grad_norm": norm, "loss_scale": scale}
             with Path(args.save, "log.jsonl").open("a") as log:
-                print(json.dumps(row, default=float), file=log)
+                print(json.dumps(row | {"balancing": balancing}, default=float), file=log)
         if iteration == options.save_iteration:
             for form in options.formats:
                 save(trainer, iteration, Path(args.save, form), form)

@@ -17,21 +17,33 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.module import Float16Module
+from megatron.core.transformer.moe.moe_utils import track_moe_metrics
+from megatron.core.transformer.torch_norm import WrappedTorchNorm
+from megatron.core.transformer.transformer_block import (
+    TransformerBlockSubmodules,
+    get_num_layers_to_build,
+)
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
 _YARN = """rotary_scaling_factor yarn_original_max_position_embeddings yarn_beta_fast yarn_beta_slow
     mscale mscale_all_dim"""
 
 
 class Trainer:
-    """It needs the default process group. `spec` says what a block is made of."""
+    """It needs the default process group. `spec` says what a block is made of.
 
-    def __init__(self, args, spec):
+    `dense_spec` is for the blocks that --moe-layer-freq leaves without experts.
+    """
+
+    def __init__(self, args, spec, dense_spec=None):
         parallel_state.initialize_model_parallel(
             args.tensor_model_parallel_size,
             args.pipeline_model_parallel_size,
             args.virtual_pipeline_model_parallel_size,
+            expert_model_parallel_size=args.expert_model_parallel_size,
+            expert_tensor_parallel_size=args.expert_tensor_parallel_size,
         )
         torch.manual_seed(args.seed + 100 * parallel_state.get_pipeline_model_parallel_rank())
         if not args.use_cpu_initialization:
@@ -39,7 +51,10 @@ class Trainer:
             model_parallel_cuda_manual_seed(args.seed, use_cudagraphable_rng=has_graphs)
         self.args, self.config = args, _transformer_config(args)
         chunks = args.virtual_pipeline_model_parallel_size
-        self.models = [self._model(spec, stage) for stage in (range(chunks) if chunks else [None])]
+        self.models = [
+            self._model(self._blocks(spec, dense_spec, stage), stage)
+            for stage in (range(chunks) if chunks else [None])
+        ]
         self.chunks = [self._replicated(each) for each in self.models]
         self.optimizer = get_megatron_optimizer(_from_args(OptimizerConfig, args), self.chunks)
         self.scheduler = _scheduler(args, self.optimizer)
@@ -74,6 +89,28 @@ class Trainer:
         totals = sum(report["lm loss"] for report in reports)
         dist.all_reduce(totals, group=parallel_state.get_data_parallel_group())
         return (totals[0] / totals[1]).item(), grad_norm
+
+    def balancing_losses(self):
+        """Those of the last step, as Megatron-LM logs them. Every rank must ask."""
+        args, losses = self.args, {}
+        if args.num_experts:
+            share = args.micro_batch_size * args.data_parallel_size / args.global_batch_size
+            layers = {"num_layers": args.num_layers, "moe_layer_freq": args.moe_layer_freq}
+            kinds = args.moe_router_load_balancing_type, args.moe_aux_loss_coeff
+            pairs = zip(*kinds, strict=True) if isinstance(kinds[0], list) else [kinds]
+            names = [kind.replace("aux", "load_balancing") for kind, factor in pairs if factor]
+            names += ["z_loss"] * bool(args.moe_z_loss_coeff)
+            tracked = {"force_initialize": True, "track_names": names}
+            track_moe_metrics(share, 0, None, total_loss_dict=losses, **layers, **tracked)
+        return losses
+
+    def _blocks(self, spec, dense_spec, stage):
+        if self.args.moe_layer_freq == 1:
+            return spec
+        first = get_transformer_layer_offset(self.config, stage)
+        marks = self.args.moe_layer_freq[first:][: get_num_layers_to_build(self.config, stage)]
+        specs = [spec if mark else dense_spec for mark in marks]
+        return TransformerBlockSubmodules(specs, WrappedTorchNorm)
 
     def _model(self, spec, stage):
         args, place = self.args, {"ignore_virtual": False, "vp_stage": stage}
@@ -119,9 +156,12 @@ def _from_args(config_class, args, **settings):
 
 
 def _transformer_config(args):
+    is_latent = args.multi_latent_attention
     return _from_args(
-        TransformerConfig,
+        MLATransformerConfig if is_latent else TransformerConfig,
         args,
+        **{"rope_type": args.rope_type or "yarn"} if is_latent else {},
+        num_moe_experts=args.num_experts,
         num_query_groups=args.num_query_groups if args.group_query_attention else None,
         activation_func=_activation(args),
         gated_linear_unit=args.swiglu,
