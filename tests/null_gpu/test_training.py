@@ -67,6 +67,19 @@ def test_a_step_syncs_once_and_nothing_races_or_deadlocks(name):
         assert bool(log.step(4).of("nccl")) == (len(logs) > 1)
 
 
+@pytest.mark.parametrize("form", ["a2a", "p2p"])
+def test_the_trial_at_the_start_has_the_shapes_of_context_parallelism(form):
+    """cuDNN plans for each shape, so a new one would show in the first step."""
+    flags = f"{RUN} --bf16 {NO_DROPOUT} {layout(cp=2)} --cp-comm-type {form} --num-layers 1"
+    for log in run("pretrain", *rig(flags)):
+        assert log.step(1).of("cudnn") and not log.step(1).of("create", "load")
+
+
+def test_verify_runs_both_forms_beside_one_process():
+    flags = rig("--bf16 --num-layers 2 --steps 1 --cp-comm-type a2a p2p", layout(cp=2))
+    assert_sound(run("verify", *flags))
+
+
 # Heads of 128 need the most shared memory that is common, and dropout takes our own attention.
 @pytest.mark.parametrize("sm", [75, 80, 86, 89, 90, 100])
 def test_each_card_trains_with_wide_heads(sm):

@@ -80,6 +80,13 @@ def test_context_parallelism_adds_no_wait(command, form, flags):
         assert len(log.step(2).syncs) == 1 and not pageable_copies(log.step(2))
 
 
+def test_a_context_rank_may_have_no_target(flags, tmp_path):
+    record = {"prompt": "1 " * 13, "chosen": "2", "rejected": "5"}
+    (tmp_path / "pairs.jsonl").write_text("\n".join([json.dumps(record)] * 40))
+    spread = *layout(tp=2, cp=2).split(), "--data-path", tmp_path / "pairs.jsonl"
+    assert_sound(run("dpo", *flags[0], *spread))
+
+
 def second_round_without_its_rollouts(words):
     roll_out = ppo.roll_out
     ppo.roll_out = lambda *arguments: (roll_out(*arguments), mark("answered"))[0]
