@@ -18,6 +18,7 @@ from megatron.engine.decoding_call import decoding_calls
 from megatron.engine.dry_run import BatchShape, DryRun
 from megatron.kernels import QKNorm, dispatch, norm_queries_and_keys, reference
 from megatron.kernels.check import KERNELS, Call, Verdict, compare, recording, tensors_in, worse
+from megatron.kernels.reference import experts
 from megatron.model.context import DTYPES
 from megatron.parallel.world import World
 from megatron.training.job import prepare
@@ -29,6 +30,7 @@ _MODEL = f"""--num-layers 1 --qk-layernorm --position-embedding-type rope --seq-
 _WIDTHS_ON_GPU = "--hidden-size 4096 --num-attention-heads 32 --vocab-size 16000"
 _WIDTHS_ON_CPU = "--hidden-size 512 --num-attention-heads 4 --vocab-size 2000"
 _CAPS = "--attention-soft-cap 50 --logit-soft-cap 30"
+_MIXTURE = "--num-experts 4 --moe-ffn-hidden-size 1024"
 #: By kernel, the place of an argument that it writes without reading it.
 _OUTPUTS = {"fill_normal": 0, "adamw": 4}
 
@@ -88,6 +90,9 @@ def _calls(bench: Bench) -> Iterator[Call]:
     (capped,) = prepare(bench.request(f"{flags} {_CAPS}")).engines
     yield from (call for call in DryRun(capped, world).calls() if call.kwargs.get("soft_cap"))
     yield from decoding_calls(capped, world)
+    (mixture,) = prepare(bench.request(f"{flags} {_MIXTURE}")).engines
+    of_mixture = DryRun(mixture, world, BatchShape(max(1, samples // 4), _LENGTH)).calls()
+    yield from (call for call in of_mixture if hasattr(experts, call.name))
     # The dry run draws only a few rows of each weight.
     rows, columns = samples * _LENGTH, job.config.model.hidden_size
     weight = torch.zeros(rows, columns, dtype=DTYPES[bench.precision], device=bench.device)

@@ -23,6 +23,7 @@ from megatron.model.build import build_layer
 from megatron.model.context import LayerContext
 from megatron.model.metrics import MetricTable
 from megatron.model.sketch import sketch
+from megatron.optim.bucket import BucketKind
 from megatron.optim.model_state import ModelState
 from megatron.optim.optimizer import Optimizer
 from megatron.parallel.weight import Role, Weight
@@ -90,6 +91,7 @@ class DryRun:
         model, context = self._layout.model, self._context.replace(metrics=MetricTable())
         layer = build_layer(model.layers[index], context, {}, self._layout.first_users)
         self._perturb_vectors(layer)
+        self._give_experts_buckets(layer)
         batch = self._batch()
         x = batch.tokens
         if index:
@@ -108,6 +110,13 @@ class DryRun:
             if isinstance(weight, Weight) and weight.role == "vector":
                 weight.add_(self._random(*weight.shape), alpha=0.25)
                 weight.main_grad = self._random(*weight.shape) if weight.requires_grad else None
+
+    def _give_experts_buckets(self, layer: nn.Module) -> None:
+        """Their gradients' kernel is compiled for the bucket's dtype."""
+        for weight in layer.parameters():
+            if isinstance(weight, Weight) and weight.ndim == 3 and weight.requires_grad:
+                dtype = BucketKind.of(weight).grad_dtype(self._config.precision)
+                weight.main_grad = self._random(*weight.shape).to(dtype)
 
     def _batch(self) -> MicroBatch:
         samples, length = self._shape

@@ -27,7 +27,15 @@ KERNELS = tuple(reference.__all__)
 
 #: Rounding to 16 bits may go the other way. In 32 bits, sums are taken in another order.
 _ULPS_ALLOWED, _LEAST_TOLERANCE = 3, 1e-3
-_ROWS_DRAWN = 64
+#: Under --tf32, tensor cores cut each factor to 11 bits.
+_TF32_TOLERANCE = 1e-2
+_ROWS_DRAWN, _EXPERTS_KEPT = 64, 4
+#: For each of the experts' products, the places of the arguments that stack the experts.
+_STACKED = {
+    "grouped_project": (1, 2),
+    "grouped_matmul": (1,),
+    "add_grouped_weight_gradient": (0,),
+}
 _LONGEST_CAUSE = 300
 
 
@@ -71,7 +79,7 @@ class _Recorder:
             if "soft_cap" in kwargs:
                 kwargs["soft_cap"] = checked_cap(kwargs["soft_cap"])
             call = Call(name, args, kwargs)
-            self.calls.append(call.copied())
+            self.calls.append(_with_few_experts(call).copied())
             return call.run(reference)
 
         return record
@@ -81,6 +89,20 @@ class _Recorder:
         rows = torch.zeros_like(out[:_ROWS_DRAWN])
         self.calls.append(Call("fill_normal", (rows, key, std, *place), {}))
         out.normal_(0, std, generator=torch.Generator(out.device).manual_seed(key))
+
+
+def _with_few_experts(call: Call) -> Call:
+    """The last expert that is kept gets the others' rows. Copies of all might not fit in memory.
+
+    No kernel compiles the number of experts in, so this still checks the run's binary.
+    """
+    if call.name not in _STACKED:
+        return call
+    *args, ends = call.args
+    for place in _STACKED[call.name]:
+        if args[place] is not None:
+            args[place] = args[place][:_EXPERTS_KEPT].clone()
+    return call._replace(args=(*args, torch.cat([ends[:-1][: _EXPERTS_KEPT - 1], ends[-1:]])))
 
 
 def checked_cap(soft_cap: float | None) -> float | None:
@@ -141,6 +163,8 @@ def _errors(call: Call, backend: Any) -> Iterator[tuple[float, Tensor]]:
         if all(actual.data_ptr() != result.data_ptr() for result in results):
             pairs.append((actual, expected))
     coarsest = max(_spacing(expected) for _, expected in pairs)
+    if call.name in _STACKED and torch.get_float32_matmul_precision() != "highest":
+        coarsest = max(coarsest, _TF32_TOLERANCE)
     for actual, expected in pairs:
         if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
             raise TypeError(f"it gives {_form(actual)} for {_form(expected)}")

@@ -4,9 +4,10 @@ import dataclasses
 import functools
 import importlib
 
+import triton.language as tl
 from triton.runtime import interpreter
 
-from megatron.kernels.gpu import column_sums, launch, norm, philox, qk_norm
+from megatron.kernels.gpu import column_sums, grouped, launch, norm, philox, qk_norm
 from tests.kernels.triton_calls import WIDEST_HELD_ROW
 
 
@@ -15,6 +16,8 @@ def use_few_programs(monkeypatch):
     decoding = importlib.import_module("megatron.kernels.gpu.decode_attention")
     monkeypatch.setattr(decoding, "_PROGRAMS", 9)
     monkeypatch.setattr(column_sums, "_BANDS_TILE", column_sums._BANDS_TILE._replace(columns=512))
+    monkeypatch.setattr(grouped, "_BAND", tl.constexpr(2))
+    monkeypatch.setattr(grouped, "_ENDS_A_STEP", tl.constexpr(4))
     monkeypatch.setattr(norm, "_WIDEST_HELD_ROW", WIDEST_HELD_ROW)
     monkeypatch.setattr(philox, "_NORMALS_PER_PROGRAM", 2048)
     monkeypatch.setattr(qk_norm, "_BACKWARD_PROGRAMS", 3)

@@ -94,6 +94,15 @@ def test_relative_error(actual, expected, error):
     assert relative_error(actual, expected).item() == pytest.approx(error)
 
 
+def test_a_recorded_product_keeps_all_rows_but_few_experts():
+    x, weight, ends = torch.ones(9, 2), torch.arange(6.0).view(6, 1, 1), [1, 1, 2, 4, 7, 9]
+    with recording(CPU) as recorded:
+        y = dispatch.backend(x).grouped_matmul(x[:, :1], weight, torch.tensor(ends).int())
+    ((_, (_, kept, its_ends), _),) = recorded
+    assert y.flatten().tolist() == [0, 2, 3, 3, 4, 4, 4, 5, 5]
+    assert (kept.untyped_storage().nbytes(), its_ends.tolist()) == (4 * 4, [1, 1, 2, 9])
+
+
 def test_a_recorded_call_keeps_its_values_strides_alignment_and_overlaps():
     x = torch.arange(24.0).view(4, 6)
     with recording(CPU) as recorded:

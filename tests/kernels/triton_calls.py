@@ -72,6 +72,23 @@ def calls(dtype, device):
             f"qk_norm_backward{label}": (grad, qkv, *weights, moments, norm, projections, *sums),
         }
 
+    def experts():
+        places = torch.randperm(66, generator=generator).int().view(22, 3).to(device)
+        ends = torch.tensor([0, 67, 67, 69, 70], dtype=torch.int32, device=device)
+        x, grad, weight = narrow(70, 40), narrow(70, 72), narrow(5, 72, 40)
+        return {
+            "top_k": (wide(2, 35, 20).round(), 3),
+            "sort_by_expert": (places.long() % 5, 6),
+            "spread_rows": (narrow(22, 528), places),
+            "sum_rows": (narrow(66, 528), places, wide(22, 3)),
+            "sum_rows/unweighted": (narrow(66, 16), places, None),
+            "sum_rows_backward": (narrow(22, 528), narrow(66, 528), places, wide(22, 3)),
+            "grouped_project": (x, weight, narrow(5, 72), ends),
+            "grouped_matmul": (grad, weight, ends),
+            "add_grouped_weight_gradient": (wide(5, 72, 40), grad, x, ends),
+            "add_grouped_column_sums": (wide(5, 72), grad, ends),
+        }
+
     starts = (torch.arange(48, dtype=torch.int32) // torch.tensor([[7], [30]]) * 7).int().to(device)
     masked = AttentionOptions(
         0.7, DROPOUT, first_head=5, document_start=starts, alibi_slopes=wide(3) / 9, window=25
@@ -126,5 +143,6 @@ def calls(dtype, device):
         "adamw": (*state, AdamStep(3, 0.1, 0.9, 0.95, 1e-8, 0.1, 0.5)),
         **qk_norm("", 9, QKNorm(2, 3, 80, 1e-5, centre=False, plus_one=True)),
         **qk_norm("/shared", 5, QKNorm(2, 3, 48, 1e-5, centre=True, wide=True, ranks=2)),
+        **experts(),
     }
     return {label: (label.partition("/")[0], values) for label, values in arguments.items()}

@@ -37,5 +37,6 @@ A test in this folder has an H100 in its own process, and takes its tools from `
     assert len(logs[0].step(2).syncs) == 1 and not deadlock(logs)
 
 `on_ranks` and `forked` run a function on forked ranks, or in one new process, and on any card.
+Under EP they make up the experts' counts: `routing="even"` by default, "random" or "first".
 Compiling Triton's kernels is the main cost, so keep to the widths of `rig`.
 """

@@ -20,6 +20,7 @@ from tests.harness import LLAMA, NO_DROPOUT, layout
 from tests.null_gpu import log
 from tests.null_gpu.checks import assert_same_work, deadlock, races
 from tests.null_gpu.control import failing_capture, mark, recording
+from tests.null_gpu.routing import made_up_counts
 
 __all__ = [
     "LLAMA",
@@ -103,7 +104,8 @@ def _variables(settings):
 def _with_settings(variables, function, *arguments):
     os.environ.update(variables)
     logging.getLogger("megatron").addFilter(_mark_warning)
-    with _marking_steps(), warnings.catch_warnings(action="error"):
+    routing = os.environ.get("NULL_GPU_ROUTING", "even")
+    with _marking_steps(), made_up_counts(routing), warnings.catch_warnings(action="error"):
         return function(*arguments)
 
 

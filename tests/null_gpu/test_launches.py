@@ -2,10 +2,13 @@
 
 import itertools
 import random
+from unittest import mock
 
 import pytest
 import torch
 
+from megatron.kernels import Activation
+from megatron.kernels.gpu import activation
 from megatron.kernels.gpu.launch import launcher
 from tests.null_gpu.harness import (
     LLAMA,
@@ -32,6 +35,14 @@ def test_a_cached_launch_takes_the_binary_and_the_arguments_that_triton_would():
         with recording() as plain:
             scale[(2,)](*arguments, enable_fp_fusion=True)
         assert_same_work(cached, plain, fixed=tensors)
+
+
+def test_a_new_number_of_rows_skips_tritons_dispatch():
+    x, relu = torch.empty(40, 32, device="cuda"), Activation("relu")
+    activation.activation_forward(x[:1], None, relu)
+    with mock.patch.object(activation._activation_forward, "run") as run, recording() as log:
+        activation.activation_forward(x, None, relu)
+    assert not run.called and log.of("triton")[0].arguments["rows"] == 40
 
 
 def attention_kernels(log):

@@ -79,6 +79,17 @@ def test_an_open_model_is_the_same_in_bf16_and_on_two_ranks(model):
     assert_same_run(train(run, layout(tp=2), "--sequence-parallel"), exact)
 
 
+@pytest.mark.parametrize("model", ["", LLAMA], ids=["biases", "llama"])
+def test_a_mixture_follows_a_cpu_and_is_the_same_in_16_bits_and_under_ep(model):
+    run = f"{RUN} {model} --num-experts 8 --moe-ffn-hidden-size 64 --moe-aux-loss-coeff 0.01"
+    exact, on_cpu = train(run, GPU), train(run)
+    assert_same_tensors(exact.first_gradients, on_cpu.first_gradients, rtol=1e-4)
+    assert exact.losses == pytest.approx(on_cpu.losses, rel=1e-4)
+    for precision in "--bf16", "--fp16 --initial-loss-scale 1024":
+        assert train(run, GPU, precision).losses == pytest.approx(exact.losses, abs=2e-2)
+    assert_same_run(train(run, GPU, "--nproc 2 --expert-model-parallel-size 2"), exact)
+
+
 def test_offloaded_state_is_on_the_host_and_gives_the_same_run():
     def homes(job, world):
         masters = Trainer(job, world).engine.optimizer.masters

@@ -10,6 +10,12 @@ from megatron.kernels.gpu.column_sums import add_column_sums
 from megatron.kernels.gpu.cross_entropy import cross_entropy_backward, log_sum_exp
 from megatron.kernels.gpu.decode_attention import decode_attention
 from megatron.kernels.gpu.dropout import dropout_add_backward, dropout_add_forward
+from megatron.kernels.gpu.grouped import (
+    add_grouped_column_sums,
+    add_grouped_weight_gradient,
+    grouped_matmul,
+    grouped_project,
+)
 from megatron.kernels.gpu.norm import (
     dropout_add_norm_backward,
     dropout_add_norm_forward,
@@ -25,18 +31,14 @@ from megatron.kernels.gpu.qk_norm import (
     qk_norm_projections,
 )
 from megatron.kernels.gpu.rotary import pack_heads, unpack_heads
-from megatron.kernels.gpu.softmax import softmax_backward, softmax_forward
-from megatron.kernels.reference.experts import (
-    add_grouped_column_sums,
-    add_grouped_weight_gradient,
-    grouped_matmul,
-    grouped_project,
+from megatron.kernels.gpu.routing import (
     sort_by_expert,
     spread_rows,
     sum_rows,
     sum_rows_backward,
     top_k,
 )
+from megatron.kernels.gpu.softmax import softmax_backward, softmax_forward
 
 __all__ = [
     "activation_backward",

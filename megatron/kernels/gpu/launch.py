@@ -3,7 +3,8 @@
 Triton works out at each call which of a kernel's binaries suits the arguments. Here that is left to
 it only the first time. Afterwards the binary is found by a key that says at least as much as
 Triton's does: the arguments' types, each tensor's dtype and alignment, and each value that it may
-have compiled in.
+have compiled in. A count of `rows` that it does not specialise on is left out, since under expert
+parallelism every micro-batch has another. Kernels number rows in 32 bits, so its type is fixed.
 """
 
 import functools
@@ -35,10 +36,12 @@ class _Variant:
         # Fused multiply-adds are Triton's default only up to 3.9, which warns unless told.
         self._kernel, self._options = kernel, {"enable_fp_fusion": True, **options}
         self._binaries: dict[tuple[object, ...], _Binary] = {}
+        is_free = "rows" in getattr(kernel, "do_not_specialize", ())
+        self._rows = kernel.arg_names.index("rows") if is_free else None
 
     def launch(self, programs: int, *args: Any, **named: Any) -> None:
         key: list[object] = [*named.items()]
-        values = _with_addresses(args, key)
+        values = _with_addresses(args, key, self._rows)
         if binary := self._binaries.get(tuple(key)):
             return binary(programs, values)
         options = self._options | named
@@ -61,17 +64,23 @@ class _Form(NamedTuple):
 
 
 @functools.cache
-def _form(kinds: tuple[type, ...]) -> _Form:
+def _form(kinds: tuple[type, ...], rows: int | None) -> _Form:
+    unkeyed = tuple, float, type(None)
     return _Form(
         [place for place, kind in enumerate(kinds) if issubclass(kind, Tensor)],
         [place for place, kind in enumerate(kinds) if kind is tuple],
-        [not issubclass(kind, Tensor) and kind not in (tuple, float, type(None)) for kind in kinds],
+        [
+            not (issubclass(kind, Tensor) or kind in unkeyed or place == rows)
+            for place, kind in enumerate(kinds)
+        ],
     )
 
 
-def _with_addresses(args: tuple[Any, ...], key: list[object]) -> list[object]:
+def _with_addresses(
+    args: tuple[Any, ...], key: list[object], rows: int | None = None
+) -> list[object]:
     """The arguments with an address for each tensor. What picks the binary is added to `key`."""
-    values, form = list(args), _form(tuple(map(type, args)))
+    values, form = list(args), _form(tuple(map(type, args)), rows)
     key += id(form), *compress(args, form.is_keyed)
     for place in form.tensors:
         tensor = args[place]
