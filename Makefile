@@ -110,11 +110,13 @@ test-gpu:
 bench-gpu:
 	$(PYTHON) setup.py --quiet build_ext --inplace
 	$(PYTHON) -m benchmarks.training --gpu --rounds 5
+	$(PYTHON) -m benchmarks.experts.layer
 
 # The peers have an environment of their own, since they hold some of our dependencies back.
 bench:
 	DS_BUILD_OPS=0 $(MAKE) install .venv-bench/$(MEGATRON_CORE) VENV=.venv-bench EXTRAS=bench,dev
 	.venv-bench/bin/python -m benchmarks.training --chart build/performance.png
+	.venv-bench/bin/python -m benchmarks.experts
 
 docs: install
 	$(BIN)/python -m docs.make_flags > docs/flags.md

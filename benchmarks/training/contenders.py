@@ -86,14 +86,14 @@ def contend(name: str, scenario: Scenario, driver: Connection) -> None:
     if name == OURS:
         _ours(scenario, driver)
     elif name == GEMM:
-        _serve(_gemm(scenario), scenario, driver)
+        serve(_gemm(scenario), scenario, driver)
     else:
         module, function, options = CONTENDERS[name.removesuffix(COMPILED)]
         scenario = replace(scenario, compiles_blocks=name.endswith(COMPILED))
         if name.startswith("megatron-core"):
             use_megatron_core()
         make_step = getattr(importlib.import_module(f"benchmarks.training.{module}"), function)
-        _serve(make_step(scenario, **options), scenario, driver)
+        serve(make_step(scenario, **options), scenario, driver)
 
 
 def _ours(scenario: Scenario, driver: Connection) -> None:
@@ -106,7 +106,7 @@ def _ours(scenario: Scenario, driver: Connection) -> None:
     def work(job: TrainingJob, world: World) -> None:
         trainer = Trainer(job, world)
         iterations = trainer.iterations()
-        _serve(
+        serve(
             lambda: next(iterations).stats.loss,
             scenario,
             driver,
@@ -130,7 +130,7 @@ def _gemm(scenario: Scenario) -> Callable[[], float]:
     return step
 
 
-def _serve(
+def serve(
     step: Callable[[], float],
     scenario: Scenario,
     driver: Connection,

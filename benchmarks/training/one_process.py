@@ -20,12 +20,12 @@ Step = Callable[[], float]
 
 def eager(scenario: Scenario) -> Step:
     model = _gpt(scenario)
-    return _steps(scenario, model, model)
+    return training_steps(scenario, model, model)
 
 
 def compiled(scenario: Scenario) -> Step:
     model = _gpt(scenario)
-    return _steps(scenario, model, torch.compile(model, dynamic=False))
+    return training_steps(scenario, model, torch.compile(model, dynamic=False))
 
 
 def compiled_by_block(scenario: Scenario) -> Step:
@@ -34,7 +34,7 @@ def compiled_by_block(scenario: Scenario) -> Step:
     for layer in model.embedding, *model.blocks:
         layer.compile(dynamic=False)
     model.loss = torch.compile(model.loss, dynamic=False)
-    return _steps(scenario, model, model)
+    return training_steps(scenario, model, model)
 
 
 def transformers_gpt2(scenario: Scenario) -> Step:
@@ -54,7 +54,7 @@ def transformers_gpt2(scenario: Scenario) -> Step:
         **dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), scenario.dropout),
     )
     model = GPT2LMHeadModel(config).train()
-    return _steps(
+    return training_steps(
         scenario, model, lambda tokens, labels: cross_entropy(model(tokens).logits, labels)
     )
 
@@ -64,7 +64,7 @@ def _gpt(scenario: Scenario) -> Gpt:
         return Gpt(scenario)
 
 
-def _steps(
+def training_steps(
     scenario: Scenario, model: nn.Module, loss_of: Callable[[Tensor, Tensor], Tensor]
 ) -> Step:
     optimizer, data = adamw(model.parameters()), batches(scenario)

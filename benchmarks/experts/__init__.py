@@ -1,0 +1,1 @@
+"""Mixtures of experts, ours beside the peers'. Run `python -m benchmarks.experts --help`."""

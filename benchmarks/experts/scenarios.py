@@ -1,0 +1,52 @@
+"""The mixtures that are trained, and by whom."""
+
+from dataclasses import dataclass, replace
+
+from benchmarks.training.scenarios import COMPILED, Scenario
+
+DENSE = "megatron3d, dense"
+_LLAMA = """--normalization RMSNorm --swiglu --disable-bias-linear --position-embedding-type rope
+    --untie-embeddings-and-output-weights"""
+
+
+@dataclass(frozen=True)
+class Mixture(Scenario):
+    """A Mixtral. Its dense twin has one MLP as wide as a token's experts together."""
+
+    experts: int = 16
+    top: int = 2
+    expert_size: int = 512
+    ep: int = 1
+
+    @property
+    def flops_a_token(self) -> int:
+        """Those of the experts that a token meets."""
+        mlp = 3 * self.top * self.expert_size + self.experts
+        block = 2 * self.hidden * (4 * self.hidden + mlp + self.length)
+        return 3 * (self.layers * block + 2 * self.hidden * self.vocabulary)
+
+    @property
+    def expert_flags(self) -> str:
+        """Those that we and Megatron-LM share."""
+        return f"""
+            {_LLAMA} --num-experts {self.experts} --moe-router-topk {self.top}
+            --moe-ffn-hidden-size {self.expert_size} --moe-aux-loss-coeff 0.01
+            --expert-model-parallel-size {self.ep}
+        """
+
+    def as_mixture(self) -> Scenario:
+        return replace(self, flags=f"{self.expert_flags} {self.flags}")
+
+    def as_dense(self) -> Scenario:
+        width = self.top * self.expert_size
+        return replace(self, flags=f"{_LLAMA} --ffn-hidden-size {width} {self.flags}")
+
+
+# batched_mm is left out: it copies a weight for each choice, which here is 10 GB a layer.
+_TRANSFORMERS = tuple(
+    f"HF {name}{ending}" for name in ("eager", "grouped_mm") for ending in ("", COMPILED)
+)
+_SMALL = Mixture("16 experts, top 2", 6, 384, 6, 512, 8192, 4, 8, (DENSE, *_TRANSFORMERS))
+
+#: One for several ranks sets `ranks` and `ep`, and names its peers in `contenders.PEERS`.
+SCENARIOS = {"mixture": _SMALL}
