@@ -29,9 +29,10 @@ _FEWEST_PASSES = 12
 class DecodeGraphs:
     """The graphs of one model on one rank, of which one is in use at a time."""
 
-    def __init__(self, world: World, state: ModelState, allowed: bool) -> None:
+    def __init__(self, world: World, state: ModelState, allowed: bool, has_experts: bool) -> None:
         self._world, self._state = world, state
-        has_messages = world.tp_group.size > 1 or world.pp_group.size > 1
+        ranks = world.topology
+        has_messages = ranks.tp > 1 or ranks.pp > 1 or (ranks.ep > 1 and has_experts)
         self._is_on = allowed and world.device.type == "cuda" and not has_messages
         self._failure: str | None = None
         self._capturer: GraphCapturer | None = None

@@ -45,7 +45,9 @@ class Engine:
         ties = {name: groups[ranks] for name, ranks in tied.items()}
         self.state = ModelState(world, config.parallel.zero_stage, config.precision, ties)
         allows_graphs = config.compute.allows_graphs and spec.layout.is_built_in
-        self.decode_graphs = DecodeGraphs(world, self.state, allows_graphs)
+        self.decode_graphs = DecodeGraphs(
+            world, self.state, allows_graphs, config.model.experts > 0
+        )
         world.heartbeat.enter("building the model")
         self.layers: list[BuiltLayer] = []
         self._executor = self._build_pipeline()

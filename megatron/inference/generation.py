@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from megatron.config.inference import SamplingConfig
 from megatron.engine.engine import Engine
+from megatron.inference.lockstep import Lockstep
 from megatron.inference.sampling import choose, draws, penalize
 from megatron.model.batch import MicroBatch
 from megatron.model.cache import KVCache
@@ -53,7 +54,10 @@ class Generator:
         prompts: Sequence[Prompt],
         is_enough: Callable[[int, Completion], bool] = lambda row, completion: False,
     ) -> list[Completion]:
-        """Continues the prompts. `is_enough` sees a row after each token, and may end it early."""
+        """Continues the prompts. `is_enough` sees a row after each token, and may end it early.
+
+        Under EP all replicas must call it equally often, each with any prompts or with none.
+        """
         completions = [Completion() for _ in prompts]
         ended: set[int] = set()
         for is_long, longest in self._phases():
@@ -78,7 +82,12 @@ class Generator:
                             open_rows.remove(row)
                 if not open_rows:
                     break
+        self._lockstep.end()
         return completions
+
+    @cached_property
+    def _lockstep(self) -> Lockstep:
+        return Lockstep(self.engine)
 
     def _phases(self) -> list[tuple[bool | None, int]]:
         """Whether each takes LongRoPE's long factors, and the length at which a row leaves it.
@@ -124,7 +133,7 @@ class Generator:
 
         def forward(batch: MicroBatch = decode) -> list[Tensor]:
             cache.start_pass()
-            return self.engine.outputs([batch], _last_logits)
+            return self._lockstep.outputs(batch, _last_logits)
 
         def advanced(logits: list[Tensor], positions: int) -> list[Tensor]:
             decode.positions.add_(1).clamp_(max=last)
@@ -151,7 +160,7 @@ class Generator:
             positions = torch.arange(width, device=ids.device).expand_as(ids)
             unused = torch.zeros_like(ids, dtype=torch.float32)
             batch = MicroBatch(ids, ids, unused, positions, None, 0, is_long=is_long)
-            yield self.engine.outputs([batch], partial(_last_logits, ends=ends))
+            yield self._lockstep.outputs(batch, partial(_last_logits, ends=ends))
             for text, prompt, (token,) in zip(texts, prompts, tokens.tolist(), strict=True):
                 text += [token] * (len(text) + 1 < len(prompt.ids) + prompt.most_new_tokens)
 

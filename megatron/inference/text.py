@@ -46,7 +46,8 @@ class Writer:
         by_length = sorted(range(len(prompts)), key=lambda place: len(prompts[place].ids))
         own = by_length[replicas.rank :: replicas.size]
         samples: dict[int, Sample] = {}
-        for first in range(0, len(own), self.batch_size):
+        # A replica that has run out of prompts may still hold experts that the others need.
+        for first in range(0, len(by_length[:: replicas.size]), self.batch_size):
             places = own[first : first + self.batch_size]
             batch = [prompts[place] for place in places]
             samples |= dict(zip(places, self._write_batch(batch, stops), strict=True))

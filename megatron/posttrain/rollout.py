@@ -20,7 +20,7 @@ def roll_out(
 ) -> list[list[MicroBatch]]:
     """Each prompt with its answer as the targets, as the micro-batches of each update.
 
-    The weights are gathered once, so no replica waits for another while it generates.
+    The weights are gathered once, so only EP makes a replica wait for another while it generates.
     """
     policy, length = config.policy, config.batch.seq_length
     _, most = policy.lengths(length)

@@ -8,6 +8,7 @@ import pytest
 
 from megatron.config.inference import SamplingConfig
 from megatron.config.notices import log
+from megatron.config.topology import Topology
 from megatron.engine import decode_graphs as graphs
 from megatron.engine.engine import Engine
 from megatron.inference.generation import Generator, Prompt
@@ -64,6 +65,20 @@ def write(folder, *flags, new_tokens=30, faults=(None,)):
 def test_each_growth_of_the_cache_gets_a_graph_if_enough_tokens_are_left(trained):
     # After the prompt's token, the cache has room for 14, 14 and 1 more.
     assert write(trained(LLAMA)) == [(4 * 2, 4 * 2 * 10, [])]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "has_experts", "is_on"),
+    [
+        ({"dp": 2}, True, True),
+        ({"dp": 2, "ep": 2}, True, False),
+        ({"dp": 2, "ep": 2}, False, True),
+        ({"tp": 4, "expert_tp": 2}, True, False),
+    ],
+)
+def test_experts_are_captured_unless_their_tokens_travel(ranks, has_experts, is_on):
+    world = SimpleNamespace(topology=Topology(**ranks), device=SimpleNamespace(type="cuda"))
+    assert graphs.DecodeGraphs(world, None, True, has_experts)._is_on == is_on
 
 
 def test_a_short_completion_is_not_captured(trained):

@@ -31,13 +31,15 @@ _SHOWN = {
     "device": "",
     "tensor_model_parallel_size": "",
     "pipeline_model_parallel_size": "",
+    "expert_model_parallel_size": "",
+    "expert_tensor_parallel_size": "",
     "tokenizer_model": "For a model that brings no tokenizer: a SentencePiece model, or a Hugging "
     "Face folder or Hub name. The other tokenizer flags of training work too.",
     "chat_template": "Use this chat template: a Jinja file, or another model's. It implies --chat.",
     "bf16": "Run the model in bfloat16.",
     "fp16": "Run the model in float16.",
     "cuda_graph_impl": "none launches every kernel from Python. The other values all mean that a "
-    "GPU decodes by CUDA graph, unless TP or PP is above 1.",
+    "GPU decodes by CUDA graph, unless TP, PP or EP is above 1.",
 }
 _SHOWN_FOR_SAMPLING = {"seed": "Fixes the tokens that sampling draws."}
 _SHOWN_FOR_SCORING = {"context_parallel_size": ""}
