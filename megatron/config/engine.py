@@ -53,7 +53,8 @@ class EngineConfig:
         self.model.check_expert_split(
             self.parallel.expert_model_parallel_size, self.parallel.expert_tensor_size
         )
-        if self.trains and self.batch.micro_batch_size % (least := self.model.balanced_samples):
+        rows = self.batch.micro_batch_size * self.rows_a_sample
+        if self.trains and rows % (least := self.model.balanced_samples):
             raise UserError(
                 f"--moe-aux-loss-samples {least} does not divide --micro-batch-size "
                 f"{self.batch.micro_batch_size}. Use a multiple of it."

@@ -25,7 +25,8 @@ class LoraConfig(Config):
         "The adapters' peak learning rate. It follows the schedule of --lr.", 1e-4, above=0
     )
     lora_targets: tuple[str, ...] = flag(
-        "Adapt the linear layers whose names hold one of these, as in attention.qkv or mlp.",
+        "Adapt the linear layers whose names hold one of these, as in attention.qkv or mlp. A "
+        "mixture's experts are adapted only by a part that names them, such as experts.",
         ("blocks",),
         metavar="PART",
     )
@@ -79,6 +80,16 @@ class PostTrainConfig(TrainConfig):
         frozen = ("decoupled_lr", "decoupled_min_lr") * self.lora.only_optimize_lora
         unused = always_on + self.data.set_flags("sample_order")
         return super().unused_flags() + unused + self.learning_rate.set_flags(*frozen)
+
+    def notices(self) -> list[str]:
+        if not (self.lora.lora_rank and self.model.experts):
+            return []
+        bias = ", their expert bias" * self.model.moe_router_enable_expert_bias
+        targets = " ".join(self.lora.lora_targets)
+        hint = f" For adapters on the experts, use --lora-targets {targets} experts."
+        return [
+            f"LoRA freezes the routers{bias} and the experts." + hint * ("experts" not in targets)
+        ]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -216,15 +227,26 @@ class PpoConfig(PostTrainConfig):
                 f"--max-prompt-seq-len {prompt} and --max-answer-seq-len {answer} must be positive "
                 f"and fit into --seq-length {length}. Change one of the three."
             )
-        if dropout := [
-            name for name in ("hidden", "attention") if getattr(self.model, f"{name}_dropout")
-        ]:
+        noises = "hidden_dropout", "attention_dropout", "moe_input_jitter_eps"
+        if noise := next((name for name in noises if getattr(self.model, name)), None):
             raise UserError(
-                f"with --{dropout[0]}-dropout, an answer's probability would change without an "
-                "update. Drop the flag."
+                f"with --{noise.replace('_', '-')}, an answer's probability would change without "
+                "an update. Drop the flag."
             )
         if self.policy.critic_lr and self.learning_rate.lr == 0:
             raise UserError("--critic-lr follows the schedule of --lr, which is 0. Raise it.")
+
+    def unused_flags(self) -> list[str]:
+        return [name for name in super().unused_flags() if name not in self._for_the_critic()]
+
+    def notices(self) -> list[str]:
+        notice = "The actor is dense, so these act only if the reward model has experts: "
+        flags = self._for_the_critic()
+        return super().notices() + [notice + " ".join(flags)] * bool(flags)
+
+    def _for_the_critic(self) -> list[str]:
+        of_experts = "expert_model_parallel_size", "expert_tensor_parallel_size"
+        return [] if self.model.experts else self.parallel.set_flags(*of_experts)
 
 
 KINDS: dict[str, type[PostTrainConfig]] = {

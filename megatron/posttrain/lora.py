@@ -1,4 +1,8 @@
-"""Low-rank adapters (Hu et al., 2021). Each lives in the linear layer that it adapts."""
+"""Low-rank adapters (Hu et al., 2021). Each lives in the linear layer that it adapts.
+
+Experts are nearly all of a mixture's weights, so they and their routers are always frozen. They get
+adapters only from a target that names them.
+"""
 
 import contextlib
 import dataclasses
@@ -8,15 +12,18 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from megatron import kernels
 from megatron.config.errors import UserError
 from megatron.config.model import ModelConfig
 from megatron.config.posttrain import LoraConfig
 from megatron.model.context import LayerContext
+from megatron.model.experts import GroupedLinear, MixtureOfExperts
 from megatron.model.linear import ParallelLinear, linear_collectives
-from megatron.model.module import Collective, Load
+from megatron.model.module import Collective, Footprint, Load
 from megatron.model.sketch import is_built_in, weight_shapes
 from megatron.model.spec import LayerSpec, PipeModel
 from megatron.parallel.linear import LOCAL, linear
+from megatron.parallel.placement import PARTIAL, Placement, Sharded
 from megatron.parallel.weight import Weight
 from megatron.pretrained.hf.family import SCORE
 
@@ -73,6 +80,37 @@ class AdaptedLinear(ParallelLinear):
             self._merged = None
 
 
+class AdaptedGroupedLinear(GroupedLinear):
+    """An adapter for each expert. Rollouts leave it unmerged, to spare a copy of all experts."""
+
+    def __init__(
+        self, base: GroupedLinear, context: LayerContext, config: LoraConfig, lr_factor: float
+    ) -> None:
+        (experts, outputs, inputs), rank = base.weight.placement.shape, config.lora_rank
+        shard_dim, groups = int(base.weight.placement.axes.etp == Sharded(2)), context.groups
+        super().__init__(inputs, outputs, context, shard_dim=shard_dim)
+        self.weight, self.bias, self.scale = base.weight, base.bias, config.lora_alpha / rank
+
+        def declare(shape: tuple[int, int], outer_dim: int, std: float = 0) -> Weight:
+            if outer_dim == shard_dim:
+                one = Placement.sharded(shape, shard_dim, groups.etp)
+            else:
+                one = Placement.whole(shape, PARTIAL)
+            return Weight.declare(one.stacked(experts, groups.ep), "matrix", std=std)
+
+        self.lora_a = declare((rank, inputs), 1, std=(3 * inputs) ** -0.5)
+        self.lora_b = declare((outputs, rank), 0)
+        self.lora_a.lr_factor = self.lora_b.lr_factor = lr_factor
+
+    def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
+        low = kernels.grouped_linear(rows, self.lora_a, None, ends) * self.scale
+        return super().forward(rows, ends) + kernels.grouped_linear(low, self.lora_b, None, ends)
+
+    def footprint(self, load: Load) -> Footprint:
+        y, x = map(load.columns, self.weight.shape[1:])
+        return Footprint(x, x + 3 * y, 3 * x + y, (x + y) * load.splits_backward)
+
+
 @contextlib.contextmanager
 def merged(layers: Iterable[nn.Module]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
@@ -95,12 +133,18 @@ def with_adapters(
     adapted = dataclasses.replace(model, layers=tuple(layers))
     names = [name for name in weight_shapes(adapted, flags) if name.endswith(".lora_a")]
     for target in config.lora_targets:
-        if not any(target in name.removesuffix(".lora_a") for name in names):
+        if not any(_matches(target, name.removesuffix(".lora_a")) for name in names):
             raise UserError(
                 f"--lora-targets {target} matches no linear layer. They are named like "
                 "blocks.0.attention.qkv, .attention.output, .mlp.up and .mlp.down."
+                + " To adapt the experts, name them: --lora-targets experts."
+                * bool(flags.experts)
             )
     return adapted
+
+
+def _matches(target: str, name: str) -> bool:
+    return target in name and ("experts" in target or ".experts." not in name)
 
 
 def _adapt(
@@ -111,12 +155,19 @@ def _adapt(
         for path, weight in layer.named_parameters():
             weight.requires_grad_(f"{spec.name}.{path}" == SCORE)  # a new head has all to learn
     for path, module in list(layer.named_modules()):
-        is_target = any(target in f"{spec.name}.{path}" for target in config.lora_targets)
-        if is_target and isinstance(module, ParallelLinear):
+        if isinstance(module, MixtureOfExperts):
+            for part in module.router, module.experts, module.shared_gate:
+                if part is not None:
+                    part.requires_grad_(False)
+        is_target = any(_matches(target, f"{spec.name}.{path}") for target in config.lora_targets)
+        if is_target and isinstance(module, ParallelLinear | GroupedLinear):
             if not is_built_in(module):
                 raise UserError(
                     f"LoRA would lose the code that {spec.name}.{path} adds to our linear layer. "
                     "Hold that layer in a module of yours instead, or change --lora-targets."
                 )
-            layer.set_submodule(path, AdaptedLinear(module, context, config, lr_factor))
+            if isinstance(module, GroupedLinear):
+                layer.set_submodule(path, AdaptedGroupedLinear(module, context, config, lr_factor))
+            else:
+                layer.set_submodule(path, AdaptedLinear(module, context, config, lr_factor))
     return layer

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 
 from megatron.config.errors import UserError
+from megatron.config.experts import EXPERT_TRAINING_FLAGS
+from megatron.config.model import ModelConfig
 from megatron.config.posttrain import PpoConfig
 from megatron.data.tokenizer import Tokenizer
 from megatron.engine.spec import EngineSpec, customized_gpt
@@ -187,19 +189,31 @@ class Ppo(Step[PpoConfig]):
             )
         # A reward model that was trained without the user's layers is run without them.
         has_own = self.is_preflight or (source.checkpoint and source.checkpoint.own_layers)
-        body, own = customized_gpt(source.model, 0, customize if has_own else None)
+        model = _balanced_like(config.model, source.model)
+        body, own = customized_gpt(model, 0, customize if has_own else None)
         require_own_layers(source.checkpoint, own)
         network = with_head(
             body, partial(CriticHead, config.policy), tokenwise=False, denominator=answer_tokens
         )
         rate = config.policy.critic_lr or config.learning_rate.lr
         try:
-            adapted = with_adapters(network, source.model, config.lora, rate)
-            critic = companion(job, source, source.model, adapted, trains=True)
-            scorer = companion(job, source, source.model, network, trains=False)
+            adapted = with_adapters(network, model, config.lora, rate)
+            critic = companion(job, source, model, adapted, trains=True)
+            scorer = companion(job, source, model, network, trains=False)
         except UserError as error:
             raise UserError(f"for the reward model {source.name}, {error}") from None
         if job.resume.checkpoint and job.resume.checkpoint.shapes(_CRITIC):
             job.resume.checkpoint.check_fits(critic.layout.shapes, _CRITIC)
             critic = job.resume.loading(critic)
         return [dataclasses.replace(critic, prefix=_CRITIC), reference(job, gpt), scorer]
+
+
+def _balanced_like(actor: ModelConfig, critic: ModelConfig) -> ModelConfig:
+    """The critic with the actor's balancing, since that of the reward model's run is over."""
+    flags = {
+        name: getattr(actor if actor.experts else ModelConfig, name)
+        for name in EXPERT_TRAINING_FLAGS
+    }
+    if not (actor.experts and actor.moe_router_enable_expert_bias):
+        flags["moe_router_bias_update_rate"] = 0
+    return dataclasses.replace(critic, **flags)

@@ -25,6 +25,7 @@ def read_step(
 ) -> Request[PostTrainConfig]:
     request = step_request(kind, given, environ, inherit, _kept(kind, given))
     config, opened = request.config, request.opened
+    request = replace(request, notices=(*request.notices, *config.notices()))
     if (epochs := config.records.epochs) is None:
         return request
     is_restart, tokenizer = request.launch.restarts > 0, choose_tokenizer(config, opened)

@@ -181,10 +181,11 @@ class OwnCheckpoint(Pretrained):
         values, layer = self._read(name, box), name.removesuffix(".weight")
         if not self._has_adapter(name):
             return values
-        (row, column), (rows, columns), flags = *box, self._run["flags"]
-        a = self._read(f"{layer}.lora_a", Box((0, column), (flags["lora_rank"], columns)))
-        b = self._read(f"{layer}.lora_b", Box((row, 0), (rows, flags["lora_rank"])))
-        return values.addmm_(b, a, alpha=flags["lora_alpha"] / flags["lora_rank"])
+        (*first, row, column), (*experts, rows, columns) = box
+        rank, alpha = self._run["flags"]["lora_rank"], self._run["flags"]["lora_alpha"]
+        a = self._read(f"{layer}.lora_a", Box((*first, 0, column), (*experts, rank, columns)))
+        b = self._read(f"{layer}.lora_b", Box((*first, row, 0), (*experts, rows, rank)))
+        return (values.baddbmm_ if experts else values.addmm_)(b, a, alpha=alpha / rank)
 
     def _read(self, name: str, box: Box) -> Tensor:
         shard = Shard(

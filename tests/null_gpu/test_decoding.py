@@ -59,7 +59,7 @@ def compare_with_eager(job, world):
     with recording():
         engine = Engine(job.engines[0], world)
         graphed = decode(engine)
-        engine.decode_graphs = graphs.DecodeGraphs(world, engine.state, allowed=False)
+        engine.decode_graphs = graphs.DecodeGraphs(world, engine.state, False, False)
         eager = decode(engine)
     weights = [weight for layer in engine.layers for weight in layer.weights]
     for number in 12, 30:

@@ -90,6 +90,8 @@ class Adapter:
                 f"an adapter cannot carry how {source.name} departs from {base.name}: "
                 f"{', '.join(said)}. {_INSTEAD}"
             )
+        if any(".mlp.experts." in name for name in self._adapted):
+            raise UserError(f"the adapters of experts cannot be written for PEFT. {_INSTEAD}")
         routed = (n for n in self._model.shapes if ".mlp.router." in n or ".mlp.experts." in n)
         if trained := next(filter(self._differs, routed), None):
             raise UserError(
