@@ -298,7 +298,7 @@ class ModelConfig(ExpertConfig):
 
     def _idle_fields(self) -> list[str]:
         names = super()._idle_fields()
-        if self.moe_ffn_hidden_size and all(self.expert_layers):
+        if self.expert_size != self.ffn_size and all(self.expert_layers):
             names += ["ffn_hidden_size"]
         if self.gate:
             names += ["activation"]
