@@ -31,6 +31,7 @@ from tests.null_gpu.harness import (
 )
 
 FLAGS = "--bf16 --num-layers 2 --max-position-embeddings 64"
+MIXTURE = f"{LLAMA} --num-experts 4 --moe-ffn-hidden-size 32"
 SAMPLING = SamplingConfig(top_p=0.9)
 #: The cache grows before the token after this one, which takes a new graph.
 LAST_BEFORE_GROWTH = 17
@@ -68,7 +69,7 @@ def compare_with_eager(job, world):
     return graphed, eager
 
 
-@pytest.fixture(scope="module", params=[LLAMA, ""], ids=["Llama", "GPT-2"])
+@pytest.fixture(scope="module", params=[LLAMA, "", MIXTURE], ids=["Llama", "GPT-2", "experts"])
 def logs(request):
     return on_ranks(compare_with_eager, FLAGS, request.param)[0]
 
