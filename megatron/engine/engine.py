@@ -116,6 +116,11 @@ class Engine:
         is_first = not any(self.world.topology.coordinates(self.world.rank)[1:])
         return copied_buffers(self.layers, self._prefix) if is_first else []
 
+    def built_in_buffers(self) -> list[Shard]:
+        """Copies of the buffers that all ranks of a stage must agree on. A user's need not."""
+        layers = [layer for layer in self.layers if layer.is_built_in]
+        return [shard for _, shard in copied_buffers(layers, self._prefix)]
+
     def _scale_losses(self, batches: Sequence[MicroBatch]) -> tuple[Tensor, Tensor]:
         """The global batch's denominator, and the gradient of each micro-batch's summed loss."""
         counts = self._denominator(batches).view(1)

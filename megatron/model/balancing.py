@@ -95,8 +95,8 @@ class Balancer(MegatronModule):
         if not self._losses:
             return
         odds = probabilities()
-        if self._is_steered:  # The losses count what the tokens would choose if left alone.
-            counts = count(kernels.backend(odds).top_k(odds.detach(), choices.shape[-1]))
+        if self._is_steered:
+            counts = count(self.choose(odds.detach(), batch))
         if self.shares is not None:
             self._wishes(counts)
         for group in self._sharers.values():
@@ -104,6 +104,10 @@ class Balancer(MegatronModule):
         for kind, loss in self._losses.items():
             shares = self._shares(kind, counts, samples.squeeze(2))
             loss((odds * shares).sum(-1) * self._experts, batch)
+
+    def choose(self, odds: Tensor, batch: MicroBatch) -> Tensor:
+        """What the tokens would choose without the bias and the groups, which the losses count."""
+        return kernels.backend(odds).top_k(odds, self._context.config.moe_router_topk)
 
     def collectives(self, load: Load) -> Iterator[Collective]:
         rows = max(1, load.tokens * self._context.groups.cp.size // load.seq_length)

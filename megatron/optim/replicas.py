@@ -1,26 +1,27 @@
 """Checks that what several ranks hold a copy of is still the same on all, bit for bit."""
 
 import itertools
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from megatron.optim.optimizer import Optimizer
+from megatron.optim.rules import BUFFER
 from megatron.parallel.boxes import Box
+from megatron.parallel.placement import Shard
 from megatron.parallel.world import World
 
 
-def drifted_tensors(optimizer: Optimizer, world: World) -> list[str]:
+def drifted_tensors(optimizer: Optimizer, world: World, buffers: Iterable[Shard] = ()) -> list[str]:
     """The names of the tensors whose copies differ: over TP or DP, or between tied stages."""
     working = (
         ("working copy", shard)
         for master in optimizer.masters
         for shard in master.bucket.resident_shards()
     )
-    digests = {
-        (shard.name, kind, shard.box): _digest(shard.values)
-        for kind, shard in itertools.chain(working, optimizer.owned_shards())
-    }
+    held = itertools.chain(working, optimizer.owned_shards(), ((BUFFER, b) for b in buffers))
+    digests = {(shard.name, kind, shard.box): _digest(shard.values) for kind, shard in held}
     first_seen: dict[tuple[str, str, Box], int] = {}
     drifted = {
         key[0]

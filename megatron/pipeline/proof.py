@@ -40,8 +40,8 @@ def prove(
         _require_inputs(schedule, rank, program)
     # Two ranks along an axis stand for any number, and one collective for a run of them.
     used = {each.axis for own in of_stages for each in own}
-    tp, cp, ep = (1 + bool(used & some) for some in ({"tp", "etp"}, {"cp"}, {"ep"}))
-    mesh = Topology(pp=schedule.ranks, dp=2 * ep, cp=cp, tp=tp, ep=ep)
+    tp, cp, ep, etp = (1 + bool(used & some) for some in ({"tp", "etp"}, {"cp"}, {"ep"}, {"etp"}))
+    mesh = Topology(pp=schedule.ranks, dp=2 * ep, cp=cp, tp=tp, ep=ep, expert_tp=etp)
     axes = {
         (stage, kind): [
             axis for axis, _ in itertools.groupby(c.axis for c in own if c.during == kind)

@@ -210,7 +210,9 @@ class Trainer:
                 "--bf16, a lower --loss-scale, or a lower --lr with --override-lr-scheduler."
             )
         if _is_due(record.number, self._config.run.check_replicas_interval) and (
-            drifted := drifted_tensors(self.engine.optimizer, self._world)
+            drifted := drifted_tensors(
+                self.engine.optimizer, self._world, self.engine.built_in_buffers()
+            )
         ):
             raise UserError(
                 f"after iteration {record.number}, the ranks' copies of these differ: "

@@ -2,20 +2,18 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from megatron.config.commands import VerifyConfig
-from megatron.config.data import DataConfig
-from megatron.config.divisors import round_up
 from megatron.config.errors import UserError
 from megatron.config.job import Request
 from megatron.config.notices import log
-from megatron.config.optimizer import LearningRateConfig
 from megatron.config.parallel import ComputeConfig, ParallelConfig
 from megatron.config.run import CheckpointConfig
-from megatron.config.tokenizer import TokenizerConfig
 from megatron.config.topology import Topology
 from megatron.config.training import TrainConfig
 from megatron.engine.attention_choice import choose_attention_kernels
@@ -23,6 +21,7 @@ from megatron.engine.engine import Engine
 from megatron.engine.kernel_check import calls_of, check_kernels
 from megatron.engine.spec import EngineSpec
 from megatron.launch.failures import reported_by_first
+from megatron.model.batch import MicroBatch
 from megatron.model.context import LayerContext
 from megatron.optim.optimizer import StepStats
 from megatron.parallel.boxes import Box
@@ -34,11 +33,12 @@ from megatron.planner.steady_state import to_steady_state
 from megatron.training.batches import BatchReader
 from megatron.training.job import TrainingJob, prepare
 from megatron.training.reports.summary import describe
+from megatron.training.routes import Choices, Flips, RouteRecorder, RouteReplayer
+from megatron.training.scale_down import scaled_down
 
 #: The relative difference that rounding can explain. A lost term or factor is of the order of 1.
 _TOLERANCE_IN_32_BITS, _TOLERANCE_IN_16_BITS = 1e-3, 5e-2
 _MOST_OVERFLOWS = 64
-_TINY_HEAD, _TINY_SEQUENCE = 16, 32
 
 
 def comparable(request: Request[TrainConfig], wishes: VerifyConfig) -> Request[TrainConfig]:
@@ -47,7 +47,7 @@ def comparable(request: Request[TrainConfig], wishes: VerifyConfig) -> Request[T
     if config.run.eval_only:
         raise UserError("megatron verify compares gradients. Drop --eval-only.")
     if wishes.scale_down:
-        config = _scaled_down(config, request.topology, wishes.steps)
+        config = scaled_down(config, request.topology, wishes.steps + _MOST_OVERFLOWS)
     load = config.checkpoint.load
     if load == config.checkpoint.save and load and not any(load.glob("iter_*[0-9]")):
         load = None
@@ -81,6 +81,8 @@ def verify(job: TrainingJob, world: World, steps: int) -> None:
             choose_attention_kernels([runs[1][0]], alone)
     engines = [Engine(*run) for run in runs]
     readers = [BatchReader(job.config, job.tokenizer.eod, place) for _, place in runs]
+    replayer = RouteReplayer(engines[0])
+    recorder = RouteRecorder(engines[-1]) if world.is_last else None
     precision, start = job.config.precision, job.resume.counters
     tolerance = _TOLERANCE_IN_32_BITS if precision.name == "fp32" else _TOLERANCE_IN_16_BITS
     applied, compared = start.applied_samples, 0
@@ -88,20 +90,18 @@ def verify(job: TrainingJob, world: World, steps: int) -> None:
     for number in numbers[: steps + _MOST_OVERFLOWS]:
         assert job.corpus.train is not None
         samples = job.batch_schedule.samples(number)
-        stats = [
-            engine.compute_gradients(batches)
-            for engine, reader in zip(engines, readers, strict=True)
-            for batches in reader.read(job.corpus.train, [samples])
-        ]
-        metrics = [engine.metrics.take_means() for engine in engines]
-        ours, (expected, its_metrics) = (
-            stats[0],
-            world.control.exchange((stats[-1], metrics[-1]))[-1],
-        )
+        batches = [each for reader in readers for each in reader.read(job.corpus.train, [samples])]
+        of_one = None
+        if world.is_last:
+            of_one = engines[-1].compute_gradients(batches[-1]), engines[-1].metrics.take_means()
+        expected, its_metrics = _from_last(world, of_one)
+        _pass_routes(world, recorder.take() if recorder else {}, replayer, batches[0])
+        ours, metrics = engines[0].compute_gradients(batches[0]), engines[0].metrics.take_means()
         if not (ours.overflowed or expected.overflowed):
             differences = _swap_gradients(job, world, engines[0], engines[-1])
+            _judge_routes(number, world.control.exchange(replayer.flips(tolerance)), tolerance)
             _judge(number, ours, expected, differences, tolerance)
-            _judge_metrics(metrics[0], its_metrics, max(tolerance, 1e-2))
+            _judge_metrics(metrics, its_metrics, max(tolerance, 1e-2))
             compared += 1
         elif precision.fp16:  # which steps overflow depends on the layout
             log.info(f"Iteration {number} overflowed in fp16, so it is not compared.")
@@ -113,6 +113,7 @@ def verify(job: TrainingJob, world: World, steps: int) -> None:
             )
         for engine in engines:
             engine.update(expected, *job.learning_rate.rates(applied))
+        _judge_buffers(number, world, engines[0], engines[-1])
         applied += 0 if expected.overflowed else len(samples) * job.batch_schedule.span(number).pace
         if compared == steps:
             break
@@ -130,6 +131,47 @@ def _has_finished(request: Request[TrainConfig]) -> bool:
     with reported_by_first(request.launch.local_rank):
         job = prepare(request)
     return job.resume.counters.iteration >= job.batch_schedule.last_iteration
+
+
+def _from_last(world: World, value: Any) -> Any:
+    return world.control.exchange(value if world.is_last else None)[-1]
+
+
+def _pass_routes(
+    world: World, routes: dict[str, Choices], replayer: RouteReplayer, batches: Sequence[MicroBatch]
+) -> None:
+    """Hands the choices of one process to all ranks. A layer at a time, they take little room."""
+    for name in _from_last(world, list(routes)):
+        arrays = _from_last(world, [each.numpy() for each in routes.pop(name, ())])
+        replayer.give(name, Choices(*map(torch.from_numpy, arrays)), batches)
+
+
+def _judge_routes(number: int, of_ranks: Sequence[dict[str, Flips]], tolerance: float) -> None:
+    names = dict.fromkeys(name for own in of_ranks for name in own)
+    flips = {name: Flips.of_all([own[name] for own in of_ranks if name in own]) for name in names}
+    if flips:
+        total = Flips.of_all(list(flips.values()))
+        log.info(
+            f"iteration {number}: {total.flipped} of {total.choices} choices of experts flipped "
+            f"({total.near_ties} are near a tie), at gaps up to {total.widest_gap:.1e}"
+        )
+    for name, each in flips.items():
+        each.judge(name, tolerance)
+
+
+def _judge_buffers(number: int, world: World, ours: Engine, alone: Engine) -> None:
+    """The expert bias and the global shares follow from counts, which the same choices fix."""
+    own, whole = (
+        {shard.name: shard.values.tolist() for shard in engine.built_in_buffers()}
+        for engine in (ours, alone)
+    )
+    expected = _from_last(world, whole)
+    for names in world.control.exchange([name for name in own if own[name] != expected[name]]):
+        if names:
+            raise UserError(
+                f"after iteration {number}, {names[0]} differs from one process's. Do not train on "
+                "this layout."
+            )
 
 
 def _judge(
@@ -178,7 +220,7 @@ def _swap_gradients(
     errors: dict[str, float] = defaultdict(float)
     elements: dict[str, int] = defaultdict(int)
     norms = {}
-    for name in world.control.exchange(sorted({whole.name for whole in wholes}))[-1]:
+    for name in _from_last(world, sorted({whole.name for whole in wholes})):
         box = Box.whole(job.layout.shapes[name])
         expected = torch.zeros(box.shape)
         for whole in (each for each in wholes if each.name == name):
@@ -219,70 +261,3 @@ def _alone(spec: EngineSpec) -> EngineSpec:
     config = replace(spec.config, parallel=ParallelConfig(), compute=compute)
     layout = spec.layout.under(config.parallel, config.model.num_layers)
     return replace(spec, config=config, layout=layout, graph_obstacle="it is the reference")
-
-
-def _scaled_down(config: TrainConfig, topology: Topology, steps: int) -> TrainConfig:
-    """A tiny run that keeps what the layout cuts through: heads, groups, vocabulary and stages."""
-    model = config.model
-    parallel, blocks = _fewer_blocks(config.parallel, model.num_layers)
-    parallel = replace(parallel, cp_comm_type=parallel.cp_comm_type[:blocks])
-    length = round_up(_TINY_SEQUENCE, math.lcm(topology.tp, parallel.length_multiple))
-    keeps_head = model.rotary_percent < 1 or model.rope_scaling == "longrope"
-    model = replace(
-        model.with_layers(blocks),
-        **model.tiny_latents(_TINY_HEAD),
-        hidden_size=4 * _TINY_HEAD,
-        kv_channels=model.head_size if keeps_head else _TINY_HEAD,
-        embedding_size=None if model.word_size == model.hidden_size else 2 * _TINY_HEAD,
-        ffn_hidden_size=round_up(8 * _TINY_HEAD, topology.tp),
-        max_position_embeddings=length,
-    )
-    batch = type(config.batch)(
-        seq_length=length,
-        micro_batch_size=1,
-        global_batch_size=2 * topology.pp * topology.dp,
-        train_iters=steps + _MOST_OVERFLOWS,
-    )
-    data = DataConfig(
-        mock_data=True,
-        eod_mask_loss=config.data.eod_mask_loss,
-        reset_position_ids=config.data.reset_position_ids,
-        reset_attention_mask=config.data.reset_attention_mask,
-    )
-    tokenizer = config.tokenizer
-    if config.checkpoint.pretrained_checkpoint:
-        tokenizer = TokenizerConfig(vocab_size=model.vocab_rows(0))
-    peak, decoupled = config.learning_rate.lr, config.learning_rate.decoupled_lr
-    rate = LearningRateConfig(lr=peak, decoupled_lr=decoupled, lr_decay_style="constant")
-    return replace(
-        config,
-        model=model,
-        parallel=parallel,
-        batch=batch,
-        data=data,
-        learning_rate=rate,
-        checkpoint=CheckpointConfig(),
-        tokenizer=tokenizer,
-    )
-
-
-def _fewer_blocks(parallel: ParallelConfig, blocks: int) -> tuple[ParallelConfig, int]:
-    """The same stages with one block each, or with two between ends that the flags make shorter."""
-    chunks, ranks = parallel.chunks(blocks), parallel.pipeline_model_parallel_size
-    if parallel.num_layers_per_virtual_pipeline_stage:
-        parallel = replace(
-            parallel,
-            num_layers_per_virtual_pipeline_stage=None,
-            num_virtual_stages_per_pipeline_rank=chunks,
-            pipeline_schedule="interleaved",
-        )
-    if not parallel.is_uneven:
-        return parallel, min(blocks, max(2, chunks * ranks))
-    if parallel.counted_ends:
-        return parallel, min(blocks, 2 * chunks * ranks - parallel.counted_ends)
-    first = parallel.decoder_first_pipeline_num_layers and chunks
-    last = parallel.decoder_last_pipeline_num_layers and chunks
-    parallel = replace(
-        parallel, decoder_first_pipeline_num_layers=first, decoder_last_pipeline_num_layers=last
-    )
-    return parallel, 2 * chunks * ranks - (first or 0) - (last or 0)

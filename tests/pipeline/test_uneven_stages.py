@@ -16,7 +16,7 @@ from megatron.model.gpt import gpt
 from megatron.model.spec import LayerSpec
 from megatron.pipeline.layout import PipelineLayout
 from megatron.pipeline.partition import cut_at_blocks
-from megatron.training.verify import _fewer_blocks
+from megatron.training.scale_down import _fewer_blocks
 from tests import megatron_core
 from tests.harness import assert_same_run, command, layout, train, train_once
 from tests.pipeline.test_partition import blocks
