@@ -57,10 +57,9 @@ def test_gradients_do_not_change_with_ep(part):
     assert_same_run(run, expected)
 
 
+@slow
 @pytest.mark.parametrize(
-    "spread",
-    [f"{layout(tp=2)} {ETP1}", pytest.param(f"{layout(tp=2, dp=2)} {EP2}", marks=slow)],
-    ids=["etp1", "ep2"],
+    "spread", [f"{layout(tp=2)} {ETP1}", f"{layout(tp=2, dp=2)} {EP2}"], ids=["etp1", "ep2"]
 )
 def test_the_norm_counts_each_expert_once_and_replicas_agree(spread):
     """Megatron-LM 5916."""
@@ -173,17 +172,18 @@ def test_idle_experts_and_ranks_skip_no_collective_and_read_no_fresh_memory(spre
     assert not any(each[1:].any() for each in gradients(run, ".experts.").values())
 
 
+@slow
 @pytest.mark.parametrize(
     ("pattern", "spread"),
     [
         ("[0,0,1,1]", layout(pp=2)),
-        pytest.param("[0,0,1,1]", f"{layout(pp=2, dp=2)} {EP2}", marks=slow),
-        pytest.param("[1,1,0,0]", f"{layout(tp=2, pp=2)} {ETP1} --zero-stage 3", marks=slow),
+        ("[0,0,1,1]", f"{layout(pp=2, dp=2)} {EP2}"),
+        ("[1,1,0,0]", f"{layout(tp=2, pp=2)} {ETP1} --zero-stage 3"),
     ],
     ids=["pp", "ep", "etp"],
 )
 def test_a_stage_without_experts_does_not_hang(pattern, spread):
-    """The notes of Megatron-LM 0.11. The last stage logs the first one's metrics too."""
+    """The notes of Megatron-LM 0.11."""
     flags = f"{RUN} {BIASED} {BALANCED} --num-layers 4 --moe-layer-freq {pattern}"
     run, expected = train(flags, spread), train_once(flags)
     assert_same_run(run, expected)
@@ -216,9 +216,8 @@ def with_a_copy_altered(job, world, path):
     trainer.run()
 
 
-@pytest.mark.parametrize(
-    "path", ["mlp.router.expert_bias", pytest.param("mlp.experts.up.weight", marks=slow)]
-)
+@slow
+@pytest.mark.parametrize("path", ["mlp.router.expert_bias", "mlp.experts.up.weight"])
 def test_the_check_of_replicas_names_an_expert_or_a_bias_that_has_drifted(path):
     spread = f"{layout(dp=4)} {EP2}" if "experts" in path else layout(dp=2)
     flags = RUN, BIASED, spread, "--zero-stage 0 --check-replicas-interval 1"

@@ -77,6 +77,12 @@ def test_a_random_sweep_over_every_option(setting):
     sweep.check(setting)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("setting", sweep.draw(4, 4, options=sweep.OPTIONS), ids=sweep.name_of)
+def test_a_random_sweep_with_experts_and_context_parallelism(setting):
+    sweep.check(setting)
+
+
 @pytest.mark.parametrize(
     ("precision", "run"),
     [

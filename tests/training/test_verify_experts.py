@@ -80,6 +80,7 @@ def test_each_rank_gets_the_choices_of_its_own_tokens(flags):
         assert flipped <= choices / 100
 
 
+@slow
 def test_a_scaled_down_model_keeps_its_experts_and_its_sets_of_samples():
     huge = f"""
         {LLAMA} {LATENT} --num-query-groups 4 --num-layers 61 --hidden-size 7168 --num-experts 16
