@@ -29,7 +29,7 @@ def write_and_score(job, world):
     ("family", "ranks"),
     [
         ("mixtral", f"{layout(dp=2)} {EP2}"),
-        ("qwen2_moe", f"{layout(tp=2)} {EP2} {ETP1}"),
+        pytest.param("qwen2_moe", f"{layout(tp=2)} {EP2} {ETP1}", marks=pytest.mark.slow),
         pytest.param(
             "deepseek_v3",
             f"{layout(1, 2, 2)} {EP2} --pipeline-schedule zb-v",

@@ -213,3 +213,21 @@ def test_each_round_of_ppo_captures_its_own_gathered_and_merged_weights(checkpoi
     ]
     assert list(map(len, graphs_of_rounds)) == [1, 1] and not set.intersection(*graphs_of_rounds)
     assert not any(each.graph for each in logs[0].of("nccl"))
+
+
+def test_ppo_under_ep_captures_nothing_and_adapts_the_experts(tmp_path):
+    sizes = "--hidden-size 64 --num-layers 2 --max-position-embeddings 32"
+    harness.train(sizes, MIXTURE, f"--train-iters 1 --save {tmp_path}/model")
+    pairs = ({"prompt": str(n), "chosen": "1 2", "rejected": "3"} for n in range(40))
+    (tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
+    common = f"""
+        --pretrained-checkpoint {tmp_path}/model --data-path {tmp_path}/pairs.jsonl --split 100,0,0
+        --micro-batch-size 2 --train-iters 1 --eval-iters 0 --bf16 --moe-aux-loss-coeff 0.01
+    """
+    run("reward", *common.split(), "--save", tmp_path / "reward")
+    flags = f"""
+        {common} {layout(dp=2)} --expert-model-parallel-size 2 --max-answer-seq-len 16
+        --lora-rank 4 --lora-targets blocks experts --reward-checkpoint {tmp_path}/reward
+    """
+    logs = run("ppo", *flags.split(), routing="random")
+    assert not deadlock(logs) and not any(races(log) or captures(log) for log in logs)
