@@ -27,14 +27,25 @@ inline int64_t even_step(int64_t size, int64_t most, int64_t unit) {
   return round_up(divide_up(size, divide_up(size, most / unit * unit)), unit);
 }
 
+// A piece of a panel is so small that `copy` would spend most of its time on choosing how.
+inline void pack_piece(Block to, Matrix from, int64_t rows, int64_t columns) {
+  if (from.column_stride != 1 || from.data.dtype != Dtype::kFloat32 || columns < kTileColumns) {
+    return copy(to, from, rows, columns);
+  }
+  const float* in = from.data.as<float>();
+  for (int64_t row = 0; row < rows; ++row, in += from.row_stride) {
+    for (int at = 0; at < kTileColumns; at += kLanes) store(to[row] + at, load(in + at));
+  }
+}
+
 // Lays b out as panels [depth, kTileColumns], one below the other.
 inline void pack_panels(Block panels, Matrix b, int64_t depth, int64_t columns) {
   // Either way round, b is read along a few of its contiguous runs at a time.
   const int64_t step = b.column_stride == 1 ? 8 : depth;
   for (int64_t k = 0; k < depth; k += step) {
     for (int64_t column = 0; column < columns; column += kTileColumns) {
-      copy(panels.at(column / kTileColumns * depth + k, 0), b.at(k, column),
-           std::min(step, depth - k), std::min<int64_t>(kTileColumns, columns - column));
+      pack_piece(panels.at(column / kTileColumns * depth + k, 0), b.at(k, column),
+                 std::min(step, depth - k), std::min<int64_t>(kTileColumns, columns - column));
     }
   }
 }
