@@ -13,6 +13,7 @@ from benchmarks.training.scenarios import COMPILED
 PEERS = {
     "HF eager": ("mixtral", "steps", {"implementation": "eager"}),
     "HF grouped_mm": ("mixtral", "steps", {"implementation": "grouped_mm"}),
+    "HF grouped_mm, untuned": ("mixtral", "steps", {"implementation": "grouped_mm"}),
 }
 
 

@@ -42,11 +42,17 @@ class Mixture(Scenario):
         return replace(self, flags=f"{_LLAMA} --ffn-hidden-size {width} {self.flags}")
 
 
-# batched_mm is left out: it copies a weight for each choice, which here is 10 GB a layer.
-_TRANSFORMERS = tuple(
-    f"HF {name}{ending}" for name in ("eager", "grouped_mm") for ending in ("", COMPILED)
-)
-_SMALL = Mixture("16 experts, top 2", 6, 384, 6, 512, 8192, 4, 8, (DENSE, *_TRANSFORMERS))
+# Of transformers' implementations, deepgemm and sonicmoe need a GPU, and auto picks one of the
+# others. batched_mm copies a weight for each choice, which here would be 10 GB a layer.
+_GROUPED = "HF grouped_mm", f"HF grouped_mm{COMPILED}"
+_OTHERS = "HF grouped_mm, untuned", "HF eager", f"HF eager{COMPILED}"
+_SMALL = Mixture("16 experts, top 2", 4, 384, 6, 512, 8192, 4, 8, (DENSE, *_GROUPED, *_OTHERS))
 
 #: One for several ranks sets `ranks` and `ep`, and names its peers in `contenders.PEERS`.
-SCENARIOS = {"mixture": _SMALL}
+SCENARIOS = {
+    "mixture": _SMALL,
+    # An expert then has 64 rows at a time, not 256.
+    "small-groups": replace(
+        _SMALL, title="16 experts, top 2, micro-batch 1", micro_batch=1, peers=(DENSE, *_GROUPED)
+    ),
+}
