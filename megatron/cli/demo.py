@@ -21,7 +21,7 @@ def run(argv: Sequence[str]) -> None:
     config = parse_flags("demo", DemoConfig, argv)
     iterations, overwrite = config.train_iters, " --overwrite" * config.overwrite
     with publish_file(config.folder / "python.jsonl", overwrite=config.overwrite) as draft:
-        count = _write_corpus(draft)
+        count = write_corpus(draft)
     print(f"Wrote {count} files of Python's standard library to {config.folder / 'python.jsonl'}")
     print(f"\n$ cd {shlex.quote(str(config.folder))}")
     tokenizer = "--tokenizer-type GPTSentencePieceTokenizer --tokenizer-model tokenizer.model"
@@ -64,7 +64,7 @@ def run(argv: Sequence[str]) -> None:
     )
 
 
-def _write_corpus(path: Path) -> int:
+def write_corpus(path: Path) -> int:
     library = Path(sysconfig.get_path("stdlib"))
     sources = [
         source
