@@ -47,6 +47,7 @@ def layer(dtype, tokens=2048, experts=64):
 
 
 @pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_a_real_layer_never_waits_for_the_host_and_repeats_its_bits(backend, dtype):
     inputs = layer(dtype)
     first = run_layer(backend[0], *inputs)

@@ -76,6 +76,22 @@ def test_one_rank_s_faults_are_named_once_and_replaced_on_all(ranks):
     assert run.norms == pytest.approx(expected.norms, rel=1e-4)
 
 
+def check_with_a_wrong_product_on_the_first_rank(job, world):
+    planted = {"grouped_matmul": lambda *arguments: cpu.grouped_matmul(*arguments) * 1.01}
+    bodies = SimpleNamespace(**vars(cpu) | (planted if world.rank == 0 else {}))
+    with dispatch.substituted(world.device, bodies):
+        return checked(job, world)
+
+
+def test_under_ep_every_rank_replaces_the_same_product():
+    flags = "--num-experts 12 --nproc 2 --expert-model-parallel-size 2"
+    found = on_ranks(check_with_a_wrong_product_on_the_first_rank, STEPS, flags)
+    assert [(len(notices), replaced) for notices, replaced in found] == [
+        (0, {"grouped_matmul"}),
+        (1, {"grouped_matmul"}),
+    ]
+
+
 def difference(notice):
     figure = notice.partition("PyTorch's by ")[2][:7]
     assert 0.005 < float(figure) < 0.01
