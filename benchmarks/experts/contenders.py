@@ -14,6 +14,13 @@ PEERS = {
     "HF eager": ("mixtral", "steps", {"implementation": "eager"}),
     "HF grouped_mm": ("mixtral", "steps", {"implementation": "grouped_mm"}),
     "HF grouped_mm, untuned": ("mixtral", "steps", {"implementation": "grouped_mm"}),
+    "megatron-core, allgather": ("megatron_core_peers", "steps", {"dispatcher": "allgather"}),
+    "megatron-core": ("megatron_core_peers", "steps", {"dispatcher": "alltoall"}),
+    "megatron-core, ZeRO-1": (
+        "megatron_core_peers",
+        "steps",
+        {"dispatcher": "alltoall", "flags": "--use-distributed-optimizer --overlap-param-gather"},
+    ),
 }
 
 
@@ -25,5 +32,7 @@ def contend(name: str, scenario: Mixture, driver: Connection) -> None:
     else:
         module, function, options = PEERS[name.removesuffix(COMPILED)]
         scenario = replace(scenario, compiles_blocks=name.endswith(COMPILED))
+        if name.startswith("megatron-core"):
+            contenders.use_megatron_core()
         make_step = getattr(importlib.import_module(f"benchmarks.experts.{module}"), function)
         contenders.serve(make_step(scenario, **options), scenario, driver)

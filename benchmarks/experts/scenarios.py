@@ -46,13 +46,21 @@ class Mixture(Scenario):
 # others. batched_mm copies a weight for each choice, which here would be 10 GB a layer.
 _GROUPED = "HF grouped_mm", f"HF grouped_mm{COMPILED}"
 _OTHERS = "HF grouped_mm, untuned", "HF eager", f"HF eager{COMPILED}"
+_CORE = "megatron-core", "megatron-core, allgather", "megatron-core, ZeRO-1"
 _SMALL = Mixture("16 experts, top 2", 4, 384, 6, 512, 8192, 4, 8, (DENSE, *_GROUPED, *_OTHERS))
 
-#: One for several ranks sets `ranks` and `ep`, and names its peers in `contenders.PEERS`.
 SCENARIOS = {
     "mixture": _SMALL,
     # An expert then has 64 rows at a time, not 256.
     "small-groups": replace(
         _SMALL, title="16 experts, top 2, micro-batch 1", micro_batch=1, peers=(DENSE, *_GROUPED)
+    ),
+    "ep": replace(
+        _SMALL,
+        title="16 experts, top 2, EP=2",
+        ranks=2,
+        ep=2,
+        flags="--zero-stage 1 --moe-aux-loss-samples 4",
+        peers=(*_CORE, f"megatron-core{COMPILED}"),
     ),
 }

@@ -62,6 +62,10 @@ def _steps(scenario: Scenario, args: Namespace, fused: bool) -> Step:
         spec.submodules.self_attention.submodules.core_attention = _FusedAttention
         clip_grads.l2_norm_impl, clip_grads.multi_tensor_scale_impl = _fused_norm, _fused_scale
     trainer = Trainer(args, spec)
+    for block in trainer.models[0].decoder.layers if scenario.compiles_blocks else ():
+        # The experts' shapes change with every step, so the MLP is left alone.
+        for part in block.input_layernorm, block.self_attention, block.pre_mlp_layernorm:
+            part.compile(dynamic=False)
     for group in trainer.optimizer.param_groups:
         group["fused"] = fused or None
     if args.cuda_graph_scope == "full_iteration":
