@@ -54,7 +54,7 @@ class EngineConfig:
             self.parallel.expert_model_parallel_size, self.parallel.expert_tensor_size
         )
         rows = self.batch.micro_batch_size * self.rows_a_sample
-        if self.trains and rows % (least := self.model.balanced_samples):
+        if (self.trains or self.validates) and rows % (least := self.model.balanced_samples):
             raise UserError(
                 f"--moe-aux-loss-samples {least} does not divide --micro-batch-size "
                 f"{self.batch.micro_batch_size}. Use a multiple of it."

@@ -153,7 +153,7 @@ def _judge_routes(number: int, of_ranks: Sequence[dict[str, Flips]], tolerance: 
         total = Flips.of_all(list(flips.values()))
         log.info(
             f"iteration {number}: {total.flipped} of {total.choices} choices of experts flipped "
-            f"({total.near_ties} are near a tie), at gaps up to {total.widest_gap:.1e}"
+            f"(near ties: {total.near_ties}), at gaps up to {total.widest_gap:.1e}"
         )
     for name, each in flips.items():
         each.judge(name, tolerance)

@@ -19,7 +19,6 @@ ANSWERS = "--max-answer-seq-len 4"
 LINES = {
     "demo": "--folder {folder} --train-iters 2",
     "verify": f"{{rig}} --bf16 --steps 1 {layout(tp=2)}",
-    "verify, experts": "{rig} --bf16 --steps 2 --num-experts 4 --moe-aux-loss-coeff 0.1",
     "bandwidth": "--nproc 2 --megabytes 1",
     "generate": "--load {model} --bf16 --num-samples 2 --max-new-tokens 8 --top-p 0.9",
     "generate, tp and pp": f"--load {{model}} --bf16 --num-samples 2 {layout(2, 2)}",

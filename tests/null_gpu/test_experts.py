@@ -88,3 +88,9 @@ def test_without_a_compiler_a_mixture_still_trains(tmp_path):
     done = megatron("pretrain", *flags, CC=str(tmp_path / "cc"), TRITON_CACHE_DIR=str(tmp_path))
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("consumed samples") == 4
+
+
+def test_verify_replays_routes_inside_the_graphs():
+    logs = run("verify", *rig("--bf16 --steps 2 --num-experts 4 --moe-aux-loss-coeff 0.1"))
+    assert_sound(logs)
+    assert logs[0].of("capture")

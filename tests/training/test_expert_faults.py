@@ -225,6 +225,11 @@ def test_the_check_of_replicas_names_an_expert_or_a_bias_that_has_drifted(path):
         on_ranks(partial(with_a_copy_altered, path=path), *flags)
 
 
+def test_validation_alone_needs_whole_sets_of_samples_too():
+    with pytest.raises(UserError, match="samples 2 does not divide --micro-batch-size 1"):
+        train(RUN, BALANCED, "--eval-only --eval-iters 1 --micro-batch-size 1")
+
+
 @slow
 def test_offloaded_experts_train_alike():
     spread = f"{layout(dp=4)} {EP2} --optimizer-cpu-offload --zero-stage 2"
