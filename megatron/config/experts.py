@@ -206,7 +206,10 @@ class ExpertConfig(LatentConfig):
             )
 
     def _respelt(self) -> dict[str, Any]:
+        groups, best = self.expert_groups or (None, None)
         own = {
+            "moe_router_num_groups": groups,
+            "moe_router_group_topk": best,
             "moe_layer_freq": spelt_expert_layers(self.expert_layers),
             "moe_router_topk_scaling_factor": self.moe_router_topk_scaling_factor or 1.0,
         }
@@ -218,8 +221,7 @@ class ExpertConfig(LatentConfig):
         idle = {
             "moe_shared_expert_gate": not self.moe_shared_expert_intermediate_size,
             "moe_router_pre_softmax": self.moe_router_score_function != "softmax",
-            "moe_router_num_groups": not self.expert_groups,
-            "moe_router_group_topk": not self.expert_groups,
+            "moe_router_num_groups": not self.moe_router_group_topk,
             "moe_router_bias_update_rate": not self.moe_router_enable_expert_bias,
             "moe_router_load_balancing_type": not self.balancing
             and self.moe_router_load_balancing_type != ("none",),

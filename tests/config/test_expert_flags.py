@@ -3,6 +3,7 @@
 import pytest
 
 from megatron import UserError
+from megatron.config.changes import changes_to
 from megatron.config.flags.command_line import read_plan_request, read_request
 from megatron.config.flags.flag_file import as_yaml
 from megatron.config.flags.foreign import foreign_flags
@@ -149,3 +150,11 @@ def test_the_flags_that_repeat_a_command_of_deepspeedais_are_ours(tmp_path):
     request = request_of("--num-experts 4 4 --deepspeed", DROPLESS)
     (file := tmp_path / "flags.yaml").write_text(as_yaml(request.flags))
     assert read_request(["--config", str(file)], {}).config == request.config
+
+
+@pytest.mark.parametrize("lifted", ["", "--moe-router-num-groups 2 --moe-router-group-topk 2"])
+def test_weights_that_lose_their_groups_are_said_to(lifted):
+    trained = request_of("--num-experts 4 --moe-router-num-groups 2 --moe-router-group-topk 1")
+    request = request_of("--num-experts 4", lifted)
+    (notice,) = changes_to(trained.config.model, request.config.model)
+    assert "--moe-router-group-topk 1 -> None" in notice and not request.notices
