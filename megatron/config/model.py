@@ -130,6 +130,9 @@ class ModelConfig(ExpertConfig):
 
     @property
     def ffn_size(self) -> int:
+        """The width of an MLP. If all blocks have experts, only a user's own layer asks for it."""
+        if self.moe_ffn_hidden_size and all(self.expert_layers):
+            return self.moe_ffn_hidden_size
         if self.ffn_hidden_size:
             return self.ffn_hidden_size
         return 8 * self.hidden_size // 3 // 64 * 64 if self.swiglu else 4 * self.hidden_size
@@ -291,14 +294,14 @@ class ModelConfig(ExpertConfig):
             flags["moe_ffn_hidden_size"] = self.expert_size
         return flags | {
             **nonlinearity_flags(self.nonlinearity, self.gate is not None),
-            "ffn_hidden_size": self.expert_size if all(self.expert_layers) else self.ffn_size,
+            "ffn_hidden_size": self.ffn_size,
             "add_qkv_bias": self.add_qkv_bias and self.disable_bias_linear,
             "embedding_size": None if self.word_size == self.hidden_size else self.word_size,
         }
 
     def _idle_fields(self) -> list[str]:
         names = super()._idle_fields()
-        if self.expert_size != self.ffn_size and all(self.expert_layers):
+        if self.ffn_hidden_size not in (None, self.ffn_size):
             names += ["ffn_hidden_size"]
         if self.gate:
             names += ["activation"]

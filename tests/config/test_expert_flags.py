@@ -158,3 +158,12 @@ def test_weights_that_lose_their_groups_are_said_to(lifted):
     request = request_of("--num-experts 4", lifted)
     (notice,) = changes_to(trained.config.model, request.config.model)
     assert "--moe-router-group-topk 1 -> None" in notice and not request.notices
+
+
+@pytest.mark.parametrize(("layers", "width"), [("1", 8), ("2", 24)])
+def test_an_own_mlp_in_a_mixture_has_the_same_width_in_later_commands(layers, width):
+    flags = "--num-experts 4 --moe-ffn-hidden-size 8 --ffn-hidden-size 24 --moe-layer-freq"
+    request = request_of(flags, layers)
+    model = request.config.model
+    assert model.ffn_size == model.from_stored(model.canonical()).ffn_size == width
+    assert bool(request.notices) == (width == 8)
