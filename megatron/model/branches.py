@@ -6,6 +6,7 @@ from functools import partial
 from torch import Tensor
 
 from megatron import kernels
+from megatron.config.errors import UserError
 from megatron.model.batch import MicroBatch
 from megatron.model.context import LayerContext
 from megatron.model.core_attention import CoreAttention
@@ -23,6 +24,11 @@ class Attention(MegatronModule):
     def __init__(self, context: LayerContext) -> None:
         super().__init__()
         config = context.config
+        if config.multi_latent_attention:
+            raise UserError(
+                f"megatron.Attention in {context.name} cannot be latent attention. Drop "
+                "--multi-latent-attention, or leave that block's attention as it is."
+            )
         hidden, size, groups = config.hidden_size, config.head_size, config.query_groups
         parts = config.num_attention_heads // groups * size, size, size
         self.qkv = ColumnParallelLinear(

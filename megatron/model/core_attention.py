@@ -25,7 +25,7 @@ class CoreAttention(MegatronModule):
     """Causal attention as the flags describe it, over whole query groups on each TP rank."""
 
     flags = f"""window_size window_attn_skip_freq attention_dropout softmax_scale attention_soft_cap
-        {" ".join(ROTARY_FLAGS)}"""
+        multi_latent_attention {" ".join(ROTARY_FLAGS)}"""
     slopes: Tensor | None
 
     def __init__(self, context: LayerContext) -> None:

@@ -26,7 +26,7 @@ from megatron.parallel.linear import LOCAL
 class LatentAttention(MegatronModule):
     """A head's rows are [plain, rotary] in `q_up`, and [key, value] in `kv_up`."""
 
-    flags = "multi_latent_attention qk_layernorm"
+    flags = "q_lora_rank kv_lora_rank latent_norm_epsilon qk_layernorm"
 
     def __init__(self, context: LayerContext) -> None:
         super().__init__()

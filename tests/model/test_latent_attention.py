@@ -7,11 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron import UserError
+from megatron import Attention, CoreAttention, LayerContext, UserError
 from megatron.cli import main
 from megatron.config.flags.command_line import read_request
 from megatron.config.model import ModelConfig
 from megatron.config.posttrain import LoraConfig
+from megatron.model.gpt import gpt
+from megatron.model.sketch import declarations, unread_flags
 from megatron.posttrain.lora import with_adapters
 from tests.harness import LATENT, assert_same_run, command, layout, train, train_once
 
@@ -114,3 +116,15 @@ def test_verify_scales_deepseeks_sizes_down():
     sizes = "--hidden-size 7168 --q-lora-rank 65536 --kv-lora-rank 65536 --qk-head-dim 65536"
     run = "--train-iters 9 --steps 1 --scale-down --sequence-parallel"
     main(["verify", *command(run, LATENT, YARN, sizes, layout(2))])
+
+
+def test_an_own_attention_takes_the_heads_but_not_the_latents():
+    def unread(attention):
+        model = gpt(config, 8).with_blocks(attention=attention)
+        return unread_flags(declarations(model, LayerContext(config)), config)
+
+    config = model_of()
+    assert "--kv-lora-rank" in unread(CoreAttention)
+    assert "--multi-latent-attention" not in unread(CoreAttention)
+    with pytest.raises(UserError, match="cannot be latent attention"):
+        unread(Attention)
