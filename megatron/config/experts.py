@@ -1,5 +1,6 @@
 """The flags of a mixture of experts. `ModelConfig` builds on them."""
 
+from collections.abc import Container
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, Literal, get_args
@@ -9,7 +10,6 @@ from megatron.config.errors import UserError
 from megatron.config.fields import flag
 from megatron.config.latent import LatentConfig
 from megatron.config.patterns import expert_layers, spelt_expert_layers
-from megatron.config.plural import counted
 
 Balancing = Literal["aux_loss", "seq_aux_loss", "global_aux_loss", "none"]
 
@@ -126,13 +126,13 @@ class ExpertConfig(LatentConfig):
         """A micro-batch must hold a multiple of so many samples."""
         return self.moe_aux_loss_samples if self.experts and "aux_loss" in self.balancing else 1
 
-    def balancing_notices(self, micro_batch_size: int) -> list[str]:
+    def balancing_notices(self, micro_batch_size: int, given: Container[str]) -> list[str]:
         """Where the balancing losses differ from Megatron's, which depend on the layout."""
-        notices, samples = [], self.moe_aux_loss_samples
-        if "aux_loss" in self.balancing and micro_batch_size > samples:
+        notices, has_chosen = [], "moe_aux_loss_samples" in given
+        if "aux_loss" in self.balancing and micro_batch_size > 1 and not has_chosen:
             notices.append(
-                f"aux_loss balances {counted(samples, 'sample')} at a time, under any layout. For "
-                f"Megatron's, over a micro-batch, add --moe-aux-loss-samples {micro_batch_size}."
+                "aux_loss balances each sample alone. To balance a micro-batch as Megatron does, "
+                f"add --moe-aux-loss-samples {micro_batch_size}. A value of 1 hides this notice."
             )
         if "global_aux_loss" in self.balancing:
             notices.append(

@@ -119,6 +119,7 @@ def test_what_cannot_be_followed_is_refused(flags, message):
     [
         ("--micro-batch-size 1", None),
         ("--micro-batch-size 2 --moe-aux-loss-samples 2", None),
+        ("--micro-batch-size 2 --moe-aux-loss-samples 1", None),
         ("--micro-batch-size 2 --moe-router-load-balancing-type seq_aux_loss", None),
         ("--micro-batch-size 2", "add --moe-aux-loss-samples 2"),
         ("--moe-router-load-balancing-type global_aux_loss", "the last step's loads"),

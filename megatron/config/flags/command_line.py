@@ -133,7 +133,7 @@ def make_request(
     idle = ["zero_stage", "use_distributed_optimizer"] * (topology.along("dp", "cp", "edp") == 1)
     idle += ["check_replicas_interval"] * (topology.size == 1)
     unused += [flag_name(name) for name in idle if size and name in given]
-    notices = [*given.get("notices", ()), *_about_experts(config, unused)]
+    notices = [*given.get("notices", ()), *_about_experts(config, given, unused)]
     notices += comm_type_notices(parallel.cp_comm_type) if topology.cp > 1 else []
     if file:
         batch = config.batch
@@ -153,11 +153,11 @@ def refuse_auto_layout(given: Mapping[str, Any]) -> None:
         raise UserError("--layout auto can plan only pretraining. Drop it, and give the layout.")
 
 
-def _about_experts(config: JobConfig, unused: Collection[str]) -> list[str]:
+def _about_experts(config: JobConfig, given: Collection[str], unused: Collection[str]) -> list[str]:
     """Where a mixture of experts does not do what the same flags do in Megatron-LM."""
     if not config.model.experts:
         return []
-    notices = config.model.balancing_notices(config.batch.micro_batch_size)
+    notices = config.model.balancing_notices(config.batch.micro_batch_size, given)
     if {"--moe-layer-recompute", "--recompute-modules"} & {*unused}:
         advice = "To recompute the experts, use --recompute-granularity full."
         notices += [] if config.compute.recompute_blocks else [advice]
