@@ -25,7 +25,7 @@ from megatron.planner.workload import Workload
 from megatron.pretrained.inheritance import choose_tokenizer
 from megatron.training.auto_layout import with_kept_batch
 from megatron.training.batch_schedule import BatchSchedule
-from megatron.training.reports.throughput import megatron_flops_per_sample
+from megatron.training.reports.throughput import logged_flops_per_sample
 from megatron.training.schedule_choice import RunRuler
 from megatron.training.start import past_batches
 
@@ -64,7 +64,7 @@ def report(request: Request[TrainConfig], plan: PlanConfig) -> str:
     ranked = [_facts(config, candidate.work, vocab_size, past) for candidate in found]
     if plan.json:
         return json.dumps({**ranked[0], "layouts": ranked})
-    return search_text(cluster, ranked, leftovers(work.config, found[0].work))
+    return search_text(found[0].work, ranked, leftovers(work.config, found[0].work))
 
 
 def _vocab_size(request: Request[TrainConfig]) -> int:
@@ -98,6 +98,7 @@ def _facts(config: TrainConfig, work: Workload, vocab_size: int, past: BatchSche
         "train_iters": batch_schedule.last_iteration,
         "padded_vocab_size": config.model.padded_vocab_size(vocab_size, work.topology.tp),
         "first_learning_rates": rates,
-        "flops_per_iteration": megatron_flops_per_sample(work.config, vocab_size) * batch.full_size,
+        "flops_per_iteration": logged_flops_per_sample(work.config, work.layout, vocab_size)
+        * batch.full_size,
         **layout_facts(work, left),
     }

@@ -38,6 +38,8 @@ class EngineConfig:
     logs_weight_norm: bool = False
     #: A ds_config.json that overrules the flags of the layout.
     deepspeed_config: Path | None = None
+    #: What the planner is to assume of the routing, if not its default.
+    busiest_rank_load: float | None = None
 
     @property
     def trains(self) -> bool:

@@ -61,10 +61,14 @@ class JobConfig(Config):
         values = (getattr(self, field.name) for field in dataclasses.fields(self))
         names = [n for each in values if isinstance(each, Config) for n in each.unused_flags()]
         of_experts = "expert_model_parallel_size", "expert_tensor_parallel_size"
-        return names + ([] if self.model.experts else self.parallel.set_flags(*of_experts))
+        if not self.model.experts:
+            names += self.parallel.set_flags(*of_experts)
+            names += self.memory_check.set_flags("busiest_rank_load")
+        return names
 
     def _engine(self, **work: Any) -> EngineConfig:
         shared = "model", "batch", "parallel", "compute", "precision"
+        work["busiest_rank_load"] = self.memory_check.busiest_rank_load
         return EngineConfig(**{name: getattr(self, name) for name in shared}, **work)
 
 

@@ -18,7 +18,7 @@ class MeshConfig(Config):
     """How many ranks share a layer, a sample, the experts and the pipeline."""
 
     layout: Literal["manual", "auto"] = flag(
-        "auto lets the planner choose TP, PP, the schedule, ZeRO, the micro-batch size and "
+        "auto lets the planner choose TP, CP, PP, EP, the schedule, ZeRO, the micro-batch size and "
         "recomputation for the job's ranks. It keeps the global batch, and those that you give.",
         "manual",
     )

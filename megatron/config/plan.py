@@ -20,6 +20,10 @@ RECOMPUTATION = (
 SEARCHED = (
     "tensor_model_parallel_size",
     "pipeline_model_parallel_size",
+    "context_parallel_size",
+    "cp_comm_type",
+    "expert_model_parallel_size",
+    "expert_tensor_parallel_size",
     "sequence_parallel",
     *CUTS,
     *ZERO,
@@ -79,3 +83,10 @@ class MemoryCheckConfig(Config):
     """Memory check."""
 
     skip_memory_check: bool = flag("Start even a job that the planner is sure cannot fit.", False)
+    busiest_rank_load: float | None = flag(
+        "For the planner: the tokens that the busiest EP rank gets, over an even share. Unset: "
+        "1 + 0.5 / sqrt(experts on a rank).",
+        None,
+        at_least=1,
+        at_most=1 << 14,
+    )

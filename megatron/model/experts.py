@@ -87,15 +87,27 @@ class MixtureOfExperts(MegatronModule):
         return y * kernels.router_logits(x, self.shared_gate, None).sigmoid().to(y.dtype)
 
     def footprint(self, load: Load) -> Footprint:
-        rows = load._replace(tokens=self._tokens(load) * self._context.config.moe_router_topk)
-        results = rows.columns(self._context.config.hidden_size)
-        shared = self.shared.footprint(load) if self.shared else Footprint()
-        combine = Footprint(results, 2 * results, 2 * results)
-        before = self.router.footprint(load).then(shared)
-        return before.then(self.experts.footprint(rows)).then(combine)
+        context, hidden = self._context, self._context.config.hidden_size
+        own = load._replace(tokens=self._tokens(load))
+        leaving = own._replace(tokens=own.tokens * context.config.moe_router_topk)
+        arriving = load._replace(tokens=int(leaving.tokens * load.expert_load))
+        held = load._replace(tokens=context.residual.held_length(load.tokens))
+        x, y, sent, received = (each.columns(hidden) for each in (held, own, leaving, arriving))
+        # The router has kept the input. The shared expert's result waits for the others'.
+        shared = self.shared.footprint(load).plus(-x, sent, -x) if self.shared else Footprint()
+        shared = shared.plus(x * (self.shared_gate is not None))
+        waiting = x * (self.shared is not None)
+        experts = self.experts.footprint(arriving)
+        # A choice has an int64 index, a float32 weight, and its place in one or two orders.
+        routes = 16 * leaving.tokens + 4 * arriving.tokens * (context.groups.ep.size > 1)
+        combine = Footprint(
+            sent + routes, 2 * received + y, routes + max(2 * sent + y, 2 * received)
+        )
+        routed = experts.then(combine).plus(forward=x + waiting, backward=waiting)
+        return self.router.footprint(load).then(shared).then(routed)
 
     def collectives(self, load: Load) -> Iterator[Collective]:
-        """The all-to-alls' sizes are those of an even routing."""
+        """An all-to-all of rows lasts as long as the busiest rank's part, so that is its size."""
         config, tokens = self._context.config, self._tokens(load)
         top, a_token = config.moe_router_topk, config.hidden_size * load.element_size
         x, weights, choices = (tokens * size for size in (a_token, 4 * top, 8 * top))
@@ -111,8 +123,9 @@ class MixtureOfExperts(MegatronModule):
             yield Collective("F", "all-reduce", "etp", x)
             yield Collective("B", "all-reduce", "etp", x + weights)
         if self._context.groups.ep.size > 1:
-            yield Collective("F", "all-to-all", "ep", 4 * config.experts + 2 * top * x)
-            yield Collective("B", "all-to-all", "ep", 2 * top * x)
+            there_and_back = 2 * int(top * x * load.expert_load)
+            yield Collective("F", "all-to-all", "ep", 4 * config.experts + there_and_back)
+            yield Collective("B", "all-to-all", "ep", there_and_back)
 
     def _tokens(self, load: Load) -> int:
         """How many a rank dispatches."""
@@ -144,7 +157,9 @@ class Experts(MegatronModule):
         up, activated = map(load.columns, (self.up.weight.shape[1], self.down.weight.shape[2]))
         activation = Footprint(up, up + activated, 2 * up + activated)
         down = self.down.footprint(load).recomputing(activated * self.recomputes)
-        return self.up.footprint(load).then(activation).then(down)
+        # The rows and the first product stay alive until the last product is done.
+        forward = 2 * load.columns(self.up.weight.shape[2]) + up + activated
+        return self.up.footprint(load).then(activation).then(down)._replace(forward=forward)
 
 
 class GroupedLinear(MegatronModule):

@@ -27,6 +27,8 @@ class Load(NamedTuple):
     trains: bool = True
     #: Whether the schedule postpones the weights' gradients.
     splits_backward: bool = False
+    #: The rows that this rank's experts get, over an even share.
+    expert_load: float = 1
 
     def columns(self, width: int) -> int:
         """The bytes of an activation with so many columns for each token."""

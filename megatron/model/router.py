@@ -85,7 +85,16 @@ class Router(MegatronModule):
     def footprint(self, load: Load) -> Footprint:
         tokens = self._residual.held_length(load.tokens)
         x, scores = tokens * self.weight.shape[1] * load.element_size, 4 * tokens * len(self.weight)
-        return Footprint(x + 3 * scores, x + 4 * scores, 2 * x + 5 * scores)
+        # Beside the scores, a balancing loss keeps its probabilities or each token's shares.
+        config = self._config
+        is_late = (
+            config.moe_router_score_function == "softmax" and not config.moe_router_pre_softmax
+        )
+        more = bool(config.balancing if is_late else config.moe_z_loss_coeff)
+        kept = x + scores * (1 + more + len(config.balancing.keys() - {"global_aux_loss"}))
+        if config.moe_input_jitter_eps and load.trains:
+            kept += 4 * tokens * config.hidden_size
+        return Footprint(kept, x + 4 * scores, kept + 2 * x + 2 * scores)
 
     def _move_bias(self, counts: Tensor) -> None:
         if self.weight.requires_grad and self.expert_bias is not None:

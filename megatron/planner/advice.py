@@ -23,8 +23,7 @@ def check_fits(work: Workload, others: Sequence[Workload] = ()) -> None:
     `others` are models on the same ranks. They take turns, so only their state adds up.
     """
     cluster, topology = work.cluster, work.topology
-    # A trace is an estimate, and takes seconds.
-    memories, *of_others = (eager_memory(replace(each, traces=False)) for each in (work, *others))
+    memories, *of_others = (eager_memory(_at_best(each)) for each in (work, *others))
     beside = [
         sum(each.weights + each.gradients + each.optimizer for each in of_rank)
         for _, *of_rank in zip(memories, *of_others, strict=True)
@@ -72,6 +71,11 @@ def more_ranks(work: Workload, world_size: int, budget: float) -> str:
     ranks, a_node = larger.work.topology.size, larger.work.cluster.ranks_per_node
     spread = f", {a_node} a node" * (ranks > a_node)
     return _suggest(f"On {ranks:,} ranks{spread}, these flags", larger, work)
+
+
+def _at_best(work: Workload) -> Workload:
+    """The routing may be even. A trace is an estimate, and takes seconds."""
+    return replace(work, config=replace(work.config, busiest_rank_load=1), traces=False)
 
 
 def _way_out(work: Workload, budget: float) -> str:

@@ -1,14 +1,17 @@
 """--layout auto: the fastest layout on as many of a job's ranks as any layout can use."""
 
 import math
+from dataclasses import replace
 
 from megatron.config.errors import UserError
 from megatron.config.fields import flag_name
 from megatron.config.plan import SEARCHED
 from megatron.config.plural import counted, name_ranks
+from megatron.config.topology import Topology
 from megatron.planner.advice import more_ranks
-from megatron.planner.model_state import resident_state
-from megatron.planner.search import Candidate, Fixed, search_among, topologies
+from megatron.planner.meshes import Fixed, topologies
+from megatron.planner.model_state import state_on_devices
+from megatron.planner.search import Candidate, search_among
 from megatron.planner.wording import layout_flags, size
 from megatron.planner.workload import Workload
 
@@ -18,13 +21,13 @@ def choose_layouts(run: Workload, ranks: int, fixed: Fixed, count: int = 1) -> l
     cluster = run.cluster
     # A user's layer may need whole sequences, and only its author knows.
     kept = fixed if run.layout.is_built_in else fixed | {"sequence_parallel"}
-    too_large: set[tuple[int, int]] = set()
+    too_large: set[Topology] = set()
     for working in range(ranks, _too_few_ranks(run), -1):
-        meshes = [t for t in topologies(run, working, kept) if (t.tp, t.pp) not in too_large]
+        meshes = [t for t in topologies(run, working, kept) if replace(t, dp=1) not in too_large]
         if found := search_among(run, meshes, cluster.usable, count, kept):
             return found
         if not _replicas_compete(run):  # Fewer of them would only leave each more to hold.
-            too_large.update((each.tp, each.pp) for each in meshes)
+            too_large.update(replace(each, dp=1) for each in meshes)
     if fixed:
         remedy = f"Start more ranks, or change or drop {_named(fixed)}."
     else:
@@ -64,9 +67,7 @@ def _replicas_compete(run: Workload) -> bool:
 
 def _too_few_ranks(run: Workload) -> int:
     """A number of ranks that could not hold the model's state, even if they shared it evenly."""
-    weights, gradients, optimizer = resident_state(run.layers, run)
-    on_device = weights + gradients + optimizer * (not run.config.offloads)
-    return int(on_device * run.topology.tp / run.cluster.usable)
+    return int(state_on_devices(run) / run.cluster.usable)
 
 
 def _named(fixed: Fixed) -> str:

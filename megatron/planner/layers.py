@@ -1,17 +1,19 @@
 """What one rank holds and sends for each layer, read from a copy built without storage."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from functools import cache, cached_property
 from typing import NamedTuple
 
 from megatron.model.context import LayerContext
+from megatron.model.experts import Experts
 from megatron.model.module import (
     Collective,
     Footprint,
     Load,
-    collectives_of,
     declaring,
+    flops_of,
     footprint_of,
 )
 from megatron.model.sketch import as_declared, sketch
@@ -26,10 +28,12 @@ class Share(NamedTuple):
 
     kind: BucketKind
     elements: int
+    #: How many ranks hold different parts of those weights.
+    ways: int
 
     @property
-    def is_sharded(self) -> bool:
-        return "tp" not in (*self.kind.partial, *self.kind.replicated)
+    def is_of_experts(self) -> bool:
+        return "edp" in self.kind.partial
 
 
 class Layer:
@@ -42,6 +46,7 @@ class Layer:
         self.spec, self.is_first = layout.model.layers[index], index == 0
         _, self.flops, _, self.is_built_in, _ = layout.declared[index]
         self._module = sketch(self.spec, context)
+        self._declaring = declaring(self._module)
         if not trains:
             self._module.requires_grad_(False)
         #: Why its forward cannot run on the meta device, if that was tried and failed.
@@ -54,17 +59,27 @@ class Layer:
         for path, weight in self._module.named_parameters():
             declared = as_declared(weight, self._module, self.spec.context(self._context))
             elements[BucketKind.of(declared, self.spec.tied.get(path))] += weight.numel()
-        return [Share(*each) for each in elements.items()]
+        return [Share(kind, count, self._ways(kind)) for kind, count in elements.items()]
 
     @cached_property
     def matrices(self) -> list[Share]:
         return [share for share in self.shares if not share.kind.is_pooled]
 
+    @cached_property
+    def expert_flops(self) -> int:
+        """The part of `flops` that is done by a token's chosen experts."""
+        return sum(flops_of(each, 1) for each in self._declaring if isinstance(each, Experts))
+
     def recomputed_flops(self, seq_length: int) -> int:
-        return sum(module.recomputed_flops(seq_length) for module in declaring(self._module))
+        return sum(module.recomputed_flops(seq_length) for module in self._declaring)
 
     def collectives(self, load: Load) -> list[Collective]:
-        return collectives_of(self._module, load)
+        return [each for module in self._declaring for each in module.collectives(load)]
+
+    def _ways(self, kind: BucketKind) -> int:
+        axes = {"ep", "etp"} if "edp" in kind.partial else {"tp"}
+        sharded = axes.difference(kind.partial, kind.replicated)
+        return math.prod(getattr(self._context.groups, axis).size for axis in sharded)
 
     def _footprint(self, load: Load, traces: bool) -> Footprint:
         """The last layer runs forward and backward at once, on a few tokens at a time."""
@@ -96,3 +111,12 @@ def once_each(shares: Iterable[Share]) -> list[Share]:
     """A tied weight is one tensor, however many of a rank's layers use it."""
     by_name = {share.kind.tied_name or place: share for place, share in enumerate(shares)}
     return list(by_name.values())
+
+
+def counted_shares(layers: Iterable[Layer]) -> Counter[Share]:
+    """Like `once_each` of all their shares, but as quick for many alike layers as for one."""
+    counts: Counter[Share] = Counter()
+    for layer, count in Counter(layers).items():
+        for share in layer.shares:
+            counts[share] = 1 if share.kind.tied_name else counts[share] + count
+    return counts

@@ -1,7 +1,7 @@
 """How a stage's memory moves as one micro-batch goes through it, as `pipeline.stage` runs it."""
 
 import itertools
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from megatron.pipeline.stage import cut_segments
@@ -23,20 +23,22 @@ class Passes(NamedTuple):
 
 def follow_passes(layers: Layers, ends_in_loss: bool, work: Workload, late: bool = True) -> Passes:
     """Follows one micro-batch. Unless `late`, the gradients have their memory throughout."""
-    footprint = work.footprint
-    late_of = partial(late_gradients, work=work) if late else lambda layers: 0
+    # Most runs of layers are alike.
+    footprint, gathered = cache(work.footprint), cache(partial(gathered_weights, work=work))
+    unreduced = cache(partial(unreduced_gradients, work=work))
+    late_of = cache(partial(late_gradients, work=work)) if late else lambda layers: 0
     residual, body = work.residual_bytes, layers[:-1] if ends_in_loss else layers
     cuts = cut_segments([layer.spec.recomputable for layer in body], work.config.compute)
     runs = [(body[cut], recomputes or not work.config.trains) for cut, recomputes in cuts]
     # The loss is the neighbour of the last run; otherwise the next pass starts where this ends.
     in_order = [run for run, _ in runs] + [layers[-1:]] * ends_in_loss
-    lingering = unreduced_gradients((), layers[0], work)
+    lingering = unreduced((), layers[0])
 
     # Until gradients need their room, activations have it.
     live, forward = -late_of(layers), 0
     for (run, drops), following in zip(runs, [*in_order[1:], ()], strict=False):
         inside = max(each.forward if drops else each.kept for each in map(footprint, run))
-        buffers = gathered_weights(run + following, work) + lingering
+        buffers = gathered(run + following) + lingering
         forward = max(forward, live + 2 * residual + inside + buffers)
         if work.config.trains:
             live += _input(run[0], work) + (0 if drops else footprint(run[0]).kept)
@@ -44,8 +46,8 @@ def follow_passes(layers: Layers, ends_in_loss: bool, work: Workload, late: bool
     if ends_in_loss:
         loss = footprint(layers[-1])
         live += late_of(layers[-1:])
-        buffers = gathered_weights(layers[-2:], work)
-        buffers += unreduced_gradients(layers[-1:], layers[0], work)
+        buffers = gathered(layers[-2:])
+        buffers += unreduced(layers[-1:], layers[0])
         inside = loss.backward if work.config.trains else loss.forward
         forward = max(forward, live + residual + inside + buffers)
     if not work.config.trains:
@@ -56,7 +58,7 @@ def follow_passes(layers: Layers, ends_in_loss: bool, work: Workload, late: bool
     for (run, drops), (following, _) in itertools.pairwise([*runs[::-1], ((), False)]):
         # The loss has made room for the weights that are tied to it.
         live += late_of(run + layers[-1:]) - late_of(layers[-1:])
-        buffers = gathered_weights(run + following, work) + unreduced_gradients(run, previous, work)
+        buffers = gathered(run + following) + unreduced(run, previous)
         if drops:
             live += sum(residual + footprint(layer).kept for layer in run) - residual
         for layer in reversed(run):

@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import heapq
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -12,17 +14,20 @@ from megatron.config.parallel import ComputeConfig, ParallelConfig, ScheduleName
 from megatron.config.plan import CUTS, MOST_RANKS, RECOMPUTATION, ZERO
 from megatron.config.topology import Topology
 from megatron.planner.memory import eager_memory, peak_on_device
+from megatron.planner.meshes import (
+    MOST_STAGES,
+    Fixed,
+    comm_types,
+    divides_batch,
+    micro_batch_sizes,
+    topologies,
+)
 from megatron.planner.model_state import resident_state
-from megatron.planner.speed import step_seconds
+from megatron.planner.speed import least_step_seconds, step_seconds
 from megatron.planner.steady_state import least_bubble
-from megatron.planner.workload import Workload
+from megatron.planner.workload import Layers, Workload
 
-_MICRO_BATCH_SIZES = 1, 2, 4, 8, 16, 32, 64
 _INTERLEAVED_CHUNKS = 2, 3, 4
-_MOST_STAGES = 256
-
-#: The names of the flags that a search must leave as they are.
-Fixed = frozenset[str]
 
 
 class Candidate(NamedTuple):
@@ -47,26 +52,42 @@ def search(
 def search_among(
     run: Workload, meshes: Iterable[Topology], budget: float, count: int, fixed: Fixed
 ) -> list[Candidate]:
-    """Like `search`, on some of the `topologies`."""
-    given = run.config.parallel
-    hopefuls = [
-        Candidate(work, peak, step_seconds(work, idle=least_bubble))
-        for topology in meshes
-        for pipeline in _pipelines(run, topology, fixed)
-        if _least_peak(pipeline, fixed) <= budget
-        for sharded in _zero_stages(pipeline, given, fixed)
-        if _fits_host(sharded)
-        for work, peak in _micro_batches(sharded, budget, fixed)
-    ]
-    # Playing a long pipeline's schedule takes time, so it is left for those that could win.
-    by_time = attrgetter("seconds", "peak")
+    """Like `search`, on some of the `topologies`.
+
+    Each look at a layout costs more than the last, so it is left for those that could still win.
+    The queue is in the order of a lower bound on the step's time.
+    """
+    given, arrivals = run.config.parallel, itertools.count()
+    queue: list[tuple[float, int, int, partial[object]]] = []
     best: list[Candidate] = []
-    for hopeful in sorted(hopefuls, key=by_time):
-        if len(best) == count and hopeful.seconds > best[-1].seconds:
-            break
-        timed = hopeful._replace(seconds=step_seconds(hopeful.work))
-        best = sorted([*best, timed], key=by_time)[:count]
-    return best
+
+    def enqueue(seconds: float, peak: int, look: Callable[..., object], *at: object) -> None:
+        heapq.heappush(queue, (seconds, peak, next(arrivals), partial(look, *at)))
+
+    def cut(spread: Workload, busy: dict[int, float]) -> None:
+        for work in _pipelines(spread, given, fixed):
+            idle = partial(least_bubble, work.layout.schedule, training=work.config.trains)
+            enqueue(min(each * (1 + idle(n)) for n, each in busy.items()), 0, fit, work)
+
+    def fit(pipeline: Workload) -> None:
+        if _least_peak(pipeline, fixed) > budget:
+            return
+        for sharded in _zero_stages(pipeline, given, fixed):
+            if _fits_state(sharded, budget):
+                for work, peak in _micro_batches(sharded, budget, fixed):
+                    enqueue(step_seconds(work, idle=least_bubble), peak, play, work, peak)
+
+    def play(work: Workload, peak: int) -> None:
+        seconds = step_seconds(work)
+        enqueue(seconds, peak, best.append, Candidate(work, peak, seconds))
+
+    for spread in (each for topology in meshes for each in _spreads(run, topology, fixed)):
+        if _on_device(spread.layers, spread) <= budget * spread.topology.pp:
+            busy = _busy_seconds(spread, fixed)
+            enqueue(min(busy.values()), 0, cut, spread, busy)
+    while queue and len(best) < count:
+        heapq.heappop(queue)[-1]()
+    return sorted(best, key=attrgetter("seconds", "peak"))
 
 
 def search_larger(run: Workload, world_size: int, budget: float) -> Candidate | None:
@@ -76,73 +97,89 @@ def search_larger(run: Workload, world_size: int, budget: float) -> Candidate | 
         cluster = dataclasses.replace(cluster, ranks_per_node=cluster.devices_per_node)
     run = dataclasses.replace(run, cluster=cluster)
     # An odd factor may be what no layout divides.
-    context = run.topology.cp
-    size = context << (max(1, world_size // context).bit_length() - 1)
+    size = 1 << (world_size.bit_length() - 1)
     while (size := 2 * size) <= MOST_RANKS:
         if found := search(run, size, budget):
             return found[0]
     return None
 
 
-def topologies(run: Workload, world_size: int, fixed: Fixed) -> Iterator[Topology]:
-    """Each TP size within a node, with each PP size whose replicas can share the batch."""
-    tensors = _divisors(min(world_size, run.cluster.ranks_per_node))
-    pipes = [*range(1, min(_MOST_STAGES, len(run.layers)) + 1)]
-    if "tensor_model_parallel_size" in fixed:
-        tensors = [run.topology.tp]
-    if "pipeline_model_parallel_size" in fixed:
-        pipes = [run.config.parallel.pipeline_model_parallel_size]
-    least = _micro_batch_sizes(run, fixed)[0]
-    for tensor, pipe in itertools.product(tensors, pipes):
-        data, left_over = divmod(world_size, tensor * run.topology.cp * pipe)
-        if not left_over and _divides_batch(run, least, data):
-            yield Topology(dp=data, cp=run.topology.cp, tp=tensor, pp=pipe)
+def _spreads(run: Workload, topology: Topology, fixed: Fixed) -> Iterator[Workload]:
+    """The run on a mesh, under ZeRO-3 and with sequence parallelism, which only saves.
 
-
-def _pipelines(run: Workload, topology: Topology, fixed: Fixed) -> Iterator[Workload]:
-    """Each schedule and cut, under ZeRO-3 and with sequence parallelism, which only saves."""
-    config, given, blocks = run.config, run.config.parallel, run.config.model.num_layers
+    Its stages are yet to be cut.
+    """
+    config, given = run.config, run.config.parallel
     held = config.batch.seq_length // topology.cp
     is_split = topology.tp > 1 and held % topology.tp == 0 and not config.decodes
-    ranks = ParallelConfig(
-        tensor_model_parallel_size=topology.tp,
-        context_parallel_size=topology.cp,
-        cp_comm_type=given.cp_comm_type,
-        pipeline_model_parallel_size=topology.pp,
-        sequence_parallel=given.sequence_parallel if "sequence_parallel" in fixed else is_split,
-        pp_partition_method=given.pp_partition_method,
-        zero_stage=3,
-    )
-    for parallel in _cuts(ranks, blocks) if fixed.isdisjoint(CUTS) else _as_cut(ranks, given):
+    for comm_type in comm_types(run, topology, fixed):
+        ranks = ParallelConfig(
+            tensor_model_parallel_size=topology.tp,
+            context_parallel_size=topology.cp,
+            cp_comm_type=comm_type,
+            pipeline_model_parallel_size=topology.pp,
+            expert_model_parallel_size=topology.ep,
+            expert_tensor_parallel_size=topology.expert_tp,
+            sequence_parallel=given.sequence_parallel if "sequence_parallel" in fixed else is_split,
+            pp_partition_method=given.pp_partition_method,
+            zero_stage=3,
+        )
         try:
-            work = _changed(run, parallel=parallel)
-            layout = run.layout.under(parallel, blocks)
-            work = dataclasses.replace(work, topology=topology, layout=layout)
+            work = _changed(run, parallel=ranks, compute=_recomputations(run, fixed)[0])
+            work = dataclasses.replace(work, topology=topology)
             _ = work.layers
-        except (UserError, AssertionError):  # The layers, the heads or a weight do not divide.
+        except (UserError, AssertionError):  # The heads, the length or a weight do not divide.
             continue
         yield work
 
 
+def _busy_seconds(spread: Workload, fixed: Fixed) -> dict[int, float]:
+    """By the number of micro-batches, a bound on a step's time without its bubble."""
+    sizes = micro_batch_sizes(spread, fixed)
+    dividing = (size for size in sizes if divides_batch(spread, size, spread.topology.dp))
+    works = (_with_micro_batch(spread, size) for size in dividing)
+    return {work.micro_batches: least_step_seconds(work) for work in works}
+
+
+def _pipelines(spread: Workload, given: ParallelConfig, fixed: Fixed) -> Iterator[Workload]:
+    """Each schedule and cut."""
+    ranks, blocks = spread.config.parallel, spread.config.model.num_layers
+    for parallel in _cuts(ranks, blocks) if fixed.isdisjoint(CUTS) else _as_cut(ranks, given):
+        try:
+            work, layout = (
+                _changed(spread, parallel=parallel),
+                spread.layout.under(parallel, blocks),
+            )
+        except (UserError, AssertionError):  # The layers do not divide.
+            continue
+        yield dataclasses.replace(work, layout=layout)
+
+
 def _least_peak(pipeline: Workload, fixed: Fixed) -> int:
     """A bound on all that is tried with a pipeline: ZeRO-3's state, without its buffers."""
-    config, least = pipeline.config, _micro_batch_sizes(pipeline, fixed)[0]
+    config, least = pipeline.config, micro_batch_sizes(pipeline, fixed)[0]
     lean = _changed(
         pipeline,
         parallel=dataclasses.replace(config.parallel, zero_stage=1),
         batch=dataclasses.replace(config.batch, micro_batch_size=least),
         compute=_recomputations(pipeline, fixed)[-1],
     )
-    states = (resident_state(layers, pipeline) for layers in pipeline.ranks)
     peaks = [
-        weights + gradients + optimizer * (not config.offloads) + rest.activations + rest.workspace
-        for (weights, gradients, optimizer), rest in zip(states, eager_memory(lean), strict=True)
+        _on_device(layers, pipeline) + rest.activations + rest.workspace
+        for layers, rest in zip(pipeline.ranks, eager_memory(lean), strict=True)
     ]
     return pipeline.cluster.fullest_device(peaks, pipeline.topology)
 
 
-def _fits_host(work: Workload) -> bool:
-    """Whether each node has room for the optimizer's state, if that is offloaded."""
+def _on_device(layers: Layers, work: Workload) -> int:
+    weights, gradients, optimizer = resident_state(layers, work)
+    return weights + gradients + optimizer * (not work.config.offloads)
+
+
+def _fits_state(work: Workload, budget: float) -> bool:
+    """Whether each device has room for its state, and each node for what is offloaded."""
+    if any(_on_device(layers, work) > budget for layers in set(work.ranks)):
+        return False
     if not work.config.offloads:
         return True
     offloaded = [resident_state(layers, work).optimizer for layers in work.ranks]
@@ -180,16 +217,16 @@ def _schedules(pipe: int) -> Iterator[tuple[ScheduleName, int]]:
     if pipe == 1:
         return
     yield "zb-h1", pipe
-    if 2 * pipe <= _MOST_STAGES:
+    if 2 * pipe <= MOST_STAGES:
         yield "zb-v", 2 * pipe
     for stages in (pipe * chunks for chunks in _INTERLEAVED_CHUNKS):
-        if stages <= _MOST_STAGES:
+        if stages <= MOST_STAGES:
             yield "interleaved", stages
 
 
 def _zero_stages(work: Workload, given: ParallelConfig, fixed: Fixed) -> Iterator[Workload]:
     """The ZeRO stages to try. Stage 0 is left out: stage 1 sends no more."""
-    useful: tuple[ZeroStage, ...] = (1, 2, 3) if work.topology.along("dp", "cp") > 1 else (1,)
+    useful: tuple[ZeroStage, ...] = (1, 2, 3) if work.has_replicas else (1,)
     for stage in useful if fixed.isdisjoint(ZERO) else (given.zero_stage,):
         yield _changed(work, parallel=dataclasses.replace(work.config.parallel, zero_stage=stage))
 
@@ -197,8 +234,8 @@ def _zero_stages(work: Workload, given: ParallelConfig, fixed: Fixed) -> Iterato
 def _micro_batches(work: Workload, budget: float, fixed: Fixed) -> Iterator[tuple[Workload, int]]:
     """Each size that fits, with the least recomputation that it needs."""
     config, recomputations = work.config, _recomputations(work, fixed)
-    for size in _micro_batch_sizes(work, fixed):
-        if not _divides_batch(work, size, work.topology.dp):
+    for size in micro_batch_sizes(work, fixed):
+        if not divides_batch(work, size, work.topology.dp):
             return
         batch = dataclasses.replace(config.batch, micro_batch_size=size)
         while recomputations:
@@ -209,9 +246,8 @@ def _micro_batches(work: Workload, budget: float, fixed: Fixed) -> Iterator[tupl
             del recomputations[0]  # no larger size can do with so little
 
 
-def _micro_batch_sizes(work: Workload, fixed: Fixed) -> tuple[int, ...]:
-    given = work.config.batch.micro_batch_size
-    return (given,) if "micro_batch_size" in fixed else _MICRO_BATCH_SIZES
+def _with_micro_batch(work: Workload, size: int) -> Workload:
+    return _changed(work, batch=dataclasses.replace(work.config.batch, micro_batch_size=size))
 
 
 def _recomputations(work: Workload, fixed: Fixed) -> list[ComputeConfig]:
@@ -230,21 +266,6 @@ def _recomputations(work: Workload, fixed: Fixed) -> list[ComputeConfig]:
     return [none, selective, dataclasses.replace(none, checkpoint_activations=True)]
 
 
-def _divides_batch(work: Workload, micro_batch_size: int, data_size: int) -> bool:
-    try:
-        batch = dataclasses.replace(work.config.batch, micro_batch_size=micro_batch_size)
-        batch.check_split(data_size)
-        for step in batch.steps:
-            batch.check_step(step.size, data_size)
-    except UserError:
-        return False
-    return True
-
-
 def _changed(work: Workload, **sections: object) -> Workload:
     config = dataclasses.replace(work.config, **sections)  # type: ignore[arg-type]
     return dataclasses.replace(work, config=config)
-
-
-def _divisors(number: int) -> list[int]:
-    return [size for size in range(1, number + 1) if number % size == 0]

@@ -8,7 +8,14 @@ from megatron.planner.cluster import USABLE_SHARE, Cluster
 from megatron.planner.memory import estimate_memory, graph_obstacle, peak_on_device
 from megatron.planner.speed import model_flops_utilization, step_seconds
 from megatron.planner.steady_state import bubble
-from megatron.planner.wording import graph_status, layout_flags, recomputation, size
+from megatron.planner.wording import (
+    context_forms,
+    expert_summary,
+    graph_status,
+    layout_flags,
+    recomputation,
+    size,
+)
 from megatron.planner.workload import Workload
 
 Facts = dict[str, Any]
@@ -23,6 +30,10 @@ def layout_facts(work: Workload, run_samples: int) -> Facts:
     return {
         "tensor_parallel_size": topology.tp,
         "context_parallel_size": topology.cp,
+        "context_form": " and ".join(context_forms(config)) or None,
+        "expert_parallel_size": topology.ep,
+        "expert_tensor_parallel_size": topology.etp,
+        "busiest_rank_load": work.load.expert_load,
         "pipeline_parallel_size": topology.pp,
         "data_parallel_size": topology.dp,
         "zero_stage": work.zero_stage,
@@ -34,6 +45,7 @@ def layout_facts(work: Workload, run_samples: int) -> Facts:
         "cuda_graphs": graph_obstacle(work) is None,
         "parameters": work.parameters,
         "parameters_without_padding": work.layout.parameters,
+        "active_parameters": work.active_parameters,
         "flags": layout_flags(work),
         "stages": _stage_facts(work),
         "device_peak_bytes": peak,
@@ -53,12 +65,14 @@ def plan_text(work: Workload, facts: Facts) -> str:
         f"ZeRO-{work.zero_stage}",
         *[f"{facts['schedule']} schedule"] * (work.topology.pp > 1),
         *["sequence parallel"] * work.config.parallel.splits_sequence,
+        *[f"{facts['context_form']} attention"] * (work.topology.cp > 1),
         f"recomputation: {facts['recomputation']}",
     ]
     rows = {
         "model": f"{facts['parameters']:,} parameters"
         + f", of which {padding:,} pad the vocabulary to {facts['padded_vocab_size']:,}"
         * (padding > 0),
+        **({"experts": _experts(work, facts)} if work.config.model.experts else {}),
         "layout": ", ".join(layout),
         **({} if work.cluster.is_cpu else {"graphs": graph_status(graph_obstacle(work))}),
         "batch": f"{counted(batch.full_size, 'sample')} of {batch.seq_length:,} tokens, as "
@@ -83,11 +97,15 @@ def plan_text(work: Workload, facts: Facts) -> str:
     return "\n\n".join([*parts, _caveat(work.cluster)])
 
 
-def search_text(cluster: Cluster, ranked: Sequence[Facts], notes: Sequence[str]) -> str:
-    header = "TP", "PP", "DP", "ZeRO", "schedule", "micro-batch", "recompute", "peak", "bubble"
+def search_text(work: Workload, ranked: Sequence[Facts], notes: Sequence[str]) -> str:
+    header = "ZeRO", "schedule", "micro-batch", "recompute", "peak", "bubble"
+    meshes = [_mesh(facts) for facts in ranked]
+    has_experts = bool(work.config.model.experts)
+    has_context = any(facts["context_form"] for facts in ranked)
+    axes = ["TP", *["CP"] * has_context, "PP", "DP", *["EP", "ETP"] * has_experts]
     rows = [
         [
-            *(f"{facts[f'{axis}_parallel_size']}" for axis in ("tensor", "pipeline", "data")),
+            *(mesh[axis] for axis in axes),
             str(facts["zero_stage"]),
             facts["schedule"] + f" x{facts['chunks']}" * (facts["schedule"] == "interleaved")
             if facts["pipeline_parallel_size"] > 1
@@ -99,16 +117,23 @@ def search_text(cluster: Cluster, ranked: Sequence[Facts], notes: Sequence[str])
             _rounded(facts["estimated_step_seconds"]),
             _duration(facts["estimated_days"]),
         ]
-        for facts in ranked
+        for facts, mesh in zip(ranked, meshes, strict=True)
     ]
     return "\n\n".join(
         [
-            f"The fastest layouts that fit {_device(cluster)}:",
-            _table([*header, "s a step", "to train"], rows),
-            _caveat(cluster),
+            f"The fastest layouts that fit {_device(work.cluster)}:",
+            _table([*axes, *header, "s a step", "to train"], rows),
+            *([f"Experts: {_experts(work, ranked[0])}."] if has_experts else []),
+            _caveat(work.cluster),
             "\n".join(["The flags of the first:", f"  {ranked[0]['flags']}", *notes]),
         ]
     )
+
+
+def _mesh(facts: Facts) -> dict[str, str]:
+    names = {"TP": "tensor", "PP": "pipeline", "DP": "data", "EP": "expert", "ETP": "expert_tensor"}
+    context = f"{facts['context_form'] or ''} {facts['context_parallel_size']}"
+    return {"CP": context} | {axis: str(facts[f"{n}_parallel_size"]) for axis, n in names.items()}
 
 
 def _stage_facts(work: Workload) -> list[Facts]:
@@ -124,6 +149,11 @@ def _stage_facts(work: Workload) -> list[Facts]:
             }
         )
     return stages
+
+
+def _experts(work: Workload, facts: Facts) -> str:
+    load = f"; the busiest rank is assumed to get {facts['busiest_rank_load']:.3g} times its share"
+    return expert_summary(work) + load * (work.topology.ep > 1)
 
 
 def _device(cluster: Cluster) -> str:

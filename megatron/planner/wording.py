@@ -1,9 +1,11 @@
 """Sizes, layouts and flags, in the words that the plan and the advice share."""
 
+from megatron.config.context_parallel import form_of
 from megatron.config.engine import EngineConfig
 from megatron.config.fields import flag_name
 from megatron.config.parallel import INTERLEAVING, UNEVEN
 from megatron.config.plan import SEARCHED
+from megatron.config.plural import counted
 from megatron.planner.workload import Workload
 
 
@@ -27,6 +29,23 @@ def recomputation(config: EngineConfig) -> str:
     )
 
 
+def expert_summary(work: Workload) -> str:
+    model, active = work.config.model, work.active_parameters
+    return (
+        f"{model.moe_router_topk} of {model.experts:,} a token, in "
+        f"{counted(sum(model.expert_layers), 'layer')}: {active:,} active parameters"
+    )
+
+
+def context_forms(config: EngineConfig) -> list[str]:
+    """The forms of context parallelism that the blocks have."""
+    model, parallel = config.model, config.parallel
+    if (ranks := parallel.context_parallel_size) == 1:
+        return []
+    key_heads, layers = model.query_groups // parallel.tensor_model_parallel_size, model.num_layers
+    return sorted({form_of(parallel.cp_comm_type, n, key_heads, ranks) for n in range(layers)})
+
+
 def layout_flags(work: Workload) -> str:
     """The flags of a layout. The global batch is among them, since its default depends on it."""
     parallel, batch, topology = work.config.parallel, work.config.batch, work.topology
@@ -35,10 +54,13 @@ def layout_flags(work: Workload) -> str:
         f"--tensor-model-parallel-size {topology.tp}": True,
         "--sequence-parallel": parallel.splits_sequence,
         f"--context-parallel-size {topology.cp}": topology.cp > 1,
+        f"--cp-comm-type {' '.join(parallel.cp_comm_type)}": bool(parallel.cp_comm_type),
+        f"--expert-model-parallel-size {topology.ep}": topology.ep > 1,
+        f"--expert-tensor-parallel-size {topology.etp}": topology.etp != topology.tp,
         f"--pipeline-model-parallel-size {topology.pp}": True,
         f"--pipeline-schedule {parallel.schedule}": topology.pp > 1,
         **{flag_name(name) + f" {n}" * (n is not True): n for name, n in cuts.items()},
-        f"--zero-stage {parallel.zero_stage}": topology.along("dp", "cp") > 1,
+        f"--zero-stage {parallel.zero_stage}": work.has_replicas,
         f"--micro-batch-size {batch.micro_batch_size}": True,
         f"--global-batch-size {batch.full_size}": True,
         "--checkpoint-activations": work.config.compute.recompute_blocks,

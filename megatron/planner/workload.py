@@ -1,5 +1,6 @@
 """A run under one layout: all that the estimates of memory and time read."""
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,6 +15,9 @@ from megatron.planner.cluster import Cluster
 from megatron.planner.layers import Layer, Share, once_each
 
 Layers = tuple[Layer, ...]
+
+#: What the busiest rank gets above an even share, if it has one expert. More average out.
+_EXCESS_LOAD = 0.5
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,8 @@ class Workload:
     @cached_property
     def layers(self) -> Layers:
         config, groups, layout = self.config, LayerGroups.unconnected(self.topology), self.layout
-        key = groups, config.parallel.splits_sequence, config.compute, self.cluster.is_cpu
+        spread = groups, config.parallel.splits_sequence, config.parallel.cp_comm_type
+        key = spread, config.compute, self.cluster.is_cpu
         if key not in self._sketches:
             context = LayerContext.of(config, groups).replace(for_cpu=self.cluster.is_cpu)
             twins = {n: Layer(layout, n, context, config.trains) for n in layout.distinct_layers()}
@@ -63,7 +68,16 @@ class Workload:
             2 if precision.has_narrow_gradients else 4,
             config.trains,
             self.layout.schedule.splits_backward,
+            self._busiest_rank_load(),
         )
+
+    def _busiest_rank_load(self) -> float:
+        """No more than it would be if every token chose as many of one rank's experts as it can."""
+        model, ranks = self.config.model, self.topology.ep
+        if not (own := model.experts // ranks):
+            return 1
+        assumed = self.config.busiest_rank_load or 1 + _EXCESS_LOAD / math.sqrt(own)
+        return min(assumed, ranks * min(1, own / model.moe_router_topk))
 
     def footprint(self, layer: Layer) -> Footprint:
         return layer.footprint(self.load, self.traces)
@@ -78,17 +92,41 @@ class Workload:
     @property
     def parameters(self) -> int:
         """The model's size as Megatron counts it, with the rows that pad the vocabulary."""
-        shares = once_each(share for layer in self.layers for share in layer.shares)
-        return sum(each.elements * (self.topology.tp if each.is_sharded else 1) for each in shares)
+        return sum(each.elements * each.ways for each in self._shares)
+
+    @property
+    def active_parameters(self) -> int:
+        """The model's size without padding, and with only the experts that one token chooses."""
+        model = self.config.model
+        of_experts = sum(each.elements * each.ways for each in self._shares if each.is_of_experts)
+        unchosen = of_experts and of_experts - of_experts * model.moe_router_topk // model.experts
+        return self.layout.parameters - unchosen
+
+    @property
+    def _shares(self) -> list[Share]:
+        return once_each(share for layer in self.layers for share in layer.shares)
 
     @property
     def micro_batches(self) -> int:
         batch = self.config.batch
         return batch.full_size // (batch.micro_batch_size * self.topology.dp)
 
-    @property
+    @cached_property
+    def has_replicas(self) -> bool:
+        """Whether ZeRO has ranks to shard anything over."""
+        edp = self.topology.edp if self.config.model.experts else 1
+        return edp * self.topology.along("dp", "cp") > 1
+
+    @cached_property
     def zero_stage(self) -> int:
-        return self.config.parallel.zero_stage if self.topology.along("dp", "cp") > 1 else 0
+        return self.config.parallel.zero_stage if self.has_replicas else 0
+
+    def replicas(self, share: Share) -> int:
+        """The ranks that hold the same part of these weights."""
+        return self.topology.edp if share.is_of_experts else self.topology.dp * self.topology.cp
+
+    def zero_stage_of(self, share: Share) -> int:
+        return share.kind.zero_stage(self.zero_stage) if self.replicas(share) > 1 else 0
 
     @property
     def residual_bytes(self) -> int:

@@ -79,10 +79,11 @@ def _choose(request: Request[TrainConfig], customize: Customize | None) -> JSON:
 
 def _under(request: Request[TrainConfig], choice: JSON) -> Request[TrainConfig]:
     """The request of a job that has only the chosen ranks. Its saved flags stay as typed."""
+    flags = {k: tuple(v) if isinstance(v, list) else v for k, v in choice["flags"].items()}
 
     def settled(section: C) -> C:
         names = section.__dataclass_fields__
-        return replace(section, **{k: v for k, v in choice["flags"].items() if k in names})
+        return replace(section, **{k: v for k, v in flags.items() if k in names})
 
     config = request.config
     parallel, compute = settled(config.parallel), settled(config.compute)

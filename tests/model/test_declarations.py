@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
+from megatron import kernels
 from megatron.config.posttrain import LoraConfig
 from megatron.config.topology import AXES, Topology
 from megatron.model.batch import MicroBatch
@@ -17,6 +19,7 @@ from megatron.model.block import Block
 from megatron.model.build import build_layer
 from megatron.model.context import LayerContext
 from megatron.model.module import Collective, collectives_of
+from megatron.model.router import Router
 from megatron.parallel.boxes import Box
 from megatron.parallel.detours import Echo
 from megatron.parallel.group import Group, LayerGroups
@@ -33,6 +36,10 @@ from tests.training.sweep import ARCHITECTURES, OLMO, OPT_350M
 MODEL = """
     --num-layers 4 --hidden-size 32 --num-attention-heads 4 --seq-length 16 --vocab-size 101
     --max-position-embeddings 16 --micro-batch-size 2 --train-iters 1 --lr 1
+"""
+MIXTURE = """
+    --num-experts 4 --moe-ffn-hidden-size 16 --moe-aux-loss-coeff 0.01 --moe-shared-expert-gate
+    --moe-shared-expert-intermediate-size 24
 """
 CPU = torch.device("cpu")
 
@@ -134,9 +141,40 @@ def test_layers_declare_the_collectives_that_they_issue(flags, lora):
         assert declared and declared == recorder.seen
 
 
-@pytest.mark.parametrize("name", ["gpt", "llama", "opt-350m", "latent"])
-def test_layers_declare_the_flops_that_torch_counts(name):
-    work = workload(MODEL, ARCHITECTURES[name], "--make-vocab-size-divisible-by 1")
+@pytest.mark.parametrize("split", ["", "--sequence-parallel"])
+@pytest.mark.parametrize(("tp", "etp", "ep"), [(1, 1, 2), (2, 2, 1), (2, 1, 2), (4, 2, 2)])
+def test_experts_declare_the_collectives_that_they_issue(tp, etp, ep, split):
+    ranks = f"""--tensor-model-parallel-size {tp} --expert-tensor-parallel-size {etp}
+        --expert-model-parallel-size {ep} --busiest-rank-load 1"""
+    work = workload(MODEL, MIXTURE, ranks, split)
+    sizes = {"tp": tp, "etp": etp, "ep": ep}
+    recorders = {axis: Recorder(Group(0, size)) for axis, size in sizes.items()}
+    groups = {axis: Group(0, size, transport=recorders[axis]) for axis, size in sizes.items()}
+    context = LayerContext.of(work.config, LayerGroups(**groups), CPU)
+    block = build_layer(work.layout.model.layers[1], context, {}, {})
+    ids, x = (
+        torch.ones(2, 16, dtype=torch.int64),
+        torch.ones(2, context.residual.held_length(16), 32),
+    )
+    context.metrics.losses = []
+    evenly = torch.arange(2 * x.shape[:2].numel()).view(2, -1, 2) % 4
+    with mock.patch.object(Router, "choose", return_value=evenly):
+        output = block(x, MicroBatch(ids, ids, ids.float(), ids, None, 0))
+    for recorder in recorders.values():
+        recorder.during = "B"
+    output.sum().backward()
+    declared = {axis: Counter() for axis in sizes}
+    for each in collectives_of(block, work.load):
+        declared[each.axis][each.during, each.kind] += each.size
+    assert declared == {axis: recorder.seen for axis, recorder in recorders.items()}
+
+
+@pytest.mark.parametrize("name", ["gpt", "llama", "opt-350m", "latent", "experts"])
+def test_layers_declare_the_flops_that_torch_counts(name, monkeypatch):
+    # torch cannot count a grouped product. A row costs the same with any expert's weight.
+    monkeypatch.setattr(kernels, "grouped_linear", lambda rows, weight, *_: rows @ weight[0].T)
+    flags = MIXTURE if name == "experts" else ARCHITECTURES[name]
+    work = workload(MODEL, flags, "--make-vocab-size-divisible-by 1")
     config = work.config.model
     _, *others = built_layers(work, Group(), torch.device("meta"))
     for index, layer, x, batch in others:

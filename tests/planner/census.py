@@ -1,8 +1,10 @@
 """Measures the peak of a rank's tensors, in a real run or in a trace of a job of any size."""
 
 import contextlib
+import math
 import shlex
 import weakref
+from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -18,6 +20,7 @@ from megatron.engine.spec import EngineSpec
 from megatron.kernels import rotary
 from megatron.model.batch import MicroBatch
 from megatron.model.gpt import gpt
+from megatron.model.router import Router
 from megatron.parallel import linear
 from megatron.parallel.world import World
 from megatron.pipeline.layout import PipelineLayout
@@ -90,9 +93,16 @@ class Census(TorchDispatchMode):
 def predicted_and_measured(job, world):
     """For `harness.on_ranks`. The peak is from building the model to the end of the run."""
     work = job.workloads()[0]
-    with Census().of(world.device) as census:
+    work = replace(work, config=replace(work.config, busiest_rank_load=1))
+    with Census().of(world.device) as census, mock.patch.object(Router, "choose", _in_turn):
         Trainer(job, world).run()
     return estimate_memory(work)[world.pp_group.rank], census.peak
+
+
+def _in_turn(router, scores, batch):
+    """An even routing."""
+    shape = *scores.shape[:2], router._config.moe_router_topk
+    return torch.arange(math.prod(shape)).view(shape) % scores.shape[2]
 
 
 def workload(*flags, customize=lambda model: model):

@@ -8,7 +8,7 @@ from megatron.planner.memory import eager_memory
 from tests.harness import on_ranks
 from tests.planner.census import GPT3, REFERENCE, predicted_and_measured, traced_peak, workload
 from tests.planner.test_memory import RUN, SETTINGS, assert_close
-from tests.training.sweep import ARCHITECTURES, draw, flags_of, name_of
+from tests.training.sweep import OPTIONS, draw, flags_of, model_of, name_of
 
 #: With enough micro-batches for the steady state.
 TRACES = {
@@ -22,12 +22,12 @@ TRACES = {
 
 
 def comparisons(count):
-    for name, flags in SETTINGS.items():
-        yield name, on_ranks(predicted_and_measured, RUN, flags)
-    for setting in draw(count, most_ranks=8):
-        flags = ARCHITECTURES[setting["architecture"]], flags_of(setting)
+    for setting in draw(count, most_ranks=8, options=OPTIONS):
+        flags = model_of(setting), flags_of(setting)
         larger = "--num-layers 8 --global-batch-size 24"
         yield name_of(setting), on_ranks(predicted_and_measured, RUN, larger, *flags)
+    for name, flags in SETTINGS.items():
+        yield name, on_ranks(predicted_and_measured, RUN, flags)
     for name, flags in TRACES.items():
         work = workload(flags)
         ends = 0, work.topology.pp - 1

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from megatron.config.errors import UserError
 from megatron.planner.calibration import calibrated_card
-from tests.planner.test_command import SMALL, plan  # noqa: F401
+from tests.planner.test_command import SMALL
 
 REPORT = {
     "format": "megatron doctor",
@@ -37,7 +37,7 @@ def report_with(changes):
 
 
 @pytest.fixture
-def calibrated(plan, tmp_path):  # noqa: F811
+def calibrated(plan, tmp_path):
     def run(changes, *flags):
         (tmp_path / "report.json").write_text(report_with(changes))
         return plan(SMALL, "--micro-batch-size 4", f"--calibration {tmp_path}/report.json", *flags)
@@ -49,7 +49,7 @@ def seconds(facts):
     return facts["estimated_step_seconds"]
 
 
-def test_measured_rates_replace_the_guesses(plan, calibrated):  # noqa: F811
+def test_measured_rates_replace_the_guesses(plan, calibrated):
     guessed = plan(SMALL, "--micro-batch-size 4", "--json")
     assert seconds(calibrated({}, "--json")) == pytest.approx(seconds(guessed), rel=0.01)
     halved = {f"rates.{name}": rate / 2 for name, rate in REPORT["rates"].items()}

@@ -68,6 +68,7 @@ def test_the_fewest_ranks_are_idle_that_let_every_batch_be_shared(plan, seed):
 def test_a_refusal_estimates_each_pipeline_once_however_many_ranks_there_are(plan):
     flags = "--global-batch-size 120 --tensor-model-parallel-size 1 --pipeline-schedule 1f1b"
     long = "--seq-length 65536 --max-position-embeddings 65536 --gpu-memory 0.5"
+    long += " --context-parallel-size 1"
     with (
         mock.patch.object(search, "eager_memory", wraps=search.eager_memory) as bounded,
         mock.patch.object(search, "peak_on_device") as estimated,

@@ -1,14 +1,11 @@
 """`megatron plan`, as a user runs it."""
 
-import json
-import shlex
 import subprocess
 import sys
 import time
 
 import pytest
 
-from megatron.cli import main
 from megatron.planner.cards import GIB, recognize
 from tests.harness import ROOT
 from tests.planner.census import REFERENCE
@@ -31,16 +28,6 @@ SMALL = f"{RUN} --num-layers 8 --hidden-size 4096 --num-attention-heads 32 --glo
 TRILLION = f"""
     {RUN} --num-layers 128 --hidden-size 25600 --num-attention-heads 160 --global-batch-size 3072
 """
-
-
-@pytest.fixture
-def plan(capsys):
-    def run(*flags):
-        main(["plan", *shlex.split(" ".join(flags))])
-        printed = capsys.readouterr()
-        return json.loads(printed.out) if "--json" in flags else printed.out + printed.err
-
-    return run
 
 
 def test_the_reference_run_has_the_figures_of_its_log(plan):

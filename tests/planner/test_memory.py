@@ -35,6 +35,12 @@ RUN = """
 NARROW = "--hidden-size 64 --micro-batch-size 4"
 SHORT = "--seq-length 8 --micro-batch-size 1"
 WIDE_LATENT = f"{LATENT} --q-lora-rank 48 --qk-head-dim 32 --qk-pos-emb-head-dim 16 --v-head-dim 32"
+EXPERTS = "--num-experts 8 --moe-ffn-hidden-size 64 --moe-aux-loss-coeff 0.01 --num-layers 2"
+EP2, ETP1 = "--expert-model-parallel-size 2", "--expert-tensor-parallel-size 1"
+DEEPSEEK = f"""
+    {LLAMA} --moe-router-score-function sigmoid --moe-router-enable-expert-bias --moe-router-topk 4
+    --moe-shared-expert-intermediate-size 64
+"""
 SETTINGS = {
     "plain": NARROW,
     "wide": "--hidden-size 512 --num-layers 2 --micro-batch-size 16 --global-batch-size 16",
@@ -53,6 +59,12 @@ SETTINGS = {
     "latent, split": f"{WIDE_LATENT} {layout(tp=2)} --sequence-parallel --recompute-activations",
     "all-to-all": f"{layout(cp=2)} {NARROW} --ffn-hidden-size 64",
     "zig-zag": f"{layout(cp=2)} {NARROW} --ffn-hidden-size 64 --cp-comm-type p2p",
+    "experts": f"{EXPERTS} {NARROW} --num-experts 32 --moe-z-loss-coeff 0.001",
+    "experts, ep": f"{EXPERTS} {DEEPSEEK} {layout(dp=2)} {EP2} --checkpoint-activations",
+    "experts, etp": f"{EXPERTS} {DEEPSEEK} {layout(tp=2)} --sequence-parallel "
+    "--recompute-activations --moe-input-jitter-eps 0.01",
+    "experts, zero 3 over cp": f"{EXPERTS} {layout(cp=2)} {EP2} --zero-stage 3 {SHORT}",
+    "experts, zero 2 over tp": f"{EXPERTS} {layout(tp=2)} {ETP1} --zero-stage 2 {SHORT}",
     "evaluation": "--eval-only --eval-iters 1",
     "llama tp": f"{LLAMA} --ffn-hidden-size 352 {layout(tp=2)}",
     "sequence parallel": f"{layout(tp=2)} --sequence-parallel --bf16 --fp32-residual-connection",

@@ -86,7 +86,7 @@ def read_plan_request(
         raise UserError("--search needs the number of ranks. Add --world-size.")
     if not given.keys() & {"global_batch_size", "step_batch_size_schedule"}:
         raise UserError("--search needs a batch that all layouts share. Add --global-batch-size.")
-    smallest = {"micro_batch_size": 1} | given | {"world_size": None, "nproc": None}
+    smallest = _least_micro_batch(given) | given | {"world_size": None, "nproc": None}
     request = make_request(TrainConfig, smallest, None)
     chosen = [flag_name(name) for name in SEARCHED if name in given]
     notices = [f"The search makes its own choice of: {' '.join(chosen)}"] if chosen else []
@@ -109,7 +109,7 @@ def make_request(
     is_auto = given.get("layout") == "auto"
     if is_auto:
         _check_auto_layout(given)
-    stand_in = {"micro_batch_size": 1} if is_auto else {}
+    stand_in = _least_micro_batch(given) if is_auto else {}
     path = given.get("deepspeed_config") if given.get("deepspeed") else None
     try:
         file = DeepSpeedFile(path) if path else None
@@ -151,6 +151,10 @@ def refuse_auto_layout(given: Mapping[str, Any]) -> None:
     """For commands with other models, or batches of other shapes, than the planner searches for."""
     if given.get("layout") == "auto":
         raise UserError("--layout auto can plan only pretraining. Drop it, and give the layout.")
+
+
+def _least_micro_batch(given: Mapping[str, Any]) -> dict[str, Any]:
+    return {"micro_batch_size": max(1, given.get("moe_aux_loss_samples", 1))}
 
 
 def _about_experts(config: JobConfig, given: Collection[str], unused: Collection[str]) -> list[str]:

@@ -5,7 +5,7 @@ import statistics
 
 from megatron.training.job import TrainingJob
 from megatron.training.reports.records import Evaluation, Iteration, Report
-from megatron.training.reports.throughput import megatron_flops_per_sample, peak_flops
+from megatron.training.reports.throughput import logged_flops_per_sample, peak_flops
 
 
 class LogLines(Report):
@@ -13,8 +13,8 @@ class LogLines(Report):
 
     def __init__(self, job: TrainingJob) -> None:
         self._job, self._interval = job, job.config.logging.log_interval
-        self._flops_per_sample = megatron_flops_per_sample(
-            job.config.engine, job.tokenizer.vocab_size
+        self._flops_per_sample = logged_flops_per_sample(
+            job.config.engine, job.layout, job.tokenizer.vocab_size
         )
         self._peak_flops = peak_flops(job)
         self._since_last_line: list[Iteration] = []

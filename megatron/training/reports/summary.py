@@ -2,9 +2,8 @@
 
 import torch
 
-from megatron.config.context_parallel import form_of
 from megatron.config.plural import counted
-from megatron.planner.wording import graph_status
+from megatron.planner.wording import context_forms, expert_summary, graph_status
 from megatron.pretrained.hf.export import obstacles
 from megatron.pretrained.hf.families import FAMILIES
 from megatron.pretrained.reader import is_adapter
@@ -16,6 +15,7 @@ _LISTED_STAGES = 8
 def describe(job: TrainingJob) -> str:
     rows = {
         "model": [_model(job)],
+        "experts": [expert_summary(job.workloads()[0])] if job.config.model.experts else [],
         "export": [_export(job)],
         "layout": [_layout(job)],
         "graphs": [graph_status(job.graph_obstacle)] * (job.hardware.device.type == "cuda"),
@@ -55,20 +55,14 @@ def _layout(job: TrainingJob) -> str:
         f"{topology} on {where}": True,
         backend: topology.size > 1,
         config.precision.name: True,
-        f"ZeRO-{config.parallel.zero_stage}": topology.along("dp", "cp") > 1,
+        f"ZeRO-{config.parallel.zero_stage}": job.workloads()[0].has_replicas,
         f"{job.layout.schedule.name} schedule": topology.pp > 1,
         "sequence parallel": config.parallel.splits_sequence,
-        f"{' and '.join(_context_forms(job))} attention": topology.cp > 1,
+        f"{' and '.join(context_forms(config.engine))} attention": topology.cp > 1,
         "recomputing blocks": config.compute.recompute_blocks,
         "recomputing attention": config.compute.recompute_attention,
     }
     return ", ".join(text for text, applies in details.items() if applies)
-
-
-def _context_forms(job: TrainingJob) -> list[str]:
-    model, comm_types = job.config.model, job.config.parallel.cp_comm_type
-    sizes = model.query_groups // job.topology.tp, job.topology.cp
-    return sorted({form_of(comm_types, layer, *sizes) for layer in range(model.num_layers)})
 
 
 def _stages(job: TrainingJob) -> list[str]:

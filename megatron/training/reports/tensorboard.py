@@ -5,7 +5,7 @@ import math
 from megatron.training.job import TrainingJob
 from megatron.training.reports.event_file import EventFile
 from megatron.training.reports.records import Evaluation, Iteration, Report
-from megatron.training.reports.throughput import megatron_flops_per_sample
+from megatron.training.reports.throughput import logged_flops_per_sample
 
 _SAMPLES, _TOKENS, _FLOS = " vs samples", " vs tokens", " vs gigaflos (without embeddings)"
 _LARGEST_STEP = 2**63 - 1
@@ -16,8 +16,8 @@ class TensorBoardEvents(Report):
 
     def __init__(self, job: TrainingJob, writer: EventFile) -> None:
         self._job, self._config, self._writer = job, job.config.logging, writer
-        self._flops_per_sample = megatron_flops_per_sample(
-            job.config.engine, job.tokenizer.vocab_size
+        self._flops_per_sample = logged_flops_per_sample(
+            job.config.engine, job.layout, job.tokenizer.vocab_size
         )
         self._core_parameters = sum(
             math.prod(shape)

@@ -3,8 +3,16 @@
 import torch
 
 from megatron.config.engine import EngineConfig
+from megatron.pipeline.layout import PipelineLayout
 from megatron.planner.cards import recognize
 from megatron.training.job import TrainingJob
+
+
+def logged_flops_per_sample(config: EngineConfig, layout: PipelineLayout, vocab_size: int) -> float:
+    """The reference's formula knows no experts or latent attention, so those count as for MFU."""
+    if config.model.experts or config.model.multi_latent_attention:
+        return layout.flops_per_token * config.batch.seq_length
+    return megatron_flops_per_sample(config, vocab_size)
 
 
 def megatron_flops_per_sample(config: EngineConfig, vocab_size: int) -> float:

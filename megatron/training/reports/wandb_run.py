@@ -11,7 +11,7 @@ from megatron.data.files import JSON
 from megatron.training.job import TrainingJob
 from megatron.training.log_files import despite_disk_faults
 from megatron.training.reports.records import Evaluation, Iteration, Report
-from megatron.training.reports.throughput import megatron_flops_per_sample
+from megatron.training.reports.throughput import logged_flops_per_sample
 from megatron.training.reports.wandb_pipe import WandbPipe
 from megatron.training.snapshot import run_flags
 
@@ -39,8 +39,8 @@ def open_wandb_run(job: TrainingJob) -> Iterator[Report]:
 class _WandbReport(Report):
     def __init__(self, job: TrainingJob, pipe: WandbPipe) -> None:
         self._job, self._config, self._pipe = job, job.config.logging, pipe
-        self._flops_per_sample = megatron_flops_per_sample(
-            job.config.engine, job.tokenizer.vocab_size
+        self._flops_per_sample = logged_flops_per_sample(
+            job.config.engine, job.layout, job.tokenizer.vocab_size
         )
         self.seconds_to_finish = _SECONDS_TO_FINISH
 
