@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from benchmarks.host_time.cases import CONTEXT, GPT2, ROWS, Case
 from benchmarks.training.contenders import model_flags, use_megatron_core
-from tests.null_gpu.control import recording
+from tests.null_gpu.control import fake_other_ranks, recording
 
 #: Enough for a graph to be captured and checked.
 _FIRST_TOKENS = 8
@@ -61,7 +61,7 @@ def megatron_core(setup: Setup, driver: Connection) -> None:
     flags = case.flags or model_flags(GPT2)
     flags = flags.replace("--sequence-parallel", "").replace("--mock-data", "")
     flags += f" --nproc {case.ranks}" + " --cuda-graph-impl local" * case.allows_graphs
-    _fake_other_ranks(case.ranks)
+    fake_other_ranks(case.ranks)
     step, blocks = on_null_gpu(dataclasses.replace(GPT2, data=setup.data), flags)
     units = blocks if case.unit == "block" else 1
     _serve(lambda steps: Turn(_seconds(setup, step, steps) / steps / units), driver)
@@ -185,21 +185,5 @@ def _rank_zero(setup: Setup, *more_flags: str) -> tuple[Any, Any]:
     job = prepare(read_request(words, {**os.environ, **sizes}))
     activate(job.hardware.device, job.config.compute, job.launch)
     if case.ranks > 1:
-        _fake_other_ranks(case.ranks)
+        fake_other_ranks(case.ranks)
     return job, World(job.topology, job.hardware.device, "nccl")
-
-
-def _fake_other_ranks(ranks: int) -> None:
-    """NCCL needs no other rank here, and Gloo is faked."""
-    import torch.distributed as dist
-    import torch.testing._internal.distributed.fake_pg  # noqa: F401
-
-    os.environ["TORCH_NCCL_RANKS_PER_ROOT"] = str(ranks)  # Or it waits for other roots.
-    dist.init_process_group("fake", rank=0, world_size=ranks, store=dist.HashStore())
-    new_group = dist.new_group
-
-    def without_gloo(ranks: Any, timeout: Any, backend: Any, *more: Any, **options: Any) -> Any:
-        backend = (backend or "nccl").replace("gloo", "fake")
-        return new_group(ranks, timeout, backend, *more, **options)
-
-    dist.new_group = without_gloo

@@ -1,7 +1,8 @@
-"""Talks to the null GPU that this process runs on. It imports neither torch nor the package."""
+"""Talks to the null GPU that this process runs on. It loads without torch and the package."""
 
 import contextlib
 import ctypes
+import os
 import tempfile
 
 from tests.null_gpu.log import Log, Reader
@@ -55,3 +56,23 @@ def _logging():
         finally:
             _recordings.clear()
             _library.null_gpu_log_to(None)
+
+
+def fake_other_ranks(ranks):
+    """NCCL needs no other rank here, and Gloo is faked."""
+    import torch.distributed as dist
+    import torch.testing._internal.distributed.fake_pg  # noqa: F401
+
+    from megatron.parallel.group import Group
+
+    os.environ["TORCH_NCCL_RANKS_PER_ROOT"] = str(ranks)  # Or it waits for other roots.
+    dist.init_process_group("fake", rank=0, world_size=ranks, store=dist.HashStore())
+    new_group = dist.new_group
+
+    def without_gloo(ranks, timeout, backend, *more, **options):
+        backend = (backend or "nccl").replace("gloo", "fake")
+        return new_group(ranks, timeout, backend, *more, **options)
+
+    dist.new_group = without_gloo
+    # A faked message would be unpickled from whatever its buffer held.
+    Group._over_tree = lambda group, name, work, alone: alone

@@ -62,6 +62,8 @@ def on_all_gpus(script):
         ("one_node", "TP 1 x PP 1 x DP 8"),
         ("gpt_6.7b", "TP 1 x PP 2 x DP 16"),
         ("gpt_175b", "TP 8 x PP 8 x DP 8"),
+        ("qwen3_30b_a3b", "TP 1 x PP 2 x DP 16, EP 8"),
+        ("llama_8b_128k", "TP 2 x CP 8 x PP 1 x DP 2"),
     ],
 )
 def test_a_training_script_parses_with_no_flag_to_spare(name, topology, tmp_path):
@@ -70,6 +72,18 @@ def test_a_training_script_parses_with_no_flag_to_spare(name, topology, tmp_path
     request = read_request(flags, on_all_gpus(script))
     assert (str(request.topology), request.notices) == (topology, ())
     assert str(request.config.checkpoint.save) == f"{AWKWARD}/checkpoints"
+
+
+@pytest.mark.parametrize(
+    ("name", "vocab_size", "parameters"),
+    [("qwen3_30b_a3b", 151_936, 30_532_122_624), ("llama_8b_128k", 128_256, 8_030_261_248)],
+)
+def test_an_open_model_has_its_size_and_fits(name, vocab_size, parameters, tmp_path, capsys):
+    script = SCRIPTS / f"{name}.sbatch"
+    flags = megatron_commands(script, tmp_path)["pretrain"]
+    main(["plan", *flags, f"--vocab-size={vocab_size}", f"--world-size={gpus(script)}", "--json"])
+    facts = json.loads(capsys.readouterr().out)
+    assert facts["fits"] and facts["parameters_without_padding"] == parameters
 
 
 def test_the_script_for_any_nodes_uses_every_gpu_of_each_number(tmp_path, capsys):
@@ -105,6 +119,8 @@ def test_the_job_array_parses(tmp_path):
         ("one_node", [], ["scontrol"]),
         ("gpt_175b", [], ["scontrol"]),
         ("any_nodes", [], ["scontrol"]),
+        ("qwen3_30b_a3b", [], ["scontrol"]),
+        ("llama_8b_128k", [], ["scontrol"]),
         ("gpt_6.7b", ["scancel"], []),
     ],
 )
