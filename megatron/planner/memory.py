@@ -96,12 +96,12 @@ def _follow_schedule(work: Workload) -> tuple[list[float], list[float]]:
     schedule = work.layout.schedule
     trace = cache(partial(follow_passes, work=work))
     passes = [trace(layers, n == schedule.stages - 1) for n, layers in enumerate(work.stages)]
-    kept, postponed, forward, backward = np.array(passes, dtype=float).T
+    kept, postponed, *rises = np.array(passes, dtype=float).T
 
     played = to_steady_state(schedule, work.micro_batches)
     order = order_of_passes(schedule, played)
     change = np.column_stack([kept, postponed - kept, -postponed]).take(order)
-    rise = np.column_stack([forward, backward, 0 * kept]).take(order)
+    rise = np.column_stack(rises).take(order)
     after = change.cumsum(axis=1)
     held, peak = after.max(axis=1), np.maximum(after, after - change + rise).max(axis=1)
     # GPipe has no steady state: it holds every micro-batch.

@@ -19,6 +19,7 @@ class Passes(NamedTuple):
     #: The most that each pass takes, over what the rank held before it.
     forward: int
     backward: int
+    weight_gradients: int = 0
 
 
 def follow_passes(layers: Layers, ends_in_loss: bool, work: Workload, late: bool = True) -> Passes:
@@ -55,10 +56,14 @@ def follow_passes(layers: Layers, ends_in_loss: bool, work: Workload, late: bool
     kept = live + output + residual * ends_in_loss  # the loss leaves its gradient
 
     backward, postponed, previous = 0, 0, layers[-1 if ends_in_loss else 0]
+    last_pass, travelling = 0, unreduced((), previous)
     for (run, drops), (following, _) in itertools.pairwise([*runs[::-1], ((), False)]):
         # The loss has made room for the weights that are tied to it.
         live += late_of(run + layers[-1:]) - late_of(layers[-1:])
-        buffers = gathered(run + following) + unreduced(run, previous)
+        weights, gradients = gathered(run + following), unreduced(run, previous)
+        if work.load.splits_backward:  # Then the gradients are opened in a pass of their own.
+            last_pass, gradients = max(last_pass, weights + gradients - postponed), travelling
+        buffers = weights + gradients
         if drops:
             live += sum(residual + footprint(layer).kept for layer in run) - residual
         for layer in reversed(run):
@@ -69,7 +74,7 @@ def follow_passes(layers: Layers, ends_in_loss: bool, work: Workload, late: bool
             live -= _input(layer, work)
             postponed += footprint(layer).postponed
         previous = run[0]
-    return Passes(kept, postponed, forward, backward - kept)
+    return Passes(kept, postponed, forward, backward - kept, last_pass)
 
 
 def _input(layer: Layer, work: Workload) -> int:

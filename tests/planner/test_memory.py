@@ -74,6 +74,8 @@ SETTINGS = {
     "gpipe": f"{layout(pp=2)} --pipeline-schedule gpipe --global-batch-size 8",
     "interleaved": f"{layout(pp=2)} --pipeline-schedule interleaved --global-batch-size 10",
     "zb-h1": f"{layout(pp=2)} --pipeline-schedule zb-h1 --checkpoint-activations",
+    "zb-h1, zero 2": f"{layout(pp=2, dp=2)} --pipeline-schedule zb-h1 --zero-stage 2 "
+    "--micro-batch-size 1 --global-batch-size 8",
     "zb-v": f"{layout(pp=2)} --pipeline-schedule zb-v --global-batch-size 8",
     "a head alone": f"{layout(pp=4)} --num-layers 2 --pp-partition-method uniform "
     "--pipeline-schedule gpipe",
