@@ -26,7 +26,7 @@ EXPERTS = "--num-experts 16 --moe-router-topk 2 --moe-ffn-hidden-size 96"
 RUNS = {
     # The eight further columns make up for the router.
     "dense": "--ffn-hidden-size 200",
-    "experts": f"{EXPERTS} --moe-aux-loss-coeff 0.01",
+    "experts": f"{EXPERTS} --moe-aux-loss-coeff 0.01 --moe-aux-loss-samples 1",
     "unbalanced": EXPERTS,
 }
 

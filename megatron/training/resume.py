@@ -185,8 +185,10 @@ def _require_same_architecture(model: ModelConfig, trained: ModelConfig, path: P
     require_original_length(trained, model, str(path))
     for name, now in model.architecture().items():
         if (before := trained.architecture()[name]) != now:
+            then = "without it" if before is None else f"with {before}"
             raise UserError(
-                f"{name} is {now}, but {path} was trained with {before}. "
+                f"{name} is {'unset' if now is None else now}, but {path} was trained "
+                f"{then}. "
                 "Use the checkpoint's model flags."
             )
 

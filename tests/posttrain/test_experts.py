@@ -64,8 +64,8 @@ balanced_once = functools.cache(balanced)
 @pytest.mark.parametrize(
     ("step", "ranks"),
     [
-        ("ppo", "EP2"),
-        *(slow(step, "EP2") for step in ("sft", "reward", "dpo")),
+        ("sft", "EP2"),
+        *(slow(step, "EP2") for step in ("reward", "dpo", "ppo")),
         *(slow(s, r) for s in ("sft", "reward", "dpo", "ppo") for r in ("TP2 ETP1", "PP2 EP2")),
         slow("dpo", "TP2 split"),
         slow("ppo", "EDP2"),

@@ -19,10 +19,10 @@ class TensorBoardEvents(Report):
         self._flops_per_sample = logged_flops_per_sample(
             job.config.engine, job.layout, job.tokenizer.vocab_size
         )
-        self._core_parameters = sum(
+        self._core_parameters = job.workloads()[0].active_parameters - sum(
             math.prod(shape)
             for name, shape in job.layout.shapes.items()
-            if not name.endswith((".words", ".positions"))
+            if name.endswith((".words", ".positions"))
         )
         start = job.resume.counters.iteration
         self._writer.add_scalar("iteration-time/world_size", job.topology.size, start)
