@@ -42,12 +42,14 @@ def test_a_run_keeps_its_batch_and_losses_on_any_ranks_and_its_flags_repeat_it(t
 
 def test_a_mixture_keeps_its_losses_under_the_chosen_axes(tmp_path, capfd):
     run = "--num-experts 4 --moe-aux-loss-coeff 0.01 --moe-aux-loss-samples 2 --train-iters 2"
-    main(["pretrain", *command(run, f"--micro-batch-size 2 --metrics-file {tmp_path}/alone")])
+    main(["pretrain", *command(run, f"--log-level info --metrics-file {tmp_path}/alone")])
+    assert "2 of 4 a token" in capfd.readouterr().out
     ranks = "--nproc 2 --context-parallel-size 2 --cp-comm-type p2p --expert-model-parallel-size 2"
-    main(["pretrain", *auto(run, ranks, f"--metrics-file {tmp_path}/auto")])
+    main(["pretrain", *auto(run, ranks, f"--metrics-file {tmp_path}/auto --save {tmp_path}/run")])
     assert losses(tmp_path / "auto") == pytest.approx(losses(tmp_path / "alone"), abs=1e-5)
-    printed = capfd.readouterr().out
-    assert "p2p --expert-model-parallel-size 2" in printed and "2 of 4 a token" in printed
+    # Ranks print where the first job of this process did, so their output cannot be captured.
+    flags = (tmp_path / "run/flags.yaml").read_text()
+    assert "p2p" in flags and "expert-model-parallel-size: 2" in flags
 
 
 def test_a_new_run_without_a_batch_is_refused(tmp_path):
