@@ -76,8 +76,9 @@ def test_the_base_model_with_the_adapter_gives_our_logits(name, flags):
 
 @pytest.mark.slow
 def test_trained_experts_are_refused():
+    rig.run("sft", f"--pretrained-checkpoint {saved('mixtral')} --save {(full := rig.scratch())}")
     with pytest.raises(SystemExit, match=r"cannot carry routers or experts.*--to-hf"):
-        adapter_of(trained(saved("mixtral")))
+        adapter_of(trained(full), "--base-model", saved("mixtral"))
 
 
 @pytest.mark.slow
