@@ -64,7 +64,8 @@ def test_without_a_compiler_it_is_said_once_and_training_goes_on(tmp_path):
     flags = rig("--bf16 --log-level warning --log-interval 1", layout(dp=2))
     done = megatron("pretrain", *flags, CC=str(tmp_path / "cc"), TRITON_CACHE_DIR=str(tmp_path))
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("failed their check") == done.stdout.count("adamw: cannot run") == 1
+    assert done.stdout.count("failed their check") == done.stdout.count(": cannot run") == 1
+    assert done.stdout.count("adamw") == 1
     assert done.stdout.count("consumed samples") == 3
 
 
