@@ -204,7 +204,9 @@ def test_a_run_under_ep_exports(name, tmp_path):
 
 @pytest.mark.slow
 def test_published_configs_give_transformers_parameters(megatron_data, tmp_path):
-    paths = list((megatron_data.parent / "hf-configs").glob("*.json"))
+    if not (folder := megatron_data.parent / "hf-configs").is_dir():
+        pytest.skip(f"needs the published configs in {folder}")
+    paths = list(folder.glob("*.json"))
     assert len(paths) >= len(MIXTURES)
     for path in paths:
         shutil.copy(path, tmp_path / "config.json")
