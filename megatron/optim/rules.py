@@ -132,7 +132,7 @@ class Muon(FusedRule):
             rounded.copy_(master)
 
 
-class Sgd(UpdateRule):
+class SGD(UpdateRule):
     """SGD with momentum, and with weight decay as part of the gradient, like `torch.optim.SGD`."""
 
     state = ("momentum",)
@@ -182,7 +182,7 @@ class ParamGroup:
 def param_groups(config: OptimizerConfig) -> dict[Role, ParamGroup]:
     """Each role's group, with nothing left as None. By default vectors do not decay."""
     adam = ApexAdamW if config.optimizer_backend == "apex" else AdamW
-    rule = (Sgd if config.optimizer == "sgd" else adam)(config)
+    rule = (SGD if config.optimizer == "sgd" else adam)(config)
     rules = {"matrix": Muon(config)} if config.optimizer == "muon" else {}
     own = _own_groups(config.param_groups)
     groups = {}

@@ -78,8 +78,21 @@ def test_the_summary_is_short_and_says_once_that_there_is_no_gpu(capsys, monkeyp
         "These have no effect here: --data-impl",
         "model   54,624 parameters: 4 layers, hidden 32, 4 heads, vocabulary 101",
     ]
-    assert len(lines) < 11
+    assert len(lines) < 12
     assert pretrain(capsys, "--log-level error") == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "update"),
+    [
+        ("", "AdamW"),
+        ("--optimizer sgd", "SGD"),
+        ("--optimizer muon", "Muon for matrix weights, AdamW for the rest"),
+        ("--optimizer-cpu-offload", "AdamW, offloaded to the host"),
+    ],
+)
+def test_the_summary_names_the_optimizer(capsys, flags, update):
+    assert f"update  {update}" in pretrain(capsys, flags)
 
 
 def test_the_metrics_file_is_appended_to(capsys, tmp_path):

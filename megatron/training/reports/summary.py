@@ -3,6 +3,7 @@
 import torch
 
 from megatron.config.plural import counted
+from megatron.optim.rules import param_groups
 from megatron.planner.wording import context_forms, expert_summary, graph_status
 from megatron.pretrained.hf.export import obstacles
 from megatron.pretrained.hf.families import FAMILIES
@@ -21,6 +22,7 @@ def describe(job: TrainingJob) -> str:
         "graphs": [graph_status(job.graph_obstacle)] * (job.hardware.device.type == "cuda"),
         "stages": _stages(job),
         "batch": [_batch(job)],
+        "update": [] if job.config.run.eval_only else [_update(job)],
         "data": job.corpus.describe(),
     }
     return "\n".join(
@@ -89,3 +91,12 @@ def _batch(job: TrainingJob) -> str:
     )
     length = counted(job.batch_schedule.last_iteration, "iteration")
     return text if job.config.run.eval_only else f"{text}; {length}"
+
+
+def _update(job: TrainingJob) -> str:
+    config = job.config.optimizer
+    rules = {role: type(group.rule).__name__ for role, group in param_groups(config).items()}
+    usual = rules["vector"]
+    special = [f"{rule} for {role} weights" for role, rule in rules.items() if rule != usual]
+    text = ", ".join([*special, f"{usual} for the rest" if special else usual])
+    return text + ", offloaded to the host" * config.optimizer_cpu_offload
