@@ -13,7 +13,9 @@ from megatron.config.flags.command_line import plan_request
 from megatron.config.flags.posttrain_commands import RUN_LENGTHS, Given, step_request
 from megatron.config.job import Request
 from megatron.config.plan import PlanConfig
-from megatron.config.posttrain import PostTrainConfig
+from megatron.config.posttrain import PostTrainConfig, RlConfig
+from megatron.config.tokenizer import TokenizerConfig
+from megatron.data.tokenizer import NullTokenizer, Tokenizer
 from megatron.engine.spec import EngineSpec, chosen_customize, customized_gpt
 from megatron.launch.job import workload_of
 from megatron.pipeline.layout import PipelineLayout
@@ -21,7 +23,7 @@ from megatron.planner.cluster import Cluster
 from megatron.planner.search import Candidate, search, search_larger
 from megatron.planner.workload import Workload
 from megatron.posttrain.entry import preflight
-from megatron.pretrained.inheritance import choose_tokenizer, inherit
+from megatron.pretrained.inheritance import choose_tokenizer, inherit, open_pretrained
 from megatron.training.job import Outline
 from megatron.training.resume import ResumePoint
 
@@ -63,7 +65,7 @@ def plan_step(kind: type[PostTrainConfig], given: Given) -> PlannedStep:
     request, plan = plan_request(given, partial(step_request, kind, environ=None, inherit=inherit))
     config, opened, step = request.config, request.opened, preflight(kind.command)
     request = replace(request, notices=(*request.notices, *config.notices()))
-    tokenizer, customize = choose_tokenizer(config, opened), chosen_customize(config.own_code)
+    tokenizer, customize = _tokenizer(request), chosen_customize(config.own_code)
     vocab_size = tokenizer.vocab_size
     config.model.padded_vocab_size(vocab_size, request.topology.tp)
     gpt, own = customized_gpt(config.model, vocab_size, customize)
@@ -78,6 +80,21 @@ def plan_step(kind: type[PostTrainConfig], given: Given) -> PlannedStep:
     cluster = Cluster.planned(config, plan, plan.world_size or request.topology.size)
     work = workload_of([main, *others], request.topology, cluster)
     return PlannedStep(request, plan, work, vocab_size)
+
+
+def _tokenizer(request: Request[PostTrainConfig]) -> Tokenizer:
+    """The run's tokenizer. An actor that has only its config.json shares the reward model's.
+
+    Models with one tokenizer may differ in their spare embeddings, as Pythia's sizes do.
+    """
+    config, opened = request.config, request.opened
+    chosen = choose_tokenizer(config, opened)
+    reward = config.rewards.reward_checkpoint if isinstance(config, RlConfig) else None
+    if not reward or config.tokenizer != TokenizerConfig() or not isinstance(chosen, NullTokenizer):
+        return chosen
+    scorer = open_pretrained(reward, opened=opened)
+    theirs = scorer.tokenizer() or NullTokenizer(scorer.model.vocab_rows(0))
+    return theirs if theirs.vocab_size <= chosen.vocab_size else chosen
 
 
 def remedies(step: PlannedStep, given: Given) -> list[Remedy]:

@@ -122,6 +122,14 @@ def test_every_command_has_a_plan_and_a_length_if_the_flags_tell_it(plan, comman
     assert re.search(r"; 7 iterations.*: fits.* to train", plan(flags, "--train-iters 7"), re.S)
 
 
+def test_a_reward_model_may_have_fewer_embeddings_than_an_actor_without_a_tokenizer(plan):
+    flags = f"ppo {RUN} --pretrained-checkpoint neox_3b --reward-checkpoint opt_350m"
+    alone = plan(f"sft {RUN} --pretrained-checkpoint neox_3b", "--json")
+    assert plan(flags, "--json")["parameters"] == alone["parameters"]
+    with pytest.raises(SystemExit, match="another tokenizer"):
+        plan(flags, f"--vocab-size {NEOX['vocab_size']}")
+
+
 def test_rlhf_has_the_plans_of_its_steps(plan):
     common = f"{RUN} --pretrained-checkpoint opt_1b"
     steps = plan("rlhf", common, "--reward-flags '--pretrained-checkpoint opt_350m'", "--json")
