@@ -8,10 +8,10 @@ from functools import partial
 from megatron.config.commands import BandwidthConfig
 from megatron.config.errors import UserError
 from megatron.config.flags.parser import parse_flags
-from megatron.config.launch import Launch, is_first_on_machine
+from megatron.config.launch import Launch
 from megatron.config.parallel import ComputeConfig
 from megatron.config.topology import Topology
-from megatron.launch.failures import reported_by_first, reported_once
+from megatron.launch.failures import reported_by_first, reported_once, reported_once_a_machine
 from megatron.launch.local_ranks import start_ranks
 
 _TIMEOUT = timedelta(minutes=3)
@@ -20,7 +20,7 @@ _HEADINGS = "group", "ranks", "collective", "median GB/s", "slowest GB/s", "slow
 
 
 def run(argv: Sequence[str]) -> None:
-    with reported_by_first(not is_first_on_machine(os.environ)):
+    with reported_once_a_machine(os.environ):
         config = parse_flags("bandwidth", BandwidthConfig, argv)
         place = config.launch.launch(os.environ)
         if place.world_size == 1:

@@ -7,17 +7,17 @@ from collections.abc import Sequence
 from megatron.config.commands import DoctorConfig
 from megatron.config.errors import UserError
 from megatron.config.flags.parser import parse_flags
-from megatron.config.launch import LaunchConfig, is_first_on_machine
+from megatron.config.launch import LaunchConfig
 from megatron.data.outputs import publish_file, require_vacant
 from megatron.doctor.examination import Setup, examine
 from megatron.doctor.report import Report
-from megatron.launch.failures import reported_by_first
+from megatron.launch.failures import reported_once_a_machine
 
 
 def run(argv: Sequence[str]) -> None:
     """Under a launcher each process examines its own device, and the first one tells all."""
     report = Report()
-    with reported_by_first(not is_first_on_machine(os.environ)):
+    with reported_once_a_machine(os.environ):
         config = parse_flags("doctor", DoctorConfig, argv)
         place = LaunchConfig().launch(os.environ)
         if place.rank == 0 and config.report and not config.overwrite:

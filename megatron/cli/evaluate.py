@@ -13,8 +13,7 @@ from megatron.config.evaluation import EvaluateConfig
 from megatron.config.flags.model_commands import read_model_request
 from megatron.config.inference import InferenceConfig, SamplingConfig
 from megatron.config.job import Request
-from megatron.config.launch import is_first_on_machine
-from megatron.launch.failures import reported_by_first
+from megatron.launch.failures import reported_once_a_machine
 from megatron.launch.local_ranks import launch
 from megatron.pretrained.inheritance import inherit
 
@@ -25,7 +24,7 @@ if TYPE_CHECKING:
 
 
 def run(argv: Sequence[str]) -> None:
-    with reported_by_first(not is_first_on_machine(os.environ)):
+    with reported_once_a_machine(os.environ):
         request, config = read_model_request("evaluate", EvaluateConfig, argv, os.environ, inherit)
         if config.tasks and importlib.util.find_spec("lm_eval") is None:
             raise UserError("--tasks needs lm-evaluation-harness. Run `pip install lm-eval`.")

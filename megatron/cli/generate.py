@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, TextIO
 from megatron.config.flags.model_commands import read_model_request
 from megatron.config.inference import GenerateConfig, InferenceConfig
 from megatron.config.job import Request
-from megatron.config.launch import is_first_on_machine
-from megatron.launch.failures import reported_by_first
+from megatron.launch.failures import reported_once_a_machine
 from megatron.launch.local_ranks import launch
 from megatron.pretrained.inheritance import inherit
 
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def run(argv: Sequence[str]) -> None:
-    with reported_by_first(not is_first_on_machine(os.environ)):
+    with reported_once_a_machine(os.environ):
         request, config = read_model_request("generate", GenerateConfig, argv, os.environ, inherit)
     from megatron.inference.console import read_prompts
 

@@ -7,15 +7,14 @@ from functools import partial
 from megatron.config.commands import VerifyConfig
 from megatron.config.flags.command_line import read_request_with
 from megatron.config.job import Request
-from megatron.config.launch import is_first_on_machine
 from megatron.config.training import TrainConfig
-from megatron.launch.failures import reported_by_first
+from megatron.launch.failures import reported_once_a_machine
 from megatron.launch.local_ranks import launch
 from megatron.pretrained.inheritance import inherit
 
 
 def run(argv: Sequence[str]) -> None:
-    with reported_by_first(not is_first_on_machine(os.environ)):
+    with reported_once_a_machine(os.environ):
         request, config = read_request_with("verify", VerifyConfig, argv, os.environ, inherit)
     launch(request, partial(_verify, config=config))
 

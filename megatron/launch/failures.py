@@ -4,9 +4,11 @@ import contextlib
 import re
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 
 from megatron.config.errors import UserError
+from megatron.config.launch import is_first_on_machine
 from megatron.launch import signals
 
 HOST_MEMORY_ADVICE = (
@@ -33,6 +35,11 @@ def reported_by_first(local_rank: int) -> Iterator[None]:
         if local_rank:
             _await_launcher()
         raise
+
+
+def reported_once_a_machine(environ: Mapping[str, str]) -> AbstractContextManager[None]:
+    """`reported_by_first` for the reading of the flags, before a rank knows its place."""
+    return reported_by_first(not is_first_on_machine(environ))
 
 
 @contextlib.contextmanager

@@ -8,10 +8,9 @@ from pathlib import Path
 from megatron.checkpoint.folder import checkpoint_path
 from megatron.config.errors import UserError
 from megatron.config.flags.posttrain_commands import Given
-from megatron.config.launch import is_first_on_machine
 from megatron.config.posttrain import PostTrainConfig, PpoConfig, RewardConfig, SftConfig
 from megatron.data.nodes import exists
-from megatron.launch.failures import reported_by_first
+from megatron.launch.failures import reported_once_a_machine
 from megatron.posttrain.entry import preflight, run_step
 from megatron.posttrain.settings import read_step
 from megatron.training.job import TrainingJob, prepare
@@ -20,7 +19,7 @@ from megatron.training.saving import INTERRUPTED
 
 def run_rlhf(steps: Mapping[type[PostTrainConfig], Given], environ: Mapping[str, str]) -> None:
     sft, reward = steps[SftConfig], steps[RewardConfig]
-    with reported_by_first(not is_first_on_machine(environ)):
+    with reported_once_a_machine(environ):
         # The models that PPO starts from are yet to be made, but will have the shapes of these.
         bases = _ppo_models(sft.get("pretrained_checkpoint"), reward.get("pretrained_checkpoint"))
         jobs = {

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 
 from megatron.config.flags.command_line import read_request
 from megatron.config.job import Request
-from megatron.config.launch import is_first_on_machine
 from megatron.config.training import TrainConfig
-from megatron.launch.failures import reported_by_first
+from megatron.launch.failures import reported_once_a_machine
 from megatron.launch.local_ranks import launch
 from megatron.pretrained.inheritance import inherit
 
@@ -24,7 +23,7 @@ def pretrain(flags: str | Sequence[object], *, customize: "Customize | None" = N
     `customize` is given the GPT that the flags describe, and returns the model to train.
     """
     argv = shlex.split(flags) if isinstance(flags, str) else list(map(str, flags))
-    with reported_by_first(not is_first_on_machine(os.environ)):
+    with reported_once_a_machine(os.environ):
         request = read_request(argv, os.environ, inherit)
         request.config.logging.require_libraries()
     launch(request, partial(_train, customize=customize))
