@@ -1,7 +1,6 @@
 """`megatron convert`"""
 
 import contextlib
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING
 from megatron.config.errors import UserError
 from megatron.config.flags.parser import parse_flags
 from megatron.config.inference import ConvertConfig
+from megatron.config.notices import to_stderr
 from megatron.config.printable import printable
 from megatron.config.tokenizer import TokenizerConfig
 
@@ -22,8 +22,7 @@ def run(argv: Sequence[str]) -> None:
 
     raise_soft_limit()  # Under ZeRO each tensor lies in every rank's file.
     source = _open(config)
-    for notice in source.notices:
-        print(printable(notice), file=sys.stderr)
+    to_stderr(*source.notices)
     with source.checkpoint.kept_open() if source.checkpoint else contextlib.nullcontext():
         if config.save:
             _import(source, config.save)
@@ -67,8 +66,7 @@ def _import(source: "Pretrained", folder: Path) -> None:
         tokenizer.generation = source.generation
         what = f"a model of the {source.family.name} family. Use it with --pretrained-checkpoint"
         if own is None:
-            notice = f"{source.name} has no tokenizer, so its text is ids (NullTokenizer)."
-            print(notice, file=sys.stderr)
+            to_stderr(f"{source.name} has no tokenizer, so its text is ids (NullTokenizer).")
     run = Snapshot.of_import(source, tokenizer).to_json()
     print(f"Wrote {source.save_as_checkpoint(folder, run, tokenizer)}, {what}.")
 
@@ -80,8 +78,7 @@ def _export(source: "Pretrained", folder: Path, config: ConvertConfig) -> None:
     _refuse_foreign("--to-hf", folder)
     family = choose_family(source, config.family)
     dtype = config.dtype or Conventional(source, family).dtype
-    for notice in export(source, family, folder, dtype, overwrite=config.overwrite):
-        print(notice, file=sys.stderr)
+    to_stderr(*export(source, family, folder, dtype, overwrite=config.overwrite))
     print(f"Wrote {source.name} to {folder}, as {family.name} in {dtype}.")
 
 
@@ -92,8 +89,7 @@ def _export_adapter(source: "Pretrained", folder: Path, config: ConvertConfig) -
     adapter = Adapter(source, config.base_model)
     adapter.write(folder, config.dtype or source.dtype, overwrite=config.overwrite)
     print(printable(f"Wrote {source.name} to {folder}, as an adapter for {adapter.base.name}."))
-    for notice in adapter.notices():
-        print(notice, file=sys.stderr)
+    to_stderr(*adapter.notices())
 
 
 def _refuse_foreign(flag: str, folder: Path) -> None:

@@ -1,10 +1,10 @@
 """What the commands that prepare data print."""
 
-import sys
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from megatron.config.notices import to_stderr
 from megatron.config.plural import counted
 from megatron.data.indexed import IndexedDataset
 from megatron.data.text.documents import describe_skipped
@@ -12,7 +12,7 @@ from megatron.data.text.documents import describe_skipped
 
 def report_unused(flags: Sequence[str]) -> None:
     if flags:
-        print(f"These flags have no effect: {' '.join(flags)}", file=sys.stderr)
+        to_stderr(f"These flags have no effect: {' '.join(flags)}")
 
 
 def report_skipped(skipped: Counter[str]) -> None:

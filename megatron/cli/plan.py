@@ -1,11 +1,10 @@
 """`megatron plan`"""
 
-import sys
 from collections.abc import Sequence
 
 from megatron.config.flags.command_line import read_plan_request
 from megatron.config.flags.plan_commands import COMMANDS, planned_steps
-from megatron.config.printable import printable
+from megatron.config.notices import to_stderr
 from megatron.planner.cards import card_named
 from megatron.pretrained.inheritance import inherit
 
@@ -22,6 +21,5 @@ def run(argv: Sequence[str]) -> None:
     card_named(config.gpu)
     from megatron.cli.plan_reports import report
 
-    for notice in request.notices:
-        print(printable(notice), file=sys.stderr)
+    to_stderr(*request.notices)
     print(report(request, config))

@@ -2,13 +2,12 @@
 
 import contextlib
 import json
-import sys
 
 from megatron.config.errors import UserError
 from megatron.config.job import Request
+from megatron.config.notices import to_stderr
 from megatron.config.plan import PlanConfig
 from megatron.config.plural import counted
-from megatron.config.printable import printable
 from megatron.config.training import TrainConfig
 from megatron.engine.spec import chosen_customize, customized_gpt
 from megatron.optim.learning_rate import LearningRateSchedule, unit_of
@@ -40,15 +39,15 @@ def report(request: Request[TrainConfig], plan: PlanConfig) -> str:
     layout = PipelineLayout.of(model, config.engine)
     cluster = Cluster.planned(config, plan, world_size)
     work = Workload(config.engine, request.topology, layout, cluster)
-    for notice in untraced(work):
-        print(printable(notice), file=sys.stderr)
+    to_stderr(*untraced(work))
     if (past := _past_of_another_length(config)).spans:
-        notice = f"--seq-length has changed, so times are from iteration {past.last_iteration} on."
-        print(notice, file=sys.stderr)
+        to_stderr(
+            f"--seq-length has changed, so times are from iteration {past.last_iteration} on."
+        )
     if is_auto:
         found = choose_layouts(work, world_size, request.fixed, LISTED if plan.search else 1)
         work = found[0].work
-        print(*choice_notices(work, world_size, request.fixed), sep="\n", file=sys.stderr)
+        to_stderr(*choice_notices(work, world_size, request.fixed))
     if not plan.search:
         facts = run_facts(config, work, vocab_size, past)
         return json.dumps(facts) if plan.json else plan_text(work, facts)

@@ -1,15 +1,14 @@
 """What `megatron plan` prints for the steps of post-training."""
 
 import json
-import sys
 from collections.abc import Mapping
 
 from megatron.cli.plan_reports import LISTED, no_layout, run_facts
 from megatron.config.errors import UserError
 from megatron.config.flags.posttrain_commands import Given
+from megatron.config.notices import to_stderr
 from megatron.config.plural import counted
 from megatron.config.posttrain import PostTrainConfig
-from megatron.config.printable import printable
 from megatron.planner.model_tables import model_facts, model_paragraphs
 from megatron.planner.search import search
 from megatron.planner.tables import Facts, plan_text, rounded, search_text
@@ -38,8 +37,7 @@ def report_steps(steps: Mapping[type[PostTrainConfig], Given]) -> str:
 def _report(kind: type[PostTrainConfig], given: Given) -> tuple[Facts, str]:
     step = plan_step(kind, given)
     work = step.work
-    for notice in *step.request.notices, *untraced(work):
-        print(printable(notice), file=sys.stderr)
+    to_stderr(*step.request.notices, *untraced(work))
     if not step.plan.search:
         facts = _facts(step, work)
         facts["remedies"] = [] if facts["fits"] else _remedy_facts(step, given)

@@ -1,17 +1,15 @@
 """`megatron samples`"""
 
 import json
-import sys
 from collections.abc import Sequence
 
 from megatron.config.commands import SamplesConfig
 from megatron.config.flags.building import build_config
 from megatron.config.flags.command_line import read_request_with
 from megatron.config.flags.posttrain_commands import posttrain_parser
-from megatron.config.job import Request
+from megatron.config.notices import to_stderr
 from megatron.config.posttrain import KINDS, PostTrainConfig, RlConfig
 from megatron.config.printable import printable
-from megatron.config.training import TrainConfig
 from megatron.pretrained.inheritance import inherit
 
 
@@ -22,7 +20,7 @@ def run(argv: Sequence[str]) -> None:
     request, config = read_request_with("samples", SamplesConfig, argv, {}, inherit)
     from megatron.training.replay import Replay
 
-    _say_notices(request)
+    to_stderr(*request.notices)
     replay = Replay.open(request)
     samples = replay.batch(config.iteration).tolist()
     if config.json:
@@ -44,9 +42,9 @@ def _show_rows(kind: type[PostTrainConfig], argv: Sequence[str]) -> None:
     from megatron.training.replay import Replay
 
     request = read_step(kind, given, None)
-    _say_notices(request)
+    to_stderr(*request.notices)
     replay = Replay.open(request, STEPS[kind.command])
-    print(*map(printable, replay.corpus.describe()), sep="\n", file=sys.stderr)
+    to_stderr(*replay.corpus.describe())
     is_prompt = issubclass(kind, RlConfig)
     samples = [documents(sample, is_prompt) for sample in replay.batch(config.iteration)]
     if config.json:
@@ -58,8 +56,3 @@ def _show_rows(kind: type[PostTrainConfig], argv: Sequence[str]) -> None:
         for number, document in enumerate(sample, start=1):
             print(f"----- iteration {config.iteration}, sample {position}, document {number} -----")
             print(marked(document, replay.tokenizer))
-
-
-def _say_notices(request: Request[TrainConfig]) -> None:
-    for notice in request.notices:
-        print(printable(notice), file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Notices go to standard output, in order with the log lines."""
+"""Notices. A run's go to standard output, in order with its log lines."""
 
 import io
 import logging
@@ -21,3 +21,9 @@ def show_notices(level: str) -> None:
     log.propagate = False
     if not log.handlers:
         log.addHandler(_Print())
+
+
+def to_stderr(*notices: str) -> None:
+    """Prints past the log: where standard output holds a result, or on a rank that is silent."""
+    for notice in notices:
+        print(printable(notice), file=sys.stderr, flush=True)

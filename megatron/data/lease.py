@@ -9,7 +9,6 @@ for long is a dead job's. No clocks are compared.
 import contextlib
 import os
 import random
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -17,7 +16,7 @@ from pathlib import Path
 from typing import IO
 
 from megatron.config.errors import UserError
-from megatron.config.printable import printable
+from megatron.config.notices import to_stderr
 from megatron.data.files import lock
 from megatron.data.nodes import exists, node_id
 
@@ -92,7 +91,7 @@ def _watch(leases: list[Path], progress: Callable[[], None]) -> list[Path]:
     seen, start, has_told = _contents(leases), time.monotonic(), False
     while seen and (waited := time.monotonic() - start) < _TERM:
         if waited > 2 * _RENEWAL and not has_told:
-            _tell(f"Waiting {_TERM:.0f} s to be sure that {leases[0].parent} is not in use.")
+            to_stderr(f"Waiting {_TERM:.0f} s to be sure that {leases[0].parent} is not in use.")
             has_told = True
         progress()
         time.sleep(_RENEWAL / 10)
@@ -112,7 +111,7 @@ def _lock_of_lost_node(guard: Path, file: IO[bytes], progress: Callable[[], None
     """Take a lock that the file server has yet to free."""
     with contextlib.suppress(BlockingIOError):
         return lock(file, wait=False)
-    _tell(f"Waiting up to {_LOCK_RECOVERY - _TERM:.0f} s for the file server to free {guard}.")
+    to_stderr(f"Waiting up to {_LOCK_RECOVERY - _TERM:.0f} s for the file server to free {guard}.")
     deadline, seen = time.monotonic() + _LOCK_RECOVERY - _TERM, _contents(_leases(guard))
     while time.monotonic() < deadline:
         progress()
@@ -139,11 +138,6 @@ def _names_lock(lease: Path, locked: IO[bytes]) -> bool:
 
 def _inode(file: IO[bytes]) -> bytes:
     return b"%d " % os.fstat(file.fileno()).st_ino
-
-
-def _tell(notice: str) -> None:
-    """The rank that waits is the first, whose log is silent."""
-    print(printable(notice), file=sys.stderr, flush=True)
 
 
 def _contents(leases: Iterable[Path]) -> dict[Path, bytes]:

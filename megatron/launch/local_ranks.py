@@ -25,7 +25,7 @@ from pathlib import Path
 from megatron.config.errors import RankCrashed, UserError, explain
 from megatron.config.job import J, Request
 from megatron.config.launch import Launch, LaunchConfig
-from megatron.config.printable import printable
+from megatron.config.notices import to_stderr
 from megatron.launch import signals
 from megatron.launch.failures import HOST_MEMORY_ADVICE, LostContact
 from megatron.launch.streams import forgiving_streams
@@ -87,8 +87,7 @@ def _run_with_restarts(first: Launch, main: Main, saves: bool, most: int) -> Non
             if restarts == most or signals.heard():
                 raise
             with forgiving_streams(outlives_reader=True):
-                notice = f"megatron: {error}\nRestart {restarts + 1} of {most}."
-                print(printable(notice), file=sys.stderr)
+                to_stderr(f"megatron: {error}\nRestart {restarts + 1} of {most}.")
 
 
 def _start_fork_server() -> None:

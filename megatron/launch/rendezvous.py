@@ -13,6 +13,7 @@ from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
 
 from megatron.config.errors import UserError
 from megatron.config.launch import Launch
+from megatron.config.notices import to_stderr
 from megatron.config.plural import name_ranks
 from megatron.parallel.gloo import connect_on_demand
 
@@ -65,7 +66,7 @@ class Rendezvous:
             if is_called_off() and seconds > _SECONDS_OF_GRACE:
                 raise UserError(f"a signal came before {name_ranks(missing)} had arrived.")
             if seconds > _SECONDS_UNTIL_REMINDER and not reminded:
-                print(f"Still waiting for {name_ranks(missing)}.", file=sys.stderr, flush=True)
+                to_stderr(f"Still waiting for {name_ranks(missing)}.")
                 reminded = True
         raise UserError(
             f"{name_ranks(missing)} of {self._place.world_size} did not arrive within "
