@@ -6,7 +6,6 @@ checksums into the table, writes the manifest, flushes both, and renames the fol
 
 import contextlib
 import math
-import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +14,7 @@ from megatron.checkpoint.manifest import MANIFEST, TABLE, TOKENIZER_FOLDER, Mani
 from megatron.checkpoint.slices import Read, Shards, write_slices
 from megatron.checkpoint.table import Listing, drained, write_table
 from megatron.config.errors import UserError
-from megatron.data.files import JSON
+from megatron.data.files import JSON, flush_paths
 from megatron.data.lease import leased, require_lease
 from megatron.data.nodes import appears
 from megatron.data.tokenizer import Tokenizer
@@ -124,16 +123,7 @@ def _commit(staging: Path, path: Path, ranks: Group) -> None:
         if (file := rank_file(staging, rank)) not in listed:
             _require_shared(file, rank, ranks)
     tokenizer = staging / TOKENIZER_FOLDER
-    for written in *tokenizer.iterdir(), tokenizer, staging / TABLE, staging / MANIFEST, staging:
-        _flush(written)
+    flush_paths(*tokenizer.iterdir(), tokenizer, staging / TABLE, staging / MANIFEST, staging)
     require_claim(path.parent)
     staging.rename(path)
-    _flush(path.parent)
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    flush_paths(path.parent)

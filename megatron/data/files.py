@@ -73,6 +73,16 @@ def flush_to_disk(file: IO[bytes]) -> None:
     os.fsync(file.fileno())
 
 
+def flush_paths(*paths: Path) -> None:
+    """`flush_to_disk` for files that are closed, and for folders."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 def refresh(folder: Path) -> None:
     """Make an NFS client forget which names it has found missing in a folder."""
     with contextlib.suppress(OSError):

@@ -5,7 +5,6 @@ draft takes the output's place. A different result that is already there stays, 
 refused, unless `overwrite` is on. The same result again is no error, and touches nothing.
 """
 
-import os
 import shutil
 import uuid
 from collections.abc import Iterator, Sequence
@@ -13,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from megatron.config.errors import UserError
+from megatron.data.files import flush_paths
 from megatron.data.lease import has_lease, leased
 
 STAGING = ".megatron3d-partial"
@@ -76,7 +76,7 @@ def publish_folder(
         _require_whole(draft, folder)
         files = sorted(filter(Path.is_file, draft.rglob("*")), key=lambda f: f == draft / last)
         if not folder.exists():
-            _flush(*files)
+            flush_paths(*files)
             draft.rename(folder.resolve())
             return
         drafts = {folder / file.relative_to(draft): file for file in files}
@@ -161,17 +161,10 @@ def _is_same(draft: Path, path: Path) -> bool:
 
 def _move(drafts: dict[Path, Path], stale: set[Path] | None = None) -> None:
     """Put drafts in place. The last file is removed first, so a mix never passes for a whole."""
-    _flush(*drafts.values())
+    flush_paths(*drafts.values())
     *others, last = drafts
     for path in [last, *(stale or ())] if others or stale else []:
         path.unlink(missing_ok=True)
     for path, draft in drafts.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         draft.replace(path)
-
-
-def _flush(*paths: Path) -> None:
-    """fsync these files, without which a crash can leave a renamed file empty."""
-    for path in paths:
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
