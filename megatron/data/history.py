@@ -1,5 +1,6 @@
 """What a checkpoint keeps about the training data: enough to continue it, and to replay it."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -41,6 +42,13 @@ class Phase:
     sources: list[int]  # positions in `History.sources`
     shares: list[float]  # fractions, or for a blend by size the samples in an epoch of each
     offsets: list[int]  # each source's position when the phase starts
+
+    def has_blend(self, sources: list[int], shares: list[float]) -> bool:
+        """Whether it has these sources and shares, in any order."""
+        own = dict(zip(self.sources, self.shares, strict=True))
+        return set(own) == set(sources) and all(
+            math.isclose(own[source], share) for source, share in zip(sources, shares, strict=True)
+        )
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """The numbered samples of a split."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -138,7 +137,7 @@ class BlendedStream:
 
     def _continue_phases(self, sources: list[int], shares: list[float]) -> list[Phase]:
         past = self._past
-        if past.phases and _is_same_blend(past.phases[-1], sources, shares):
+        if past.phases and past.phases[-1].has_blend(sources, shares):
             return past.phases
         if past.dataloader_type == "cyclic" and past.consumed:
             raise cannot_continue(
@@ -199,14 +198,6 @@ class BlendedStream:
                 )
             self._open(number, dataset)
         return self._sources[number]
-
-
-def _is_same_blend(phase: Phase, sources: list[int], shares: list[float]) -> bool:
-    """Whether a phase has these sources and shares, in any order."""
-    before = dict(zip(phase.sources, phase.shares, strict=True))
-    return set(before) == set(sources) and all(
-        math.isclose(before[source], share) for source, share in zip(sources, shares, strict=True)
-    )
 
 
 def _refuse_overlap(part: Part, earlier: list[range]) -> None:

@@ -41,7 +41,7 @@ class MixHistory:
             # A mix may name a file twice, and each mention has a position of its own.
             numbers.append(next((n for n in same if n not in numbers), len(sources)))
             sources += [bookmark] * (numbers[-1] == len(sources))
-        if self.phases and _is_same_mix(self.phases[-1], dict(zip(numbers, shares, strict=True))):
+        if self.phases and self.phases[-1].has_blend(numbers, shares):
             return self, numbers
         start = self.consumed
         phase = Phase(start, numbers, shares, [sources[number].position for number in numbers])
@@ -105,11 +105,3 @@ def _is_same(before: Bookmark, now: Bookmark, name: str) -> bool:
             "Use the checkpoint's --split or ranges",
         )
     return False
-
-
-def _is_same_mix(phase: Phase, shares: dict[int, float]) -> bool:
-    """Whether a phase has these sources and shares, in any order."""
-    before = dict(zip(phase.sources, phase.shares, strict=True))
-    return before.keys() == shares.keys() and all(
-        math.isclose(before[number], share) for number, share in shares.items()
-    )
