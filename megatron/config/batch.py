@@ -76,6 +76,10 @@ class BatchConfig(Config):
             return self.train_samples
         return (self.train_tokens or 0) // self.seq_length
 
+    def micro_batches(self, data_size: int) -> int:
+        """How many each of so many DP ranks runs in the largest global batch."""
+        return self.full_size // (self.micro_batch_size * data_size)
+
     def size_after(self, consumed_samples: int) -> int:
         """The global batch size at this point of the run."""
         if self.steps:

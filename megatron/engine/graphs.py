@@ -36,8 +36,7 @@ def start_graphs(spec: EngineSpec, world: World, executor: Executor, batch: Micr
 
 def _capture(spec: EngineSpec, world: World, executor: Executor, batch: MicroBatch) -> str | None:
     """Returns what went wrong, if anything did."""
-    sizes = spec.config.batch
-    micro_batches = sizes.full_size // sizes.micro_batch_size // world.dp_group.size
+    micro_batches = spec.config.batch.micro_batches(world.dp_group.size)
     try:
         capture_graphs(executor, batch, micro_batches)
     except RuntimeError as error:  # CUDA's refusals and a lack of memory are all of this type.

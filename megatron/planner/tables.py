@@ -9,6 +9,7 @@ from megatron.planner.memory import estimate_memory, graph_obstacle, peak_on_dev
 from megatron.planner.speed import model_flops_utilization, step_seconds
 from megatron.planner.steady_state import bubble
 from megatron.planner.wording import (
+    batch_summary,
     context_forms,
     expert_summary,
     graph_status,
@@ -59,7 +60,7 @@ def layout_facts(work: Workload, run_samples: int) -> Facts:
 
 def plan_text(work: Workload, facts: Facts, paragraphs: Sequence[str] = ()) -> str:
     """The `paragraphs` stand before the table of the stages."""
-    batch, padding = work.config.batch, facts["parameters"] - facts["parameters_without_padding"]
+    padding = facts["parameters"] - facts["parameters_without_padding"]
     iterations = facts["train_iters"]
     layout = [
         str(work.topology),
@@ -77,8 +78,7 @@ def plan_text(work: Workload, facts: Facts, paragraphs: Sequence[str] = ()) -> s
         **({"experts": _experts(work, facts)} if work.config.model.experts else {}),
         "layout": ", ".join(layout),
         **({} if work.cluster.is_cpu else {"graphs": graph_status(graph_obstacle(work))}),
-        "batch": f"{counted(batch.full_size, 'sample')} of {batch.seq_length:,} tokens, as "
-        f"{work.micro_batches:,} x {batch.micro_batch_size} on each DP rank"
+        "batch": batch_summary(work.config.batch, work.topology.dp)
         + ("" if iterations is None else f"; {counted(iterations, 'iteration')}"),
         "device": _device(work),
         "memory": _verdict(work.cluster, facts),

@@ -1,5 +1,6 @@
 """Sizes, layouts and flags, in the words that the plan and the advice share."""
 
+from megatron.config.batch import BatchConfig
 from megatron.config.context_parallel import form_of
 from megatron.config.engine import EngineConfig
 from megatron.config.fields import flag_name
@@ -26,6 +27,13 @@ def recomputation(config: EngineConfig) -> str:
         else "selective"
         if compute.recompute_attention
         else "none"
+    )
+
+
+def batch_summary(batch: BatchConfig, data_size: int) -> str:
+    return (
+        f"{counted(batch.full_size, 'sample')} of {batch.seq_length:,} tokens, as "
+        f"{batch.micro_batches(data_size):,} x {batch.micro_batch_size} on each DP rank"
     )
 
 

@@ -142,8 +142,7 @@ class Workload:
 
     @property
     def micro_batches(self) -> int:
-        batch = self.config.batch
-        return batch.full_size // (batch.micro_batch_size * self.topology.dp)
+        return self.config.batch.micro_batches(self.topology.dp)
 
     @cached_property
     def has_replicas(self) -> bool:

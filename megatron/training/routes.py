@@ -130,8 +130,7 @@ class _Script:
 
     def __init__(self, engine: Engine, context: LayerContext, choose: Choose) -> None:
         self._context, self._choose, self._replicas = context, choose, engine.world.dp_group
-        sizes = engine.spec.config.batch
-        self._most_slots = sizes.full_size // sizes.micro_batch_size // self._replicas.size
+        self._most_slots = engine.spec.config.batch.micro_batches(self._replicas.size)
         self._first_sample = torch.zeros((), dtype=torch.int64, device=context.device)
         self._experts = self._flipped = self.gaps = torch.empty(0)
 

@@ -4,7 +4,7 @@ import torch
 
 from megatron.config.plural import counted
 from megatron.optim.rules import param_groups
-from megatron.planner.wording import context_forms, expert_summary, graph_status
+from megatron.planner.wording import batch_summary, context_forms, expert_summary, graph_status
 from megatron.pretrained.hf.export import obstacles
 from megatron.pretrained.hf.families import FAMILIES
 from megatron.pretrained.reader import is_adapter
@@ -83,12 +83,7 @@ def _stages(job: TrainingJob) -> list[str]:
 
 
 def _batch(job: TrainingJob) -> str:
-    batch = job.config.batch
-    count = batch.full_size // (batch.micro_batch_size * job.topology.dp)
-    text = (
-        f"{counted(batch.full_size, 'sample')} of {batch.seq_length:,} tokens, as {count} x "
-        f"{batch.micro_batch_size} on each DP rank"
-    )
+    text = batch_summary(job.config.batch, job.topology.dp)
     length = counted(job.batch_schedule.last_iteration, "iteration")
     return text if job.config.run.eval_only else f"{text}; {length}"
 
