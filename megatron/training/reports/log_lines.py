@@ -5,7 +5,7 @@ import statistics
 
 from megatron.training.job import TrainingJob
 from megatron.training.reports.records import Evaluation, Iteration, Report
-from megatron.training.reports.throughput import logged_flops_per_sample, peak_flops
+from megatron.training.reports.throughput import logged_tflops, peak_flops
 
 
 class LogLines(Report):
@@ -13,9 +13,6 @@ class LogLines(Report):
 
     def __init__(self, job: TrainingJob) -> None:
         self._job, self._interval = job, job.config.logging.log_interval
-        self._flops_per_sample = logged_flops_per_sample(
-            job.config.engine, job.layout, job.tokenizer.vocab_size
-        )
         self._peak_flops = peak_flops(job)
         self._since_last_line: list[Iteration] = []
 
@@ -49,8 +46,6 @@ class LogLines(Report):
         seconds = sum(each.seconds for each in records)
         samples_per_second = sum(each.batch_size for each in records) / seconds
         tokens_per_second = sum(each.tokens for each in records) / seconds
-        flops = tokens_per_second / last.seq_length * self._flops_per_sample
-        tflops = flops / job.topology.size / 1e12
         model_flops = tokens_per_second * job.layout.flops_per_token
         return [
             f"iteration {last.number:8d}/{job.batch_schedule.last_iteration:8d}",
@@ -68,7 +63,7 @@ class LogLines(Report):
             f"number of skipped iterations: {len(records) - len(applied):3d}",
             f"number of nan iterations: {nans:3d}",
             f"samples per second: {samples_per_second:.3f}",
-            f"TFLOPs: {tflops:.2f}",
+            f"TFLOPs: {logged_tflops(job, tokens_per_second):.2f}",
             _optional("MFU: {:.1%}", self._peak_flops and model_flops / self._peak_flops),
             *(f"{name}: {_shown(_mean(name, records))}" for name in last.metrics),
         ]

@@ -5,7 +5,7 @@ import math
 from megatron.training.job import TrainingJob
 from megatron.training.reports.event_file import EventFile
 from megatron.training.reports.records import Evaluation, Iteration, Report
-from megatron.training.reports.throughput import logged_flops_per_sample
+from megatron.training.reports.throughput import logged_tflops
 
 _SAMPLES, _TOKENS, _FLOS = " vs samples", " vs tokens", " vs gigaflos (without embeddings)"
 _LARGEST_STEP = 2**63 - 1
@@ -16,9 +16,6 @@ class TensorBoardEvents(Report):
 
     def __init__(self, job: TrainingJob, writer: EventFile) -> None:
         self._job, self._config, self._writer = job, job.config.logging, writer
-        self._flops_per_sample = logged_flops_per_sample(
-            job.config.engine, job.layout, job.tokenizer.vocab_size
-        )
         self._core_parameters = job.workload().active_parameters - sum(
             math.prod(shape)
             for name, shape in job.layout.shapes.items()
@@ -73,8 +70,7 @@ class TensorBoardEvents(Report):
 
     def _speeds(self, record: Iteration) -> dict[str, float]:
         topology, samples = self._job.topology, record.batch_size / record.seconds
-        full_samples = record.tokens_per_second / record.seq_length
-        tflops = full_samples * self._flops_per_sample / topology.size / 1e12
+        tflops = logged_tflops(self._job, record.tokens_per_second)
         speeds = {"iteration-time/TFLOPs per gpu (estimated)": tflops}
         for unit, rate in ("samples", samples), ("tokens", record.tokens_per_second):
             speeds[f"iteration-time/{unit} per second"] = rate

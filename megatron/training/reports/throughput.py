@@ -8,15 +8,22 @@ from megatron.planner.cards import recognize
 from megatron.training.job import TrainingJob
 
 
+def logged_tflops(job: TrainingJob, tokens_per_second: float) -> float:
+    """One rank's TFLOP/s, from the rate of the whole job."""
+    config = job.engines[0].config
+    per_sample = logged_flops_per_sample(config, job.layout, job.tokenizer.vocab_size)
+    return tokens_per_second / config.batch.seq_length * per_sample / job.topology.size / 1e12
+
+
 def logged_flops_per_sample(config: EngineConfig, layout: PipelineLayout, vocab_size: int) -> float:
-    """The reference's formula knows no experts or latent attention, so those count as for MFU."""
+    """Megatron's formula knows no experts or latent attention, so those count as for MFU."""
     if config.model.experts or config.model.multi_latent_attention:
         return layout.flops_per_token * config.batch.seq_length
     return megatron_flops_per_sample(config, vocab_size)
 
 
 def megatron_flops_per_sample(config: EngineConfig, vocab_size: int) -> float:
-    """The reference's formula, kept for comparison. It counts recomputation and masked scores."""
+    """Megatron-DeepSpeed's formula, which counts recomputation and masked scores."""
     model, length = config.model, config.batch.seq_length
     layers, hidden = model.num_layers, model.hidden_size
     padded = model.padded_vocab_size(vocab_size, config.parallel.tensor_model_parallel_size)

@@ -11,7 +11,7 @@ from megatron.data.files import JSON
 from megatron.training.job import TrainingJob
 from megatron.training.log_files import despite_disk_faults
 from megatron.training.reports.records import Evaluation, Iteration, Report
-from megatron.training.reports.throughput import logged_flops_per_sample
+from megatron.training.reports.throughput import logged_tflops
 from megatron.training.reports.wandb_pipe import WandbPipe
 from megatron.training.snapshot import run_flags
 
@@ -39,16 +39,12 @@ def open_wandb_run(job: TrainingJob) -> Iterator[Report]:
 class _WandbReport(Report):
     def __init__(self, job: TrainingJob, pipe: WandbPipe) -> None:
         self._job, self._config, self._pipe = job, job.config.logging, pipe
-        self._flops_per_sample = logged_flops_per_sample(
-            job.config.engine, job.layout, job.tokenizer.vocab_size
-        )
         self.seconds_to_finish = _SECONDS_TO_FINISH
 
     def iteration(self, record: Iteration) -> None:
         config = self._config
         if record.number % config.tensorboard_log_interval:
             return
-        flops = record.tokens_per_second / record.seq_length * self._flops_per_sample
         values = {
             self._job.recipe.loss_name: record.stats.loss,
             "samples vs steps": record.consumed_samples,
@@ -57,7 +53,7 @@ class _WandbReport(Report):
             "num-zeros": record.stats.zeros,
             "params-norm": record.weight_norm,
             "iteration-time": record.seconds,
-            "throughput": flops / self._job.topology.size / 1e12,
+            "throughput": logged_tflops(self._job, record.tokens_per_second),
         }
         if not config.no_log_learning_rate_to_tensorboard:
             values["learning-rate"] = record.learning_rate
