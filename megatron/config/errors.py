@@ -50,6 +50,11 @@ def explain(error: UserError | OSError) -> str:
     return f"{describe(error)}. {fix}" if fix else describe(error)
 
 
+def first_line(error: Exception) -> str:
+    """The start of a library's message, to quote within a sentence."""
+    return str(error).partition("\n")[0].rstrip(".") or repr(error)
+
+
 @contextlib.contextmanager
 def collecting(problems: list[str]) -> Iterator[None]:
     """A context whose error is added to `problems`, so that the search for more goes on."""

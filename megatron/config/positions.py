@@ -112,6 +112,11 @@ class PositionConfig(AttentionConfig):
         return _SYNONYMS.get(self.position_embedding_type, self.position_embedding_type)
 
     @property
+    def learned_positions(self) -> int | None:
+        """The longest text that a table of absolute positions allows. Other kinds set no limit."""
+        return self.max_position_embeddings if self.positions == "absolute" else None
+
+    @property
     def rotary_channels(self) -> int:
         return int(self.head_size * self.rotary_percent) if self.positions == "rotary" else 0
 
@@ -180,7 +185,7 @@ class PositionConfig(AttentionConfig):
         is_learned, is_rotary = self.positions == "absolute", self.positions == "rotary"
         return super().architecture() | {
             "--position-embedding-type": self.positions,
-            "--max-position-embeddings": self.max_position_embeddings if is_learned else None,
+            "--max-position-embeddings": self.learned_positions,
             "--position-offset": self.position_offset if is_learned else None,
             "--rotary-percent": self.rotary_percent if is_rotary else None,
             "--rotary-interleaved": self.turns_neighbours and is_rotary,

@@ -4,6 +4,7 @@ import gc
 
 import torch
 
+from megatron.config.errors import first_line
 from megatron.config.notices import log
 from megatron.engine.spec import EngineSpec
 from megatron.model.batch import MicroBatch
@@ -40,7 +41,7 @@ def _capture(spec: EngineSpec, world: World, executor: Executor, batch: MicroBat
     try:
         capture_graphs(executor, batch, micro_batches)
     except RuntimeError as error:  # CUDA's refusals and a lack of memory are all of this type.
-        return str(error).partition("\n")[0].rstrip(".") or repr(error)
+        return first_line(error)
     return None if _leave_room(world.device) else "they leave too little of the card's memory free"
 
 

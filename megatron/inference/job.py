@@ -45,15 +45,14 @@ class InferenceJob(Job):
     def writer(
         self, engine: Engine, sampling: SamplingConfig, most_rows: int, chats: bool = False
     ) -> Writer:
-        model, tokenizer = self.config.model, self.tokenizer
-        longest = model.max_position_embeddings if model.positions == "absolute" else None
+        tokenizer = self.tokenizer
         # Our checkpoint stops where its export will, and a Hugging Face model where its files say.
         ends = set(stop_tokens(tokenizer, ends_turns=not isinstance(self.source, HuggingFaceModel)))
         ends |= chat_format(tokenizer).stop_tokens if chats else set()
         if (idle := lacking(tokenizer.generation)) and engine.world.rank == 0:
             print(f"These have no effect here, of generation_config.json: {' '.join(idle)}")
         generator = Generator(engine, sampling, self.config.seed, ends, most_rows=most_rows)
-        return Writer(generator, tokenizer, longest)
+        return Writer(generator, tokenizer, self.config.model.learned_positions)
 
 
 def run_model(

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from functools import cache, cached_property
 from typing import NamedTuple
 
+from megatron.config.errors import first_line
 from megatron.model.context import LayerContext
 from megatron.model.experts import Experts
 from megatron.model.gpt import Head
@@ -134,7 +135,7 @@ class Layer:
             try:
                 return traced_footprint(self._model, self._index, self._context, load)
             except Exception as error:  # It may branch on values, which the meta device lacks.
-                self.trace_failure = str(error).partition("\n")[0].rstrip(".") or repr(error)
+                self.trace_failure = first_line(error)
         return self.fp8.with_weight_gradients(footprint_of(self._module, load), load)
 
 

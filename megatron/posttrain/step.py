@@ -97,7 +97,7 @@ def companion(
     trains: bool,
 ) -> EngineSpec:
     """Another model on the same ranks, under the same layout, and without dropout."""
-    longest = flags.max_position_embeddings if flags.positions == "absolute" else None
+    longest = flags.learned_positions
     config = dataclasses.replace(
         job.config.engine,
         name=name,
