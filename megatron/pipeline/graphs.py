@@ -94,14 +94,14 @@ class GraphLoss:
     ) -> None:
         self._x = x.clone()
         self._batch = _StaticBatch(batch)
-        self._seed = torch.zeros_like(grad_scale)
-        work = partial(run, self._x, self._batch.held, self._seed)
+        self._grad_scale = torch.zeros_like(grad_scale)
+        work = partial(run, self._x, self._batch.held, self._grad_scale)
         self._graph, (self._loss, self._grad) = capturer.capture(work)
 
     def __call__(self, x: Tensor, batch: MicroBatch, grad_scale: Tensor) -> tuple[Tensor, Tensor]:
         self._x.copy_(x)
         self._batch.load(batch)
-        self._seed.copy_(grad_scale)
+        self._grad_scale.copy_(grad_scale)
         self._graph.replay()
         return self._loss.clone(), self._grad.clone()
 

@@ -12,9 +12,9 @@ from megatron.pipeline.schedules import Pattern, Schedule, Work, numbered
 from megatron.pipeline.timeline import play, prerequisite
 
 
-def lower(schedule: Schedule, micro_batches: int, training: bool = True) -> list[list[Instruction]]:
-    """Every rank's program."""
-    orders = schedule.orders(micro_batches, training)
+def lower(schedule: Schedule, micro_batches: int) -> list[list[Instruction]]:
+    """Every rank's program for a training step."""
+    orders = schedule.orders(micro_batches)
     ends = play(schedule, orders)
     return [_program(schedule, rank, order, ends) for rank, order in enumerate(orders)]
 

@@ -55,10 +55,6 @@ class Timeline:
         """Idle time over useful time, in a step."""
         return (self.length - self.useful) / self.useful
 
-    def idle_within(self, rank: int) -> int:
-        """A rank's idle time between its first action and its last."""
-        return self.slots[rank][-1].end - self.slots[rank][0].start - self.useful
-
     def held(self, rank: int) -> float:
         """The most micro-batches whose activations a rank holds, counting all its layers as one."""
         change = {"F": 1, "B": 0 if self.schedule.splits_backward else -1, "W": -1}

@@ -40,20 +40,15 @@ class Candidate(NamedTuple):
     seconds: float
 
 
-def search(
-    run: Workload, world_size: int, budget: float, count: int = 1, fixed: Fixed = frozenset()
-) -> list[Candidate]:
-    """The fastest few, in order. `budget` is in bytes a device.
-
-    `run` may have any layout. Only its `fixed` flags are kept.
-    """
-    return search_among(run, topologies(run, world_size, fixed), budget, count, fixed)
+def search(run: Workload, world_size: int, budget: float, count: int = 1) -> list[Candidate]:
+    """The fastest few, in order. `budget` is in bytes a device. `run` may have any layout."""
+    return search_among(run, topologies(run, world_size, Fixed()), budget, count, Fixed())
 
 
 def search_among(
     run: Workload, meshes: Iterable[Topology], budget: float, count: int, fixed: Fixed
 ) -> list[Candidate]:
-    """Like `search`, on some of the `topologies`.
+    """Like `search`, on some of the `topologies`, and with `run`'s `fixed` flags kept.
 
     Each look at a layout costs more than the last, so it is left for those that could still win.
     The queue is in the order of a lower bound on the step's time.

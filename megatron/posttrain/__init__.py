@@ -1,1 +1,1 @@
-"""SFT, reward models, DPO and PPO. Each is a dataset, a head and a loss for the one trainer."""
+"""SFT, reward models, DPO, PPO and GRPO: each a dataset, a head and a loss for the one trainer."""

@@ -72,7 +72,7 @@ def _preflight(
         job = prepare(request, recipe=preflight(kind.command))
         if not job.batch_schedule.last_iteration or job.config.run.eval_only:
             raise UserError("it would train nothing. Raise --train-iters, and drop --eval-only.")
-        _ = job.corpus
+        job.open_data()
         return job
 
 

@@ -27,9 +27,6 @@ class StageSplitPart(NamedTuple):
     number: int
     by_place: bool = False
 
-    def __repr__(self) -> str:  # The keys of cached records hold this spelling.
-        return f"Stage(shares={self.shares}, number={self.number}, by_place={self.by_place})"
-
     def places(self) -> Iterator[float] | None:
         """Under `by_place`, each record's lot in turn. Every ten are spread evenly."""
         order = np.random.RandomState(0)

@@ -16,6 +16,12 @@ def schedule_of(name, p, v=2):
     return Schedule(name, p, {"interleaved": v, "zb-v": 2}.get(name, 1))
 
 
+def idle_within(timeline, rank):
+    """A rank's idle time between its first action and its last."""
+    first, *_, last = timeline.slots[rank]
+    return last.end - first.start - timeline.useful
+
+
 def most_held(timeline):
     return max(map(timeline.held, range(timeline.schedule.ranks)))
 
@@ -33,7 +39,7 @@ def test_every_schedule_is_complete_and_cannot_hang_under_nccl(name, p, m, v):
 @pytest.mark.parametrize("name", NAMES)
 @given(p=ranks, m=counts)
 def test_evaluation_sends_what_is_received_in_the_same_order(name, p, m):
-    programs = lower(schedule_of(name, p), m, training=False)
+    programs = [lower_rank(schedule_of(name, p), rank, m, training=False) for rank in range(p)]
 
     def messages(rank, peer):
         return [
@@ -72,7 +78,7 @@ def test_zb_h1_has_a_third_of_the_bubble(p, extra):
 def test_zb_v_never_idles_between_a_ranks_first_and_last_action(p, extra):
     schedule = schedule_of("zb-v", p)
     timeline = Timeline.of(schedule, 2 * p + extra)
-    assert [timeline.idle_within(rank) for rank in range(p)] == [0] * p
+    assert [idle_within(timeline, rank) for rank in range(p)] == [0] * p
     assert most_held(timeline) == p
     assert schedule.rank_of(0) == schedule.rank_of(schedule.stages - 1)
 
