@@ -1,13 +1,18 @@
-"""Counts and lists of ranks in messages."""
+"""Counts and lists in messages."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 _MOST_NAMED_RUNS = 12
 
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def first_few(names: Sequence[str]) -> str:
+    """Names in words, as in `a, b, c and 4 more`."""
+    return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from megatron.config.errors import UserError
-from megatron.config.plural import counted
+from megatron.config.plural import counted, first_few
 from megatron.data.files import JSON
 from megatron.launch import signals
 from megatron.parallel.heartbeat import Heartbeat
@@ -131,8 +131,7 @@ class RewardFunctions:
             self._stop()
         if fault.answer is None:
             places = list(dict.fromkeys(each.question.place for each in answers))
-            which = f"{counted(len(answers), 'answer')} together, to {', '.join(places[:3])}"
-            which += f" and {len(places) - 3} more" * (len(places) > 3)
+            which = f"{counted(len(answers), 'answer')} together, to {first_few(places)}"
         else:
             answer = answers[fault.answer]
             text = answer.text[:200] + "..." * (len(answer.text) > 200)

@@ -18,6 +18,7 @@ from megatron.checkpoint.save import claimed, save_checkpoint
 from megatron.config.changes import changed_model_flags, now_in_force
 from megatron.config.errors import UserError
 from megatron.config.model import ModelConfig
+from megatron.config.plural import first_few
 from megatron.data.files import JSON, digest
 from megatron.data.tokenizer import Tokenizer, load_saved_tokenizer
 from megatron.optim.rules import AVERAGE, BUFFER, WEIGHT
@@ -77,11 +78,7 @@ class Pretrained(ABC):
             ],
             "Not used": [name for name in self.shapes if name not in shapes],
         }
-        return [
-            f"{what}: {', '.join(names[:3])}" + f" and {len(names) - 3} more" * (len(names) > 3)
-            for what, names in odd.items()
-            if names
-        ]
+        return [f"{what}: {first_few(names)}" for what, names in odd.items() if names]
 
     def notices_for(self, model: ModelConfig) -> list[str]:
         """What to tell the user who runs its weights with these flags."""

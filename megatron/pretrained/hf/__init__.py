@@ -1,1 +1,1 @@
-"""Hugging Face models, in and out. It needs no transformers."""
+"""Hugging Face models, in and out."""

@@ -15,6 +15,7 @@ from torch import Tensor
 from megatron.checkpoint.tensor_file import write_tensors
 from megatron.config.changes import changed_flags
 from megatron.config.errors import UserError
+from megatron.config.plural import first_few
 from megatron.data.files import JSON
 from megatron.data.hub import is_local, split_name
 from megatron.data.outputs import publish_folder
@@ -69,9 +70,8 @@ class Adapter:
 
     def notices(self) -> Iterator[str]:
         """What it holds beside adapters, and what it cannot tell PEFT to do to the base model."""
-        if whole := self._whole:
-            more = f" and {len(whole) - 3} more" * (len(whole) > 3)
-            yield f"Stored whole, since they were trained too: {', '.join(whole[:3])}{more}"
+        if self._whole:
+            yield f"Stored whole, since they were trained too: {first_few(self._whole)}"
         if (rows := self._model.shapes[_WORDS][0]) != self.base.shapes[_WORDS][0]:
             yield f"It has new tokens: call resize_token_embeddings({rows}) on the base model."
         if self._exported.is_reward:
