@@ -4,7 +4,6 @@ import time
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -27,14 +26,6 @@ _PAUSES = 0, 1, 5
 _ASSUMED_RATE = 100e6
 
 
-class Saved(NamedTuple):
-    """A finished save."""
-
-    path: Path
-    #: Why the attempts before the last one failed.
-    failures: list[str]
-
-
 class Saver:
     """Writes checkpoints on a background thread, one at a time. Every rank makes the same calls."""
 
@@ -47,7 +38,7 @@ class Saver:
         self._ranks, self._heartbeat = world.background_control(), world.heartbeat
         self._shards = shards
         self._sizes = [shard.box.volume for _, shard in shards]
-        self._pending: Future[Saved] | None = None
+        self._pending: Future[list[str]] | None = None
         self._durations: list[float] = []
         self._staging: Future[Tensor] | None = None
         if (config.save_interval or config.keep_every) and not config.no_async_save:
@@ -76,8 +67,11 @@ class Saver:
         path = checkpoint_path(self._folder, iteration)
         self._pending = in_background(lambda: self._save(path, shards, run, prune, started), "save")
 
-    def finish(self) -> Saved | None:
-        """Wait for the save that is under way, if any. If it failed, all ranks raise that."""
+    def finish(self) -> list[str] | None:
+        """Wait for the save that is under way, if any, and say why its earlier attempts failed.
+
+        If the last failed too, all ranks raise that.
+        """
         pending, self._pending = self._pending, None
         if pending is None:
             return None
@@ -92,7 +86,9 @@ class Saver:
             for (kind, shard), slot in zip(self._shards, slots, strict=False)
         ]
 
-    def _save(self, path: Path, shards: Shards, run: JSON, prune: bool, started: float) -> Saved:
+    def _save(
+        self, path: Path, shards: Shards, run: JSON, prune: bool, started: float
+    ) -> list[str]:
         failures = []
         for pause in _PAUSES:
             time.sleep(pause)
@@ -112,7 +108,7 @@ class Saver:
                     spared = self._config.keep_every, self._config.rollback_reach
                     remove_old(self._folder, self._config.keep_last, *spared)
         self._durations.append(time.monotonic() - started)
-        return Saved(path, failures)
+        return failures
 
 
 def _host_buffer(size: int) -> Tensor:

@@ -81,8 +81,8 @@ class Saves:
 
     def collect(self) -> None:
         """Say how the last save went, if that is yet to be said. It waits for the save."""
-        if saved := self.saver.finish():
-            for failure in saved.failures:
+        if (failures := self.saver.finish()) is not None:
+            for failure in failures:
                 log.warning(f"An attempt to save failed: {failure}")
             self._milestones.saved(self._latest)
 

@@ -11,6 +11,8 @@ from megatron.pretrained.foreign.format import MASTER, MOMENTS, Unplaced
 from megatron.pretrained.foreign.model import ForeignCheckpoint, ForeignModel
 from megatron.pretrained.foreign.names import WORDS
 
+_ROWS_SAMPLED = 64
+
 
 def examine_foreign(path: Path, quick: bool) -> list[tuple[str, str]]:
     """Reads all that a run would, or if `quick` some rows of each tensor, and describes it."""
@@ -60,10 +62,10 @@ def _read(source: ForeignCheckpoint, kinds: list[str], quick: bool) -> None:
                 source.check_master(name, box)
 
 
-def _some_rows(whole: Box, count: int = 64) -> list[Box]:
+def _some_rows(whole: Box) -> list[Box]:
     """Rows from all over a tensor, so that each of its shards is opened."""
     rows, *rest = whole.shape
-    numbers = sorted({*range(0, rows, -(-rows // count)), rows - 1})
+    numbers = sorted({*range(0, rows, -(-rows // _ROWS_SAMPLED)), rows - 1})
     ones = (1,) * len(rest)
     return (
         [Box((row, *whole.offset[1:]), (*ones, rest[-1])) for row in numbers] if rest else [whole]
