@@ -13,6 +13,7 @@ from megatron.config.errors import UserError
 from megatron.config.fields import Config, flag
 from megatron.config.plural import counted
 
+RUN_LENGTHS = "train_iters", "train_samples", "train_tokens"
 _LONGEST_RUN = 1 << 50
 
 

@@ -91,7 +91,7 @@ class DataConfig(Config):
 
     def given_paths(self) -> list[str]:
         """The flags that name data and are set."""
-        return [flag_name(name) for name in ("data_path", *_PER_SPLIT) if self.is_set(name)]
+        return self.set_flags("data_path", *_PER_SPLIT)
 
     def unused_flags(self) -> list[str]:
         """The flags that are set but have no effect."""

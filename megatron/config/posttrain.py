@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from megatron.config.engine import Rollouts
 from megatron.config.errors import UserError
-from megatron.config.fields import Config, flag
+from megatron.config.fields import Config, flag, flag_name
 from megatron.config.records import RecordsConfig
 from megatron.config.rollouts import GroupConfig, PolicyConfig, RewardsConfig, RolloutConfig
 from megatron.config.training import TrainConfig
@@ -187,7 +187,7 @@ class RlConfig(PostTrainConfig):
         noises = "hidden_dropout", "attention_dropout", "moe_input_jitter_eps"
         if noise := next((name for name in noises if getattr(self.model, name)), None):
             raise UserError(
-                f"with --{noise.replace('_', '-')}, an answer's probability would change without "
+                f"with {flag_name(noise)}, an answer's probability would change without "
                 "an update. Drop the flag."
             )
         if self.reward_seconds > self._seconds_to_hang / 2:

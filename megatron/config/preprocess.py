@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import ClassVar, Literal, NamedTuple
 
 from megatron.config.errors import UserError
-from megatron.config.fields import Config, flag, flag_name
+from megatron.config.fields import Config, flag
 from megatron.config.outputs import OVERWRITE
 from megatron.config.tokenizer import TokenizerConfig
 
@@ -50,7 +50,7 @@ class _WritesPrefix(Config):
             raise UserError(f"--output-prefix must end in a name, such as {example}.")
 
     def unused_flags(self) -> list[str]:
-        return [flag_name(name) for name in self._NO_EFFECT if self.is_set(name)]
+        return self.set_flags(*self._NO_EFFECT)
 
 
 @dataclass(frozen=True, kw_only=True)

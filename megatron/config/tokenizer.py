@@ -104,6 +104,4 @@ class TokenizerConfig(Config):
         read = {"tokenizer_type", "chat_template", *_NEEDS[self.chosen_type]}
         if self.chosen_type in ("HuggingFaceTokenizer", "PretrainedFromHF"):
             read.add("vocab_extra_ids")
-        return [
-            flag_name(name) for name, _ in self.flags() if name not in read and self.is_set(name)
-        ]
+        return self.set_flags(*(name for name, _ in self.flags() if name not in read))

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from megatron.config.batch import RUN_LENGTHS
 from megatron.config.data import DataConfig
 from megatron.config.engine import EngineConfig
 from megatron.config.errors import Problems, UserError
@@ -52,9 +53,7 @@ class TrainConfig(JobConfig):
     @classmethod
     def omissions(cls, flags: Mapping[str, Any]) -> list[str]:
         problems = []
-        if all(
-            flags.get(name) is None for name in ("train_iters", "train_samples", "train_tokens")
-        ):
+        if all(flags.get(name) is None for name in RUN_LENGTHS):
             problems += ["say how long to train: --train-iters, --train-samples or --train-tokens."]
         if flags.get("lr") is None:
             problems += ["add the required --lr."]

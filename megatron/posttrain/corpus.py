@@ -8,6 +8,7 @@ from pathlib import Path
 
 from megatron.config.blends import SPLITS, Ingredient, Interval, Split, parse_split
 from megatron.config.errors import UserError
+from megatron.config.fields import flag_name
 from megatron.config.notices import log
 from megatron.config.plural import counted
 from megatron.config.posttrain import PostTrainConfig
@@ -138,7 +139,7 @@ class Records:
         if flags.get("command") != self.config.command:  # It is only evaluated.
             return RecordHistory(self._order)
         # The first release kept no history, but its flags tell most of it.
-        told = RecordHistory({f"--{n.replace('_', '-')}": flags[n] for n in _STORED_ORDER})
+        told = RecordHistory({flag_name(n): flags[n] for n in _STORED_ORDER})
         if not self.config.run.eval_only:
             told.require_order(self._order | {"--split": self.config.data.split})
         return RecordHistory(self._order, by_place=True)

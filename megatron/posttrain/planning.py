@@ -7,10 +7,11 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from megatron.config.batch import RUN_LENGTHS
 from megatron.config.errors import UserError
 from megatron.config.fields import flag_name
 from megatron.config.flags.command_line import plan_request
-from megatron.config.flags.posttrain_commands import RUN_LENGTHS, Given, step_request
+from megatron.config.flags.posttrain_commands import Given, step_request
 from megatron.config.job import Request
 from megatron.config.plan import PlanConfig
 from megatron.config.posttrain import PostTrainConfig, RlConfig

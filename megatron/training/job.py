@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from megatron.checkpoint.manifest import Damaged
+from megatron.config.batch import RUN_LENGTHS
 from megatron.config.errors import UserError
 from megatron.config.fields import flag_name
 from megatron.config.job import Opened, Request
@@ -38,7 +39,6 @@ from megatron.training.schedule_choice import choose_learning_rate
 from megatron.training.sources import identify_models, with_exact_models
 from megatron.training.start import find_resume_point, with_resumed_defaults
 
-_LENGTHS = "train_iters", "train_samples", "train_tokens", "epochs"
 #: Beside the layout, these decide which messages the ranks send, and when.
 _IN_STEP = """
     eval_only eval_interval eval_iters exit_interval check_replicas_interval save_interval
@@ -242,7 +242,7 @@ def _check_is_unfinished(
         "--override-lr-scheduler."
     )
     # A stand-in's model flags need not be those of the model that the run had.
-    spared = *_LENGTHS, *(dict(config.model.flags()) if recipe.is_preflight else ())
+    spared = *RUN_LENGTHS, "epochs", *(dict(config.model.flags()) if recipe.is_preflight else ())
     changes = [words for name, words in resume.changes.items() if name not in spared]
     if changes and config.saves:
         raise UserError(f"the {state} with what has changed: {', '.join(changes)}. {advice}")

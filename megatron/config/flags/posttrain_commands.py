@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from megatron.config.batch import RUN_LENGTHS
 from megatron.config.errors import UserError
 from megatron.config.fields import flag_name
 from megatron.config.flags.building import build_config, field_names
@@ -25,7 +26,6 @@ from megatron.config.posttrain import (
 
 STEPS: tuple[type[PostTrainConfig], ...] = SftConfig, RewardConfig, PpoConfig
 _DEFAULT_ANSWER_LENGTH = 256
-RUN_LENGTHS = "train_iters", "train_samples", "train_tokens"
 _ROW_LENGTHS = "seq_length", "max_prompt_seq_len"
 _WEIGHTED = re.compile(r"(.+):([-+.\deE]+)")
 
@@ -122,9 +122,7 @@ def steps_of(given: Given, argv: Sequence[str]) -> dict[type[PostTrainConfig], G
             *(("pretrained_checkpoint", "reward_checkpoint") * (step is PpoConfig)),
         }
         if taken := made & {*alone, *given.keys() & {"reward_checkpoint"}}:
-            raise UserError(
-                f"`megatron rlhf` sets {name}'s --{min(taken).replace('_', '-')}. Drop it."
-            )
+            raise UserError(f"`megatron rlhf` sets {name}'s {flag_name(min(taken))}. Drop it.")
         if alone.keys() & {"epochs", *RUN_LENGTHS}:
             flags = {k: v for k, v in flags.items() if k not in ("epochs", *RUN_LENGTHS)}
         steps[step] = flags | alone
