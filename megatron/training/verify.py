@@ -4,9 +4,11 @@ import gc
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
+from megatron.checkpoint.folder import foreign_checkpoints, own_checkpoints
 from megatron.config.commands import VerifyConfig
 from megatron.config.errors import UserError
 from megatron.config.fp8 import Fp8Config
@@ -53,7 +55,7 @@ def comparable(request: Request[TrainConfig], wishes: VerifyConfig) -> Request[T
     if wishes.scale_down:
         config = scaled_down(config, request.topology, wishes.steps + _MOST_OVERFLOWS)
     load = config.checkpoint.load
-    if load == config.checkpoint.save and load and not any(load.glob("iter_*[0-9]")):
+    if load == config.checkpoint.save and load and not _holds_checkpoints(load):
         load = None
     kept = ("load_iteration", "finetune", "no_load_optim", "switch_to_muon") if load else ()
     reading = {name: getattr(config.checkpoint, name) for name in (*kept, "pretrained_checkpoint")}
@@ -160,6 +162,10 @@ def _compare(
             "--initial-loss-scale."
         )
     return tolerance
+
+
+def _holds_checkpoints(folder: Path) -> bool:
+    return folder.is_dir() and bool(own_checkpoints(folder) or foreign_checkpoints(folder))
 
 
 def _has_finished(request: Request[TrainConfig]) -> bool:

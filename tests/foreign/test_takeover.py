@@ -188,6 +188,12 @@ def test_it_switches_to_muon_as_our_own_checkpoint_would(tmp_path):
     assert theirs == pytest.approx(ours, rel=1e-6) and ours != train_once(RUN).losses[3:]
 
 
+def test_verify_starts_where_the_run_would_go_on(tmp_path, capsys):
+    write_deepspeed(tmp_path, saved_run())
+    main(["verify", *command(RUN, chain(tmp_path), "--steps 1 --log-level info")])
+    assert "iteration 4: loss" in capsys.readouterr().out
+
+
 def test_weights_alone_need_no_load_optim(tmp_path):
     for file in write_deepspeed(tmp_path, saved_run()).glob("zero_*"):
         file.unlink()
