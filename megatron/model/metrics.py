@@ -24,8 +24,8 @@ from megatron.parallel.group import Group
 from megatron.parallel.residual import ResidualStream
 
 #: The metrics file has these already.
-_TAKEN = """iteration consumed_samples loss grad_norm learning_rate seconds tokens_per_second
-    peak_memory_bytes""".split()  # noqa: SIM905
+_TAKEN = """iteration consumed_samples consumed_tokens loss grad_norm learning_rate seconds
+    tokens_per_second peak_memory_bytes""".split()  # noqa: SIM905
 
 #: Makes one metric of a step's tallies, such as those of all layers' experts.
 Summary = Callable[[list[list[float]]], float]

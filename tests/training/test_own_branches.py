@@ -255,9 +255,10 @@ def with_mlp(mlp, gpt):
         (Odd, "", r"Odd in blocks.0 must return one tensor .* \(2, 16, 32\)"),
         (partial(Odd, name="scalar"), "", r"scalar needs one value a token, .* \(2, 16\)"),
         (partial(Odd, name="loss"), "", "cannot be named 'loss'"),
+        (partial(Odd, name="consumed_tokens"), "", "cannot be named 'consumed_tokens'"),
         (partial(Odd, name="a | b"), "", "cannot be named"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_a_mistake_in_a_branch_is_named(mlp, flags, message):
     with pytest.raises(UserError, match=message):
