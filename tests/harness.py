@@ -33,7 +33,7 @@ local_ranks._PRELOADED += ["hypothesis.strategies", "tests.harness", "torch._dyn
 local_ranks._PRELOADED += ["tests.frozen_heap"]
 
 ROOT = Path(__file__).parents[1]
-VOCAB_SIZE, EOD = 101, 100
+EOD = 100
 RIG = """
     --num-layers 4 --hidden-size 32 --num-attention-heads 4 --seq-length 16
     --max-position-embeddings 16 --vocab-size 101 --make-vocab-size-divisible-by 1
