@@ -8,7 +8,7 @@ from torch import Tensor
 
 from megatron.data.files import digest
 from megatron.parallel.boxes import Box
-from megatron.pretrained.foreign.lazy import Lazy
+from megatron.pretrained.foreign.lazy import Lazy, selected
 from megatron.pretrained.foreign.model import ForeignModel
 from megatron.pretrained.growth import Grown
 from megatron.pretrained.hf.source import HuggingFaceModel
@@ -47,7 +47,6 @@ def _run(tensor: Lazy, start: int) -> Tensor:
     first, skipped = divmod(start, width := math.prod(others))
     count = min(rows - first, math.ceil((skipped + _VALUES_A_PLACE) / width))
     if count == 1 and len(others) > 1:  # A row of stacked experts is a whole matrix.
-        row = Lazy((*others,), lambda b: tensor.read(Box((first, *b.offset), (1, *b.shape)))[0])
-        return _run(row, skipped)
+        return _run(selected(tensor, (first,)), skipped)
     values = tensor.read(Box((first, *(0 for _ in others)), (count, *others)))
     return values.flatten()[skipped : skipped + _VALUES_A_PLACE]

@@ -11,7 +11,7 @@ from megatron.config.errors import UserError
 from megatron.config.printable import printable
 from megatron.data.files import JSON
 from megatron.parallel.boxes import Box, Shape
-from megatron.pretrained.foreign.lazy import Lazy, selected
+from megatron.pretrained.foreign.lazy import Lazy, part_of, selected
 from megatron.pretrained.hf.family import Family
 from megatron.pretrained.hf.tensors import Form
 
@@ -80,11 +80,7 @@ def unstacked(tensors: Tensors, family: Family) -> Tensors:
 def _chunk(matrix: Lazy, number: int, count: int) -> Lazy:
     rows, columns = matrix.shape
     first = number * rows // count
-
-    def read(box: Box) -> Tensor:
-        return matrix.read(Box((first + box.offset[0], box.offset[1]), box.shape))
-
-    return Lazy(((number + 1) * rows // count - first, columns), read)
+    return part_of(matrix, Box((first, 0), ((number + 1) * rows // count - first, columns)))
 
 
 def without_layers(tensors: Tensors, layers: range) -> Tensors:
