@@ -18,7 +18,7 @@
 set -euo pipefail
 
 DATA=${DATA:-corpus_text_document} # from megatron preprocess, with this tokenizer
-TOKENIZER=${TOKENIZER:-tokenizer.json}
+TOKENIZER=${TOKENIZER:-tokenizer} # the folder of a Hugging Face tokenizer or model
 RUN=${RUN:-runs/llama-8b-128k}
 
 srun --kill-on-bad-exit --cpus-per-task "$SLURM_CPUS_PER_TASK" megatron pretrain \

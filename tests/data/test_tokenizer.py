@@ -204,7 +204,7 @@ def test_wrong_pretrained_folders(tmp_path):
         pretrained(tmp_path)
     with pytest.raises(UserError, match="misspelt: No such file"):
         pretrained(tmp_path / "misspelt")
-    with pytest.raises(UserError, match='Set "eos_token"'):
+    with pytest.raises(UserError, match=r'Set "eos_token" in .*/tokenizer_config\.json'):
         pretrained(write_pretrained(tmp_path, {}))
     with pytest.raises(UserError, match="does not define a tokenizer"):
         pretrained(write_pretrained(tmp_path, model={"type": "Other"}))

@@ -145,5 +145,6 @@ def _end_id(settings: Mapping[str, JSON], folder: Path) -> int:
         case [int(number), *_] | int(number):
             return number
     raise UserError(
-        f'{folder} names no token that ends a document. Set "eos_token" in its {SETTINGS_FILE}.'
+        "the tokenizer names no token that ends a document. "
+        f'Set "eos_token" in {folder / SETTINGS_FILE}, or copy that file from the model.'
     )
