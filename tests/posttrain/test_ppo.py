@@ -349,7 +349,7 @@ def samples_flags(words):
 
 @pytest.mark.parametrize(
     ("recipe", "count"),
-    [("examples/rlhf/run.sh", 4), ("docs/post-training.md", 8), ("docs/grpo.md", 1)],
+    [("examples/rlhf/run.sh", 4), ("docs/post-training.md", 9), ("docs/grpo.md", 1)],
 )
 def test_every_command_of_a_recipe_parses(recipe, count, tmp_path):
     (tmp_path / "python").write_text("#!/bin/sh\n")
