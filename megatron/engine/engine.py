@@ -135,7 +135,7 @@ class Engine:
         return counts[0], scales[0]
 
     def _cut(self, batches: Sequence[MicroBatch]) -> list[MicroBatch]:
-        return [batch.cut(self.world.cp_group) for batch in batches]
+        return [each.cut(self.world.cp_group).compacted(self.spec.can_compact) for each in batches]
 
     def _denominator(
         self, batches: Sequence[MicroBatch], count: Callable[[MicroBatch], Tensor] | None = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 from megatron.checkpoint.load import Checkpoint
 from megatron.config.engine import EngineConfig
@@ -35,6 +36,17 @@ class EngineSpec:
     graph_obstacle: str | None = "it is not the job's main model"
     #: Adds to a made-up batch whatever else the last layer reads, for the check of the kernels.
     trial_batch: Callable[[MicroBatch], MicroBatch] | None = None
+
+    @cached_property
+    def can_compact(self) -> bool:
+        """Whether a micro-batch's `compaction` leaves this model's maths as they are.
+
+        A user's layer may mix positions, and two of the balancing losses count by the sample. FP8
+        would round the sum of the copies' gradients, which depends on the size of a micro-batch.
+        """
+        model = self.config.model
+        balances_samples = model.experts and model.balancing.keys() - {"global_aux_loss"}
+        return self.layout.is_built_in and not (balances_samples or self.config.fp8.fp8_format)
 
 
 def chosen_customize(config: OwnCodeConfig, given: Customize | None = None) -> Customize | None:

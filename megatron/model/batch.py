@@ -1,6 +1,6 @@
 """What every pipeline stage knows of a micro-batch."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megatron.kernels import Documents
 from megatron.model.cache import KVCache
+from megatron.model.compaction import Compaction
 from megatron.parallel.context import own_positions
 from megatron.parallel.group import Group
 
@@ -38,8 +39,10 @@ class MicroBatch:
     documents: Documents | None = None
     #: Whether its texts take LongRoPE's long factors. None leaves that to --seq-length.
     is_long: bool | None = None
-    #: Under context parallelism, the micro-batch that this one is cut from.
+    #: The micro-batch that this one is cut from, under context parallelism or by `compacted`.
     uncut: "MicroBatch | None" = None
+    #: Where rows start alike or are padded. A layer sees one only if its batch is `compacted`.
+    compaction: Compaction | None = None
 
     @cached_property
     def first_sample_on_device(self) -> Tensor:
@@ -48,10 +51,20 @@ class MicroBatch:
 
     def cut(self, cp_group: Group) -> Self:
         """What one of the context-parallel ranks runs of it."""
-        if cp_group.size == 1:
+        return self if cp_group.size == 1 else self._part(lambda x: own_positions(x, cp_group))
+
+    def compacted(self, can_compact: bool) -> Self:
+        """Its distinct tokens as one sample, if it has a `compaction` and the model can use it."""
+        if self.compaction is None:
             return self
+        whole = replace(self, compaction=None)
+        if not can_compact:
+            return whole
+        return replace(whole._part(self.compaction.compact), compaction=self.compaction)
+
+    def _part(self, select: Callable[[Tensor], Tensor]) -> Self:
         fields = "tokens", "labels", "loss_mask", "positions"
-        own: dict[str, Any] = {n: own_positions(getattr(self, n), cp_group) for n in fields}
+        own: dict[str, Any] = {name: select(getattr(self, name)) for name in fields}
         return replace(self, uncut=self, **own)
 
     def chunks(self, tokens: int) -> Iterator["MicroBatch"]:

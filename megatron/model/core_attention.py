@@ -82,7 +82,9 @@ class CoreAttention(MegatronModule):
         if batch.cache:
             return batch.cache.attend(qkv, heads, options, self.choice)
         if self.cp_group.size == 1:
-            return kernels.self_attention(qkv, heads, options, self.choice, self.recomputes)
+            rows = batch.compaction.expand(qkv) if batch.compaction else qkv
+            mixed = kernels.self_attention(rows, heads, options, self.choice, self.recomputes)
+            return batch.compaction.compact(mixed) if batch.compaction else mixed
         attend = zigzag_attention if self.cp_form == "zig-zag" else ulysses_attention
         return attend(qkv, heads, options, self.choice, self.cp_group, self.recomputes)
 

@@ -39,11 +39,13 @@ class LossLayer:
     ) -> tuple[Tensor, Tensor | None]:
         """The summed loss and, given its gradient `grad_scale`, the gradient of x."""
         self._state.unshard(self.indexes, upcoming)
-        whole = self._residual.to_whole(x)
+        whole = self._whole(x, batch)
         if grad_scale is None:
-            return _total([self.segment(*chunk) for chunk in self._chunks(whole, batch)]), None
+            return _total([self.segment(*chunk) for chunk in self._chunks(*whole)]), None
         with self._state.accumulating(self.indexes):
-            loss, grad = (self.graph or self.forward_and_backward)(whole, batch, grad_scale)
+            loss, grad = (self.graph or self.forward_and_backward)(*whole, grad_scale)
+        if batch.compaction:
+            return loss, batch.compaction.sum_copies(grad)
         return loss, self._residual.from_whole(grad)
 
     def forward_and_backward(
@@ -61,7 +63,13 @@ class LossLayer:
 
     def read(self, x: Tensor, batch: MicroBatch, readout: Readout, upcoming: list[int]) -> Tensor:
         self._state.unshard(self.indexes, upcoming)
-        return readout(self._layer.module, self._residual.to_whole(x), batch)
+        return readout(self._layer.module, *self._whole(x, batch))
+
+    def _whole(self, x: Tensor, batch: MicroBatch) -> tuple[Tensor, MicroBatch]:
+        """The last layer's input and its micro-batch, without SP's split or a compaction."""
+        if batch.compaction and batch.uncut:
+            return batch.compaction.expand(x), batch.uncut
+        return self._residual.to_whole(x), batch
 
     def _chunks(self, x: Tensor, batch: MicroBatch) -> list[tuple[Tensor, MicroBatch]]:
         tokens = TOKENS_AT_ONCE.get(x.device.type, TOKENS_AT_ONCE["cuda"])

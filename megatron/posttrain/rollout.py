@@ -1,5 +1,7 @@
 """The actor answers its prompts with the very layers that train."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import NamedTuple
@@ -11,10 +13,14 @@ from megatron.data.tokenizer import Tokenizer
 from megatron.engine.engine import Engine
 from megatron.inference.generation import Generator, Prompt
 from megatron.model.batch import MicroBatch
+from megatron.model.compaction import Compaction, compact_order
 from megatron.posttrain.lora import merged
 from megatron.posttrain.questions import Asked, Question
-from megatron.posttrain.rows import Rows, coded, last_positions, micro_batch, padded
+from megatron.posttrain.rows import Rows, coded, last_positions, micro_batch, padded, upload
 from megatron.pretrained.hf.generation_config import stop_tokens
+
+#: A compaction that keeps more of the positions spares less than its copies cost.
+_MOST_KEPT = 7 / 8
 
 
 class Rollout(NamedTuple):
@@ -53,7 +59,7 @@ def roll_out(
     first = rollouts[0].number // (updates * size) * (updates * size)
     first += (rollouts[0].number - first) // updates
     return [
-        _micro_batches(rollouts[update::updates], first + update * size, config, actor.world.device)
+        _micro_batches(rollouts[update::updates], first + update * size, config, actor)
         for update in range(updates)
     ]
 
@@ -89,17 +95,32 @@ def _drawn(
 
 
 def _micro_batches(
-    rollouts: list[Rollout], first_sample: int, config: RlConfig, device: torch.device
+    rollouts: list[Rollout], first_sample: int, config: RlConfig, actor: Engine
 ) -> list[Answered]:
-    """Rows of like lengths go together, unless experts are balanced over neighbouring rows."""
+    """Like rows go together, unless experts are balanced over neighbouring rows."""
     if config.model.balanced_samples == 1:
         rollouts = sorted(rollouts, key=lambda each: each.length)
-    batches, size = [], config.batch.micro_batch_size
-    for start in range(0, len(rollouts), size):
-        own = rollouts[start : start + size]
-        rows = [coded([*r.prompt, *r.answer], [range(len(r.prompt), r.length)]) for r in own]
-        codes = torch.from_numpy(padded(rows, max(map(len, rows))))
-        batch = micro_batch(codes, first_sample + start, device, is_packed=False)
-        values = {each.name: getattr(batch, each.name) for each in fields(Rows)}
-        batches.append(Answered(**values, rollouts=own))
-    return batches
+    if actor.spec.can_compact:
+        groups = defaultdict[tuple[int, ...], list[Rollout]](list)
+        for each in rollouts:
+            groups[tuple(each.prompt)].append(each)
+        rollouts = list(itertools.chain(*groups.values()))
+    size, device = config.batch.micro_batch_size, actor.world.device
+    return [
+        _answered(rollouts[start : start + size], first_sample + start, device)
+        for start in range(0, len(rollouts), size)
+    ]
+
+
+def _answered(rollouts: list[Rollout], first_sample: int, device: torch.device) -> Answered:
+    texts = [[*each.prompt, *each.answer] for each in rollouts]
+    prompts = [len(each.prompt) for each in rollouts]
+    rows = [coded(ids, [range(start, len(ids))]) for ids, start in zip(texts, prompts, strict=True)]
+    codes = torch.from_numpy(padded(rows, max(map(len, rows))))
+    batch = micro_batch(codes, first_sample, device, is_packed=False)
+    values = {each.name: getattr(batch, each.name) for each in fields(Rows)}
+    # A prompt's last token has a target, so it must count once for each answer.
+    order = compact_order(texts, [length - 1 for length in prompts])
+    if len(order[0]) <= _MOST_KEPT * codes.numel():
+        values["compaction"] = Compaction(*(upload(torch.from_numpy(x), device) for x in order))
+    return Answered(**values, rollouts=rollouts)

@@ -11,6 +11,7 @@ from tests.harness import assert_same_tensors, layout
 from tests.hf.models import saved
 from tests.posttrain import rig
 from tests.posttrain.groups import flags, functions, metrics, rows, run, run_once, terse_model
+from tests.posttrain.test_compaction import BY_BATCH
 from tests.posttrain.test_experts import BALANCED, EP, ETP1, slow
 from tests.posttrain.test_supervised import LORA
 
@@ -36,8 +37,9 @@ MIXTURE = f"{BALANCED} --beta 0.3 --pretrained-checkpoint {{mixture}}"
         slow("--reward-checkpoint {scorer}", f"{layout(2, 2)} --pipeline-schedule zb-v"),
         slow(MIXTURE, f"{layout(dp=2)} {EP} --zero-stage 3"),
         slow(MIXTURE, f"{layout(tp=2)} {ETP1} {EP}"),
+        slow(f"{MIXTURE} {BY_BATCH}", f"{layout(2, 1, 2)} {ETP1} {EP}"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_any_layout_matches_one_process(maths, spread):
     scorer = rig.reward_model() if "scorer" in maths else None
