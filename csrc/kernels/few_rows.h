@@ -17,8 +17,22 @@ struct Dots {
   int64_t rows, columns, depth;
 };
 
+// A step of a tile reads at most this many cache lines of w.
+constexpr int kLinesAStep = (kDottedColumns * sizeof(Floats) + 63) / 64;
+
+// Prefetches the next rows of w evenly over all the tiles of these ones, so that reading the memory
+// and the arithmetic overlap.
+struct Lookahead {
+  const char* next;
+  int64_t pace;
+
+  void operator()() {
+    for (int line = 0; line < kLinesAStep; ++line, next += pace) __builtin_prefetch(next);
+  }
+};
+
 template <int rows>
-inline void dot_tile(const Dots& dots, int64_t row, int64_t column) {
+inline void dot_tile(const Dots& dots, int64_t row, int64_t column, Lookahead& lookahead) {
   Buffer w[kDottedColumns];
   for (int j = 0; j < kDottedColumns; ++j) {
     w[j] = dots.w + std::min(column + j, dots.columns - 1) * dots.depth;
@@ -28,10 +42,8 @@ inline void dot_tile(const Dots& dots, int64_t row, int64_t column) {
   for_each_span(0, dots.depth, [&](Span span) {
     Floats weights[kDottedColumns];
 #pragma GCC unroll 8
-    for (int j = 0; j < kDottedColumns; ++j) {
-      weights[j] = load(w[j], span);
-      __builtin_prefetch((w[j] + (span.first + kDottedColumns * dots.depth)).data);
-    }
+    for (int j = 0; j < kDottedColumns; ++j) weights[j] = load(w[j], span);
+    lookahead();
 #pragma GCC unroll 8
     for (int i = 0; i < rows; ++i) {
       const Floats values = load(x + i * dots.depth, span);
@@ -50,11 +62,21 @@ inline void dot_tile(const Dots& dots, int64_t row, int64_t column) {
   }
 }
 
-// Takes the rows from `row` on in tiles that halve.
-template <int rows = kDottedRows>
-inline void dot_columns(const Dots& dots, int64_t row, int64_t column) {
-  for (; row + rows <= dots.rows; row += rows) dot_tile<rows>(dots, row, column);
-  if constexpr (rows > 1) dot_columns<rows / 2>(dots, row, column);
+// Picks the code for the last tile, which may have fewer rows.
+template <int most = kDottedRows>
+inline void dot_rows(const Dots& dots, int64_t row, int64_t column, Lookahead& lookahead) {
+  if constexpr (most > 1) {
+    if (dots.rows - row < most) return dot_rows<most - 1>(dots, row, column, lookahead);
+  }
+  dot_tile<most>(dots, row, column, lookahead);
+}
+
+inline void dot_columns(const Dots& dots, int64_t column) {
+  const int64_t tiles = std::max<int64_t>(1, divide_up(dots.rows, kDottedRows));
+  const int64_t bytes_a_step = (dots.w + kDottedColumns * kLanes).data - dots.w.data;
+  Lookahead lookahead{(dots.w + (column + kDottedColumns) * dots.depth).data,
+                      bytes_a_step / kLinesAStep / tiles};
+  for (int64_t row = 0; row < dots.rows; row += kDottedRows) dot_rows(dots, row, column, lookahead);
 }
 
 // out = x w^T + bias, for float32 out and x.
@@ -62,7 +84,7 @@ inline void project_few_rows(Buffer out, Buffer x, Buffer w, Buffer bias, int64_
                              int64_t columns, int64_t depth) {
   const Dots dots{out.as<float>(), x.as<float>(), w, bias, rows, columns, depth};
   parallel_for(divide_up(columns, kDottedColumns), kDottedColumns * depth,
-               [=](int64_t tile) { dot_columns(dots, 0, tile * kDottedColumns); });
+               [=](int64_t tile) { dot_columns(dots, tile * kDottedColumns); });
 }
 
 }  // namespace megatron::TARGET

@@ -107,7 +107,7 @@ inline void grouped_project_few_rows(Buffer out, Buffer x, Buffer w, Buffer bias
                     depth};
     // A tile that lies across the end of a stretch belongs to the thread in which it starts.
     for (int64_t at = round_up(column, kDottedColumns); at < column + width; at += kDottedColumns) {
-      dot_columns(dots, 0, at);
+      dot_columns(dots, at);
     }
   };
   for_stretches(ends, experts, rows, columns, columns * depth / kLanes, project);
