@@ -142,7 +142,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.grpo", description=__doc__)
     parser.add_argument("--longest", type=int, default=128, help="tokens in the longest answer")
     parser.add_argument("--even", action="store_true", help="all answers are of that length")
-    parser.add_argument("--micro-batch-size", type=int, default=4)
+    parser.add_argument("--micro-batch-size", type=int, default=ANSWERS)
     parser.add_argument("--trl-micro-batch-sizes", type=int, nargs="+", default=[4])
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()

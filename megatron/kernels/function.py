@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
 _UNCHANGED = contextlib.nullcontext()
 
@@ -12,12 +13,20 @@ _UNCHANGED = contextlib.nullcontext()
 class _Unwrapped(torch.autograd.function.FunctionMeta):
     def __init__(cls: Any, *definition: Any) -> None:
         super().__init__(*definition)
-        cls.apply = super(torch.autograd.Function, cls).apply  # type: ignore[misc]
+        record, forward = super(torch.autograd.Function, cls).apply, cls.forward  # type: ignore[misc]
+
+        def apply(*inputs: Any) -> Any:
+            return record(*inputs) if torch.is_grad_enabled() else forward(FunctionCtx(), *inputs)
+
+        cls.apply = staticmethod(apply)
         cls._backward_cls.apply = cls.backward
 
 
 class Function(torch.autograd.Function, metaclass=_Unwrapped):
-    """C++ calls its passes without the Python that torch puts round them for functorch's sake."""
+    """C++ calls its passes without the Python that torch puts round them for functorch's sake.
+
+    Without gradients, as in decoding, `apply` is a plain call of `forward`.
+    """
 
 
 def run_backward(output: Tensor, grad: Tensor, *, builds_graphs: bool) -> None:

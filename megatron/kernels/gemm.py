@@ -53,14 +53,15 @@ def gemm(
 
 def project_few_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """x @ weight.T + bias, at the speed at which the weight can be read."""
-    columns, depth = weight.shape
-    wide = x.float().contiguous()
-    expect((*x.shape[:-1], depth), wide)
-    expect(weight.shape, weight)
+    (columns, depth), (*leading, _) = weight.shape, x.shape
+    is_wide = x.dtype == torch.float32
+    wide = (x if is_wide else x.float()).contiguous()
+    expect((*leading, depth), wide)
+    expect((columns, depth), weight)
     expect((columns,), bias)
-    out = wide.new_empty((*x.shape[:-1], columns))
-    launch("project_few_rows", out, wide, weight, bias, x.shape[:-1].numel(), columns, depth)
-    return out.to(x.dtype)
+    out = wide.new_empty(*leading, columns)
+    launch("project_few_rows", out, wide, weight, bias, math.prod(leading), columns, depth)
+    return out if is_wide else out.to(x.dtype)
 
 
 def _with_runs(x: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ def keep_freed_memory() -> bool:
 def allocate(
     like: Tensor, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None
 ) -> Tensor:
-    """An empty, contiguous tensor that fits the hole of a freed one of its size.
+    """An empty, contiguous tensor of at least one axis, which fits the hole of a freed twin.
 
     torch's do not: glibc's aligned allocation looks for a larger block than it later frees, so
     the heap outgrows its tensors by a third. NumPy calls plain malloc.
@@ -34,7 +34,7 @@ def allocate(
     shape, dtype = like.shape if shape is None else shape, dtype or like.dtype
     size = math.prod(shape) * dtype.itemsize
     if size < _LARGE or describe(like) is None:
-        return like.new_empty(shape, dtype=dtype)
+        return like.new_empty(*shape, dtype=dtype)  # torch parses a tuple more slowly.
     block = np.empty(size + _ALIGNMENT, np.uint8)
     start = -block.ctypes.data % _ALIGNMENT
     return torch.from_numpy(block[start : start + size]).view(dtype).view(shape).detach()

@@ -14,6 +14,8 @@ from megatron.kernels.heap import allocate
 # With fewer rows, packing the weight takes longer than the product.
 _LEAST_ROWS = 8
 _MOST_ROWS_UNPACKED = 16
+# While x stays in the L2 cache, reading the weight in place beats `gemm` for more rows than that.
+_MOST_ROWS_IN_CACHE, _MOST_CACHED_FLOATS = 64, 1 << 17
 
 
 def project(
@@ -82,8 +84,10 @@ def _gemm_is_faster() -> bool:
 
 def _project_on_cpu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     *leading, _ = x.shape
-    is_small = math.prod(leading) <= _MOST_ROWS_UNPACKED and weight.is_contiguous()
-    if is_small and not _needs_autograd(x, weight, bias):
+    is_small = (rows := math.prod(leading)) <= _MOST_ROWS_UNPACKED
+    if not is_small and rows <= _MOST_ROWS_IN_CACHE and x.numel() <= _MOST_CACHED_FLOATS:
+        is_small = x.dtype == torch.float32 and _gemm_is_faster()
+    if is_small and weight.is_contiguous() and not _needs_autograd(x, weight, bias):
         return project_few_rows(x, weight, bias)
     wide_bias = None if bias is None else _as(bias, torch.float32)
     if _suits_gemm(x, weight, bias):

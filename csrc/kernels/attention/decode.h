@@ -3,6 +3,7 @@
 
 #pragma once
 
+#include "../rotary.h"
 #include "tiles.h"
 
 namespace megatron::TARGET {
@@ -20,7 +21,7 @@ struct Paged {
   }
 };
 
-// The query sees the positions from `first` to `last`.
+// The query sees the positions from `first` to `last`. `out` may be the query itself.
 inline void attend_to_pages(Buffer out, Buffer query, Paged keys, Paged values, int64_t first,
                             int64_t last, float scale, float soft_cap, float slope) {
   const int64_t count = last + 1 - first, channels = keys.channels;
@@ -79,12 +80,12 @@ inline int64_t check_pages(const int64_t* table, const int64_t* lengths, int64_t
   return positions;
 }
 
-// As in megatron/kernels/reference/decode_attention.py, but the heads come apart and rotated.
-// `shape` is [sample, group, query of the group, channel], and the table is [sample, `width`].
-inline void decode_attention(Buffer out, Buffer query, Buffer key, Buffer value, Buffer cache,
-                             Buffer table, Buffer lengths, Buffer slopes, Shape shape,
-                             int64_t pages, int64_t width, int64_t window, float scale,
-                             float soft_cap) {
+// As in megatron/kernels/reference/decode_attention.py. `shape` is [sample, group, query of the
+// group, channel], and the table is [sample, `width`].
+inline void decode_attention(Buffer out, Buffer fused, Buffer cache, Buffer table, Buffer lengths,
+                             Buffer cosines, Buffer sines, Buffer slopes, Shape shape,
+                             int64_t pages, int64_t width, int64_t window, int64_t pairs,
+                             bool interleaved, float scale, float soft_cap) {
   const int64_t samples = shape[0], groups = shape[1], sharing = shape[2], channels = shape[3];
   const int64_t* const length = lengths.as<int64_t>();
   const int64_t positions = check_pages(table.as<int64_t>(), length, samples, width, pages);
@@ -92,12 +93,16 @@ inline void decode_attention(Buffer out, Buffer query, Buffer key, Buffer value,
     return Paged{cache + (of_values * groups + group) * kPage * channels,
                  table.as<int64_t>() + sample * width, 2 * groups * kPage * channels, channels};
   };
+  // The rotated queries wait in `out`.
   parallel_for(samples * groups, channels, [=](int64_t item) {
-    for (const bool of_values : {false, true}) {
-      const Buffer from = (of_values ? value : key) + item * channels;
-      const Buffer to = paged(item / groups, item % groups, of_values).at(length[item / groups]);
-      for_each_span(0, channels, [&](Span span) { store(to, span, load(from, span)); });
+    const int64_t sample = item / groups, group = item % groups, last = length[sample];
+    const Rotation rotation = Rotation{cosines, sines, pairs, interleaved}.at(last);
+    const auto slot = [&](int64_t i) { return fused + (item * (sharing + 2) + i) * channels; };
+    for (int64_t i = 0; i < sharing; ++i) {
+      move_head(out + (item * sharing + i) * channels, slot(i), channels, rotation);
     }
+    move_head(paged(sample, group, false).at(last), slot(sharing), channels, rotation);
+    move_head(paged(sample, group, true).at(last), slot(sharing + 1), channels, {});
   });
   if (samples == 0) return;
   // Each thread takes a range of items. So they run group by group, to share out the long samples.
@@ -105,7 +110,7 @@ inline void decode_attention(Buffer out, Buffer query, Buffer key, Buffer value,
     const int64_t group = item / sharing / samples, sample = item / sharing % samples;
     const int64_t head = group * sharing + item % sharing, last = length[sample];
     const int64_t place = (sample * groups * sharing + head) * channels;
-    attend_to_pages(out + place, query + place, paged(sample, group, false),
+    attend_to_pages(out + place, out + place, paged(sample, group, false),
                     paged(sample, group, true), std::max<int64_t>(last + 1 - window, 0), last,
                     scale, soft_cap, load(slopes, {head, 1})[0]);
   });

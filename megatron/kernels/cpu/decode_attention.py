@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from megatron.kernels.cpu.rotary import unpack_heads
+from megatron.kernels.cpu.rotary import turned_pairs
 from megatron.kernels.native import FLOAT32, expect, launch
 from megatron.kernels.specs import PAGE, AttentionOptions
 
@@ -22,15 +22,12 @@ def decode_attention(
     expect((pages, 2, groups, PAGE, channels), cache)
     expect((samples, width), table, dtypes=(torch.int64,))
     expect((samples,), lengths, dtypes=(torch.int64,))
-    if cos is not None and sin is not None:
-        cos, sin = cos.index_select(0, lengths), sin.index_select(0, lengths)
-    # As the positions of one sample, the tokens each get a row of the tables.
-    apart = unpack_heads(qkv.view(1, samples, -1), groups, channels, cos, sin, interleaved)
-    heads, room = apart[0].shape[2], width * PAGE
-    expect((heads,), options.alibi_slopes, dtypes=FLOAT32)
-    out = qkv.new_empty((samples, 1, heads * channels))
-    tensors = out, *apart, cache, table, lengths, options.alibi_slopes
-    shape, window = (samples, groups, heads // groups, channels), min(options.window or room, room)
-    scores = options.scale, options.soft_cap or 0
-    launch("decode_attention", *tensors, shape, pages, width, window, *scores)
+    sharing, room = qkv.shape[2] // (groups * channels) - 2, width * PAGE
+    expect((samples, 1, groups * (sharing + 2) * channels), qkv)
+    expect((groups * sharing,), options.alibi_slopes, dtypes=FLOAT32)
+    out = qkv.new_empty(samples, 1, groups * sharing * channels)
+    tensors = out, qkv, cache, table, lengths, cos, sin, options.alibi_slopes
+    sizes = (samples, groups, sharing, channels), pages, width, min(options.window or room, room)
+    rotation = turned_pairs(cos, sin, room, channels), interleaved
+    launch("decode_attention", *tensors, *sizes, *rotation, options.scale, options.soft_cap or 0)
     return out

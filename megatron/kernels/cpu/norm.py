@@ -59,7 +59,7 @@ def dropout_add_norm_forward(
     expect(shape, x, residual)
     expect((columns,), x_bias, weight, bias)
     summed, y = allocate(residual), allocate(x, dtype=weight.dtype)
-    rstd = x.new_empty((samples, positions), dtype=torch.float32)
+    rstd = x.new_empty(samples, positions, dtype=torch.float32)
     mean = torch.empty_like(rstd) if centre else None
     outputs, inputs = (summed, y, mean, rstd), (x, x_bias, residual, weight, bias)
     launch("dropout_add_norm_forward", *outputs, *inputs, *shape, dropout, eps, plus_one)

@@ -52,12 +52,17 @@ def _move_heads(
     packs: bool,
 ) -> None:
     samples, positions, heads, channels = shape = apart[0].shape
-    groups = apart[1].shape[2]
-    rows, pairs = (positions, 0) if cos is None else cos.shape
+    groups, pairs = apart[1].shape[2], turned_pairs(cos, sin, positions, channels)
     if heads % groups:
         raise ValueError(f"{heads} query heads cannot share {groups} key heads evenly")
+    expect((samples, positions, (heads + 2 * groups) * channels), qkv)
+    launch("move_heads", qkv, *apart, cos, sin, shape, groups, pairs, packs, interleaved)
+
+
+def turned_pairs(cos: Tensor | None, sin: Tensor | None, positions: int, channels: int) -> int:
+    """How many pairs of channels the tables turn. They must reach over all the positions."""
+    rows, pairs = (positions, 0) if cos is None else cos.shape
     if 2 * pairs > channels:
         raise ValueError(f"cannot turn {pairs} pairs of {channels} channels")
-    expect((samples, positions, (heads + 2 * groups) * channels), qkv)
     expect((max(rows, positions), pairs), cos, sin)
-    launch("move_heads", qkv, *apart, cos, sin, shape, groups, pairs, packs, interleaved)
+    return pairs
