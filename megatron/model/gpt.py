@@ -70,8 +70,8 @@ class Embedding(MegatronModule):
         self.scale = config.hidden_size**0.5 if config.scale_embeddings else None
         self.projection = _projection(config.word_size, config.hidden_size, context)
         self.positions, self.position_offset = None, config.position_offset
-        if config.positions == "absolute" and config.max_position_embeddings:
-            shape = config.max_position_embeddings + config.position_offset, config.hidden_size
+        if config.learned_positions:
+            shape = config.learned_positions + config.position_offset, config.hidden_size
             self.positions = context.weight(*shape, role="embedding", std=config.init_method_std)
         self.dropout = context.dropout("output", config.hidden_dropout)
 
