@@ -14,11 +14,15 @@ _BESIDE_THE_POINT = "init_method_std", "initial_loss_scale"
 
 def changed_flags(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
     return {
-        name: flag_name(name)
-        + f" {before[name]} -> {value}" * (len(f"{before[name]}{value}") < _LONGEST_SHOWN)
+        name: flag_name(name) + _change(before[name], value)
         for name, value in now.items()
         if before.get(name, value) != value
     }
+
+
+def _change(before: object, now: object) -> str:
+    old, new = ("unset" if each is None else str(each) for each in (before, now))
+    return f" {old} -> {new}" if len(old + new) < _LONGEST_SHOWN else ""
 
 
 def changed_model_flags(trained: ModelConfig, model: ModelConfig) -> dict[str, str]:

@@ -158,7 +158,7 @@ def test_weights_that_lose_their_groups_are_said_to(lifted):
     trained = request_of("--num-experts 4 --moe-router-num-groups 2 --moe-router-group-topk 1")
     request = request_of("--num-experts 4", lifted)
     (notice,) = changes_to(trained.config.model, request.config.model)
-    assert "--moe-router-group-topk 1 -> None" in notice and not request.notices
+    assert "--moe-router-group-topk 1 -> unset" in notice and not request.notices
 
 
 @pytest.mark.parametrize(("layers", "width"), [("1", 8), ("2", 24)])

@@ -149,4 +149,4 @@ def test_a_resumed_run_goes_on_exactly_or_says_that_its_precision_has_changed(tm
     assert first + rest == train(FP8, "--train-iters 4").losses
     capsys.readouterr()
     assert train("--num-layers 2", keeping).losses == pytest.approx(rest, rel=1e-2)
-    assert "now in force: --fp8-format hybrid -> None" in capsys.readouterr().out
+    assert "now in force: --fp8-format hybrid -> unset" in capsys.readouterr().out

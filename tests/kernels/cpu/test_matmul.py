@@ -104,7 +104,7 @@ def test_traced_tensors_get_their_outputs_without_a_launch(each_library):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_few_rows_against_float64(dtype, each_set):
     generator = torch.Generator().manual_seed(0)
-    for rows, columns, depth in (1, 1, 1), (7, 5, 33), (8, 3, 16), (15, 1001, 130):
+    for rows, columns, depth in *((n, 5, 33) for n in range(10)), (1, 1, 1), (63, 1001, 130):
         x, weight, bias = (
             torch.randn(shape, generator=generator).to(dtype)
             for shape in ((1, rows, depth), (columns, depth), (columns,))
