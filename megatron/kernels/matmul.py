@@ -14,8 +14,7 @@ from megatron.kernels.heap import allocate
 # With fewer rows, packing the weight takes longer than the product.
 _LEAST_ROWS = 8
 _MOST_ROWS_UNPACKED = 16
-# While x stays in the L2 cache, reading the weight in place beats `gemm` for more rows than that.
-_MOST_ROWS_IN_CACHE, _MOST_CACHED_FLOATS = 64, 1 << 17
+_MOST_CACHED_ROWS, _MOST_CACHED_FLOATS = 64, 1 << 17
 
 
 def project(
@@ -84,9 +83,7 @@ def _gemm_is_faster() -> bool:
 
 def _project_on_cpu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     *leading, _ = x.shape
-    is_small = (rows := math.prod(leading)) <= _MOST_ROWS_UNPACKED
-    if not is_small and rows <= _MOST_ROWS_IN_CACHE and x.numel() <= _MOST_CACHED_FLOATS:
-        is_small = x.dtype == torch.float32 and _gemm_is_faster()
+    is_small = math.prod(leading) <= _MOST_ROWS_UNPACKED or _is_cached_decoding_step(x)
     if is_small and weight.is_contiguous() and not _needs_autograd(x, weight, bias):
         return project_few_rows(x, weight, bias)
     wide_bias = None if bias is None else _as(bias, torch.float32)
@@ -96,6 +93,13 @@ def _project_on_cpu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if is_emulated(x):
         return F.linear(x.float(), weight.float(), wide_bias).to(x.dtype)
     return F.linear(x, weight, bias)
+
+
+def _is_cached_decoding_step(x: Tensor) -> bool:
+    """Whether x has a token a sample and stays in the L2 cache, where `gemm` is still slower."""
+    is_step = x.dim() == 3 and x.shape[1] == 1 and x.shape[0] <= _MOST_CACHED_ROWS
+    fits = is_step and x.dtype == torch.float32 and x.numel() <= _MOST_CACHED_FLOATS
+    return fits and _gemm_is_faster()
 
 
 def _suits_gemm(a: Tensor, b: Tensor, bias: Tensor | None) -> bool:

@@ -115,3 +115,11 @@ def test_few_rows_against_float64(dtype, each_set):
             torch.testing.assert_close(
                 found, exact.to(dtype), rtol=2 * torch.finfo(dtype).eps, atol=2e-5
             )
+
+
+@pytest.mark.parametrize("rows", [16, 17, 64, 65])
+def test_a_decoding_step_of_any_size_against_float64(rows, each_library):
+    generator = torch.Generator().manual_seed(rows)
+    x, weight = (torch.randn(shape, generator=generator) for shape in ((rows, 1, 40), (23, 40)))
+    expected = (x.double() @ weight.double().T).float()
+    torch.testing.assert_close(matmul.project(x, weight), expected)
