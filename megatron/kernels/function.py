@@ -25,7 +25,8 @@ class _Unwrapped(torch.autograd.function.FunctionMeta):
 class Function(torch.autograd.Function, metaclass=_Unwrapped):
     """C++ calls its passes without the Python that torch puts round them for functorch's sake.
 
-    Without gradients, as in decoding, `apply` is a plain call of `forward`.
+    Without gradients, as in decoding, `apply` is a plain call of `forward`, whose `ctx` then
+    has no `needs_input_grad`.
     """
 
 

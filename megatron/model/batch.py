@@ -19,7 +19,8 @@ class MicroBatch:
     """The samples that a rank runs at once. Its tensors are [sample, position], on the device.
 
     Under context parallelism a layer is given only this rank's positions of the first four. The
-    documents' masks are always those of the whole samples.
+    documents' masks are always those of the whole samples. If it is `compacted`, those four are
+    one sample of the distinct tokens.
     """
 
     tokens: Tensor

@@ -21,6 +21,7 @@ BY_ANSWER = "--loss-type grpo --importance-sampling-level sequence --mask-trunca
 ONE_GROUP = "--num-generations 8 --scale-rewards batch --loss-type dr_grpo"
 ADAPTERS = f"{LORA} --only-optimize-lora --beta 0.3"
 MIXTURE = f"{BALANCED} --beta 0.3 --pretrained-checkpoint {{mixture}}"
+COMPACTED_MIXTURE = f"{MIXTURE} {BY_BATCH} --global-batch-size 8"
 
 
 @pytest.mark.parametrize(
@@ -37,7 +38,7 @@ MIXTURE = f"{BALANCED} --beta 0.3 --pretrained-checkpoint {{mixture}}"
         slow("--reward-checkpoint {scorer}", f"{layout(2, 2)} --pipeline-schedule zb-v"),
         slow(MIXTURE, f"{layout(dp=2)} {EP} --zero-stage 3"),
         slow(MIXTURE, f"{layout(tp=2)} {ETP1} {EP}"),
-        slow(f"{MIXTURE} {BY_BATCH}", f"{layout(2, 1, 2)} {ETP1} {EP}"),
+        slow(COMPACTED_MIXTURE, f"{layout(2, 1, 2)} {ETP1} {EP} --micro-batch-size 4"),
     ],
     ids=range(10),
 )
