@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from benchmarks.host_time.cases import CONTEXT, GPT2, ROWS, Case
 from benchmarks.training.contenders import model_flags, use_megatron_core
-from tests.null_gpu.control import fake_other_ranks, recording
+from tests.null_gpu.control import fake_other_ranks, fake_process_groups, recording
 
 #: Enough for a graph to be captured and checked.
 _FIRST_TOKENS = 8
@@ -61,7 +61,7 @@ def megatron_core(setup: Setup, driver: Connection) -> None:
     flags = case.flags or model_flags(GPT2)
     flags = flags.replace("--sequence-parallel", "").replace("--mock-data", "")
     flags += f" --nproc {case.ranks}" + " --cuda-graph-impl local" * case.allows_graphs
-    fake_other_ranks(case.ranks)
+    fake_process_groups(case.ranks)
     step, blocks = on_null_gpu(dataclasses.replace(GPT2, data=setup.data), flags)
     units = blocks if case.unit == "block" else 1
     _serve(lambda steps: Turn(_seconds(setup, step, steps) / steps / units), driver)

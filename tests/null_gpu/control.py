@@ -59,11 +59,18 @@ def _logging():
 
 
 def fake_other_ranks(ranks):
+    """Lets this process play rank 0 of one of our jobs."""
+    from megatron.parallel.group import Group
+
+    fake_process_groups(ranks)
+    # A faked message would be unpickled from whatever its buffer held.
+    Group._over_tree = lambda group, name, work, alone: alone
+
+
+def fake_process_groups(ranks):
     """NCCL needs no other rank here, and Gloo is faked."""
     import torch.distributed as dist
     import torch.testing._internal.distributed.fake_pg  # noqa: F401
-
-    from megatron.parallel.group import Group
 
     os.environ["TORCH_NCCL_RANKS_PER_ROOT"] = str(ranks)  # Or it waits for other roots.
     dist.init_process_group("fake", rank=0, world_size=ranks, store=dist.HashStore())
@@ -74,5 +81,3 @@ def fake_other_ranks(ranks):
         return new_group(ranks, timeout, backend, *more, **options)
 
     dist.new_group = without_gloo
-    # A faked message would be unpickled from whatever its buffer held.
-    Group._over_tree = lambda group, name, work, alone: alone
