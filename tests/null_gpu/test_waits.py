@@ -5,8 +5,9 @@ import json
 import pytest
 
 from megatron import cli
+from megatron.model.compaction import Compaction
 from megatron.optim import offload
-from megatron.posttrain import rl
+from megatron.posttrain import rl, rollout
 from megatron.training.loop import Trainer
 from tests.null_gpu.harness import (
     NO_DROPOUT,
@@ -105,3 +106,19 @@ def test_after_its_rollouts_ppo_waits_once_for_each_update_of_a_model(flags):
     words = "ppo", *flags[0], "--reward-checkpoint", flags[1], "--ppo-epochs", "2"
     rest = forked(second_round_without_its_rollouts, words)
     assert len(rest.syncs) == 2 * 2 and not pageable_copies(rest)
+
+
+def second_compacted_round(words):
+    # Prompts read from this device are one token long, so compacting them spares nothing.
+    rollout._MOST_KEPT, sum_copies = 1, Compaction.sum_copies
+    Compaction.sum_copies = lambda *a: (mark("compacted"), sum_copies(*a))[1]
+    with recording() as log:
+        rest = second_round_without_its_rollouts(words)
+    return rest, log.between("answered", "compacted")
+
+
+def test_compacted_micro_batches_add_no_wait(flags):
+    words = "grpo", *flags[0], "--reward-checkpoint", flags[1], "--num-generations", "2"
+    rest, until_the_loss = forked(second_compacted_round, words)
+    assert until_the_loss.launches and not until_the_loss.syncs
+    assert len(rest.syncs) == 1 and not pageable_copies(rest)
