@@ -26,7 +26,7 @@ def keep_freed_memory() -> bool:
 def allocate(
     like: Tensor, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None
 ) -> Tensor:
-    """An empty, contiguous tensor of at least one axis, which fits the hole of a freed twin.
+    """An empty, contiguous tensor, not a scalar, that fits the hole of a freed one of its size.
 
     torch's do not: glibc's aligned allocation looks for a larger block than it later frees, so
     the heap outgrows its tensors by a third. NumPy calls plain malloc.
