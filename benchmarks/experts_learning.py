@@ -9,7 +9,7 @@ import json
 from pathlib import Path
 from statistics import fmean
 
-from benchmarks.python_text import TOKENIZER, finish, megatron, prepare
+from benchmarks.python_text import TOKENIZER, megatron, prepare
 
 COMMON = f"""
     --num-layers 3 --hidden-size 64 --num-attention-heads 2 --swiglu --normalization RMSNorm
@@ -46,13 +46,13 @@ def main() -> None:
     folder = parser.parse_args().folder
     prepare(folder, vocab_size=1024, sample_size=1_000_000)
     outputs = "--save {0} --load {0} --metrics-file {0}.jsonl"
-    commands = (f"pretrain {COMMON} {own} {outputs.format(name)}" for name, own in RUNS.items())
-    finish(*(megatron(folder, words) for words in commands))
+    for name, own in RUNS.items():
+        megatron(folder, f"pretrain {COMMON} {own} {outputs.format(name)}")
     for name in RUNS:
         print(report(name, folder / f"{name}.jsonl"))
     files = " ".join(f"{name}.jsonl" for name in RUNS)
     charts = "--metric loss,max_expert_load,idle_experts --smoothing 30 --from-iteration 200"
-    finish(megatron(folder, f"plot {files} {charts} --output experts.png --overwrite"))
+    megatron(folder, f"plot {files} {charts} --output experts.png --overwrite")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import shutil
 from itertools import product
 from pathlib import Path
 
-from benchmarks.python_text import finish, megatron, prepare
+from benchmarks.python_text import megatron, prepare
 
 RECIPE = Path(__file__).parents[1] / "examples/small_modern.yaml"
 COMMON = f"""
@@ -31,7 +31,7 @@ PRECISIONS = {
 def validation_loss(folder: Path, name: str, flags: str) -> float:
     metrics = folder / f"{name}.jsonl"
     metrics.unlink(missing_ok=True)
-    finish(megatron(folder, f"pretrain {flags} --metrics-file {metrics.name}"))
+    megatron(folder, f"pretrain {flags} --metrics-file {metrics.name}")
     rows = map(json.loads, reversed(metrics.read_text(encoding="utf-8").splitlines()))
     return next(row["valid/loss"] for row in rows if "valid/loss" in row)
 

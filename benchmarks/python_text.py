@@ -9,12 +9,8 @@ from megatron.cli.demo import write_corpus
 TOKENIZER = "--tokenizer-model tokenizer.model"
 
 
-def megatron(folder: Path, words: str) -> subprocess.Popen[bytes]:
-    return subprocess.Popen([sys.executable, "-m", "megatron", *words.split()], cwd=folder)
-
-
-def finish(*commands: subprocess.Popen[bytes]) -> None:
-    if any([command.wait() for command in commands]):  # noqa: C419
+def megatron(folder: Path, words: str) -> None:
+    if subprocess.call([sys.executable, "-m", "megatron", *words.split()], cwd=folder):
         sys.exit("A command failed.")
 
 
@@ -29,4 +25,4 @@ def prepare(folder: Path, vocab_size: int, sample_size: int) -> None:
         f"train-tokenizer --output-prefix tokenizer {sizes}",
         f"preprocess --output-prefix python --append-eod {TOKENIZER}",
     ):
-        finish(megatron(folder, f"{words} --input python.jsonl"))
+        megatron(folder, f"{words} --input python.jsonl")
