@@ -10,7 +10,7 @@
 PYBIND11_MODULE(_native, module) {
   module.doc() = "CPU kernels and index builders.";
   // Raise it, and `_INTERFACE` in megatron/kernels/native.py, when the bindings change.
-  module.attr("interface") = 8;
+  module.attr("interface") = 9;
   bind_heap(module);
   bind_indexes(module);
   bind_mapped_file(module);

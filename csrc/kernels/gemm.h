@@ -17,10 +17,12 @@ namespace megatron::TARGET {
 // With 512-bit vectors, b is packed into half the L2 cache, and the next operands are prefetched
 // between multiply-adds. Narrower tiles have no instructions to spare for that, and smaller L2
 // caches: they pack more, into the L3 cache, so that a is read less often.
-constexpr bool kPrefetchesOperands = VECTOR_BITS == 512;
-constexpr int64_t kPackedFloats = (kPrefetchesOperands ? 512 : 1024) * 1024 / sizeof(float);
-constexpr int64_t kStripRows = (kPrefetchesOperands ? 8 : 12) * kTileRows;
+constexpr bool kWideTiles = VECTOR_BITS == 512;
+constexpr int64_t kPackedFloats = (kWideTiles ? 512 : 1024) * 1024 / sizeof(float);
+constexpr int64_t kStripRows = (kWideTiles ? 8 : 12) * kTileRows;
 constexpr int64_t kMostDepth = 512;
+// Packing reads along this many contiguous runs at a time, which the CPU's prefetchers can follow.
+constexpr int64_t kPackedRuns = 8;
 
 // The size, a multiple of `unit`, that cuts `size` into the fewest even pieces of at most `most`.
 inline int64_t even_step(int64_t size, int64_t most, int64_t unit) {
@@ -34,14 +36,14 @@ inline void pack_piece(Block to, Matrix from, int64_t rows, int64_t columns) {
   }
   const float* in = from.data.as<float>();
   for (int64_t row = 0; row < rows; ++row, in += from.row_stride) {
+    __builtin_prefetch(in + kPackedRuns * from.row_stride, /*write=*/0, /*locality=*/2);
     for (int at = 0; at < kTileColumns; at += kLanes) store(to[row] + at, load(in + at));
   }
 }
 
 // Lays b out as panels [depth, kTileColumns], one below the other.
 inline void pack_panels(Block panels, Matrix b, int64_t depth, int64_t columns) {
-  // Either way round, b is read along a few of its contiguous runs at a time.
-  const int64_t step = b.column_stride == 1 ? 8 : depth;
+  const int64_t step = b.column_stride == 1 ? kPackedRuns : depth;
   for (int64_t k = 0; k < depth; k += step) {
     for (int64_t column = 0; column < columns; column += kTileColumns) {
       pack_piece(panels.at(column / kTileColumns * depth + k, 0), b.at(k, column),
@@ -50,27 +52,56 @@ inline void pack_panels(Block panels, Matrix b, int64_t depth, int64_t columns) 
   }
 }
 
-// A strip of a's rows in float32: where they are if that reads well, or else copied to `room`.
-inline Block in_float32(Matrix a, int64_t rows, int64_t depth, float* room) {
-  if (a.column_stride != 1) {
-    const Block strip{room, kStripRows};
-    copy(strip, a.transposed(), depth, rows);
-    return strip.transposed();
+// A strip of a's rows in float32.
+struct Strip {
+  Block first_tile;
+  int64_t floats_a_row;
+
+  Block tile(int64_t row) const {
+    return {first_tile.data + row * floats_a_row, first_tile.row_stride, first_tile.column_stride};
   }
-  if (a.data.dtype == Dtype::kFloat32) return {a.data.as<float>(), a.row_stride};
-  const Block strip{room, depth};
-  copy(strip, a, rows, depth);
-  return strip;
+};
+
+// Lays out an `a` whose columns are contiguous as tiles [depth, kTileRows], one below the other.
+// A tile is read again for each panel, and so its cache lines should hold nothing else.
+inline Strip pack_tiles(float* tiles, Matrix a, int64_t rows, int64_t depth) {
+  float columns[kPackedRuns][kStripRows] = {};
+  for (int64_t k = 0; k < depth; k += kPackedRuns) {
+    const int64_t runs = std::min(kPackedRuns, depth - k);
+    copy(Block{columns[0], kStripRows}, a.at(0, k).transposed(), runs, rows);
+    for (int64_t row = 0; row < rows; row += kTileRows) {
+      for (int64_t i = 0; i < runs; ++i) {
+        __builtin_prefetch(a.at(row, k + i + 2 * kPackedRuns).data.data);
+        std::memcpy(tiles + row * depth + (k + i) * kTileRows, columns[i] + row,
+                    kTileRows * sizeof(float));
+      }
+    }
+  }
+  return {{tiles, 1, kTileRows}, depth};
+}
+
+// The rows stay where they are if that reads well, and are otherwise copied to `room`.
+inline Strip in_float32(Matrix a, int64_t rows, int64_t depth, float* room) {
+  if (a.column_stride != 1) {
+    if constexpr (!kWideTiles) return pack_tiles(room, a, rows, depth);
+    const Block columns{room, kStripRows};
+    copy(columns, a.transposed(), depth, rows);
+    return {columns.transposed(), 1};
+  }
+  if (a.data.dtype == Dtype::kFloat32) return {{a.data.as<float>(), a.row_stride}, a.row_stride};
+  const Block copied{room, depth};
+  copy(copied, a, rows, depth);
+  return {copied, depth};
 }
 
 // One tile of an unpadded result.
 inline void multiply_exactly(const Product& product, int64_t rows, int64_t columns, int64_t depth,
                              Prefetcher& prefetcher) {
   if (rows == kTileRows && columns == kTileColumns) {
-    if constexpr (kPrefetchesOperands) {
+    if constexpr (kWideTiles) {
       return multiply_in_registers<kTileRows, kTileVectors>(product, depth, prefetcher);
     } else {
-      for (int row = 0; row < kTileRows; ++row) prefetch_ends(product.c[row], kTileColumns);
+      for (int row = 0; row < kTileRows; ++row) claim_ends(product.c[row], kTileColumns);
       return multiply_in_registers<kTileRows, kTileVectors, /*packed=*/true>(product, depth,
                                                                              Idle{});
     }
@@ -111,14 +142,22 @@ struct Gemm {
 };
 
 inline void multiply_strip(const Gemm& strip, Block panels, float* room, Prefetcher prefetcher) {
-  const Block a = in_float32(strip.a, strip.rows, strip.depth, room);
-  for (int64_t row = 0; row < strip.rows; row += kTileRows) {
-    for (int64_t column = 0; column < strip.columns; column += kTileColumns) {
-      const Block panel = panels.at(column / kTileColumns * strip.depth, 0);
-      multiply_exactly({strip.c.at(row, column), a.at(row, 0), panel, strip.addend.at(row, column)},
-                       std::min<int64_t>(kTileRows, strip.rows - row),
-                       std::min<int64_t>(kTileColumns, strip.columns - column), strip.depth,
-                       prefetcher);
+  const Strip a = in_float32(strip.a, strip.rows, strip.depth, room);
+  const auto multiply_at = [&](int64_t row, int64_t column) {
+    const Block panel = panels.at(column / kTileColumns * strip.depth, 0);
+    multiply_exactly({strip.c.at(row, column), a.tile(row), panel, strip.addend.at(row, column)},
+                     std::min<int64_t>(kTileRows, strip.rows - row),
+                     std::min<int64_t>(kTileColumns, strip.columns - column), strip.depth,
+                     prefetcher);
+  };
+  if constexpr (kWideTiles) {
+    for (int64_t row = 0; row < strip.rows; row += kTileRows) {
+      for (int64_t at = 0; at < strip.columns; at += kTileColumns) multiply_at(row, at);
+    }
+  } else {
+    // A panel comes from the L3 cache, so it serves the whole strip while it is near.
+    for (int64_t at = 0; at < strip.columns; at += kTileColumns) {
+      for (int64_t row = 0; row < strip.rows; row += kTileRows) multiply_at(row, at);
     }
   }
 }
@@ -152,17 +191,30 @@ inline void multiply_block(const Gemm& block, const Gemm& next, Block panels, fl
 }
 
 // The rows and columns of each thread's rectangle. It pays for its area, and for reading its edges.
-inline std::pair<int64_t, int64_t> best_rectangle(int64_t rows, int64_t columns) {
+inline std::pair<int64_t, int64_t> best_rectangle(int64_t rows, int64_t columns, int64_t threads) {
   constexpr int64_t kEdgeCost = 16;
   std::pair<int64_t, int64_t> best;
   int64_t least = std::numeric_limits<int64_t>::max();
-  for (int64_t down = 1; down <= thread_count(); ++down) {
+  for (int64_t down = 1; down <= threads; ++down) {
     const int64_t height = round_up(divide_up(rows, down), kTileRows);
-    const int64_t width = round_up(divide_up(columns, thread_count() / down), kTileColumns);
+    const int64_t width = round_up(divide_up(columns, threads / down), kTileColumns);
     const int64_t cost = height * width + kEdgeCost * (height + width);
     if (cost < least) least = cost, best = {height, width};
   }
   return best;
+}
+
+// Calls body(matrix, row, column, height, width) on all threads, for each rectangle of `count`
+// results. It cuts them no finer than it takes to give the threads equal shares.
+template <class Body>
+inline void for_rectangles(int64_t count, int64_t rows, int64_t columns, int64_t depth,
+                           const Body& body) {
+  const auto size = best_rectangle(rows, columns, thread_count() / std::gcd(count, thread_count()));
+  const int64_t height = size.first, width = size.second;
+  const int64_t across = divide_up(columns, width), each = divide_up(rows, height) * across;
+  parallel_for(count * each, height * width * depth / kLanes, [&](int64_t i) {
+    body(i / each, i % each / across * height, i % across * width, height, width);
+  });
 }
 
 // c = a b + addend, for float32 c and addend. No size is zero.
@@ -175,11 +227,31 @@ inline void gemm(Matrix c, Matrix a, Matrix b, Matrix addend, int64_t rows, int6
                    rows,
                    columns,
                    depth};
-  const auto rectangle = best_rectangle(rows, columns);
-  const int64_t height = rectangle.first, width = rectangle.second,
-                across = divide_up(columns, width);
-  parallel_for(divide_up(rows, height) * across, height * width * depth / kLanes, [&](int64_t i) {
-    multiply_rectangle(whole.rectangle(i / across * height, i % across * width, height, width));
+  for_rectangles(1, rows, columns, depth,
+                 [&](int64_t, auto... place) { multiply_rectangle(whole.rectangle(place...)); });
+}
+
+// c = alpha a b + beta addend, or a b without an addend, for `count` matrices of each that lie end
+// to end. `a` and `b` are the first of theirs. c is float32, and no size is zero.
+inline void batched_gemm(Buffer c, Matrix a, Matrix b, Buffer addend, float alpha, float beta,
+                         int64_t count, int64_t rows, int64_t columns, int64_t depth) {
+  for_rectangles(count, rows, columns, depth, [&](int64_t matrix, auto... place) {
+    const Gemm whole{{c.as<float>() + matrix * rows * columns, columns},
+                     {},
+                     {a.data + matrix * rows * depth, a.row_stride, a.column_stride},
+                     {b.data + matrix * depth * columns, b.row_stride, b.column_stride},
+                     rows,
+                     columns,
+                     depth};
+    const Gemm own = whole.rectangle(place...);
+    multiply_rectangle(own);
+    for (int64_t row = 0; addend && row < own.rows; ++row) {
+      float* const out = own.c[row];
+      const Buffer added = addend + (out - c.as<float>());
+      for_each_span(0, own.columns, [&](Span span) {
+        store(out, span, fma(load(added, span), beta, load(out, span) * alpha));
+      });
+    }
   });
 }
 

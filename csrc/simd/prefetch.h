@@ -6,10 +6,11 @@
 
 namespace megatron::TARGET {
 
-// For a run no longer than a cache line, which may still lie across two.
-inline void prefetch_ends(const float* run, int64_t floats) {
-  __builtin_prefetch(run);
-  __builtin_prefetch(run + floats - 1);
+// Fetches a run of at most a cache line for writing, which may still lie across two. A plain fetch
+// would leave another core's copy alive, and the store would wait to take it away.
+inline void claim_ends(float* run, int64_t floats) {
+  __builtin_prefetch(run, /*write=*/1);
+  __builtin_prefetch(run + floats - 1, /*write=*/1);
 }
 
 // The contiguous runs of a block: its rows or its columns.

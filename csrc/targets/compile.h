@@ -14,6 +14,7 @@
 #include <initializer_list>
 #include <limits>
 #include <memory>
+#include <numeric>
 #include <stdexcept>
 #include <string>
 #include <type_traits>
@@ -80,6 +81,7 @@ void megatron::TARGET::bind(pybind11::module_ module) {
   module.def("add_grouped_weight_gradient", add_grouped_weight_gradient, without_gil);
   module.def("attention_backward", attention_backward, without_gil);
   module.def("attention_forward", attention_forward, without_gil);
+  module.def("batched_gemm", batched_gemm, without_gil);
   module.def("check_ends", check_ends, without_gil);
   module.def("cross_entropy_backward", cross_entropy_backward, without_gil);
   module.def("decode_attention", decode_attention, without_gil);

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from megatron.kernels.gemm import gemm
+from megatron.kernels.gemm import batched_gemm
 from megatron.kernels.heap import allocate
 from megatron.kernels.matmul import torch_is_faster
 
@@ -15,8 +15,4 @@ def batched_product(
     if not a.is_cpu or torch_is_faster(a):
         return a @ b if addend is None else torch.baddbmm(addend, a, b, alpha=alpha, beta=beta)
     out = allocate(a, (*a.shape[:2], b.shape[2]), torch.float32)
-    for operands in zip(out, a, b, strict=True):
-        gemm(*operands)
-    if addend is not None:
-        out.mul_(alpha).add_(addend, alpha=beta)
-    return out.to(a.dtype)
+    return batched_gemm(out, a, b, addend, alpha, beta).to(a.dtype)

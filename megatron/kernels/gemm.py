@@ -6,7 +6,7 @@ cache, and passes the other over it. It widens 16-bit operands as it packs them,
 output, so a weight's gradient needs no copy. For a few rows, as in decoding, packing would take
 longer than the product, so `project_few_rows` reads the weight where it lies.
 
-This file only describes the operands to C++. `matmul` decides when to use them.
+This file only describes the operands to C++. `matmul` and `batched` decide when to use them.
 """
 
 import math
@@ -14,7 +14,7 @@ import math
 import torch
 from torch import Tensor
 
-from megatron.kernels.native import FLOATS, Memory, describe, expect, launch
+from megatron.kernels.native import FLOAT32, FLOATS, Memory, describe, expect, launch
 
 
 def gemm(
@@ -39,15 +39,33 @@ def gemm(
         if found != expected:
             raise ValueError(f"expected shape {expected}, got {found}")
     if out.dtype != torch.float32 or not out.is_contiguous():
-        expect(out.shape, out, dtypes=(torch.float32,))
+        expect(out.shape, out, dtypes=FLOAT32)
     added = result
     if addend is not out:
-        expect((columns,), addend, dtypes=(torch.float32,))
+        expect((columns,), addend, dtypes=FLOAT32)
         added = describe(addend, (0, 1))
     if 0 in (rows, columns, depth):
         return out.zero_() if addend is None else out.copy_(addend)
     if result and left and right:
         launch("gemm", result, left, right, added, rows, columns, depth)
+    return out
+
+
+def batched_gemm(
+    out: Tensor, a: Tensor, b: Tensor, addend: Tensor | None, alpha: float, beta: float
+) -> Tensor:
+    """Set the float32 stack `out` to a @ b, or with an addend to alpha * a @ b + beta * addend."""
+    (count, rows, depth), columns = a.shape, b.shape[-1]
+    a, b = (x if x.mT.is_contiguous() else x.contiguous() for x in (a, b))
+    expect((count, rows, depth), a, strided=True)
+    expect((count, depth, columns), b, strided=True)
+    expect((count, rows, columns), out, dtypes=FLOAT32)
+    expect((count, rows, columns), addend)
+    if 0 in (count, rows, columns, depth):
+        return out.zero_() if addend is None else out.copy_(addend).mul_(beta)
+    left, right = (describe(x, _first_strides(x)) for x in (a, b))
+    if left and right:
+        launch("batched_gemm", out, left, right, addend, alpha, beta, count, rows, columns, depth)
     return out
 
 
@@ -67,6 +85,12 @@ def project_few_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def _with_runs(x: Tensor) -> Tensor:
     """x, or a copy if neither its rows nor its columns are contiguous, as C++ needs."""
     return x if x.is_contiguous() or (x.dim() == 2 and 1 in x.stride()) else x.contiguous()
+
+
+def _first_strides(stack: Tensor) -> tuple[int, int]:
+    """Of a dense stack's first matrix. torch's own mean nothing along an axis of one element."""
+    _, rows, columns = stack.shape
+    return (columns, 1) if stack.is_contiguous() else (1, rows)
 
 
 def _matrix(x: Tensor, transposed: bool) -> tuple[tuple[int, int], Memory | None]:

@@ -26,7 +26,7 @@ _DTYPE_NUMBERS = {
 }
 
 #: As in csrc/module.cpp. A build from before a `git pull` may have another.
-_INTERFACE = 8
+_INTERFACE = 9
 
 _PLAIN = {bool, int, float, tuple, type(None)}
 

@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -5,7 +6,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from megatron.kernels import matmul
-from megatron.kernels.gemm import gemm, project_few_rows
+from megatron.kernels.gemm import batched_gemm, gemm, project_few_rows
 from tests.kernels.compare import assert_rounded, assert_same_function, exact, randn
 
 LAYOUTS = {
@@ -67,11 +68,37 @@ def test_neither_threads_nor_other_rows_change_a_bit(each_set, threads, rows, co
         (lambda x: gemm(x.T, x, x), "contiguous"),
         (lambda x: gemm(x.half(), x, x), "float32, got torch.float16"),
         (lambda x: gemm(x, x, x, x[0, :5]), r"shape \(6,\), got \(5,\)"),
+        (lambda x: batched_gemm(x[None], x[None], x[None, :5], None, 1, 1), r"got \(1, 5, 6\)"),
+        (lambda x: batched_gemm(x[None], x[None], x[None], x.T[None], 1, 1), "contiguous"),
     ],
 )
 def test_what_the_kernel_would_misread_is_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call(torch.ones(6, 6))
+
+
+@pytest.mark.parametrize("threads", [1, 4])
+@pytest.mark.parametrize(
+    ("count", "rows", "columns", "depth"),
+    [(1, 1, 1, 1), (3, 1, 9, 5), (2, 7, 1, 5), (6, 83, 70, 530), (0, 2, 2, 2), (2, 2, 3, 0)],
+)
+def test_stacks_of_matrices_in_any_layout(each_set, dtype, threads, count, rows, columns, depth):
+    a, b, addend = (
+        randn(count, *shape, dtype=dtype)
+        for shape in ((rows, depth), (depth, columns), (rows, columns))
+    )
+    expected = exact(a) @ exact(b)
+    arrangements = (
+        torch.clone,
+        lambda x: x.mT.contiguous().mT,
+        lambda x: x.repeat(1, 1, 2)[..., : x.shape[2]],
+    )
+    torch.set_num_threads(threads)
+    for left, right in itertools.product(arrangements, repeat=2):
+        out = torch.full(expected.shape, math.nan)
+        assert_rounded(batched_gemm(out, left(a), right(b), None, 1, 1), expected)
+        batched_gemm(out, left(a), right(b), addend, -0.5, 3)
+        assert_rounded(out, -0.5 * expected + 3 * exact(addend))
 
 
 @pytest.mark.parametrize("tokens", [1, 37])
