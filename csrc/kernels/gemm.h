@@ -4,7 +4,7 @@
 // number again while it is in a cache. So a piece of b is packed into contiguous panels that fit a
 // cache, and strips of a's rows pass over it. Each small tile of the result is summed in registers.
 //
-// Each thread has a rectangle of the result to itself. The depth is cut by its size alone, so
+// Each rectangle of the result belongs to one thread. The depth is cut by its size alone, so
 // neither the thread count nor the other rows change a bit of a row.
 
 #pragma once
@@ -21,7 +21,7 @@ constexpr bool kWideTiles = VECTOR_BITS == 512;
 constexpr int64_t kPackedFloats = (kWideTiles ? 512 : 1024) * 1024 / sizeof(float);
 constexpr int64_t kStripRows = (kWideTiles ? 8 : 12) * kTileRows;
 constexpr int64_t kMostDepth = 512;
-// Packing reads along this many contiguous runs at a time, which the CPU's prefetchers can follow.
+// Packing reads along this many contiguous runs at a time, and meanwhile prefetches later ones.
 constexpr int64_t kPackedRuns = 8;
 
 // The size, a multiple of `unit`, that cuts `size` into the fewest even pieces of at most `most`.
@@ -36,7 +36,8 @@ inline void pack_piece(Block to, Matrix from, int64_t rows, int64_t columns) {
   }
   const float* in = from.data.as<float>();
   for (int64_t row = 0; row < rows; ++row, in += from.row_stride) {
-    __builtin_prefetch(in + kPackedRuns * from.row_stride, /*write=*/0, /*locality=*/2);
+    const float* const later = in + kPackedRuns * from.row_stride;
+    if constexpr (!kWideTiles) __builtin_prefetch(later, /*write=*/0, /*locality=*/2);
     for (int at = 0; at < kTileColumns; at += kLanes) store(to[row] + at, load(in + at));
   }
 }
@@ -55,7 +56,7 @@ inline void pack_panels(Block panels, Matrix b, int64_t depth, int64_t columns) 
 // A strip of a's rows in float32.
 struct Strip {
   Block first_tile;
-  int64_t floats_a_row;
+  int64_t floats_a_row;  // How far a tile starts from the first, for each row between them.
 
   Block tile(int64_t row) const {
     return {first_tile.data + row * floats_a_row, first_tile.row_stride, first_tile.column_stride};
@@ -190,7 +191,7 @@ inline void multiply_block(const Gemm& block, const Gemm& next, Block panels, fl
   }
 }
 
-// The rows and columns of each thread's rectangle. It pays for its area, and for reading its edges.
+// The size that cuts a result among `threads`. Each pays for its area, and for reading its edges.
 inline std::pair<int64_t, int64_t> best_rectangle(int64_t rows, int64_t columns, int64_t threads) {
   constexpr int64_t kEdgeCost = 16;
   std::pair<int64_t, int64_t> best;

@@ -15,4 +15,5 @@ def batched_product(
     if not a.is_cpu or torch_is_faster(a):
         return a @ b if addend is None else torch.baddbmm(addend, a, b, alpha=alpha, beta=beta)
     out = allocate(a, (*a.shape[:2], b.shape[2]), torch.float32)
+    addend = None if addend is None else addend.expand_as(out).contiguous()
     return batched_gemm(out, a, b, addend, alpha, beta).to(a.dtype)
