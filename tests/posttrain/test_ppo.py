@@ -341,6 +341,20 @@ def test_rlhf_stops_at_the_first_failure(tmp_path):
     assert list(logged(tmp_path)) == ["sft"]
 
 
+def test_rlhf_names_once_a_flag_that_the_own_flags_of_every_step_replace(tmp_path, capsys):
+    own = "--lr 1e-3 --weight-decay 0.1 --clip-grad 2"
+    steps = "--sft-flags", own, "--reward-flags", own, "--ppo-flags", "--lr 1e-4 --clip-grad 2"
+    common = "--lr 0.5 --weight-decay 0 --clip-grad 2 --log-level info"
+    rlhf(tmp_path, *common.split(), *steps)
+    assert re.findall(r"has its own: (.*)\. Put", "".join(capsys.readouterr())) == ["--lr"]
+
+
+def test_rlhf_names_idle_flags_from_both_places():
+    common, own = "--no-gradient-accumulation-fusion", "--no-persist-layer-norm"
+    sft, *_ = rlhf_steps(["--save", "run", common, f"--sft-flags={own}"]).values()
+    assert sft["without_effect"] == (common, own)
+
+
 def samples_flags(words):
     parser = posttrain_parser(KINDS[words[0]])
     parser.add_config(SamplesConfig)

@@ -95,7 +95,7 @@ def steps_of(given: Given, argv: Sequence[str]) -> dict[type[PostTrainConfig], G
         raise UserError("add the required --save.")
     if given.pop("load", folder).resolve() != folder.resolve():
         raise UserError("`megatron rlhf` resumes from its --save by itself. Drop --load.")
-    steps = {}
+    steps, known_to_any, acting = {}, set[str](), {*REMARKS}
     for step in STEPS:
         name, known = step.command, {*field_names(step), *REMARKS}
         flags = {"stage_split": "2,4,4"} | {k: v for k, v in given.items() if k in known}
@@ -125,7 +125,16 @@ def steps_of(given: Given, argv: Sequence[str]) -> dict[type[PostTrainConfig], G
             raise UserError(f"`megatron rlhf` sets {name}'s {flag_name(min(taken))}. Drop it.")
         if alone.keys() & {"epochs", *RUN_LENGTHS}:
             flags = {k: v for k, v in flags.items() if k not in ("epochs", *RUN_LENGTHS)}
-        steps[step] = flags | alone
+        remarks = {k: (*flags[k], *alone[k]) for k in flags.keys() & alone.keys() & {*REMARKS}}
+        steps[step] = flags | alone | remarks
+        known_to_any |= known
+        acting |= {k for k in flags if alone.get(k, flags[k]) == flags[k]}
+    if beaten := [flag_name(k) for k in given if k in known_to_any - acting]:
+        steps[SftConfig]["notices"] = (
+            *steps[SftConfig].get("notices", ()),
+            "These have no effect, since every step that takes them has its own: "
+            f"{' '.join(beaten)}. Put them in --sft-flags, --reward-flags or --ppo-flags.",
+        )
     return steps
 
 
