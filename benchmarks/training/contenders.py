@@ -145,5 +145,5 @@ def serve(
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         if scenario.device == "cuda":
             torch.cuda.synchronize()
-            peak = torch.cuda.max_memory_allocated()
+            peak = torch.cuda.max_memory_reserved()  # What a CUDA graph holds counts as free.
         driver.send(Turn((time.perf_counter() - start) / steps, losses[-1], peak))

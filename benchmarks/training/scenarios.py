@@ -138,6 +138,7 @@ GPU = {
         _LLAMA_1B, title="Llama 3.2 1B in FP8", flags=f"{_LLAMA_1B.flags} --fp8-format hybrid"
     ),
     "gpt2": _GPU_GPT2,
+    "dropout": replace(_GPU_GPT2, title="GPT-2 124M, dropout 0.1", dropout=0.1),
     "gpt2-xl": replace(
         _GPU_GPT2,
         title="GPT-2 1.5B",

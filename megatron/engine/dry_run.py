@@ -92,7 +92,7 @@ class DryRun:
     def _run_layer(self, index: int) -> None:
         model, context = self._layout.model, self._context.replace(metrics=MetricTable())
         layer = build_layer(model.layers[index], context, {}, self._layout.first_users)
-        self._perturb_vectors(layer)
+        self._perturb(layer)
         self._give_buckets(layer)
         if in_fp8 := [w for w in layer.parameters() if isinstance(w, Weight) and w.fp8]:
             cast_weights(in_fp8)
@@ -109,19 +109,22 @@ class DryRun:
                 output.backward(self._random(*output.shape).to(output.dtype))
 
     @torch.no_grad()
-    def _perturb_vectors(self, layer: nn.Module) -> None:
+    def _perturb(self, layer: nn.Module) -> None:
         """Biases of zero, gains of one and empty gradient buffers would hide mistakes."""
         for weight in layer.parameters():
             if isinstance(weight, Weight) and weight.role == "vector":
                 weight.add_(self._random(*weight.shape), alpha=0.25)
                 weight.main_grad = self._random(*weight.shape) if weight.requires_grad else None
+            elif isinstance(weight, Weight) and weight.role == "router":
+                # Otherwise its bias might decide alone, and leave some rank's experts no rows.
+                weight.add_(self._random(*weight.shape), alpha=weight.shape[1] ** -0.5)
 
     def _give_buckets(self, layer: nn.Module) -> None:
-        """The experts' gradients are compiled for the bucket's dtype, and FP8's share launches."""
+        """Experts' and tables' gradients compile for the bucket's dtype. FP8's share launches."""
         for weight in layer.parameters():
             if (
                 isinstance(weight, Weight)
-                and (weight.ndim == 3 or weight.fp8)
+                and (weight.ndim == 3 or weight.role == "embedding" or weight.fp8)
                 and weight.requires_grad
             ):
                 dtype = BucketKind.of(weight).grad_dtype(self._config.precision)

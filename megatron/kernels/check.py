@@ -88,6 +88,12 @@ class _Recorder:
 
         return record
 
+    def add_rows(self, total: Tensor, ids: Tensor, grad: Tensor) -> None:
+        """Record a few rows for the whole table, whose copies might not fit. Then ids repeat."""
+        rows = total[:_ROWS_DRAWN].clone()
+        self.calls.append(Call("add_rows", (rows, ids % len(rows), grad), {}).copied())
+        reference.add_rows(total, ids, grad)
+
     def fill_normal(self, out: Tensor, key: int, std: float, *place: int) -> None:
         """Record a few rows for the whole weight, over which the reference would take seconds."""
         rows = torch.zeros_like(out[:_ROWS_DRAWN])

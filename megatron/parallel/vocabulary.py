@@ -1,6 +1,5 @@
 """The embedding and the cross-entropy, with the vocabulary split over tensor-parallel ranks."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -44,7 +43,7 @@ class _Embed(Function):
         if group.size == 1:
             return F.embedding(ids, table)
         local = ids - table.placement.box.offset[0]
-        # Other ranks' ids are spread over all rows: a GPU adds up one row's gradients serially.
+        # Other ranks' ids are spread over all rows: on a GPU, one program sums a row's gradients.
         ctx.rows = local % len(table)
         ctx.foreign = (ctx.rows != local).unsqueeze(-1)
         return group.all_reduce(F.embedding(ctx.rows, table).masked_fill_(ctx.foreign, 0))
@@ -53,16 +52,8 @@ class _Embed(Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         if ctx.foreign is not None:
             grad = grad.masked_fill(ctx.foreign, 0)
-        add_to = partial(_add_rows, rows=ctx.rows.flatten(), grad=grad.flatten(0, -2))
-        return *accumulate([ctx.table], add_to), None
-
-
-def _add_rows(total: Tensor, rows: Tensor, grad: Tensor) -> None:
-    # Each device has one scatter that adds in a fixed order, which keeps replicas equal.
-    if total.is_cuda:
-        total.index_put_((rows,), grad.to(total.dtype), accumulate=True)
-    else:
-        total.index_add_(0, rows, grad.to(total.dtype))
+        add, ids, grad = kernels.backend(grad).add_rows, ctx.rows.flatten(), grad.flatten(0, -2)
+        return *accumulate([ctx.table], lambda total: add(total, ids, grad)), None
 
 
 class _CrossEntropy(Function):

@@ -23,7 +23,7 @@ def test_the_tiles_of_tensor_cores_give_the_same_products(backend, monkeypatch, 
     if device.type == "cuda":
         pytest.skip("a card runs its own tiles in every test")
     grouped = importlib.import_module("megatron.kernels.gpu.grouped")
-    monkeypatch.setattr(grouped, "_generation", lambda device: generation)
+    monkeypatch.setattr(grouped, "generation", lambda device: generation)
     shapes = (170, 136), (3, 264, 136), (3, 264)
     inputs = randn(170, 3), *(randn(*shape, dtype=torch.float16, scale=0.1) for shape in shapes)
     for ours, expected in zip(run_layer(gpu, *inputs), run_layer(reference, *inputs), strict=True):

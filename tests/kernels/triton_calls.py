@@ -103,6 +103,7 @@ def calls(dtype, device):
     arguments = {
         "fill_normal": (narrow(3, 101), DROPOUT.key, 0.5, 2**35 + 3, 1001),
         "add_column_sums": (wide(304), narrow(2, 35, 304)),
+        "add_rows": (wide(5, 528), (torch.arange(22, device=device) - 17).relu(), narrow(22, 528)),
         "norm_forward": (narrow(5, 608), narrow(608), narrow(608), 1e-5, True),
         "norm_forward/rms": (wide(3, 20480), narrow(20480), None, 1e-5, False),
         "norm_backward": norm_backward(5, 608, narrow, centre=True),

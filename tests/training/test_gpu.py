@@ -7,10 +7,15 @@ import torch
 import torch.distributed as dist
 
 from megatron import UserError
+from megatron.engine import graphs
+from megatron.kernels import dispatch
+from megatron.kernels.attention import choice
+from megatron.kernels.check import KERNELS
 from megatron.parallel.group import Group
 from megatron.parallel.transport import Nccl
 from megatron.training.loop import Trainer
 from tests.harness import (
+    LATENT,
     LLAMA,
     assemble,
     assert_same_run,
@@ -36,10 +41,20 @@ def default_algorithms():
     torch.use_deterministic_algorithms(False)
 
 
+@pytest.fixture(autouse=True)
+def no_fallbacks(monkeypatch):
+    """A run that gave up a kernel or its graphs would still be right, and prove nothing of them."""
+    faults, capture = [], graphs._capture
+    monkeypatch.setattr(graphs, "_capture", lambda *a: faults.append(capture(*a)) or faults[-1])
+    yield
+    assert not [name for name in KERNELS if dispatch.has_fallen_back(torch.device("cuda"), name)]
+    assert not choice.dropped and not any(faults)
+
+
 @pytest.mark.parametrize(
     "flags",
-    ["", LLAMA, DOCUMENTS, "--attention-backend softmax", *OPEN_MODELS.values()],
-    ids=[*range(4), *OPEN_MODELS],
+    ["", LLAMA, LATENT, DOCUMENTS, "--attention-backend softmax", *OPEN_MODELS.values()],
+    ids=[*range(5), *OPEN_MODELS],
 )
 def test_a_gpu_follows_a_cpu_with_dropout_on(flags):
     run = f"{RUN} {flags} --attention-dropout 0.1 --hidden-dropout 0.1"
@@ -90,6 +105,22 @@ def test_a_mixture_follows_a_cpu_and_is_the_same_in_16_bits_and_under_ep(model):
     assert_same_run(train(run, GPU, "--nproc 2 --expert-model-parallel-size 2"), exact)
 
 
+@pytest.mark.parametrize("model", ["", f"{LLAMA} --num-experts 4"], ids=["gpt", "mixture"])
+def test_graphs_change_no_bit_in_deterministic_mode(model):
+    run = f"{RUN} {GPU} {model} --bf16 --deterministic-mode"
+    replayed, eager = train(run), train(run, "--cuda-graph-impl none")
+    assert replayed.losses == eager.losses
+    assert_same_tensors(replayed.final, eager.final, rtol=0, atol=0)
+
+
+def test_muon_follows_a_cpu_and_is_the_same_on_four_ranks():
+    run = f"{RUN} {LLAMA} --optimizer muon"
+    on_gpu = train(run, GPU)
+    assert on_gpu.losses == pytest.approx(train(run).losses, rel=1e-4)
+    spread = train(run, GPU, layout(tp=2, dp=2), "--zero-stage 1")
+    assert spread.losses == pytest.approx(on_gpu.losses, rel=1e-4)
+
+
 def test_offloaded_state_is_on_the_host_and_gives_the_same_run():
     def homes(job, world):
         masters = Trainer(job, world).engine.optimizer.masters
@@ -122,8 +153,10 @@ def test_resuming_is_bit_exact_in_deterministic_mode(precision, tmp_path):
         f"{layout(2, 2, 2)}",
         f"{layout(2, 2, 2)} --pipeline-schedule zb-v --zero-stage 3 --sequence-parallel",
         f"{layout(1, 2, 2)} --pipeline-schedule interleaved --zero-stage 2 --optimizer-cpu-offload",
+        f"{layout(cp=2)} --cp-comm-type a2a",
+        f"{layout(cp=2)} --cp-comm-type p2p",
     ],
-    ids=["1f1b", "zb-v", "interleaved"],
+    ids=["1f1b", "zb-v", "interleaved", "all-to-all", "zig-zag"],
 )
 def test_ranks_that_share_the_card_match_one_process(flags):
     spread = train(RUN, GPU, flags, "--check-replicas-interval 5")

@@ -8,6 +8,7 @@ from megatron.kernels.cpu.column_sums import add_column_sums
 from megatron.kernels.cpu.cross_entropy import cross_entropy_backward, log_sum_exp
 from megatron.kernels.cpu.decode_attention import decode_attention
 from megatron.kernels.cpu.dropout import dropout_add_backward, dropout_add_forward
+from megatron.kernels.cpu.embedding import add_rows
 from megatron.kernels.cpu.fp8 import (
     activation_backward_and_cast,
     activation_forward_and_cast,
@@ -60,6 +61,7 @@ __all__ = [
     "add_grouped_column_sums",
     "add_grouped_weight_gradient",
     "add_products",
+    "add_rows",
     "cast_rows",
     "cast_weights",
     "cross_entropy_backward",

@@ -15,6 +15,7 @@ from megatron.kernels.gpu.column_sums import add_column_sums
 from megatron.kernels.gpu.cross_entropy import cross_entropy_backward, log_sum_exp
 from megatron.kernels.gpu.decode_attention import decode_attention
 from megatron.kernels.gpu.dropout import dropout_add_backward, dropout_add_forward
+from megatron.kernels.gpu.embedding import add_rows
 from megatron.kernels.gpu.fp8 import (
     add_products,
     cast_rows,
@@ -67,6 +68,7 @@ __all__ = [
     "add_grouped_column_sums",
     "add_grouped_weight_gradient",
     "add_products",
+    "add_rows",
     "cast_rows",
     "cast_weights",
     "cross_entropy_backward",

@@ -22,8 +22,9 @@ from megatron.kernels.gpu.tiles import (
 from megatron.kernels.specs import Activation, Cast
 
 _FORWARD_TILE = Tile(rows=8, columns=256, warps=4)
-_BACKWARD_TILE = Tile(rows=8, columns=256, warps=4)
-_BACKWARD_PROGRAMS, _CASTING_PROGRAMS = 2048, 512
+_BACKWARD_TILE = Tile(rows=16, columns=256, warps=4)
+#: The programs of a backward pass that sums a bias's gradient.
+_BACKWARD_PROGRAMS, _CASTING_PROGRAMS = 1024, 512
 #: A cast needs whole rows in registers. Wider ones are cast by a launch of their own.
 _WIDEST_CAST_ROW, _WIDEST_WITH_BIAS = 32768, 8192
 
@@ -89,7 +90,8 @@ def _backward(
 ) -> Tensor:
     columns = x.shape[-1]
     rows = x.numel() // columns
-    band_rows = tile.band_rows(rows, columns, _CASTING_PROGRAMS if cast else _BACKWARD_PROGRAMS)
+    programs = _CASTING_PROGRAMS if cast else _BACKWARD_PROGRAMS
+    band_rows = tile.rows if bias_sum is None else tile.band_rows(rows, columns, programs)
     grad_x, band_sums = torch.empty_like(x), empty_band_sums(bias_sum, rows, band_rows)
     tile.cover(_activation_backward, rows, columns, band_rows)(
         grad, x, bias, grad_x, *(cast or NO_CAST), band_sums, rows, band_rows, *activation, columns

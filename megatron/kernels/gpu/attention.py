@@ -9,8 +9,8 @@ probability again. Backward has two kernels: one holds queries, and one holds ke
 A walk covers only what its tile can see: from the start of the document or the sliding window to
 the diagonal. With a window, the time of all three kernels so grows with window times length.
 
-Dropout is the same on any layout, and gradients repeat bit for bit. The tiles below were chosen
-from the compiler's count of registers, spills and shared memory, and never timed.
+Dropout is the same on any layout, and gradients repeat bit for bit. Hopper's tiles for heads of up
+to 128 were timed on an H100. The others are from the compiler's count of registers and spills.
 """
 
 from collections.abc import Sequence
@@ -47,12 +47,12 @@ Tiling = tuple[Walk, Walk, Walk]
 _WIDE_HEADS = Walk(64, 32, 4, 1), Walk(32, 32, 4, 1), Walk(32, 32, 4, 1)
 _HOPPER: dict[int, list[Tiling]] = {
     64: [
-        (Walk(64, 64, 4, 3), Walk(64, 64, 4, 3), Walk(64, 64, 4, 2)),
-        (Walk(128, 64, 4, 3), Walk(64, 32, 4, 3), Walk(64, 32, 4, 3)),
+        (Walk(64, 64, 4, 3), Walk(64, 64, 4, 3), Walk(64, 32, 4, 3)),
+        (Walk(128, 64, 8, 3), Walk(64, 32, 4, 3), Walk(64, 64, 4, 3)),
     ],
     128: [
-        (Walk(64, 64, 4, 2), Walk(64, 32, 4, 3), Walk(64, 32, 4, 3)),
-        (Walk(128, 64, 8, 3), Walk(128, 64, 8, 2), Walk(128, 32, 8, 3)),
+        (Walk(64, 64, 4, 3), Walk(128, 64, 8, 3), Walk(64, 32, 4, 3)),
+        (Walk(128, 64, 8, 3), Walk(64, 32, 4, 3), Walk(128, 32, 8, 3)),
     ],
     256: [_WIDE_HEADS],
 }

@@ -7,7 +7,7 @@ from torch import Tensor
 from megatron.kernels.gpu.tiles import Tile, band_and_columns, ceil_div, load_tile, rows_from
 from megatron.kernels.gradients import deferred_sums
 
-_TILE = Tile(rows=32, columns=256, warps=4)
+_TILE = Tile(rows=64, columns=128, warps=4)
 _PROGRAMS = 512
 _BANDS_TILE = Tile(rows=64, columns=32, warps=4)
 #: A GPT block has this many biases and gains.

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from megatron.kernels import reference
 from megatron.kernels.gpu.attention_tiles import LOG2_E
+from megatron.kernels.gpu.card import ROOMY, generation
 from megatron.kernels.gpu.launch import launcher
 from megatron.kernels.gpu.soft_cap import cap_argument, soft_capped
 from megatron.kernels.gpu.tiles import ceil_div, power_of_two
@@ -30,7 +31,7 @@ _MOST_SPLITS = 32
 #: Query heads in one program: the rows of a tensor core's product.
 _HEADS_AT_ONCE = 16
 #: The size of a step's keys. A few such tiles must fit in the 64 KB of shared memory of sm_75.
-_STEP_BYTES = 8192
+_STEP_BYTES, _ROOMY_STEP_BYTES = 8192, 16384
 _WIDEST_HEAD = 256
 _PAGE = tl.constexpr(PAGE)
 
@@ -55,6 +56,7 @@ def decode_attention(
     # Each has its weighted values, then its highest logit and the sum of its weights.
     parts = qkv.new_empty((samples, heads, splits, channels + 2), dtype=torch.float32)
     out = qkv.new_empty((samples, 1, heads * channels))
+    step_bytes = _ROOMY_STEP_BYTES if generation(qkv.device) in ROOMY else _STEP_BYTES
     launcher(
         _attend_to_split,
         teams * splits,
@@ -65,7 +67,7 @@ def decode_attention(
         PAIRS=0 if cos is None else cos.shape[1],
         HEADS=_HEADS_AT_ONCE,
         WIDTH=width,
-        STEP=min(max(16, _STEP_BYTES // (width * qkv.itemsize)), 64),
+        STEP=min(max(16, step_bytes // (width * qkv.itemsize)), 64),
     )(
         qkv,
         cache,

@@ -25,11 +25,11 @@ NO_CAST = None, None
 
 _WIDEST_TILE = 4096
 _WEIGHT_TILE = Tile(rows=32, columns=128, warps=4)
-_TRANSPOSE_TILE = Tile(rows=128, columns=128, warps=8)
+_TRANSPOSE_TILE = Tile(rows=128, columns=128, warps=4)
 _SCALES_A_STEP = tl.constexpr(2048)
 _ADDED_A_STEP = 4096
 #: They take turns at the tiles. An H100 or a B200 has the registers to run so many at once.
-_PROGRAMS = 384
+_PROGRAMS = 396
 
 _MULTIPLE = tl.constexpr(FP8_MULTIPLE)
 _SLOTS = tl.constexpr(FP8_MATRICES_A_LAUNCH)

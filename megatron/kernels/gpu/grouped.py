@@ -6,7 +6,6 @@ and the spare ones do nothing. No binary depends on the number of rows or of exp
 The tiles were chosen from the compiler's count of registers and shared memory, and never timed.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megatron.kernels.gpu.card import ROOMY, generation
 from megatron.kernels.gpu.launch import launcher
 from megatron.kernels.gpu.tiles import (
     Tile,
@@ -47,7 +47,7 @@ class Tiling(NamedTuple):
         return launcher(kernel, programs, self.warps, **sizes, **options, **limit)
 
 
-_HOPPER = Tiling(128, 256, 64, 8, 3)
+_HOPPER = Tiling(128, 256, 64, 8, 4)
 #: A weight's gradient has few terms, so two smaller programs share a multiprocessor: one multiplies
 #: while the other adds to the bucket. Only that addition spills registers.
 _HOPPER_WEIGHTS = Tiling(128, 128, 64, 8, 3, registers=128)
@@ -100,26 +100,18 @@ def _multiply(x: Tensor, right: Tensor, bias: Tensor | None, ends: Tensor) -> Te
 def _suits_torch(x: Tensor, right: Tensor) -> bool:
     """Whether torch has one CUTLASS kernel for it. Anywhere else it reads `ends` on the host."""
     experts, depth, columns = right.shape
-    has_kernel = x.dtype == torch.bfloat16 and _generation(x.device) in (9, 10)
+    has_kernel = x.dtype == torch.bfloat16 and generation(x.device) in (9, 10)
     is_aligned = not (depth % 8 or columns % 8 or x.data_ptr() % 16 or right.data_ptr() % 16)
     return has_kernel and is_aligned and experts <= _MOST_EXPERTS_FOR_TORCH
 
 
 def _tiling(x: Tensor, on_hopper: Tiling) -> Tiling:
-    generation = _generation(x.device)
-    if generation < 8:
+    if generation(x.device) < 8:
         return _WITHOUT_TENSOR_CORES
     if x.dtype == torch.float32:
         is_tf32 = torch.get_float32_matmul_precision() != "highest"
         return _TF32 if is_tf32 else _WITHOUT_TENSOR_CORES
-    return on_hopper if generation in (9, 10) else _AMPERE
-
-
-@functools.cache
-def _generation(device: torch.device) -> int:
-    """The major compute capability of an NVIDIA card. Anything else gets what fits everywhere."""
-    is_nvidia = device.type == "cuda" and not torch.version.hip
-    return torch.cuda.get_device_capability(device)[0] if is_nvidia else 0
+    return on_hopper if generation(x.device) in ROOMY else _AMPERE
 
 
 @triton.jit

@@ -27,8 +27,8 @@ Branch = tuple[object, ...]
 
 
 @functools.cache
-def held_tile(columns: int) -> Tile:
-    return whole_rows(columns, elements=2048, per_thread=16)
+def held_tile(columns: int, per_thread: int = 16) -> Tile:
+    return whole_rows(columns, elements=2048, per_thread=per_thread)
 
 
 def norm_forward(

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megatron.kernels.gpu.card import multiprocessors
 from megatron.kernels.gpu.column_sums import add_band_sums, empty_band_sums, store_band_sums
 from megatron.kernels.gpu.dropout import MASK_NUMBERS, NO_MASK, drop_hidden, mask_arguments
 from megatron.kernels.gpu.fp8 import NO_CAST, cast_rows, store_cast
@@ -25,7 +26,8 @@ from megatron.kernels.specs import Cast
 #: Backward keeps five values a column in registers. Wider rows than this take two passes.
 _WIDEST_HELD_ROW = 8192
 _WIDE_TILE = Tile(rows=2, columns=1024, warps=4)
-_BACKWARD_PROGRAMS = 512
+#: A multiprocessor's registers hold tiles of so many elements. More programs would form a queue.
+_ELEMENTS_AT_ONCE = 8192
 
 
 def norm_backward(
@@ -82,13 +84,15 @@ def _backward(
     branch: Branch,
 ) -> Tensor:
     _, x, _, _, rstd = inputs
-    rows, columns = rstd.numel(), x.shape[-1]
+    rows, columns, drops = rstd.numel(), x.shape[-1], branch[-1]
     if columns <= _WIDEST_HELD_ROW:
-        tile, row_sums = held_tile(columns), None
+        # With dropout's registers on top, a tile fits only if fewer threads share it.
+        tile, row_sums = held_tile(columns, per_thread=32 if drops else 16), None
     else:
         tile, row_sums = _WIDE_TILE, rstd.new_empty(rows, 2)
         tile.cover(_sum_wide_rows, rows, 1)(*inputs, row_sums, rows, plus_one, columns)
-    band_rows = tile.band_rows(rows, columns, _BACKWARD_PROGRAMS)
+    programs = multiprocessors(x.device) * _ELEMENTS_AT_ONCE // (tile.rows * tile.columns)
+    band_rows = tile.band_rows(rows, columns, programs)
     grad_x, bands = torch.empty_like(x), [empty_band_sums(each, rows, band_rows) for each in sums]
     tile.cover(_norm_backward, rows, columns, band_rows)(
         *inputs, row_sums, grad_skip, grad_x, *bands, rows, band_rows, *branch, plus_one, columns

@@ -10,6 +10,7 @@ from megatron.kernels.reference.column_sums import add_column_sums
 from megatron.kernels.reference.cross_entropy import cross_entropy_backward, log_sum_exp
 from megatron.kernels.reference.decode_attention import decode_attention
 from megatron.kernels.reference.dropout import dropout_add_backward, dropout_add_forward
+from megatron.kernels.reference.embedding import add_rows
 from megatron.kernels.reference.experts import (
     add_grouped_column_sums,
     add_grouped_weight_gradient,
@@ -60,6 +61,7 @@ __all__ = [
     "add_grouped_column_sums",
     "add_grouped_weight_gradient",
     "add_products",
+    "add_rows",
     "cast_rows",
     "cast_weights",
     "cross_entropy_backward",
