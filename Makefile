@@ -112,6 +112,7 @@ bench-gpu:
 	$(PYTHON) setup.py --quiet build_ext --inplace
 	$(PYTHON) -m benchmarks.training --gpu --rounds 5
 	$(PYTHON) -m benchmarks.experts.layer
+	$(PYTHON) -m benchmarks.generation --gpu
 
 # The peers have an environment of their own, since they hold some of our dependencies back.
 bench:

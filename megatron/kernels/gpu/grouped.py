@@ -3,7 +3,7 @@
 It launches as many programs as any sharing of the rows could need. Each finds its expert in `ends`,
 and the spare ones do nothing. No binary depends on the number of rows or of experts.
 
-The tiles were chosen from the compiler's count of registers and shared memory, and never timed.
+Hopper's tiles were timed on an H100. The others are from the compiler's count of registers.
 """
 
 from collections.abc import Callable
@@ -37,20 +37,17 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     precision: str = "ieee"
-    #: A limit for each thread.
-    registers: int | None = None
 
     def launcher(self, kernel: Any, programs: int) -> Callable[..., None]:
         sizes = {"TILE_ROWS": self.rows, "TILE_COLUMNS": self.columns, "STEP": self.step}
         options = {"PRECISION": self.precision, "num_stages": self.stages}
-        limit = {"maxnreg": self.registers} if self.registers else {}
-        return launcher(kernel, programs, self.warps, **sizes, **options, **limit)
+        return launcher(kernel, programs, self.warps, **sizes, **options)
 
 
 _HOPPER = Tiling(128, 256, 64, 8, 4)
 #: A weight's gradient has few terms, so two smaller programs share a multiprocessor: one multiplies
-#: while the other adds to the bucket. Only that addition spills registers.
-_HOPPER_WEIGHTS = Tiling(128, 128, 64, 8, 3, registers=128)
+#: while the other adds to the bucket.
+_HOPPER_WEIGHTS = Tiling(128, 128, 64, 4, 3)
 _AMPERE = Tiling(128, 128, 32, 8, 4)
 _TF32 = Tiling(128, 64, 32, 4, 3, "tf32")
 _WITHOUT_TENSOR_CORES = Tiling(64, 64, 16, 4, 2)
