@@ -1,4 +1,4 @@
-"""The time of a step, from the card's rates. No constant here has been fitted to a real GPU."""
+"""The time of a step, from the card's rates. No constant here has been fitted to a run."""
 
 from collections import Counter
 from collections.abc import Callable
