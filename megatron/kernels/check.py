@@ -89,9 +89,10 @@ class _Recorder:
         return record
 
     def add_rows(self, total: Tensor, ids: Tensor, grad: Tensor) -> None:
-        """Record a few rows for the whole table, whose copies might not fit. Then ids repeat."""
+        """Record a few rows for the whole table, whose copies might not fit in memory."""
         rows = total[:_ROWS_DRAWN].clone()
-        self.calls.append(Call("add_rows", (rows, ids % len(rows), grad), {}).copied())
+        few = (ids % len(rows) - len(rows) // 4).relu()  # As in text, one id is very common.
+        self.calls.append(Call("add_rows", (rows, few, grad), {}).copied())
         reference.add_rows(total, ids, grad)
 
     def fill_normal(self, out: Tensor, key: int, std: float, *place: int) -> None:

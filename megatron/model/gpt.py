@@ -93,7 +93,7 @@ class Embedding(MegatronModule):
 
     def footprint(self, load: Load) -> Footprint:
         whole = load.columns(self.words.shape[1])
-        # The gradient is masked under TP, and widened to the precision of the sum.
+        # The gradient is masked under TP, and all but the Triton kernel widen it for the sum.
         masked = whole * (self.group.size > 1)
         widened = 2 * whole * (load.grad_element_size > load.element_size)
         kept = whole * ((self.norm is not None) + (self.projection is not None))

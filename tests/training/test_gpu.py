@@ -11,6 +11,7 @@ from megatron.engine import graphs
 from megatron.kernels import dispatch
 from megatron.kernels.attention import choice
 from megatron.kernels.check import KERNELS
+from megatron.kernels.triton_loader import TritonBackend
 from megatron.parallel.group import Group
 from megatron.parallel.transport import Nccl
 from megatron.training.loop import Trainer
@@ -42,12 +43,14 @@ def default_algorithms():
 
 
 @pytest.fixture(autouse=True)
-def no_fallbacks(monkeypatch):
-    """A run that gave up a kernel or its graphs would still be right, and prove nothing of them."""
-    faults, capture = [], graphs._capture
+def faults_of_captures(monkeypatch):
+    """A run in this process must not give up a kernel or its graphs, and so prove nothing."""
+    faults, capture, card = [], graphs._capture, torch.device("cuda")
     monkeypatch.setattr(graphs, "_capture", lambda *a: faults.append(capture(*a)) or faults[-1])
-    yield
-    assert not [name for name in KERNELS if dispatch.has_fallen_back(torch.device("cuda"), name)]
+    monkeypatch.setattr(choice, "dropped", set())
+    with dispatch.substituted(card, TritonBackend()):
+        yield faults
+        assert not [name for name in KERNELS if dispatch.has_fallen_back(card, name)]
     assert not choice.dropped and not any(faults)
 
 
@@ -106,10 +109,10 @@ def test_a_mixture_follows_a_cpu_and_is_the_same_in_16_bits_and_under_ep(model):
 
 
 @pytest.mark.parametrize("model", ["", f"{LLAMA} --num-experts 4"], ids=["gpt", "mixture"])
-def test_graphs_change_no_bit_in_deterministic_mode(model):
+def test_graphs_change_no_bit_in_deterministic_mode(model, faults_of_captures):
     run = f"{RUN} {GPU} {model} --bf16 --deterministic-mode"
     replayed, eager = train(run), train(run, "--cuda-graph-impl none")
-    assert replayed.losses == eager.losses
+    assert replayed.losses == eager.losses and faults_of_captures == [None]
     assert_same_tensors(replayed.final, eager.final, rtol=0, atol=0)
 
 

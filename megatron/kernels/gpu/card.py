@@ -1,4 +1,4 @@
-"""What a kernel's tiles depend on. The defaults are for Triton's interpreter and other makes."""
+"""The card's generation, on which some kernels' tiles depend."""
 
 import functools
 
@@ -13,9 +13,3 @@ def generation(device: torch.device) -> int:
     """The major compute capability of an NVIDIA card. Anything else gets what fits everywhere."""
     is_nvidia = device.type == "cuda" and not torch.version.hip
     return torch.cuda.get_device_capability(device)[0] if is_nvidia else 0
-
-
-@functools.cache
-def multiprocessors(device: torch.device) -> int:
-    is_card = device.type == "cuda"
-    return torch.cuda.get_device_properties(device).multi_processor_count if is_card else 1

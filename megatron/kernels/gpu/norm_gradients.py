@@ -7,7 +7,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megatron.kernels.gpu.card import multiprocessors
 from megatron.kernels.gpu.column_sums import add_band_sums, empty_band_sums, store_band_sums
 from megatron.kernels.gpu.dropout import MASK_NUMBERS, NO_MASK, drop_hidden, mask_arguments
 from megatron.kernels.gpu.fp8 import NO_CAST, cast_rows, store_cast
@@ -26,8 +25,9 @@ from megatron.kernels.specs import Cast
 #: Backward keeps five values a column in registers. Wider rows than this take two passes.
 _WIDEST_HELD_ROW = 8192
 _WIDE_TILE = Tile(rows=2, columns=1024, warps=4)
-#: A multiprocessor's registers hold tiles of so many elements. More programs would form a queue.
-_ELEMENTS_AT_ONCE = 8192
+#: The registers of an H100's 132 multiprocessors hold so much, and more programs would queue.
+#: It is the same for all cards, since it sets the order of sums in which replicas must agree.
+_ELEMENTS_AT_ONCE = 132 * 8192
 
 
 def norm_backward(
@@ -91,8 +91,7 @@ def _backward(
     else:
         tile, row_sums = _WIDE_TILE, rstd.new_empty(rows, 2)
         tile.cover(_sum_wide_rows, rows, 1)(*inputs, row_sums, rows, plus_one, columns)
-    programs = multiprocessors(x.device) * _ELEMENTS_AT_ONCE // (tile.rows * tile.columns)
-    band_rows = tile.band_rows(rows, columns, programs)
+    band_rows = tile.band_rows(rows, columns, _ELEMENTS_AT_ONCE // (tile.rows * tile.columns))
     grad_x, bands = torch.empty_like(x), [empty_band_sums(each, rows, band_rows) for each in sums]
     tile.cover(_norm_backward, rows, columns, band_rows)(
         *inputs, row_sums, grad_skip, grad_x, *bands, rows, band_rows, *branch, plus_one, columns
