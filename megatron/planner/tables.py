@@ -174,7 +174,7 @@ def _caveat(cluster: Cluster) -> str:
         return "Times on a CPU come from nominal rates, and only serve to compare layouts."
     if cluster.card.measured_block_seconds:
         return "Times are estimates from one card's measurements. Its links were not measured."
-    return "Times are estimates from data sheets. --calibration takes a card's own rates."
+    return "Times are estimates from data sheets, and have not been calibrated on GPUs."
 
 
 def _verdict(cluster: Cluster, facts: Facts) -> str:
