@@ -120,7 +120,7 @@ class DryRun:
                 weight.add_(self._random(*weight.shape), alpha=weight.shape[1] ** -0.5)
 
     def _give_buckets(self, layer: nn.Module) -> None:
-        """Experts' and tables' gradients compile for the bucket's dtype. FP8's share launches."""
+        """Gives gradient buffers to the weights whose kernels depend on having the run's own."""
         for weight in layer.parameters():
             if (
                 isinstance(weight, Weight)

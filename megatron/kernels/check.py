@@ -33,7 +33,7 @@ _ULPS_ALLOWED, _LEAST_TOLERANCE = 3, 1e-3
 _TF32_TOLERANCE = 1e-2
 #: Tensor cores sum FP8 products in about 14 bits. A wrong scale or stride is off by far more.
 _FP8_PRODUCT_TOLERANCE = 0.1
-_ROWS_DRAWN, _EXPERTS_KEPT = 64, 4
+_ROWS_KEPT, _EXPERTS_KEPT = 64, 4
 #: For each of the experts' products, the places of the arguments that stack the experts.
 _STACKED = {
     "grouped_project": (1, 2),
@@ -90,14 +90,14 @@ class _Recorder:
 
     def add_rows(self, total: Tensor, ids: Tensor, grad: Tensor) -> None:
         """Record a few rows for the whole table, whose copies might not fit in memory."""
-        rows = total[:_ROWS_DRAWN].clone()
+        rows = total[:_ROWS_KEPT].clone()
         few = (ids % len(rows) - len(rows) // 4).relu()  # As in text, one id is very common.
         self.calls.append(Call("add_rows", (rows, few, grad), {}).copied())
         reference.add_rows(total, ids, grad)
 
     def fill_normal(self, out: Tensor, key: int, std: float, *place: int) -> None:
         """Record a few rows for the whole weight, over which the reference would take seconds."""
-        rows = torch.zeros_like(out[:_ROWS_DRAWN])
+        rows = torch.zeros_like(out[:_ROWS_KEPT])
         self.calls.append(Call("fill_normal", (rows, key, std, *place), {}))
         out.normal_(0, std, generator=torch.Generator(out.device).manual_seed(key))
 

@@ -17,7 +17,7 @@ def backend(tensor: Tensor) -> Any:
     """The kernels that suit this tensor: a namespace with the functions of `reference`."""
     if tensor.is_cuda:
         return _BACKENDS["cuda"]
-    # On the meta device the C++ kernels only allocate, and about what the Triton ones do.
+    # On the meta device the C++ kernels only allocate, about as much as the Triton ones.
     return _BACKENDS["cpu"]
 
 

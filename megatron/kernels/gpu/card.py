@@ -4,8 +4,8 @@ import functools
 
 import torch
 
-#: The generations in which a program may take 227 KB of shared memory: the H100's and the B200's.
-ROOMY = 9, 10
+#: The generations of the H100 and the B200, in which a program may take 227 KB.
+WITH_LARGE_SHARED_MEMORY = 9, 10
 
 
 @functools.cache

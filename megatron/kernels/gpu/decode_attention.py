@@ -19,7 +19,7 @@ from torch import Tensor
 
 from megatron.kernels import reference
 from megatron.kernels.gpu.attention_tiles import LOG2_E
-from megatron.kernels.gpu.card import ROOMY, generation
+from megatron.kernels.gpu.card import WITH_LARGE_SHARED_MEMORY, generation
 from megatron.kernels.gpu.launch import launcher
 from megatron.kernels.gpu.soft_cap import cap_argument, soft_capped
 from megatron.kernels.gpu.tiles import ceil_div, power_of_two
@@ -31,7 +31,7 @@ _MOST_SPLITS = 32
 #: Query heads in one program: the rows of a tensor core's product.
 _HEADS_AT_ONCE = 16
 #: The size of a step's keys. A few such tiles must fit in the 64 KB of shared memory of sm_75.
-_STEP_BYTES, _ROOMY_STEP_BYTES = 8192, 16384
+_STEP_BYTES = 8192
 _WIDEST_HEAD = 256
 _PAGE = tl.constexpr(PAGE)
 
@@ -56,7 +56,7 @@ def decode_attention(
     # Each has its weighted values, then its highest logit and the sum of its weights.
     parts = qkv.new_empty((samples, heads, splits, channels + 2), dtype=torch.float32)
     out = qkv.new_empty((samples, 1, heads * channels))
-    step_bytes = _ROOMY_STEP_BYTES if generation(qkv.device) in ROOMY else _STEP_BYTES
+    step_bytes = _STEP_BYTES * (2 if generation(qkv.device) in WITH_LARGE_SHARED_MEMORY else 1)
     launcher(
         _attend_to_split,
         teams * splits,

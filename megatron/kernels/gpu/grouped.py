@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megatron.kernels.gpu.card import ROOMY, generation
+from megatron.kernels.gpu.card import WITH_LARGE_SHARED_MEMORY, generation
 from megatron.kernels.gpu.launch import launcher
 from megatron.kernels.gpu.tiles import (
     Tile,
@@ -108,7 +108,7 @@ def _tiling(x: Tensor, on_hopper: Tiling) -> Tiling:
     if x.dtype == torch.float32:
         is_tf32 = torch.get_float32_matmul_precision() != "highest"
         return _TF32 if is_tf32 else _WITHOUT_TENSOR_CORES
-    return on_hopper if generation(x.device) in ROOMY else _AMPERE
+    return on_hopper if generation(x.device) in WITH_LARGE_SHARED_MEMORY else _AMPERE
 
 
 @triton.jit
