@@ -14,6 +14,7 @@ PEERS = {
     "HF eager": ("mixtral", "steps", {"implementation": "eager"}),
     "HF grouped_mm": ("mixtral", "steps", {"implementation": "grouped_mm"}),
     "HF grouped_mm, untuned": ("mixtral", "steps", {"implementation": "grouped_mm"}),
+    "HF bf16 weights": ("mixtral", "steps", {"implementation": "grouped_mm", "dtype": "bfloat16"}),
     "megatron-core, allgather": ("megatron_core_peers", "steps", {"dispatcher": "allgather"}),
     "megatron-core": ("megatron_core_peers", "steps", {"dispatcher": "alltoall"}),
     "megatron-core, ZeRO-1": (

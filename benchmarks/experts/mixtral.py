@@ -1,5 +1,6 @@
 """transformers' Mixtral. It is spared the balancing loss, which we pay for."""
 
+import torch
 from transformers import MixtralConfig, MixtralForCausalLM
 
 from benchmarks.experts.scenarios import Mixture
@@ -7,7 +8,8 @@ from benchmarks.training.one_process import Step, training_steps
 from benchmarks.training.plain_gpt import cross_entropy, padded_vocabulary
 
 
-def steps(scenario: Mixture, implementation: str) -> Step:
+def steps(scenario: Mixture, implementation: str, dtype: str = "float32") -> Step:
+    """In `dtype` bfloat16 it keeps no fp32 weights or moments, which is faster than autocast."""
     config = MixtralConfig(
         vocab_size=padded_vocabulary(scenario),
         max_position_embeddings=scenario.length,
@@ -22,7 +24,7 @@ def steps(scenario: Mixture, implementation: str) -> Step:
         experts_implementation=implementation,
         use_cache=False,
     )
-    model = MixtralForCausalLM(config).train()
+    model = MixtralForCausalLM(config).to(getattr(torch, dtype)).train()
     if scenario.compiles_blocks:
         for block in model.model.layers:
             block.compile()

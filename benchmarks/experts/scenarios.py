@@ -46,11 +46,14 @@ class Mixture(Scenario):
 # others. batched_mm copies a weight for each choice, which here would be 10 GB a layer.
 _GROUPED = "HF grouped_mm", f"HF grouped_mm{COMPILED}"
 _OTHERS = "HF grouped_mm, untuned", "HF eager", f"HF eager{COMPILED}"
+_NARROW = "HF bf16 weights", f"HF bf16 weights{COMPILED}"
 _CORE = "megatron-core", "megatron-core, allgather", "megatron-core, ZeRO-1"
 _SMALL = Mixture("16 experts, top 2", 4, 384, 6, 512, 8192, 4, 8, (DENSE, *_GROUPED, *_OTHERS))
 
 SCENARIOS = {
     "mixture": _SMALL,
+    # This means something only on a CPU with bf16 instructions.
+    "bf16": replace(_SMALL, precision="bf16", peers=(DENSE, *_NARROW, *_GROUPED, *_OTHERS[1:])),
     # An expert then has 64 rows at a time, not 256.
     "small-groups": replace(
         _SMALL, title="16 experts, top 2, micro-batch 1", micro_batch=1, peers=(DENSE, *_GROUPED)

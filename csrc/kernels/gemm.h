@@ -9,8 +9,9 @@
 
 #pragma once
 
-#include "../simd/multiply.h"
 #include "../simd/prefetch.h"
+#include "gemm_pieces.h"
+#include "paired_gemm.h"
 
 namespace megatron::TARGET {
 
@@ -23,11 +24,6 @@ constexpr int64_t kStripRows = (kWideTiles ? 8 : 12) * kTileRows;
 constexpr int64_t kMostDepth = 512;
 // Packing reads along this many contiguous runs at a time, and meanwhile prefetches later ones.
 constexpr int64_t kPackedRuns = 8;
-
-// The size, a multiple of `unit`, that cuts `size` into the fewest even pieces of at most `most`.
-inline int64_t even_step(int64_t size, int64_t most, int64_t unit) {
-  return round_up(divide_up(size, divide_up(size, most / unit * unit)), unit);
-}
 
 // A piece of a panel is so small that `copy` would spend most of its time on choosing how.
 inline void pack_piece(Block to, Matrix from, int64_t rows, int64_t columns) {
@@ -115,32 +111,9 @@ inline void multiply_exactly(const Product& product, int64_t rows, int64_t colum
   copy(product.c, padded, rows, columns);
 }
 
-// c = a b + addend, or a piece of it.
-struct Gemm {
-  Block c, addend;
-  Matrix a, b;
-  int64_t rows, columns, depth;
-
-  Gemm rectangle(int64_t row, int64_t column, int64_t most_rows, int64_t most_columns) const {
-    return {c.at(row, column),
-            addend.at(row, column),
-            a.at(row, 0),
-            b.at(0, column),
-            std::min(most_rows, rows - row),
-            std::min(most_columns, columns - column),
-            depth};
-  }
-
-  Gemm strip(int64_t number) const {
-    return rectangle(number * kStripRows, 0, kStripRows, columns);
-  }
-
-  // The terms from `first` on. Later slices add to what the earlier ones left.
-  Gemm slice(int64_t first, int64_t most) const {
-    return {c,       first ? c : addend,           a.at(0, first), b.at(first, 0), rows,
-            columns, std::min(most, depth - first)};
-  }
-};
+inline Gemm strip_of(const Gemm& block, int64_t number) {
+  return block.rectangle(number * kStripRows, 0, kStripRows, block.columns);
+}
 
 inline void multiply_strip(const Gemm& strip, Block panels, float* room, Prefetcher prefetcher) {
   const Strip a = in_float32(strip.a, strip.rows, strip.depth, room);
@@ -169,14 +142,17 @@ inline void multiply_block(const Gemm& block, const Gemm& next, Block panels, fl
   const int64_t strips = divide_up(block.rows, kStripRows);
   const Runs next_b = Runs::of(next.b, next.depth, next.columns);
   for (int64_t i = 0; i < strips; ++i) {
-    const Gemm after = i + 1 < strips ? block.strip(i + 1) : next.strip(0);
-    multiply_strip(block.strip(i), panels, room,
+    const Gemm after = i + 1 < strips ? strip_of(block, i + 1) : strip_of(next, 0);
+    multiply_strip(strip_of(block, i), panels, room,
                    {Runs::of(after.a, after.rows, after.depth),
                     Runs::of(after.c, after.rows, after.columns), next_b.share(i, strips)});
   }
 }
 
 [[gnu::noinline]] inline void multiply_rectangle(const Gemm& gemm) {
+#if VECTOR_BITS == 512
+  if (paired::suits(gemm)) return paired::multiply_in_pairs(gemm);
+#endif
   const int64_t depth = even_step(gemm.depth, kMostDepth, kLanes);
   const int64_t width = even_step(gemm.columns, kPackedFloats / depth, kTileColumns);
   float* const room = scratch(depth * (kStripRows + width));

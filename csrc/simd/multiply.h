@@ -45,9 +45,13 @@ struct Idle {
   void operator()() const {}
 };
 
+struct MultiplyAdd {
+  static Floats add(Floats sum, Floats b, float a) { return fma(b, a, sum); }
+};
+
 // Calls `meanwhile` at every other step, for scalar work that the vector units leave time for.
 // If b is `packed`, its rows are end to end, and the loop is cut down to loads and multiply-adds.
-template <int rows, int vectors, bool packed = false, class Meanwhile>
+template <int rows, int vectors, bool packed = false, class Term = MultiplyAdd, class Meanwhile>
 [[gnu::noinline, gnu::flatten]] void multiply_in_registers(const Product& product, int64_t depth,
                                                            Meanwhile&& meanwhile) {
   Floats sums[rows][vectors] = {};
@@ -59,7 +63,7 @@ template <int rows, int vectors, bool packed = false, class Meanwhile>
     for (int row = 0; row < rows; ++row) {
 #pragma GCC unroll 4
       for (int v = 0; v < vectors; ++v) {
-        sums[row][v] = fma(load(b + v * kLanes), a[row * a_row], sums[row][v]);
+        sums[row][v] = Term::add(sums[row][v], load(b + v * kLanes), a[row * a_row]);
       }
     }
     a += a_step, b += b_step;

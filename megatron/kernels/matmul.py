@@ -69,6 +69,11 @@ def torch_is_faster(x: Tensor) -> bool:
     return not _gemm_is_faster() if x.dtype == torch.float32 else _has_instructions(x.dtype)
 
 
+def torch_is_faster_for_groups(x: Tensor) -> bool:
+    """The same, where the rows differ in number each time. oneDNN compiles for each number."""
+    return torch_is_faster(x) and not _gemm_is_faster()
+
+
 def _has_instructions(dtype: torch.dtype) -> bool:
     """Whether torch multiplies this 16-bit dtype faster than float32 on this CPU."""
     through_onednn = dtype == torch.bfloat16 and torch.backends.mkldnn.is_available()

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron.kernels.heap import allocate
-from megatron.kernels.matmul import torch_is_faster
+from megatron.kernels.matmul import torch_is_faster_for_groups
 from megatron.kernels.native import INT32, describe, expect, launch
 
 # These two count an expert's mean rows, so that the path depends on shapes alone.
@@ -68,4 +68,4 @@ def _suits_torch(x: Tensor, right: Tensor) -> bool:
     experts, *sizes = right.shape
     is_aligned = all(size * x.itemsize % 16 == 0 for size in sizes)
     is_large = len(x) >= _LEAST_ROWS_FOR_TORCH * experts
-    return bool(describe(x)) and torch_is_faster(x) and is_aligned and is_large
+    return bool(describe(x)) and torch_is_faster_for_groups(x) and is_aligned and is_large

@@ -46,8 +46,10 @@ def test_a_row_does_not_depend_on_the_others(each_set):
     assert torch.equal(alone, together[:40])
 
 
-def test_a_16_bit_product_of_many_blocks_is_rounded_once():
-    x, weight, bias = (randn(*shape).half() for shape in [(530, 520), (1, 525, 520), (1, 525)])
+@pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float16])
+def test_a_16_bit_product_of_many_blocks_is_rounded_once(narrow):
+    shapes = (530, 520), (1, 525, 520), (1, 525)
+    x, weight, bias = (randn(*shape, dtype=narrow) for shape in shapes)
     y = cpu.grouped_project(x, weight, bias, ends_of([530]))
     assert_rounded(y, exact(x) @ exact(weight[0]).T + exact(bias))
 

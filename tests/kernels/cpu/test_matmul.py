@@ -34,7 +34,9 @@ def test_every_shape_of_tile(each_set):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize(("rows", "columns", "depth"), [(1, 1, 1), (7, 1, 20), (101, 1603, 1031)])
+@pytest.mark.parametrize(
+    ("rows", "columns", "depth"), [(1, 1, 1), (7, 1, 20), (101, 1603, 1031), (251, 531, 518)]
+)
 def test_any_layout_across_the_edges_of_blocks(each_set, dtype, layout, rows, columns, depth):
     a, b = randn(rows, depth, dtype=dtype), randn(depth, columns, dtype=dtype)
     expected, bias, arrange = exact(a) @ exact(b), randn(columns), LAYOUTS[layout]
@@ -52,12 +54,29 @@ def test_empty_operands(rows, columns, depth):
 
 @pytest.mark.parametrize("threads", [2, 3, 4])
 @pytest.mark.parametrize(("rows", "columns"), [(203, 37), (13, 500), (150, 250)])
-def test_neither_threads_nor_other_rows_change_a_bit(each_set, threads, rows, columns):
-    a, b = randn(rows, 700), randn(700, columns)
+def test_neither_threads_nor_other_rows_change_a_bit(each_set, dtype, threads, rows, columns):
+    a, b = randn(rows, 700, dtype=dtype), randn(700, columns, dtype=dtype)
     alone = product(a, b)
     assert torch.equal(product(a[5:9], b[:, 3:]), alone[5:9, 3:])
     torch.set_num_threads(threads)
     assert torch.equal(product(a, b), alone)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "outputs", "inputs"), [(1, 5, 3), (2, 48, 64), (3, 49, 65), (523, 251, 531)]
+)
+def test_a_bfloat16_weight_gradient_is_summed_in_float32(each_set, tokens, outputs, inputs):
+    """With AVX-512 BF16 it takes two tokens at a time. What lies round the operands is NaN."""
+    around = torch.full((tokens + 1, outputs + inputs + 2), math.nan, dtype=torch.bfloat16)
+    grad = around[:-1, :outputs].copy_(randn(tokens, outputs))
+    x = around[:-1, outputs + 1 : -1].copy_(randn(tokens, inputs))
+    before, totals = randn(outputs, inputs), []
+    for threads in 1, 2, 5:
+        torch.set_num_threads(threads)
+        total = before.clone()
+        totals.append(gemm(total, grad, x, total, transposes_a=True))
+    assert_rounded(totals[0], exact(before) + exact(grad).T @ exact(x))
+    assert all(torch.equal(total, totals[0]) for total in totals)
 
 
 @pytest.mark.parametrize(
