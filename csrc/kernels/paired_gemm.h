@@ -1,9 +1,9 @@
 // The product of bfloat16 matrices, on CPUs with AVX-512 BF16.
 //
 // One instruction multiplies two pairs of bfloat16 numbers in each lane and adds both products to a
-// float32 sum, at twice the rate of a multiply-add. torch uses it too, but it rounds its sums to
-// bfloat16, which a weight's gradient cannot bear, and it compiles for each size of an expert's
-// group.
+// float32 sum, at twice the rate of a multiply-add. torch uses it too, but does not serve for two
+// products: it would round a weight's gradient to bfloat16, and compile for each size of an
+// expert's group.
 //
 // Packing puts every two neighbours along the depth side by side. A pair has the size of a float,
 // so the tiles are those of multiply.h at half the depth.
@@ -17,7 +17,7 @@
 
 namespace megatron::TARGET::paired {
 
-// The packed blocks take half the L2 cache. The height is whole tiles and whole vectors.
+// The packed blocks fit half the L2 cache. The height is whole tiles and whole vectors.
 constexpr int64_t kHeightUnit = std::lcm(kTileRows, kLanes);
 constexpr int64_t kMostHeight = 5 * kHeightUnit, kMostWidth = 8 * kTileColumns, kMostPairs = 128;
 
