@@ -9,7 +9,7 @@ from benchmarks.training.plain_gpt import cross_entropy, padded_vocabulary
 
 
 def steps(scenario: Mixture, implementation: str, dtype: str = "float32") -> Step:
-    """In `dtype` bfloat16 it keeps no fp32 weights or moments, which is faster than autocast."""
+    """`dtype` is that of the weights and moments. `grouped_mm` follows it, and not autocast."""
     config = MixtralConfig(
         vocab_size=padded_vocabulary(scenario),
         max_position_embeddings=scenario.length,

@@ -1,4 +1,4 @@
-// The product of bfloat16 matrices, on CPUs with AVX-512 BF16.
+// The product of bfloat16 matrices, on AMD's CPUs with AVX-512 BF16.
 //
 // One instruction multiplies two pairs of bfloat16 numbers in each lane and adds both products to a
 // float32 sum, at twice the rate of a multiply-add. torch uses it too, but does not serve for two
@@ -29,15 +29,16 @@ struct DotProduct {
   }
 };
 
-// Whether `pack` takes this [depth, columns].
+// Whether `pack` takes this [depth, columns], whose rows or columns are contiguous.
 inline bool has_pairs(Matrix x, int64_t depth) {
   const bool whole_pairs = depth % 2 == 0 && x.column_stride % 2 == 0;
   return x.data.dtype == Dtype::kBfloat16 && (x.column_stride == 1 || whole_pairs);
 }
 
+// The instruction has been timed only on AMD's CPUs. It takes subnormal numbers for zero.
 inline bool suits(const Gemm& gemm) {
   return has_pairs(gemm.a.transposed(), gemm.depth) && has_pairs(gemm.b, gemm.depth) &&
-         __builtin_cpu_supports("avx512bf16");
+         __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
 }
 
 // `pack`, for contiguous rows. A last row without a partner gets one of zeros.
@@ -53,7 +54,7 @@ inline void weave(float* panels, Matrix from, int64_t rows, int64_t columns) {
     for (int64_t first = 0; first < columns; first += width) {
       float* const out = panels + first * pairs + row / 2 * width;
       for (int at = 0; at < width; at += kLanes) {
-        const Span span = span_from(first + at, columns);
+        const Span span = span_from(first + at, columns);  // Past the edge, it reads nothing.
         store(out + at, span.count == kLanes ? woven({span.first, kLanes}) : woven(span));
       }
     }

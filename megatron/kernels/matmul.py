@@ -70,7 +70,7 @@ def torch_is_faster(x: Tensor) -> bool:
 
 
 def torch_is_faster_for_groups(x: Tensor) -> bool:
-    """The same, where the rows differ in number each time. oneDNN compiles for each number."""
+    """`torch_is_faster`, for experts. oneDNN would compile for each number of rows in a group."""
     return torch_is_faster(x) and not _gemm_is_faster()
 
 
