@@ -104,11 +104,8 @@ inline void multiply_exactly(const Product& product, int64_t rows, int64_t colum
     }
   }
   if (columns % kLanes == 0) return multiply_tile(product, rows, columns / kLanes, depth);
-  float values[kTileRows * kTileColumns] = {};
-  const Block padded{values, kTileColumns};
-  if (product.addend.data) copy(padded, product.addend, rows, columns);
-  multiply({padded, product.a, product.b, padded}, rows, columns, depth);
-  copy(product.c, padded, rows, columns);
+  multiply_at_edge(product, rows, columns,
+                   [&](const Product& tile) { multiply(tile, rows, columns, depth); });
 }
 
 inline Gemm strip_of(const Gemm& block, int64_t number) {

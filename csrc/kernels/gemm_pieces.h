@@ -11,6 +11,17 @@ inline int64_t even_step(int64_t size, int64_t most, int64_t unit) {
   return round_up(divide_up(size, divide_up(size, most / unit * unit)), unit);
 }
 
+// Calls multiply(product) with a whole tile to write, and keeps the part that lies in the result.
+template <class Multiply>
+inline void multiply_at_edge(const Product& product, int64_t rows, int64_t columns,
+                             const Multiply& multiply) {
+  float values[kTileRows * kTileColumns] = {};
+  const Block padded{values, kTileColumns};
+  if (product.addend.data) copy(padded, product.addend, rows, columns);
+  multiply(Product{padded, product.a, product.b, padded});
+  copy(product.c, padded, rows, columns);
+}
+
 // c = a b + addend, or a piece of it.
 struct Gemm {
   Block c, addend;

@@ -79,11 +79,7 @@ inline void multiply_padded(const Product& product, int64_t rows, int64_t column
     multiply_in_registers<kTileRows, kTileVectors, false, DotProduct>(tile, pairs, prefetcher);
   };
   if (rows == kTileRows && columns == kTileColumns) return multiply(product);
-  float values[kTileRows * kTileColumns] = {};
-  const Block padded{values, kTileColumns};
-  if (product.addend.data) copy(padded, product.addend, rows, columns);
-  multiply({padded, product.a, product.b, padded});
-  copy(product.c, padded, rows, columns);
+  multiply_at_edge(product, rows, columns, multiply);
 }
 
 // c = a b + addend, on the calling thread. The depth is cut by its size alone.
