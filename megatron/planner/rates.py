@@ -22,7 +22,7 @@ class PassSeconds(NamedTuple):
     backward: float
 
 
-# The host's, from `python -m benchmarks.host_time`, as in docs/performance.md.
+# The host's, from `python -m benchmarks.host_time` on an EPYC with AVX2.
 _EAGER = PassSeconds(5.1e-4, 7.8e-4)
 _TENSOR_PARALLEL = PassSeconds(1.1e-3, 1.5e-3)
 _REPLAYED = PassSeconds(7e-6, 1.1e-5)
