@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections import ChainMap
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -29,7 +30,7 @@ from megatron.training.job import Outline
 from megatron.training.resume import ResumePoint
 
 _SUGGESTED_RANK = 16
-#: A rollout's cache is cut to this part, if that is needed.
+#: A rollout's rows are divided by this, as often as is needed.
 _FEWER_ROWS = 4
 
 
@@ -56,7 +57,12 @@ class Remedy(NamedTuple):
 
     @property
     def added_flags(self) -> list[str]:
-        return [flag_name(name) + f" {n}" * (n is not True) for name, n in self.added.items()]
+        return [_spelled(name, value) for name, value in self.added.items()]
+
+
+def _spelled(name: str, value: object) -> str:
+    words = () if value is True else value if isinstance(value, tuple) else (value,)
+    return " ".join([flag_name(name), *map(str, words)])
 
 
 def plan_step(kind: type[PostTrainConfig], given: Given) -> PlannedStep:
@@ -120,16 +126,15 @@ def remedies(step: PlannedStep, given: Given) -> list[Remedy]:
 def _fitting(step: PlannedStep, given: Given) -> Iterator[tuple[Given, Candidate]]:
     """The savings that make it fit, fewest first, on the fewest ranks on which all of them do."""
     kind, ranks, budget = type(step.request.config), step.world_size, step.work.cluster.usable
-    savings = _savings(step)
+    *milder, savings = _savings(step)
     leanest = plan_step(kind, given | savings).work
     if not (found := search(leanest, ranks, budget)):
         if not (larger := search_larger(leanest, ranks, budget)):
             return
         found, ranks = [larger], larger.work.topology.size
-    for count in range(len(savings)):
-        for some in map(dict, itertools.combinations(savings.items(), count)):
-            work = replace(plan_step(kind, given | some).work, cluster=found[0].work.cluster)
-            yield from ((some, each) for each in search(work, ranks, budget))
+    for some in milder:
+        work = replace(plan_step(kind, given | some).work, cluster=found[0].work.cluster)
+        yield from ((some, each) for each in search(work, ranks, budget))
     yield savings, found[0]
 
 
@@ -144,14 +149,21 @@ def _leaner_trainings(step: PlannedStep) -> Iterator[tuple[str, Given]]:
         changes = changes | {"lora_rank": _SUGGESTED_RANK}
         yield "With LoRA", changes
     if not config.lora.only_optimize_lora:
-        yield "Training only the adapters", changes | {"only_optimize_lora": True}
+        changes = changes | {"only_optimize_lora": True}
+        yield "Training only the adapters", changes
+    # Rollouts hold a merged copy of each adapted matrix.
+    if step.work.config.rollouts and not config.lora.set_flags("lora_targets"):
+        yield "With adapters on attention alone", changes | {"lora_targets": ("attention",)}
 
 
-def _savings(step: PlannedStep) -> Given:
-    """The flags that trade time for memory, and leave the maths alone."""
+def _savings(step: PlannedStep) -> list[Given]:
+    """Sets of flags that trade time for memory and leave the maths alone, from none to all."""
     flags, rollouts = dict(step.request.config.flags()), step.work.config.rollouts
     offloads = ("offload_reference_model", "optimizer_cpu_offload") * (not step.work.cluster.is_cpu)
-    savings: Given = {name: True for name in offloads if flags.get(name) is False}
-    if rollouts and rollouts.rows >= _FEWER_ROWS:
-        savings["per_device_generation_batch_size"] = rollouts.rows // _FEWER_ROWS
-    return savings
+    choices: list[list[Given]] = [
+        [{}, {name: True}] for name in offloads if flags.get(name) is False
+    ]
+    rows, batches = rollouts.rows if rollouts else 0, [Given()]
+    while rows := rows // _FEWER_ROWS:
+        batches.append({"per_device_generation_batch_size": rows})
+    return sorted((dict(ChainMap(*each)) for each in itertools.product(batches, *choices)), key=len)

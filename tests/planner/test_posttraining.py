@@ -78,6 +78,19 @@ def test_the_remedies_of_ppo_fit(plan):
     assert "--offload-reference-model" in remedies[0]["flags"]
 
 
+@pytest.mark.parametrize(
+    ("job", "ranks", "flag"),
+    [
+        ("neox_3b --gpu t4", 1, "--per-device-generation-batch-size 4"),
+        ("opt_13b --gpu rtx-3090 --world-size 2", 2, "--lora-targets attention"),
+    ],
+)
+def test_grpo_is_fitted_to_the_cards_at_hand(plan, job, ranks, flag):
+    flags = f"grpo {RUN} --reward-function rewards.py:correct --pretrained-checkpoint {job}"
+    *_, leanest = assert_remedies_fit(plan, flags)
+    assert leanest["world_size"] == ranks and flag in leanest["flags"]
+
+
 def test_only_adapters_have_gradients_and_state(plan):
     flags = f"sft {RUN} --pretrained-checkpoint opt_1b --lora-rank 8 --only-optimize-lora"
     (model,) = plan(flags, "--json")["models"]
