@@ -17,6 +17,11 @@ _VARIABLES = (
 LOCAL_RANKS = [local_rank for _, _, local_rank, _ in _VARIABLES]
 
 
+def feigns_terminal(environ: Mapping[str, str]) -> bool:
+    """Open MPI gives each rank a terminal to write to, even if the output goes on to a file."""
+    return "OMPI_COMM_WORLD_RANK" in environ
+
+
 @dataclass(frozen=True)
 class MpiProcess:
     """One of the several processes that an mpirun has started."""

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+from megatron.cli import main
 from megatron.config.flags.command_line import read_request
 from megatron.data.indexed import write_dataset
 from tests.data.helpers import refusal, write_gpt2
@@ -110,6 +111,12 @@ def test_made_smaller_it_trains_on_two_cpu_ranks(launcher, tmp_path):
         assert done.stdout.count(once) == 1
     assert "Warning" not in done.stderr.replace("FutureWarning: The module torch.dist", "")
     assert (tmp_path / "checkpoints/iter_0000003/manifest.json").exists()
+
+
+@pytest.mark.parametrize("flag", ["--local_rank=0", "--local-rank=0"])
+def test_a_launcher_may_put_the_local_rank_before_the_command(flag, capsys):
+    main([flag, "pretrain", *command("--train-iters 1 --log-interval 1 --log-level info")])
+    assert "lm loss" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.sh")), ids=lambda p: p.name)

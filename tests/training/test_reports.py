@@ -236,20 +236,29 @@ def test_tflops_are_those_of_the_reference_run():
     assert flops / 108.55 / 16 / 1e12 == pytest.approx(137.82, abs=0.01)
 
 
-def test_a_terminal_gets_a_progress_bar_and_whole_log_lines():
+def shown_on_a_terminal(**variables):
     ours, theirs = pty.openpty()
     script = [
         sys.executable,
         ROOT / "pretrain_gpt.py",
         *command("--train-iters 4 --log-interval 4"),
     ]
-    environ = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
+    environ = os.environ | {"TERM": "xterm", "COLUMNS": "100"} | variables
     with subprocess.Popen(script, stdout=theirs, env=environ), os.fdopen(ours, "rb", 0) as terminal:
         os.close(theirs)
         shown = b""
         with pytest.raises(OSError, match="Input/output"):  # the other side has closed
             while True:
                 shown += terminal.read(4096)
-    text = re.sub(r"\x1b\[[\d;?]*\w", "", shown.decode())
+    return shown.decode()
+
+
+def test_the_terminal_that_open_mpi_feigns_gets_no_progress_bar():
+    shown = shown_on_a_terminal(OMPI_COMM_WORLD_RANK="0")
+    assert LINE.search(shown) and "\x1b" not in shown
+
+
+def test_a_terminal_gets_a_progress_bar_and_whole_log_lines():
+    text = re.sub(r"\x1b\[[\d;?]*\w", "", shown_on_a_terminal())
     assert re.search(r"4/4 .* loss \d\.\d{3} +[\d,]+ tokens/s \d:\d\d:\d\d", text)
     assert LINE.search(text)

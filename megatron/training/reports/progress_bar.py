@@ -1,9 +1,11 @@
 """Loss, speed and time left, below the log lines."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Callable, Iterator
 
+from megatron.config.mpi import feigns_terminal
 from megatron.training.job import TrainingJob
 from megatron.training.reports.records import Iteration, Report
 
@@ -20,7 +22,7 @@ class _Bar(Report):
 @contextlib.contextmanager
 def progress_bar(job: TrainingJob) -> Iterator[list[Report]]:
     """No report unless the output is a terminal."""
-    if job.config.run.eval_only or not sys.stdout.isatty():
+    if job.config.run.eval_only or not sys.stdout.isatty() or feigns_terminal(os.environ):
         yield []
         return
     from rich import console, progress  # A tenth of a second that batch jobs need not spend.
