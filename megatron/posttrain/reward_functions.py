@@ -19,7 +19,7 @@ from megatron.data.files import JSON
 from megatron.launch import signals
 from megatron.parallel.heartbeat import Heartbeat
 from megatron.posttrain.questions import Question
-from megatron.posttrain.reward_process import Call, Fault, Verdict
+from megatron.posttrain.reward_process import WRONG_LENGTH, Call, Fault, Verdict
 from megatron.training.algorithm import StepAbandoned
 
 _START = """
@@ -151,7 +151,9 @@ class RewardFunctions:
         for place, answer in enumerate(answers):
             outcome = self._call([number], [answer], state)[number]
             if isinstance(outcome, Fault) and outcome.kind == fault.kind:
-                return outcome._replace(answer=place)
+                # Only the whole call's count shows a function that gives one reward a group.
+                before = f"{fault.detail}, and then " * (fault.kind == WRONG_LENGTH)
+                return Fault(fault.kind, before + outcome.detail, place)
             if isinstance(outcome, Fault) or time.monotonic() > deadline:
                 break
         return fault

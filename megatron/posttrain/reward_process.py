@@ -22,6 +22,7 @@ from megatron.config.own_code import load_object
 from megatron.config.plural import counted
 from megatron.launch import signals
 
+WRONG_LENGTH = "returned the wrong length"
 #: Sums and squares of such rewards stay finite.
 _LARGEST_REWARD = 1e18
 _ARGUMENTS = "prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"
@@ -183,7 +184,7 @@ def _checked(result: Any, count: int, verdict: Verdict) -> Verdict | Fault:
         return Fault("returned no list of rewards", f"{result!r:.100}")
     if len(values := list(values)) != count:
         detail = f"{counted(len(values), 'reward')} for {counted(count, 'answer')}"
-        return Fault("returned the wrong length", detail)
+        return Fault(WRONG_LENGTH, detail)
     for number, value in enumerate(values):
         is_number = hasattr(value, "__float__") and not isinstance(value, str)
         if not (value is None or (is_number and abs(float(value)) <= _LARGEST_REWARD)):

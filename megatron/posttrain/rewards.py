@@ -29,7 +29,7 @@ from megatron.posttrain.rollout import Answered, Rollout
 from megatron.posttrain.rows import upload
 from megatron.posttrain.streams import Mix
 from megatron.training.job import TrainingJob
-from megatron.training.log_files import LogFile, despite_disk_faults
+from megatron.training.log_files import LogFile, despite_disk_faults, refuse_other_contents
 from megatron.training.reports.stale import supersede_rows
 
 
@@ -83,6 +83,7 @@ class Judge:
                     references, tables, config.reward_seconds, world.heartbeat
                 )
             if world.is_last and (path := self._config.answers_file):
+                refuse_other_contents(path, "--answers-file")
                 if job.resume.repeats_itself:
                     with despite_disk_faults(path):
                         supersede_rows(path, job.resume.counters.iteration)

@@ -1,15 +1,19 @@
 """A run's logs, none of which may end it: a full disk costs their lines, and not the run's work."""
 
+import codecs
 import contextlib
 import errno
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from megatron.config.errors import UserError
 from megatron.config.notices import log
 
 #: These are the disk's faults. Any other error at the start is a mistake in a path.
 _DISK_FAULTS = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.ESTALE
+#: A log's first row lies within this many bytes of its start.
+_HEAD = 1 << 20
 
 
 @contextlib.contextmanager
@@ -21,6 +25,19 @@ def despite_disk_faults(what: object) -> Iterator[None]:
         if error.errno not in _DISK_FAULTS:
             raise
         tell_failure(what, error)
+
+
+def refuse_other_contents(path: Path, flag: str) -> None:
+    """Refuses a file that holds something but no rows of a log, such as the run's own data."""
+    if path.parent == Path("/dev") or not path.is_file():  # /dev/stdout may lead to any file.
+        return
+    with despite_disk_faults(path), path.open("rb") as file:
+        head = file.read(_HEAD).strip(b"\0 \r\n")  # A node's crash can leave zeros.
+        if head and b'\n{"iteration":' not in b"\n" + head.removeprefix(codecs.BOM_UTF8):
+            raise UserError(
+                f"{flag} is a log that the run writes, but {path} holds something else. "
+                "Name a new file."
+            )
 
 
 def tell_failure(what: object, error: Exception) -> None:

@@ -144,6 +144,10 @@ class Trainer:
     def _train(self) -> Stop | None:
         """Trains, and returns why it stopped early, if it did."""
         run, checkpoint = self._config.run, self._config.checkpoint
+        if self.counters.owes_validation:
+            self._validate()
+            if self._stop:
+                return self._stop
         for record in self.iterations():
             for report in self._reports:
                 report.iteration(record)
@@ -152,7 +156,7 @@ class Trainer:
                 return self._stop
             self._check_health(record)
             if _is_due(record.number, run.eval_interval):
-                self._validate(f"iteration {record.number}")
+                self._validate()
             for report in self._reports:
                 report.validated()
             if _is_due(record.number, run.exit_interval):
@@ -227,9 +231,11 @@ class Trainer:
                 "suspect the hardware, or a layer of your own that is not deterministic."
             )
 
-    def _validate(self, when: str) -> None:
-        counters = self.counters
+    def _validate(self) -> None:
+        counters, when = self.counters, f"iteration {self.counters.iteration}"
+        counters.owes_validation = True  # A run that abandons it saves these counters.
         counters.validated_samples = self._evaluate("valid", counters.validated_samples, when)
+        counters.owes_validation = False
 
     def _evaluate(self, split: Split, start: int, when: str) -> int:
         """Evaluates each group, and returns the position after it, even if it was cut short."""

@@ -26,6 +26,8 @@ class Counters:
     applied_samples: float = 0
     #: Samples read from each validation group.
     validated_samples: int = 0
+    #: Whether the validation after `iteration` has failed, and is left to the next job.
+    owes_validation: bool = False
     #: Updates since the optimizer's moments were zero.
     updates: int = 0
     overflows_in_a_row: int = 0

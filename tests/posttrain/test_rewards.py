@@ -154,7 +154,7 @@ def faulty_run(folder, fault):
         ("raise", r"raised KeyError in line \d+ \(.*no such .* thing"),
         ("nan", "returned nan"),
         ("text", "returned '1'"),
-        ("drop", r"returned the wrong length \(0 rewards for 1 answer\)"),
+        ("drop", r"returned the wrong length \(4 rewards for 8 answers, and then 0 rewards for 1 "),
         ("exit", "raised SystemExit"),
         ("crash", "ended its process"),
         ("sleep", "did not return within 1 s"),
@@ -167,6 +167,33 @@ def test_a_failure_names_the_function_and_the_record(fault, message, tmp_path):
     with pytest.raises(UserError, match=whole):
         run(own)
     assert (tmp_path / "run/iter_0000002/manifest.json").exists()
+
+
+def test_a_validation_that_failed_is_done_by_the_next_job(tmp_path):
+    def train(name, fault):
+        records = [{"prompt": str(n), "fault": fault} for n in range(40)]
+        data, folder = rig.write_jsonl(tmp_path / "data.jsonl", records), tmp_path / name
+        own = flags(functions("faulty"), f"--data-path {data} --split 1,1,0 --eval-iters 1")
+        own += f" --save {folder} --load {folder} --metrics-file {folder}/metrics.jsonl"
+        rig.main(["grpo", *rig.command("grpo", own, "--train-iters 5 --eval-interval 2")])
+        return [(row["iteration"], row.get("valid/loss")) for row in rows(folder / "metrics.jsonl")]
+
+    whole = train("whole", None)
+    assert [number for number, loss in whole if loss is not None] == [2, 4, 5]
+    with pytest.raises(SystemExit, match="Iteration 2 is saved"):
+        train("stopped", "raise")
+    assert "valid/loss" not in rows(tmp_path / "stopped/metrics.jsonl")[-1]
+    assert train("stopped", None) == whole
+
+
+@pytest.mark.parametrize("flag", ["--answers-file", "--metrics-file"])
+def test_a_log_is_not_written_into_the_data(flag, tmp_path):
+    data = rig.write_jsonl(tmp_path / "data.jsonl", [{"prompt": "1", "iteration": 0}] * 2)
+    before = data.read_bytes()
+    own = flags(f"--data-path {data} {flag} {data}", functions("low_ids"), ONE_EPOCH_A_ROUND)
+    with pytest.raises(SystemExit, match=f"{flag} is a log .*data.jsonl holds something else"):
+        rig.main(["grpo", *rig.command("grpo", own)])
+    assert data.read_bytes() == before
 
 
 def test_a_failure_on_no_single_answer_names_the_records_of_the_call(tmp_path):

@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import megatron
 from megatron.launch import signals
 from megatron.training import loop
-from megatron.training.log_files import LogFile
+from megatron.training.log_files import LogFile, refuse_other_contents
 from tests.cli.test_launchers import heed_signals
 from tests.data.helpers import refusal
 from tests.harness import ROOT, command, on_ranks, train_once
@@ -53,6 +53,18 @@ def test_a_full_disk_costs_only_the_records_of_that_time(tmp_path, capsys):
 def test_a_path_that_can_never_be_written_is_refused_at_the_start(tmp_path):
     with pytest.raises(IsADirectoryError):
         LogFile(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "head", [b"", b"\r\n", b"\0\0", b'{"iteration": 1, "con', b'\xef\xbb\xbf{"iteration": 1}\r\n']
+)
+def test_a_log_goes_on_after_its_own_rows_and_after_nothing_else(head, tmp_path):
+    path = tmp_path / "log"
+    path.write_bytes(head)
+    refuse_other_contents(path, "--log")
+    path.write_bytes(b'{"text": "a"}' + head)
+    with pytest.raises(megatron.UserError, match="holds something else"):
+        refuse_other_contents(path, "--log")
 
 
 def test_a_run_whose_output_cannot_be_written_ends_well(tmp_path):

@@ -67,13 +67,13 @@ class MetricsFile(Report):
 
     def close(self) -> None:
         self._write()
-        if self._late and self._job.resume.repeats_itself and self._path.is_file():
-            with despite_disk_faults(self._path):
-                _add_to_last_row(self._path, self._job.resume.counters.iteration, self._late)
         self._file.close()
 
     def _write(self) -> None:
-        row, self._row = self._row, {}
+        row, late, self._row, self._late = self._row, self._late, {}, {}
+        if late and self._job.resume.repeats_itself and self._path.is_file():
+            with despite_disk_faults(self._path):
+                _add_to_last_row(self._path, self._job.resume.counters.iteration, late)
         if not row:
             return
         self._file.append(json.dumps(row).encode() + b"\n")
@@ -87,7 +87,7 @@ class MetricsFile(Report):
 
 
 def _add_to_last_row(path: Path, iteration: int, results: Mapping[str, JSON]) -> None:
-    """Completes the row of a run whose final evaluation was left to this job."""
+    """Completes the row of an iteration whose evaluation was left to this job."""
     with path.open("r+b") as file, contextlib.suppress(ValueError, KeyError, TypeError):
         start = file.seek(max(0, path.stat().st_size - _LONGEST_ROW))
         tail = file.read()
