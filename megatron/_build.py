@@ -7,7 +7,7 @@ from megatron.config.errors import UserError
 
 _PACKAGE = Path(__file__).parent
 _HOW = (
-    f"In {_PACKAGE.parent}, run `pip install --editable .` or "
+    f"In {_PACKAGE.parent}, run `pip install --editable .` or, with pybind11 installed, "
     "`python setup.py build_ext --inplace`."
 )
 NOT_BUILT = f"the C++ extension is not built for this Python. {_HOW}"

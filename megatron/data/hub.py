@@ -101,7 +101,8 @@ def locate(name: str, patterns: Sequence[str], suffices: Callable[[Path], bool])
     except LocalEntryNotFoundError:
         raise UserError(
             f"{name} is not a folder here, is not whole in the cache, and the Hugging Face Hub "
-            "cannot be reached. Run the command once where it can, or give the model's folder."
+            "cannot be reached or denies access. Run the command once where the Hub answers, or "
+            "give the model's folder."
         ) from None
     except Exception as error:
         raise UserError(
