@@ -73,6 +73,8 @@ def write_random_llama(folder: str) -> None:
     from tokenizers import Tokenizer, models
     from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
+    if not torch.cuda.is_available():
+        raise SystemExit("torch finds no GPU. Leave out --gpu to time the CPU.")
     config = LlamaConfig(
         vocab_size=128256,
         hidden_size=2048,

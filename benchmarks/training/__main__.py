@@ -70,6 +70,8 @@ def main() -> None:
     parser.add_argument("--peer", default="", help="time only the peers whose names start so")
     parser.add_argument("--chart", type=Path, help="write a bar chart to this image")
     options = parser.parse_args()
+    if options.gpu and not torch.cuda.is_available():
+        parser.error("torch finds no GPU. Leave out --gpu to time the CPU.")
     scenarios = GPU if options.gpu else CPU
     known = [*scenarios, *([] if options.gpu else ["launch"])]
     if unknown := set(options.names) - set(known):
