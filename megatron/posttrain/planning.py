@@ -60,6 +60,14 @@ class Remedy(NamedTuple):
         return [_spelled(name, value) for name, value in self.added.items()]
 
 
+class _Savings(NamedTuple):
+    """Flags that trade time for memory, and leave the maths alone."""
+
+    #: Each offload is one step, and so is each division of a rollout's rows.
+    steps: int
+    flags: Given
+
+
 def _spelled(name: str, value: object) -> str:
     words = () if value is True else value if isinstance(value, tuple) else (value,)
     return " ".join([flag_name(name), *map(str, words)])
@@ -114,26 +122,26 @@ def remedies(step: PlannedStep, given: Given) -> list[Remedy]:
     for title, changes in _leaner_trainings(step):
         with contextlib.suppress(UserError):  # The user's other flags may rule it out.
             for savings, candidate in itertools.islice(_fitting(step, given | changes), 1):
-                cost = candidate.work.topology.size, len(savings)
+                cost = candidate.work.topology.size, savings.steps
                 if least is None or cost < least:
-                    found.append(Remedy(title, changes | savings, candidate))
+                    found.append(Remedy(title, changes | savings.flags, candidate))
                     least = cost
         if least == (step.world_size, 0):
             break
     return found
 
 
-def _fitting(step: PlannedStep, given: Given) -> Iterator[tuple[Given, Candidate]]:
+def _fitting(step: PlannedStep, given: Given) -> Iterator[tuple[_Savings, Candidate]]:
     """The savings that make it fit, fewest first, on the fewest ranks on which all of them do."""
     kind, ranks, budget = type(step.request.config), step.world_size, step.work.cluster.usable
     *milder, savings = _savings(step)
-    leanest = plan_step(kind, given | savings).work
+    leanest = plan_step(kind, given | savings.flags).work
     if not (found := search(leanest, ranks, budget)):
         if not (larger := search_larger(leanest, ranks, budget)):
             return
         found, ranks = [larger], larger.work.topology.size
     for some in milder:
-        work = replace(plan_step(kind, given | some).work, cluster=found[0].work.cluster)
+        work = replace(plan_step(kind, given | some.flags).work, cluster=found[0].work.cluster)
         yield from ((some, each) for each in search(work, ranks, budget))
     yield savings, found[0]
 
@@ -156,8 +164,8 @@ def _leaner_trainings(step: PlannedStep) -> Iterator[tuple[str, Given]]:
         yield "With adapters on attention alone", changes | {"lora_targets": ("attention",)}
 
 
-def _savings(step: PlannedStep) -> list[Given]:
-    """Sets of flags that trade time for memory and leave the maths alone, from none to all."""
+def _savings(step: PlannedStep) -> list[_Savings]:
+    """Every choice of savings, from none to all."""
     flags, rollouts = dict(step.request.config.flags()), step.work.config.rollouts
     offloads = ("offload_reference_model", "optimizer_cpu_offload") * (not step.work.cluster.is_cpu)
     choices: list[list[Given]] = [
@@ -166,4 +174,8 @@ def _savings(step: PlannedStep) -> list[Given]:
     rows, batches = rollouts.rows if rollouts else 0, [Given()]
     while rows := rows // _FEWER_ROWS:
         batches.append({"per_device_generation_batch_size": rows})
-    return sorted((dict(ChainMap(*each)) for each in itertools.product(batches, *choices)), key=len)
+    found = []
+    for picked in itertools.product(*map(enumerate, (batches, *choices))):
+        steps, some = zip(*picked, strict=True)
+        found.append(_Savings(sum(steps), dict(ChainMap(*some))))
+    return sorted(found, key=lambda each: each.steps)

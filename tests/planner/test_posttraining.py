@@ -87,8 +87,14 @@ def test_the_remedies_of_ppo_fit(plan):
 )
 def test_grpo_is_fitted_to_the_cards_at_hand(plan, job, ranks, flag):
     flags = f"grpo {RUN} --reward-function rewards.py:correct --pretrained-checkpoint {job}"
-    *_, leanest = assert_remedies_fit(plan, flags)
-    assert leanest["world_size"] == ranks and flag in leanest["flags"]
+    found = assert_remedies_fit(plan, flags)
+    assert any(each["world_size"] == ranks and flag in each["flags"] for each in found)
+
+
+def test_a_remedy_draws_no_fewer_rows_at_once_than_it_must(plan):
+    flags = f"grpo {RUN} --reward-function rewards.py:correct --pretrained-checkpoint opt_13b"
+    found = plan(flags, "--gpu a100-80gb --gpu-memory 34", "--json")["remedies"]
+    assert "--only-optimize-lora --per-device-generation-batch-size 16" in found[-1]["flags"]
 
 
 def test_only_adapters_have_gradients_and_state(plan):
