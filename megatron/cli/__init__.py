@@ -58,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _dispatch(argv: list[str]) -> None:
     # The deepspeed launcher and torch.distributed.launch put this flag before the command.
     if len(argv) > 1 and argv[0].startswith(("--local_rank=", "--local-rank=")):
-        argv = [argv[1], argv[0], *argv[2:]]
+        argv = [*argv[1:], argv[0]]
     command, *flags = argv or ["--help"]
     if command in ("-h", "--help"):
         print(_overview())

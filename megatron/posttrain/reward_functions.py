@@ -152,8 +152,9 @@ class RewardFunctions:
             outcome = self._call([number], [answer], state)[number]
             if isinstance(outcome, Fault) and outcome.kind == fault.kind:
                 # Only the whole call's count shows a function that gives one reward a group.
-                before = f"{fault.detail}, and then " * (fault.kind == WRONG_LENGTH)
-                return Fault(fault.kind, before + outcome.detail, place)
+                both = f"{fault.detail}, and {outcome.detail} tried alone"
+                detail = both if fault.kind == WRONG_LENGTH else outcome.detail
+                return Fault(fault.kind, detail, place)
             if isinstance(outcome, Fault) or time.monotonic() > deadline:
                 break
         return fault

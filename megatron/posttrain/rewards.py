@@ -4,11 +4,11 @@ One rank of each replica calls the functions on that replica's answers. The rewa
 ranks, in the order of the stream, so whatever is made of them is the same on any layout.
 """
 
-import contextlib
 import json
 import operator
 import re
 import statistics
+import weakref
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
@@ -29,7 +29,7 @@ from megatron.posttrain.rollout import Answered, Rollout
 from megatron.posttrain.rows import upload
 from megatron.posttrain.streams import Mix
 from megatron.training.job import TrainingJob
-from megatron.training.log_files import LogFile, despite_disk_faults, refuse_other_contents
+from megatron.training.log_files import LogFile, despite_disk_faults
 from megatron.training.reports.stale import supersede_rows
 
 
@@ -73,7 +73,7 @@ class Judge:
         self._silent, self._has_warned = _special_ids(job.tokenizer), False
         self._logged: defaultdict[str, list[float]] = defaultdict(list)
         self._speaks = world.tp_group.rank == world.pp_group.rank == 0
-        self._functions = None
+        self._functions = self._answers = None
         world.heartbeat.enter("loading the reward functions")
         with world.together():
             if self._speaks and (references := self._config.reward_function):
@@ -83,11 +83,12 @@ class Judge:
                     references, tables, config.reward_seconds, world.heartbeat
                 )
             if world.is_last and (path := self._config.answers_file):
-                refuse_other_contents(path, "--answers-file")
                 if job.resume.repeats_itself:
+                    start = job.resume.counters
                     with despite_disk_faults(path):
-                        supersede_rows(path, job.resume.counters.iteration)
-                LogFile(path).close()
+                        supersede_rows(path, start.iteration, start.owes_validation)
+                self._answers = LogFile(path)
+                weakref.finalize(self, self._answers.close)
 
     def __call__(
         self,
@@ -108,13 +109,12 @@ class Judge:
         table = [[found.rewards[n, source] for source in range(sources)] for n in numbers]
         totals = [self._total(each) for each in table]
         self._log(table, totals, found.metrics)
-        if self._world.is_last and (path := self._config.answers_file):
+        if self._answers:
             start = {"iteration": iterations + is_training, "is_held_out": not is_training}
-            with despite_disk_faults(path), contextlib.closing(LogFile(path)) as file:
-                for n, row in sorted(found.rows.items()):
-                    shares = dict(zip(self._config.names, table[n - first], strict=True))
-                    judged = {"reward": totals[n - first], "rewards": shares}
-                    file.append(json.dumps(start | row | judged).encode() + b"\n")
+            for n, row in sorted(found.rows.items()):
+                shares = dict(zip(self._config.names, table[n - first], strict=True))
+                judged = {"reward": totals[n - first], "rewards": shares}
+                self._answers.append(json.dumps(start | row | judged).encode() + b"\n")
         values = torch.tensor([each or 0 for each in totals], dtype=torch.float64)
         return Rewards(first, values, torch.tensor([each is not None for each in totals]))
 

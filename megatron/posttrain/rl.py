@@ -37,6 +37,7 @@ from megatron.pretrained.inheritance import open_pretrained
 from megatron.pretrained.reader import Pretrained, require_own_layers
 from megatron.training.algorithm import Algorithm, Timing
 from megatron.training.job import Outline, TrainingJob
+from megatron.training.log_files import refuse_other_contents
 
 C = TypeVar("C", bound=RlConfig)
 
@@ -160,6 +161,11 @@ class RlStep(Step[C]):
         for reference in cast(RlConfig, config).rewards.reward_function:
             check_reference("--reward-function", reference)
         super().check_data(config, tokenizer, targets)
+
+    def check_logs(self, config: TrainConfig) -> None:
+        if path := cast(RlConfig, config).rewards.answers_file:
+            refuse_other_contents(path, "--answers-file", "is_held_out")
+        super().check_logs(config)
 
     def records(self, config: C, tokenizer: Tokenizer) -> Records:
         longest, _ = config.policy.lengths(config.batch.seq_length)

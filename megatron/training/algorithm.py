@@ -16,6 +16,7 @@ from megatron.optim.learning_rate import Rates
 from megatron.optim.optimizer import StepStats
 from megatron.parallel.world import World
 from megatron.training.batches import BatchReader
+from megatron.training.log_files import refuse_other_contents
 from megatron.training.resume import ResumePoint
 
 if TYPE_CHECKING:
@@ -84,6 +85,10 @@ class Recipe:
 
     def check_data(self, config: TrainConfig, tokenizer: Tokenizer, targets: Targets) -> None:
         check_files(config.data, tokenizer, targets)
+
+    def check_logs(self, config: TrainConfig) -> None:
+        if (path := config.logging.metrics_file) and not config.run.eval_only:
+            refuse_other_contents(path, "--metrics-file", "consumed_samples")
 
     def open_data(
         self, config: TrainConfig, tokenizer: Tokenizer, resume: ResumePoint, targets: Targets

@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import errno
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -14,6 +15,8 @@ from megatron.config.notices import log
 _DISK_FAULTS = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.ESTALE
 #: A log's first row lies within this many bytes of its start.
 _HEAD = 1 << 20
+_ROW_START = b'{"iteration":'
+_STANDARD_OUTPUTS = Path("/dev/stdout"), Path("/dev/stderr")
 
 
 @contextlib.contextmanager
@@ -27,17 +30,24 @@ def despite_disk_faults(what: object) -> Iterator[None]:
         tell_failure(what, error)
 
 
-def refuse_other_contents(path: Path, flag: str) -> None:
-    """Refuses a file that holds something but no rows of a log, such as the run's own data."""
-    if path.parent == Path("/dev") or not path.is_file():  # /dev/stdout may lead to any file.
+def refuse_other_contents(path: Path, flag: str, second_key: str) -> None:
+    """Refuses a file that holds something but no rows of this log, such as the run's own data."""
+    if not path.is_file() or _is_standard_output(path):
         return
     with despite_disk_faults(path), path.open("rb") as file:
-        head = file.read(_HEAD).strip(b"\0 \r\n")  # A node's crash can leave zeros.
-        if head and b'\n{"iteration":' not in b"\n" + head.removeprefix(codecs.BOM_UTF8):
+        # A node's crash can leave zeros, or the first row unfinished.
+        head = file.read(_HEAD).removeprefix(codecs.BOM_UTF8).strip(b"\0 \r\n")
+        is_unfinished = b"}" not in head and _ROW_START.startswith(head[: len(_ROW_START)])
+        row = rb'(?m)^%b ?\d+, ?"%b"' % (re.escape(_ROW_START), second_key.encode())
+        if not (is_unfinished or re.search(row, head)):
             raise UserError(
                 f"{flag} is a log that the run writes, but {path} holds something else. "
                 "Name a new file."
             )
+
+
+def _is_standard_output(path: Path) -> bool:
+    return any(each.exists() and each.samefile(path) for each in _STANDARD_OUTPUTS)
 
 
 def tell_failure(what: object, error: Exception) -> None:

@@ -31,6 +31,9 @@ def train(job: TrainingJob, world: World) -> None:
     log.info(describe(job))
     if not job.config.saves and not job.config.run.eval_only:
         log.warning("There is no --save, so the trained model will not be kept.")
+    with world.together():
+        if world.is_last:
+            job.recipe.check_logs(job.config)
     with holding_save_folder(job, world):
         goes_on = _train_until_rollback(job, world)
         while goes_on:  # It starts as a requeued job would, so the two cannot differ.
@@ -63,6 +66,7 @@ class Trainer:
         milestones.loaded()
         self.engine = self.algorithm.engine
         self.counters = dataclasses.replace(job.resume.counters)
+        self.counters.owes_validation &= job.resume.repeats_itself  # A branch inherits no debt.
         self._reader = job.recipe.reader(job.config, job.tokenizer.eod, world)
         folder = job.config.checkpoint.save if job.config.saves else None
         self.saves = Saves(self.algorithm, folder, milestones) if folder else None
@@ -83,11 +87,10 @@ class Trainer:
         try:
             self._run()
         except StepAbandoned as error:
+            self._end_validation()
             self.save(is_last=True)
             self._world.control.barrier()  # A launcher ends all ranks once the first has failed.
-            done = self.counters.iteration if self.saves else 0
-            saved = f" Iteration {done} is saved in {self._config.checkpoint.save}." * bool(done)
-            raise UserError(f"{error}{saved}") from None
+            raise UserError(f"{error}{self._what_is_saved()}") from None
         except Exception:
             if self.saves:  # a save that is under way may be the last for a long time
                 with contextlib.suppress(Exception):
@@ -113,6 +116,14 @@ class Trainer:
 
     def _remaining(self) -> range:
         return range(self.counters.iteration + 1, self._job.batch_schedule.last_iteration + 1)
+
+    def _what_is_saved(self) -> str:
+        done, resume = self.counters.iteration, self._job.resume
+        if not (self.saves and done):
+            return ""
+        loaded = resume.path if done == resume.counters.iteration else None
+        folder = loaded.parent if loaded else self._config.checkpoint.save
+        return f" Iteration {done} is saved in {folder}."
 
     def _run(self) -> None:
         self._vote()
@@ -145,9 +156,9 @@ class Trainer:
         """Trains, and returns why it stopped early, if it did."""
         run, checkpoint = self._config.run, self._config.checkpoint
         if self.counters.owes_validation:
+            self._stop_vote.note_step(0)  # The time limit counts only once a step is noted.
+            # Even after a stop one step follows, since only a new checkpoint clears the debt.
             self._validate()
-            if self._stop:
-                return self._stop
         for record in self.iterations():
             for report in self._reports:
                 report.iteration(record)
@@ -157,15 +168,14 @@ class Trainer:
             self._check_health(record)
             if _is_due(record.number, run.eval_interval):
                 self._validate()
-            for report in self._reports:
-                report.validated()
+            self._end_validation()
             if _is_due(record.number, run.exit_interval):
                 return self._stop or Stop.EXIT_INTERVAL
             if self._stop:
                 return self._stop
             if _is_due(record.number, checkpoint.save_interval, checkpoint.keep_every):
                 self.save()
-        return None
+        return self._stop
 
     def _step(self, number: int, batches: Iterator[list[MicroBatch]]) -> Iteration:
         optimizer, counters = self.engine.optimizer, self.counters
@@ -236,6 +246,10 @@ class Trainer:
         counters.owes_validation = True  # A run that abandons it saves these counters.
         counters.validated_samples = self._evaluate("valid", counters.validated_samples, when)
         counters.owes_validation = False
+
+    def _end_validation(self) -> None:
+        for report in self._reports:
+            report.validated()
 
     def _evaluate(self, split: Split, start: int, when: str) -> int:
         """Evaluates each group, and returns the position after it, even if it was cut short."""

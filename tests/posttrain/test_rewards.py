@@ -4,12 +4,14 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 
 from megatron import UserError
 from megatron.cli import main
 from megatron.posttrain.records import Record
+from megatron.training.reports.metrics_file import MetricsFile
 from tests.data.helpers import write_gpt2
 from tests.harness import ROOT, assert_same_tensors, layout
 from tests.hf.models import random_model
@@ -154,7 +156,7 @@ def faulty_run(folder, fault):
         ("raise", r"raised KeyError in line \d+ \(.*no such .* thing"),
         ("nan", "returned nan"),
         ("text", "returned '1'"),
-        ("drop", r"returned the wrong length \(4 rewards for 8 answers, and then 0 rewards for 1 "),
+        ("drop", r"returned the wrong length \(4 rewards for 8 answers, and 0 rewards .* alone\)"),
         ("exit", "raised SystemExit"),
         ("crash", "ended its process"),
         ("sleep", "did not return within 1 s"),
@@ -169,31 +171,69 @@ def test_a_failure_names_the_function_and_the_record(fault, message, tmp_path):
     assert (tmp_path / "run/iter_0000002/manifest.json").exists()
 
 
-def test_a_validation_that_failed_is_done_by_the_next_job(tmp_path):
-    def train(name, fault):
-        records = [{"prompt": str(n), "fault": fault} for n in range(40)]
-        data, folder = rig.write_jsonl(tmp_path / "data.jsonl", records), tmp_path / name
-        own = flags(functions("faulty"), f"--data-path {data} --split 1,1,0 --eval-iters 1")
-        own += f" --save {folder} --load {folder} --metrics-file {folder}/metrics.jsonl"
-        rig.main(["grpo", *rig.command("grpo", own, "--train-iters 5 --eval-interval 2")])
-        return [(row["iteration"], row.get("valid/loss")) for row in rows(folder / "metrics.jsonl")]
+def validated_run(folder, *more, faulty=None):
+    """Validates after iterations 2 and 4. Returns the validation losses and the answers."""
+    records = [
+        {"prompt": str(n), "fault": "raise" if str(n) == faulty else None} for n in range(40)
+    ]
+    data = rig.write_jsonl(folder.parent / "data.jsonl", records)
+    own = f"--data-path {data} --split 1,1,0 --eval-iters 5 --num-generations 2 --save {folder}"
+    own += f" --load {folder} --metrics-file {folder}/metrics --answers-file {folder}/answers"
+    length = "--train-iters 5 --eval-interval 2"
+    rig.main(["grpo", *rig.command("grpo", flags(functions("faulty"), own), length, *more)])
+    losses = {row["iteration"]: row.get("valid/loss") for row in rows(folder / "metrics")}
+    return losses, rows(folder / "answers")
 
-    whole = train("whole", None)
-    assert [number for number, loss in whole if loss is not None] == [2, 4, 5]
-    with pytest.raises(SystemExit, match="Iteration 2 is saved"):
-        train("stopped", "raise")
-    assert "valid/loss" not in rows(tmp_path / "stopped/metrics.jsonl")[-1]
-    assert train("stopped", None) == whole
+
+@pytest.fixture
+def whole(tmp_path):
+    return validated_run(tmp_path / "whole")
+
+
+@pytest.fixture
+def owing(whole, tmp_path, monkeypatch):
+    """The folder of a run whose reward function failed late in its first validation."""
+    *_, last = dict.fromkeys(each["prompt"] for each in whole[1] if each["iteration"] == 2)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="Iteration 2 is saved"):
+        # A launcher may kill the rank that reports before it has closed its files.
+        patch.setattr(MetricsFile, "close", lambda self: self._file.close())
+        validated_run(tmp_path / "owing", faulty=last)
+    assert [row.get("valid/loss") for row in rows(tmp_path / "owing/metrics")] == [None, None]
+    assert rows(tmp_path / "owing/answers")[-1]["is_held_out"]
+    return tmp_path / "owing"
+
+
+def test_a_validation_that_failed_is_done_by_the_next_job(owing, whole):
+    assert [number for number, loss in whole[0].items() if loss is not None] == [2, 4, 5]
+    assert validated_run(owing) == whole
+
+
+def test_an_owed_validation_heeds_the_time_limit_and_the_run_moves_on(owing, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_END_TIME", str(int(time.time()) + 10))
+    assert validated_run(owing)[0] == {1: None, 2: None, 3: None}
+    assert (owing / "iter_0000003").exists()
+
+
+def test_a_branch_owes_no_validation(owing, tmp_path):
+    _, answers = validated_run(tmp_path / "branch", f"--load {owing}")
+    assert answers[0]["iteration"] == 3
+
+
+def test_a_failure_before_any_progress_names_the_folder_that_was_loaded(tmp_path):
+    own = flags(faulty_run(tmp_path, "raise"), "--train-iters 4")
+    for more in "", f"--save {tmp_path}/branch":
+        with pytest.raises(SystemExit, match=f"Iteration 2 is saved in {tmp_path}/run"):
+            rig.main(["grpo", *rig.command("grpo", own, more)])
 
 
 @pytest.mark.parametrize("flag", ["--answers-file", "--metrics-file"])
 def test_a_log_is_not_written_into_the_data(flag, tmp_path):
-    data = rig.write_jsonl(tmp_path / "data.jsonl", [{"prompt": "1", "iteration": 0}] * 2)
+    data = rig.write_jsonl(tmp_path / "data.jsonl", [{"iteration": 0, "prompt": "1"}] * 2)
     before = data.read_bytes()
     own = flags(f"--data-path {data} {flag} {data}", functions("low_ids"), ONE_EPOCH_A_ROUND)
     with pytest.raises(SystemExit, match=f"{flag} is a log .*data.jsonl holds something else"):
-        rig.main(["grpo", *rig.command("grpo", own)])
-    assert data.read_bytes() == before
+        rig.main(["grpo", *rig.command("grpo", own, f"--save {tmp_path}/run")])
+    assert data.read_bytes() == before and not (tmp_path / "run").exists()
 
 
 def test_a_failure_on_no_single_answer_names_the_records_of_the_call(tmp_path):

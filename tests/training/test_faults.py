@@ -111,11 +111,11 @@ import os, signal, sys, megatron
 def fail_once(model):
     from megatron.training.loop import Trainer
     validate = Trainer._validate
-    def failing(self, when):
+    def failing(self):
         if (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]) == ("1", "0"):
             self.saves.finish()
             raise ZeroDivisionError("planted")
-        validate(self, when)
+        validate(self)
     Trainer._validate = failing
     return model
 

@@ -56,15 +56,27 @@ def test_a_path_that_can_never_be_written_is_refused_at_the_start(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "head", [b"", b"\r\n", b"\0\0", b'{"iteration": 1, "con', b'\xef\xbb\xbf{"iteration": 1}\r\n']
+    "head",
+    [b"", b"\0\r\n", b'{"ite', b'{"iteration": 1, "a', b'\xef\xbb\xbf{"iteration": 1, "a": 2}\r\n'],
 )
 def test_a_log_goes_on_after_its_own_rows_and_after_nothing_else(head, tmp_path):
     path = tmp_path / "log"
     path.write_bytes(head)
-    refuse_other_contents(path, "--log")
-    path.write_bytes(b'{"text": "a"}' + head)
-    with pytest.raises(megatron.UserError, match="holds something else"):
-        refuse_other_contents(path, "--log")
+    refuse_other_contents(path, "--log", "a")
+    for other in b"text", b'{"iteration": 1, "b": 2}':
+        path.write_bytes(other + head)
+        with pytest.raises(megatron.UserError, match="holds something else"):
+            refuse_other_contents(path, "--log", "a")
+
+
+def test_a_log_may_share_a_file_with_the_standard_output(tmp_path):
+    path = tmp_path / "out"
+    path.write_text("The job has started.\n")
+    script = [sys.executable, ROOT / "pretrain_gpt.py"]
+    with path.open("a") as out:
+        flags = command(f"--train-iters 1 --metrics-file {path}")
+        subprocess.run([*script, *flags], stdout=out, check=True)
+    assert '{"iteration": 1,' in path.read_text()
 
 
 def test_a_run_whose_output_cannot_be_written_ends_well(tmp_path):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from megatron.config.fields import flag_name
 from megatron.config.notices import log
 from megatron.training.job import TrainingJob
-from megatron.training.log_files import LogFile, despite_disk_faults, refuse_other_contents
+from megatron.training.log_files import LogFile, despite_disk_faults
 from megatron.training.reports.event_file import EventFile
 from megatron.training.reports.log_lines import LogLines
 from megatron.training.reports.metrics_file import MetricsFile
@@ -32,8 +32,6 @@ def open_reports(job: TrainingJob) -> Iterator[list[Report]]:
     """Open the log lines, the progress bar, and each file that the flags ask for."""
     config, trains = job.config.logging, not job.config.run.eval_only
     start = job.resume.counters.iteration
-    if config.metrics_file:
-        refuse_other_contents(config.metrics_file, "--metrics-file")
     if config.log_path:
         lines = (f"{flag_name(name)} {value}\n" for name, value in sorted(job.config.flags()))
         path = config.log_path / time.strftime("args_%Y-%m-%dT%H-%M-%S.txt")

@@ -58,7 +58,7 @@ class MetricsFile(Report):
         (self._row or self._late).update({f"{group}/{k}": v for k, v in results.items()})
 
     def validated(self) -> None:
-        is_last = self._row["iteration"] == self._job.batch_schedule.last_iteration
+        is_last = self._row.get("iteration") == self._job.batch_schedule.last_iteration
         if not (is_last and (self._job.corpus.valid or self._job.corpus.test)):
             self._write()
         elif self._waiting:

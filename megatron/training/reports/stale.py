@@ -19,14 +19,14 @@ from megatron.training.reports.records import Iteration, Report
 _LAST_ITERATION = "last-iteration.txt"
 
 
-def supersede_rows(path: Path, iteration: int) -> None:
-    """Move the rows after `iteration`, and an unfinished one, to FILE.superseded."""
+def supersede_rows(path: Path, iteration: int, repeats_validation: bool = False) -> None:
+    """Move the rows that a run from `iteration` repeats, and a torn one, to FILE.superseded."""
     if not path.is_file():
         return
     keep = 0
     with path.open("rb") as file:
         for line in file:
-            if line.endswith(b"\n") and _iteration_of(line) <= iteration:
+            if line.endswith(b"\n") and _place_of(line) <= (iteration, not repeats_validation):
                 keep = file.tell()
     if keep == path.stat().st_size:
         return
@@ -44,15 +44,17 @@ def has_rows_after(path: Path, iteration: int) -> bool:
     with contextlib.suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:
-                return any(not iteration or _iteration_of(line) > iteration for line in file)
+                return any(not iteration or _place_of(line)[0] > iteration for line in file)
     return False
 
 
-def _iteration_of(line: bytes) -> float:
+def _place_of(line: bytes) -> tuple[float, bool]:
+    """A row's iteration, and whether it is of the validation after that."""
     try:
-        return float(json.loads(line)["iteration"])
+        row = json.loads(line)
+        return float(row["iteration"]), bool(row.get("is_held_out"))
     except (ValueError, KeyError, TypeError):
-        return 0  # The row is not ours.
+        return 0, False  # The row is not ours.
 
 
 def folder_for_restart(root: Path, iteration: int) -> Path:
