@@ -5,13 +5,14 @@ import math
 import shlex
 import weakref
 from dataclasses import replace
+from functools import partialmethod
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from megatron.config.flags.command_line import read_plan_request
@@ -22,6 +23,7 @@ from megatron.model.batch import MicroBatch
 from megatron.model.gpt import gpt
 from megatron.model.router import Router
 from megatron.parallel import linear
+from megatron.parallel.transport import Gloo
 from megatron.parallel.world import World
 from megatron.pipeline.layout import PipelineLayout
 from megatron.planner.cluster import Cluster
@@ -82,7 +84,11 @@ class Census(TorchDispatchMode):
             resize(storage, size)
             self._count(storage)
 
-        with mock.patch.object(torch.UntypedStorage, "resize_", counted_resize), self:
+        with (
+            mock.patch.object(torch.UntypedStorage, "resize_", counted_resize),
+            mock.patch.object(Gloo, "_start", partialmethod(_on_copies, Gloo._start)),
+            self,
+        ):
             yield self
 
     def _count(self, storage):
@@ -103,6 +109,21 @@ def predicted_and_measured(job, world):
     with Census().of(world.device) as census, mock.patch.object(Router, "choose", _in_turn):
         Trainer(job, world).run()
     return estimate_memory(work)[world.pp_group.rank], census.peak
+
+
+def _on_copies(gloo, start, post, *tensors, writes=True):
+    """Keeps a message's tensors as long as its wait. Gloo's thread lets go a random time later."""
+    tensors = [each.data for each in tensors]
+    with _disable_current_modes():
+        copies = [each.clone() for each in tensors]
+    arrived = start(gloo, post, *copies, writes=writes)
+
+    def wait():
+        arrived()
+        if writes:
+            tensors[0].copy_(copies[0])
+
+    return wait
 
 
 def _in_turn(router, scores, batch):
