@@ -66,7 +66,6 @@ class Trainer:
         milestones.loaded()
         self.engine = self.algorithm.engine
         self.counters = dataclasses.replace(job.resume.counters)
-        self.counters.owes_validation &= job.resume.repeats_itself  # A branch inherits no debt.
         self._reader = job.recipe.reader(job.config, job.tokenizer.eod, world)
         folder = job.config.checkpoint.save if job.config.saves else None
         self.saves = Saves(self.algorithm, folder, milestones) if folder else None

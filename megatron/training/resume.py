@@ -107,6 +107,7 @@ def from_checkpoint(
     before = Identity.stored_in(checkpoint.manifest.run, config)
     kept = kept_model_flags(trained, config.model)
     changes = {k: words for k, words in identity.changes_since(before).items() if k not in kept}
+    past.counters.owes_validation &= wishes.loads_own_saves  # A branch does not redo it.
     resume = ResumePoint(checkpoint, False, past.counters, past.batch_schedule, past.data)
     resume = dataclasses.replace(resume, past_identity=before, changes=changes)
     if config.run.eval_only:
