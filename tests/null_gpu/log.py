@@ -93,12 +93,14 @@ class Log(list):
     @property
     def syncs(self):
         """Where the host waits. A copy to pageable memory does, even if no sync follows."""
-        return Log(
-            call
-            for call, after in zip(self, [*self[1:], None], strict=False)
-            if call.kind == "sync"
-            or (call.name == "device to pageable" and not (after and after.kind == "sync"))
-        )
+        waits, next_kinds = [], {}
+        for call in reversed(self):
+            # Another thread, such as NCCL's watchdog, may log between a copy and its sync.
+            is_synced = next_kinds.get(call.thread) == "sync"
+            if call.kind == "sync" or (call.name == "device to pageable" and not is_synced):
+                waits.append(call)
+            next_kinds[call.thread] = call.kind
+        return Log(reversed(waits))
 
     @property
     def warnings(self):

@@ -1,5 +1,7 @@
 """Each check must find a fault that is planted in real calls to torch."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -112,6 +114,21 @@ def test_each_way_to_wait_for_the_device_is_one_sync():
         with recording() as log:
             work()
         assert len(log.syncs) == (work in waits)
+
+
+def test_a_copy_and_its_sync_are_one_wait_only_if_one_thread_makes_both():
+    x, stream = empty(), torch.cuda.current_stream()
+    with ThreadPoolExecutor(1) as other:
+        with recording() as watched:
+            x.new_empty(16, device="cpu").copy_(x, non_blocking=True)
+            other.submit(stream.query).result()
+            stream.synchronize()
+        with recording() as apart:
+            x.new_empty(16, device="cpu").copy_(x, non_blocking=True)
+            other.submit(stream.synchronize).result()
+    assert [call.kind for call in watched] == ["copy", "query", "sync"]
+    assert [call.kind for call in watched.syncs] == ["sync"]
+    assert [call.kind for call in apart.syncs] == ["copy", "sync"]
 
 
 def test_a_store_is_traced_through_a_branch_but_not_through_an_index():
