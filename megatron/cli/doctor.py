@@ -19,7 +19,7 @@ def run(argv: Sequence[str]) -> None:
     report = Report()
     with reported_once_a_machine(os.environ):
         config = parse_flags("doctor", DoctorConfig, argv)
-        place = LaunchConfig().launch(os.environ)
+        place = LaunchConfig(local_rank=config.local_rank).launch(os.environ)
         if place.rank == 0 and config.report and not config.overwrite:
             require_vacant(config.report)  # No two reports have the same times.
         for findings in examine(Setup(config.device, place)):

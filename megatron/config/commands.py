@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from megatron.config.errors import UserError
 from megatron.config.fields import Config, flag
-from megatron.config.launch import LaunchConfig
+from megatron.config.launch import LaunchConfig, local_rank_flag
 from megatron.config.outputs import OVERWRITE, require_image
 from megatron.config.parallel import UNEVEN, ParallelConfig, ScheduleName
 
@@ -34,6 +34,7 @@ class DoctorConfig(Config):
     )
     overwrite: bool = flag("Replace an existing report.", False)
     device: Literal["auto", "cpu", "cuda"] = flag("What to check. auto prefers a GPU.", "auto")
+    local_rank: int | None = local_rank_flag()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,11 +63,15 @@ class BandwidthConfig(Config):
     megabytes: int = flag("Size of each rank's buffer.", 256, at_least=1, at_most=4096)
     device: Literal["auto", "cpu", "cuda"] = flag("Where ranks run. auto prefers GPUs.", "auto")
     distributed_backend: Literal["nccl", "gloo"] = flag("The library to measure.", "nccl")
+    local_rank: int | None = local_rank_flag()
 
     @property
     def launch(self) -> LaunchConfig:
         return LaunchConfig(
-            nproc=self.nproc, device=self.device, distributed_backend=self.distributed_backend
+            nproc=self.nproc,
+            device=self.device,
+            distributed_backend=self.distributed_backend,
+            local_rank=self.local_rank,
         )
 
     @property

@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from megatron.config.errors import UserError
 from megatron.config.fields import Config, flag
@@ -35,6 +35,12 @@ class Launch:
     started: float = field(default_factory=time.time)
 
 
+def local_rank_flag() -> Any:
+    """The flag that the deepspeed launcher and torch.distributed.launch add to any command."""
+    help = "This rank's number on its machine. Launchers pass it."
+    return flag(help, None, aliases=("--local_rank",), at_least=-1)
+
+
 @dataclass(frozen=True, kw_only=True)
 class LaunchConfig(Config):
     """Processes and devices."""
@@ -63,12 +69,7 @@ class LaunchConfig(Config):
         above=0,
         at_most=100_000,
     )
-    local_rank: int | None = flag(
-        "This rank's number on its machine. Launchers pass it.",
-        None,
-        aliases=("--local_rank",),
-        at_least=-1,
-    )
+    local_rank: int | None = local_rank_flag()
 
     def unused_flags(self) -> list[str]:
         return self.set_flags("max_restarts") if self.nproc is None else []

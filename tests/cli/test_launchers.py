@@ -119,6 +119,14 @@ def test_a_launcher_may_put_the_local_rank_before_the_command(flag, capsys):
     assert "lm loss" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("name", ["bandwidth", "doctor"])
+def test_the_commands_that_examine_a_cluster_read_the_local_rank_too(name, monkeypatch):
+    for variable, value in (ranks(2) | {"LOCAL_WORLD_SIZE": "2"}).items():
+        monkeypatch.setenv(variable, value)
+    with pytest.raises(SystemExit, match="LOCAL_RANK is 2, but must be below"):
+        main(["--local_rank=2", name])
+
+
 @pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.sh")), ids=lambda p: p.name)
 def test_every_example_script_parses_with_no_flag_to_spare(script, tmp_path):
     for launcher in "python", "torchrun":
