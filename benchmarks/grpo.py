@@ -27,6 +27,12 @@ from benchmarks.turns import peer_tuning, report_rates, started, take_turns
 
 MODEL, PROMPTS, GROUP, PROMPT_LENGTH = "HuggingFaceTB/SmolLM2-135M-Instruct", 2, 8, 32
 ANSWERS = PROMPTS * GROUP
+#: TRL's precisions: the weights' dtype, and whether autocast is on.
+TRL_PRECISIONS = {
+    "fp32": ("float32", False),
+    "autocast": ("float32", True),
+    "bf16 weights": ("bfloat16", False),
+}
 
 
 class Race(NamedTuple):
@@ -36,6 +42,7 @@ class Race(NamedTuple):
     #: Of each answer in a round.
     lengths: list[int]
     micro_batch_size: int
+    precision: str
 
 
 def odd_ids(completion_ids: list[list[int]], **_: object) -> list[float]:
@@ -80,12 +87,13 @@ def our_grpo(race: Race, driver: Connection) -> None:
         --reward-function {__file__}:odd_ids --train-iters 100 --num-generations {GROUP}
         --global-batch-size {ANSWERS} --micro-batch-size {race.micro_batch_size}
         --max-prompt-seq-len {2 * PROMPT_LENGTH} --max-answer-seq-len {max(race.lengths)}
+        {"--bf16" if race.precision == "bf16" else ""}
     """
     run_ours(GrpoConfig, [*common_flags(MODEL, race.records), *own.split()], use)
 
 
 def trl_grpo(race: Race, driver: Connection) -> None:
-    """With the settings that are fastest on a CPU: fp32, fused AdamW, no checkpointing."""
+    """With the settings that are fastest on a CPU: fused AdamW and no checkpointing."""
     for name in "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE":
         del os.environ[name]  # or it would set up DDP
     os.environ["TQDM_DISABLE"] = "1"
@@ -93,9 +101,10 @@ def trl_grpo(race: Race, driver: Connection) -> None:
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
+    dtype, autocasts = TRL_PRECISIONS[race.precision]
     config = GRPOConfig(
         str(race.records.parent / "trl"),
-        model_init_kwargs={"dtype": "float32"},
+        model_init_kwargs={"dtype": dtype},
         num_generations=GROUP,
         max_completion_length=max(race.lengths),
         per_device_train_batch_size=race.micro_batch_size,
@@ -103,7 +112,7 @@ def trl_grpo(race: Race, driver: Connection) -> None:
         learning_rate=LEARNING_RATE,
         optim="adamw_torch_fused",
         activation_checkpointing=False,
-        bf16=False,
+        bf16=autocasts,
         use_cpu=True,
         max_steps=100,
         logging_steps=1,
@@ -144,15 +153,18 @@ def main() -> None:
     parser.add_argument("--even", action="store_true", help="all answers are of that length")
     parser.add_argument("--micro-batch-size", type=int, default=ANSWERS)
     parser.add_argument("--trl-micro-batch-sizes", type=int, nargs="+", default=[4])
+    parser.add_argument("--bf16", action="store_true", help="for a CPU with bf16 instructions")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         records, tuning = write_prompts(Path(folder, "prompts.jsonl")), peer_tuning(Path(folder))
         race = partial(Race, records, answer_lengths(options.longest, options.even))
-        contenders = {"megatron3d": started(partial(our_grpo, race(options.micro_batch_size)))}
-        for size in options.trl_micro_batch_sizes:
-            trl = started(partial(trl_grpo, race(size)), tuning=tuning)
-            contenders[f"TRL, micro-batches of {size}"] = trl
+        ours = race(options.micro_batch_size, "bf16" if options.bf16 else "fp32")
+        contenders = {"megatron3d": started(partial(our_grpo, ours))}
+        for precision in TRL_PRECISIONS if options.bf16 else ["fp32"]:
+            for size in options.trl_micro_batch_sizes:
+                trl = started(partial(trl_grpo, race(size, precision)), tuning=tuning)
+                contenders[f"TRL, {precision}, micro-batch {size}"] = trl
         lines = {name: stack.enter_context(each) for name, each in contenders.items()}
         answers = take_turns(lines, options.rounds)
     report_rates("answers' tokens", {name: [*map(min, turns)] for name, turns in answers.items()})
